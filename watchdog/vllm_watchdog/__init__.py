@@ -1,0 +1,1 @@
+"""A hang and crash watchdog for vLLM. Its interfaces are commands, routes and files: every module is internal."""

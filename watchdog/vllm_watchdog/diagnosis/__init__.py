@@ -1,0 +1,1 @@
+"""Observations to a verdict: no I/O and no clock."""

@@ -1,0 +1,1 @@
+"""Bundles, their store, and reports."""

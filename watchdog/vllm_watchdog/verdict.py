@@ -1,0 +1,141 @@
+"""The vocabulary of a verdict. Field names and values are public: add to them, never rename."""
+
+import hashlib
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class State(StrEnum):
+    ABSENT = "absent"
+    STARTING = "starting"
+    IDLE = "idle"
+    SERVING = "serving"
+    SLEEPING = "sleeping"
+    SUSPECT = "suspect"
+    STALLED = "stalled"
+    CRASHED = "crashed"
+    STOPPED = "stopped"
+    UNKNOWN = "unknown"
+
+
+class Kind(StrEnum):
+    WEIGHT_LOAD_HANG = "weight_load_hang"
+    INIT_HANG = "init_hang"
+    COMPILE_HANG = "compile_hang"
+    ENGINE_STALL = "engine_stall"
+    FRONTEND_STALL = "frontend_stall"
+    KV_TRANSFER_STALL = "kv_transfer_stall"
+    COLLECTIVE_TIMEOUT = "collective_timeout"
+    COLLECTIVE_ERROR = "collective_error"
+    NETWORK_CONFIG = "network_config"
+    ILLEGAL_MEMORY_ACCESS = "illegal_memory_access"
+    DEVICE_ASSERT = "device_assert"
+    DEVICE_ERROR = "device_error"
+    HARDWARE_FAULT = "hardware_fault"
+    DEVICE_OOM = "device_oom"
+    HOST_OOM = "host_oom"
+    SHM_EXHAUSTED = "shm_exhausted"
+    NATIVE_CRASH = "native_crash"
+    WEIGHT_LOAD_ERROR = "weight_load_error"
+    CONFIG_ERROR = "config_error"
+    ENGINE_EXCEPTION = "engine_exception"
+    WORKER_DIED = "worker_died"
+
+
+HANG_KINDS = frozenset(
+    {
+        Kind.WEIGHT_LOAD_HANG,
+        Kind.INIT_HANG,
+        Kind.COMPILE_HANG,
+        Kind.ENGINE_STALL,
+        Kind.FRONTEND_STALL,
+        Kind.KV_TRANSFER_STALL,
+    }
+)
+
+
+class Phase(StrEnum):
+    STARTUP = "startup"
+    SERVING = "serving"
+
+
+class Confidence(StrEnum):
+    CERTAIN = "certain"
+    LIKELY = "likely"
+    POSSIBLE = "possible"
+
+
+@dataclass(frozen=True, slots=True)
+class Culprit:
+    """Each field is None unless proven."""
+
+    rank: int | None = None
+    pid: int | None = None
+    host: str | None = None
+    engine: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    source: str  # "log", "stack", "process", "metrics", "http" or "file"
+    text: str
+    line: int | None = None
+    file: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    """What a rule concludes. Evidence starts with the root cause."""
+
+    kind: Kind
+    phase: Phase | None
+    confidence: Confidence
+    summary: str
+    culprit: Culprit | None = None
+    evidence: tuple[Evidence, ...] = ()
+    advice: tuple[str, ...] = ()
+    # Tells faults of one kind apart and is equal across restarts: a signature's id or a frame, never a pid or a time.
+    cause: str = ""
+
+    def digest(self) -> str:
+        rank = self.culprit.rank if self.culprit else None
+        return hashlib.sha256(f"{self.kind}|{rank}|{self.cause}".encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Incident(Finding):
+    """A finding with an identity. Times are Unix seconds, and None for a pasted log."""
+
+    id: str
+    fingerprint: str
+    began_at: float | None = None
+    opened_at: float | None = None
+    resolved_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProcessVerdict:
+    pid: int
+    role: str
+    rank: int | None = None
+    engine: int | None = None
+    host: str | None = None
+    activity: str = "unknown"
+    frame: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A source that cannot be read, and how to grant it."""
+
+    source: str
+    problem: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verdict:
+    state: State
+    summary: str
+    processes: tuple[ProcessVerdict, ...] = ()
+    incident: Incident | None = None
+    gaps: tuple[Gap, ...] = ()
