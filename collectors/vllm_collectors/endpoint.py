@@ -1,0 +1,60 @@
+"""Finds the port that the watched server itself listens on, so that no other server is ever asked."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+import psutil
+
+from vllm_collectors.observations import ProcessTable, Role
+
+_DEFAULT_PORT = 8000
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    url: str
+    unix_socket: str | None = None
+
+
+def endpoint_from_url(url: str) -> Endpoint:
+    if url.startswith("unix:"):
+        return Endpoint("http://localhost", "/" + url.removeprefix("unix:").lstrip("/"))
+    return Endpoint(url.rstrip("/").removesuffix("/metrics").removesuffix("/v1"))
+
+
+def find_endpoint(table: ProcessTable) -> Endpoint | None:
+    launch = table.launch
+    scheme = "https" if launch.tls else "http"
+    if table.life is None or not table.processes:
+        return None
+    if launch.unix_socket:
+        # Through the server's own view of the file system, which differs in a sidecar.
+        base = "root" if os.path.isabs(launch.unix_socket) else "cwd"
+        paths = (f"/proc/{table.life.pid}/{base}/{launch.unix_socket.lstrip('/')}", launch.unix_socket)
+        return next((Endpoint(f"{scheme}://localhost", path) for path in paths if os.path.exists(path)), None)
+    fronts = {table.life.pid, *(process.pid for process in table.processes if process.role is Role.API)}
+    try:
+        owned = _listening(fronts)
+    except psutil.AccessDenied:
+        owned = {launch.port or _DEFAULT_PORT: launch.host or ""} if launch.serves_http else {}
+    port = launch.port or _DEFAULT_PORT
+    # A port from a configuration file. A process that also runs the model listens for its collectives too.
+    has_own_engine = any(process.role is Role.ENGINE for process in table.processes)
+    if launch.port is None and launch.serves_http and has_own_engine and len(owned) == 1:
+        [port] = owned
+    if port not in owned:
+        return None
+    host = _WILDCARDS.get(owned[port], owned[port])
+    return Endpoint(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}")
+
+
+def _listening(pids: set[int]) -> dict[int, str]:
+    owned = {}
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in psutil.Process(pid).net_connections("tcp"):
+                if connection.status == psutil.CONN_LISTEN:
+                    owned[connection.laddr.port] = connection.laddr.ip
+    return owned

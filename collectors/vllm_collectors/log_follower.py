@@ -1,0 +1,79 @@
+"""Follows one open file through growth and truncation."""
+
+import os
+from collections.abc import Iterator
+
+from vllm_collectors.observations import LogChunk
+
+CHUNK_BYTES = 256 << 10
+BACKLOG_BYTES = 2 << 20
+# Further behind than this, the present matters more than the past.
+MAX_LAG_BYTES = 16 << 20
+_MAX_COUNTED_BYTES = 1 << 30
+_ANCHOR_BYTES = 64
+
+
+class LogFollower:
+    def __init__(self, descriptor: int, source: str, *, has_backlog: bool) -> None:
+        self._descriptor = descriptor
+        self.source = source
+        self._backlog_end = os.fstat(descriptor).st_size if has_backlog else 0
+        self._offset = 0
+        self._lines = 0
+        self._anchor = b""  # the last bytes read: they change when the file is rewritten, even to a greater length
+        self._restarts = True
+        self._is_quiet = True
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def read(self) -> Iterator[LogChunk]:
+        size = os.fstat(self._descriptor).st_size
+        if os.pread(self._descriptor, len(self._anchor), self._offset - len(self._anchor)) != self._anchor:
+            self._offset, self._lines, self._anchor, self._backlog_end, self._restarts = 0, 0, b"", 0, True
+        if size <= self._offset and not self._is_quiet:
+            self._is_quiet = True
+            yield LogChunk(source=self.source, data=b"")
+        skipped = 0
+        if self._offset == 0 and self._backlog_end > BACKLOG_BYTES:
+            self._skip_to(self._backlog_end - BACKLOG_BYTES)
+        elif size - self._offset > MAX_LAG_BYTES:
+            skipped = self._skip_to(size - BACKLOG_BYTES)
+        while self._offset < size and (chunk := self._next_chunk(skipped)):
+            skipped = 0
+            yield chunk
+
+    def _next_chunk(self, skipped: int) -> LogChunk | None:
+        is_backlog = self._offset < self._backlog_end
+        wanted = min(CHUNK_BYTES, self._backlog_end - self._offset) if is_backlog else CHUNK_BYTES
+        if not (data := os.pread(self._descriptor, wanted, self._offset)):
+            return None
+        chunk = LogChunk(
+            source=self.source,
+            # A writer without O_APPEND leaves a hole of zeros after a copy-and-truncate.
+            data=data.lstrip(b"\0") if data.startswith(b"\0\0") else data,
+            restart_at_line=self._lines + 1 if self._restarts else None,
+            is_backlog=is_backlog,
+            skipped_bytes=skipped,
+        )
+        self._advance(data)
+        self._restarts = self._is_quiet = False
+        return chunk
+
+    def _skip_to(self, target: int) -> int:
+        """Moves to a line's start near the target, still counting lines, so that numbers match `grep -n`."""
+        start = self._offset
+        if target - start > _MAX_COUNTED_BYTES:
+            self._offset, self._lines, self._anchor = target, 0, b""
+            self.source = f"{self.source.partition(' (from byte ')[0]} (from byte {target})"
+        while self._offset < target and (data := os.pread(self._descriptor, 1 << 20, self._offset)):
+            self._advance(data[: target - self._offset])
+        rest = os.pread(self._descriptor, CHUNK_BYTES, self._offset)
+        self._advance(rest[: rest.find(b"\n") + 1 or len(rest)])
+        self._restarts = True
+        return self._offset - start
+
+    def _advance(self, data: bytes) -> None:
+        self._offset += len(data)
+        self._lines += data.count(b"\n")
+        self._anchor = (self._anchor + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]

@@ -1,0 +1,161 @@
+"""What collectors report: immutable, timestamped (Unix seconds on the steady clock) and serialisable."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Role(StrEnum):
+    API = "api"
+    ENGINE = "engine"
+    WORKER = "worker"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Launch:
+    """What the command line says about the server's shape."""
+
+    serves_http: bool = False
+    model: str | None = None
+    host: str | None = None
+    port: int | None = None
+    unix_socket: str | None = None
+    tls: bool = False
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    context_parallel: int = 1
+    data_parallel: int = 1
+    nodes: int = 1
+    uses_ray: bool = False
+
+    @property
+    def ranks_per_engine(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel * self.context_parallel
+
+
+@dataclass(frozen=True, slots=True)
+class Life:
+    """One life of a server. The start time, in clock ticks since boot, tells a reused pid apart."""
+
+    pid: int
+    start_ticks: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Process:
+    pid: int
+    parent: int = 0
+    start_ticks: int = 0
+    own_pid: int | None = None  # as the process knows itself and logs it, in another pid namespace
+    title: str = ""  # never holds arguments
+    role: Role = Role.OTHER
+    rank: int | None = None
+    engine: int | None = None
+    may_be_vllm: bool = False  # untitled Python, whose role only its stack can tell
+    is_compiler: bool = False
+    state: str = "S"
+    cpu_seconds: float = 0.0
+    rss: int = 0
+    major_faults: int = 0
+    # The counters below need the right to trace.
+    bytes_moved: int | None = None
+    main_writes: int | None = None
+    output_writes: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProcessTable:
+    """The living processes of one life. It is empty once they have all gone."""
+
+    at: float
+    host: str = ""
+    life: Life | None = None
+    launch: Launch = Launch()
+    processes: tuple[Process, ...] = ()
+    candidates: tuple[int, ...] = ()  # several servers, none of them chosen
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Exit:
+    at: float
+    pid: int
+    status: int | None  # an exit code, minus a signal number, or None when it was not visible
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    name: str
+    file: str
+    line: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Thread:
+    name: str
+    tid: int | None = None
+    frames: tuple[Frame, ...] = ()  # innermost first
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stack:
+    at: float
+    pid: int
+    threads: tuple[Thread, ...]  # the main thread first
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineMetrics:
+    engine: int = 0
+    tokens: float = 0.0  # the sum of the progress counters: only its movement has meaning
+    cache_usage: float = 0.0
+    running: float = 0.0
+    waiting: float = 0.0
+    waiting_for_remote_cache: float = 0.0
+    asleep: bool = False
+
+
+class Answer(StrEnum):
+    OK = "ok"
+    TIMEOUT = "timeout"  # connected, then silence
+    CLOSED = "closed"
+    UNUSABLE = "unusable"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Probe:
+    """One request to vLLM's port."""
+
+    at: float
+    asked_at: float
+    answer: Answer
+    engines: tuple[EngineMetrics, ...] = ()
+    health_status: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Blocker:
+    """A file or a lock that a process may be waiting for."""
+
+    at: float
+    pid: int
+    path: str
+    how: str  # "opening", "reading" or "locked"
+    holder: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LogChunk:
+    """Raw bytes, not yet redacted: never stored. Empty data says that the source has gone quiet."""
+
+    source: str
+    data: bytes
+    restart_at_line: int | None = None  # the data does not continue the source's previous chunk
+    is_backlog: bool = False  # written before watching began, perhaps by an earlier life
+    skipped_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Problem:
+    """What a collector cannot do and how to fix it. It lasts until that collector's next call."""
+
+    text: str

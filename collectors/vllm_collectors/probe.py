@@ -1,0 +1,77 @@
+"""Asks vLLM's port for /metrics and /health. Neither route goes to the engine."""
+
+from collections.abc import Callable, Iterator
+
+import httpx
+
+from vllm_collectors import clock
+from vllm_collectors.endpoint import Endpoint, endpoint_from_url, find_endpoint
+from vllm_collectors.http import bounded_get
+from vllm_collectors.observations import Answer, Life, Probe, Problem, ProcessTable
+from vllm_collectors.vllm_metrics import parse_metrics
+
+USUAL_INTERVAL = 2.0
+URGENT_INTERVAL = 1.0
+_HEALTH_INTERVAL = 10.0
+_MAX_BYTES = 16 << 20
+
+
+class ProbeCollector:
+    name = "metrics"
+
+    def __init__(self, table: Callable[[], ProcessTable], url: str | None, timeout: float) -> None:
+        self.interval = USUAL_INTERVAL
+        self.deadline = 4 * timeout + 5
+        self._table = table
+        self._given = endpoint_from_url(url) if url else None
+        self._timeout = timeout
+        self._connection: tuple[Life | None, Endpoint, httpx.Client] | None = None
+        self._health_asked_at = 0.0
+
+    def collect(self) -> Iterator[Probe | Problem]:
+        table, asked_at = self._table(), clock.now()
+        if self._connection and self._connection[0] != table.life:
+            self._disconnect()
+        if self._connection is None and (found := self._given or find_endpoint(table)):
+            # Nothing secret is sent, and a server's certificate rarely names the loopback address.
+            transport = httpx.HTTPTransport(uds=found.unix_socket, verify=False)
+            self._connection = table.life, found, httpx.Client(transport=transport, trust_env=False)
+        if self._connection is None:
+            yield Probe(at=clock.now(), asked_at=asked_at, answer=Answer.CLOSED)
+            yield Problem(text="vLLM has no open port. That is normal while it starts; otherwise give --url.")
+            return
+        _, endpoint, client = self._connection
+        try:
+            yield from self._ask(client, endpoint.url, asked_at)
+        except httpx.HTTPError as error:
+            answer = _answer(error)
+            if answer is not Answer.TIMEOUT:
+                self._disconnect()
+            yield Probe(at=clock.now(), asked_at=asked_at, answer=answer)
+            reason = {Answer.TIMEOUT: "it timed out", Answer.CLOSED: "it cannot be reached"}.get(answer, "it broke off")
+            yield Problem(text=f"vLLM's /metrics gave no answer: {reason}. If the server is up, check --url.")
+
+    def _ask(self, client: httpx.Client, url: str, asked_at: float) -> Iterator[Probe | Problem]:
+        status, page = bounded_get(client, f"{url}/metrics", seconds=self._timeout, max_bytes=_MAX_BYTES)
+        at, engines = clock.now(), parse_metrics(page) if status == httpx.codes.OK else ()
+        health = None
+        if at - self._health_asked_at >= _HEALTH_INTERVAL:
+            self._health_asked_at = at
+            health, _ = bounded_get(client, f"{url}/health", seconds=self._timeout, max_bytes=_MAX_BYTES)
+        yield Probe(at=at, asked_at=asked_at, answer=Answer.OK, engines=engines, health_status=health)
+        if not engines:
+            yield Problem(
+                text=f"vLLM's /metrics (status {status}) has no engine series, so progress is read from process "
+                "counters. To get them, start vLLM without --disable-log-stats."
+            )
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection[2].close()
+        self._connection = None
+
+
+def _answer(error: httpx.HTTPError) -> Answer:
+    if isinstance(error, httpx.TimeoutException):
+        return Answer.TIMEOUT
+    return Answer.CLOSED if isinstance(error, httpx.ConnectError) else Answer.UNUSABLE

@@ -1,0 +1,106 @@
+"""The parts of /proc that psutil does not expose, or would read in several calls."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_PF_EXITING = 0x4
+
+
+@dataclass(frozen=True, slots=True)
+class Stat:
+    name: str
+    state: str
+    parent: int
+    exiting: bool
+    major_faults: int
+    cpu_seconds: float
+    start_ticks: int
+    rss: int
+    wait_status: int  # 0 without the right to trace
+
+    @property
+    def is_dead(self) -> bool:
+        return self.state in "ZX"
+
+
+def read(pid: int, name: str, limit: int = 8192) -> bytes | None:
+    """None when the process has gone or access is denied."""
+    try:
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            data = os.read(descriptor, limit)
+            # Long tables come a page at a time.
+            while limit > 8192 and len(data) < limit and (more := os.read(descriptor, limit - len(data))):
+                data += more
+            return data
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+
+
+def link(pid: int, name: str) -> str | None:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return None
+
+
+def stat(pid: int) -> Stat | None:
+    data = read(pid, "stat")
+    if not data:
+        return None
+    head, _, tail = data.rpartition(b") ")
+    fields = tail.split()
+    return Stat(
+        name=head.partition(b"(")[2].decode(errors="replace"),
+        state=fields[0].decode(),
+        parent=int(fields[1]),
+        exiting=bool(int(fields[6]) & _PF_EXITING),
+        major_faults=int(fields[9]),
+        cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND,
+        start_ticks=int(fields[19]),
+        rss=int(fields[21]) * _PAGE_BYTES,
+        wait_status=int(fields[49]) if len(fields) > 49 else 0,
+    )
+
+
+def is_alive(pid: int, start_ticks: int) -> bool:
+    found = stat(pid)
+    return found is not None and found.start_ticks == start_ticks and not found.is_dead
+
+
+def io_counters(pid: int, tid: int | None = None) -> dict[str, int] | None:
+    data = read(pid, "io" if tid is None else f"task/{tid}/io")
+    if not data:
+        return None
+    words = data.decode().split()
+    return {name.rstrip(":"): int(value) for name, value in zip(words[::2], words[1::2], strict=True)}
+
+
+def own_pid(pid: int) -> int:
+    """The pid inside the process's own namespace."""
+    for line in (read(pid, "status") or b"").splitlines():
+        if line.startswith(b"NSpid:"):
+            return int(line.split()[-1])
+    return pid
+
+
+def has_thread_in_disk_sleep(pid: int) -> bool:
+    return any(thread.rpartition(b") ")[2].startswith(b"D") for thread in _of_each_thread(pid, "stat"))
+
+
+def has_thread_named(pid: int, prefixes: tuple[str, ...]) -> bool:
+    return any(name.decode(errors="replace").startswith(prefixes) for name in _of_each_thread(pid, "comm"))
+
+
+def _of_each_thread(pid: int, name: str) -> Iterator[bytes]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return
+    for tid in threads:
+        yield read(pid, f"task/{tid}/{name}") or b""

@@ -1,0 +1,103 @@
+"""Roles and global ranks, from titles, command lines and parentage."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import basename
+
+from vllm_collectors.launch import is_python, server_arguments
+from vllm_collectors.observations import Launch, Role
+from vllm_collectors.process_index import Entry
+
+# VLLM_PROCESS_NAME_PREFIX can replace "VLLM".
+_TITLE = re.compile(r"[^\s:]+::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
+_RAY_WORKER = re.compile(r"ray::RayWorker\w*(\.\w+)?")
+_ROLES = {"APIServer": Role.API, "EngineCore": Role.ENGINE, "Worker": Role.WORKER, "DPCoordinator": Role.OTHER}
+_COMPILER = re.compile(
+    r"cc1(plus)?|(.*-)?(gcc|g\+\+|c\+\+|cc|as|ld|clang(\+\+)?)(-\d+)?|nvcc|ptxas|cicc|cudafe\+\+|ninja|hipcc|icpx|ocloc"
+)
+_HELPERS = ("resource_tracker", "compile_worker", "vllm.model_executor.models.registry")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Placement:
+    title: str
+    role: Role = Role.OTHER
+    rank: int | None = None
+    engine: int | None = None
+    may_be_vllm: bool = False
+    is_compiler: bool = False
+
+
+def titled_role(entry: Entry) -> Role | None:
+    if match := _TITLE.fullmatch(entry.title):
+        return _ROLES[match[1]]
+    return Role.WORKER if _RAY_WORKER.fullmatch(entry.title) else None
+
+
+def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
+    """The tree lists parents first. A rank is None unless the titles prove it."""
+    roles = {entry.pid: titled_role(entry) for entry in tree}
+    workers = [entry for entry in tree if roles[entry.pid] is Role.WORKER]
+    engine_parents = {entry.parent for entry in tree if roles[entry.pid] is Role.ENGINE}
+    has_titled_api = Role.API in roles.values()
+    sizes = _sizes(workers, launch)
+    placed: dict[int, Placement] = {}
+    for entry in tree:
+        parent = placed.get(entry.parent)
+        role, indexes = roles[entry.pid], _indexes(entry)
+        if role is Role.WORKER:
+            engine = indexes.get("DP", parent.engine if parent and parent.engine is not None else None)
+            if engine is None and launch.data_parallel == 1:
+                engine = 0
+            siblings = sum(worker.parent == entry.parent for worker in workers)
+            rank = _global_rank(engine, indexes, sizes, siblings)
+            placed[entry.pid] = Placement(title=entry.title, role=role, rank=rank, engine=engine)
+        elif role is not None:
+            engine = indexes.get("DP", indexes.get("", 0)) if role is Role.ENGINE else None
+            placed[entry.pid] = Placement(title=entry.title, role=role, engine=engine)
+        else:
+            # A fork of the server keeps its command line, but is no second front end.
+            is_launcher = launch.serves_http and parent is None and server_arguments(entry.argv) is not None
+            drives_engines = entry.pid in engine_parents and server_arguments(entry.argv) is None and parent is None
+            placed[entry.pid] = _untitled(entry, parent, is_api=(is_launcher or drives_engines) and not has_titled_api)
+    return placed
+
+
+def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placement:
+    command = " ".join(entry.argv[:5])
+    runs_python = is_python(entry.argv) or server_arguments(entry.argv) is not None or entry.title.startswith("ray::")
+    is_below_worker = parent is not None and parent.role is Role.WORKER
+    return Placement(
+        title=basename(entry.title.split(" ")[0])[:40],
+        role=Role.API if is_api else Role.OTHER,
+        engine=parent.engine if parent else None,
+        may_be_vllm=runs_python and not is_below_worker and not any(helper in command for helper in _HELPERS),
+        is_compiler=_COMPILER.fullmatch(entry.name) is not None or "compile_worker" in command,
+    )
+
+
+def _indexes(entry: Entry) -> dict[str, int]:
+    match = _TITLE.fullmatch(entry.title)
+    return {name: int(index) for name, index in re.findall(r"_([A-Z]*)(\d+)", match[2])} if match else {}
+
+
+def _sizes(workers: Sequence[Entry], launch: Launch) -> dict[str, int]:
+    """A script or a configuration file hides the sizes from the command line, but the titles show them."""
+    sizes = {"PP": launch.pipeline_parallel, "PCP": launch.context_parallel, "TP": launch.tensor_parallel}
+    for worker in workers:
+        for name, index in _indexes(worker).items():
+            if name in sizes:
+                sizes[name] = max(sizes[name], index + 1)
+    return sizes
+
+
+def _global_rank(engine: int | None, indexes: dict[str, int], sizes: dict[str, int], siblings: int) -> int | None:
+    # A worker gains its suffixes only once its groups exist.
+    is_unplaced = any(size > 1 and name not in indexes for name, size in sizes.items())
+    if engine is None or is_unplaced or (siblings > 1 and not indexes):
+        return None
+    rank = engine
+    for name, size in sizes.items():
+        rank = rank * size + indexes.get(name, 0)
+    return rank

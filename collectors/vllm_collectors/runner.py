@@ -1,0 +1,91 @@
+"""Runs one collector on its own thread, with one call in flight, and reports how it fares."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from vllm_collectors.observations import Problem
+
+log = logging.getLogger(__name__)
+
+
+class Collector(Protocol):
+    name: str
+    interval: float  # from the start of one call to the start of the next
+    deadline: float  # a call that yields nothing for longer is overdue
+
+    def collect(self) -> Iterable[object]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    collector: str
+    problem: str | None
+    seconds: float
+
+
+class Runner:
+    def __init__(self, collector: Collector, outbox: "queue.Queue[object]") -> None:
+        self.collector = collector
+        self._outbox = outbox
+        self._wake = threading.Event()
+        self._stopping = False
+        self._silent_since: float | None = None
+        self._health = Health(collector.name, None, 0.0)
+        self._thread = threading.Thread(target=self._loop, name=collector.name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+
+    def health(self) -> Health:
+        since = self._silent_since
+        silence = time.monotonic() - since if since is not None else 0.0
+        if silence > self.collector.deadline:
+            problem = "A call is overdue. Look for a dead mount or a process in state D; it recovers by itself."
+            return Health(self.collector.name, problem, silence)
+        return self._health
+
+    def _loop(self) -> None:
+        while not self._stopping:
+            self._wake.clear()
+            began = time.monotonic()
+            problem = self._call()
+            seconds = time.monotonic() - began
+            self._health = Health(self.collector.name, problem, seconds)
+            self._wake.wait(max(0.0, self.collector.interval - seconds))
+
+    def _call(self) -> str | None:
+        problem = None
+        self._silent_since = time.monotonic()
+        try:
+            for item in self.collector.collect():
+                if isinstance(item, Problem):
+                    problem = item.text
+                else:
+                    self._deliver(item)
+                self._silent_since = time.monotonic()
+        except Exception as error:  # no failed call may end the thread
+            problem = f"It failed with {type(error).__name__}: {error}. Please report this as a watchdog bug."
+            if problem != self._health.problem:
+                log.exception("The %s collector failed", self.collector.name)
+        self._silent_since = None
+        return problem
+
+    def _deliver(self, item: object) -> None:
+        while not self._stopping:
+            try:
+                return self._outbox.put(item, timeout=1)
+            except queue.Full:
+                continue
+        return None
