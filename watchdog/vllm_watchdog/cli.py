@@ -4,9 +4,11 @@ import sys
 
 import typer
 
+from vllm_watchdog.diagnose import diagnose
 from vllm_watchdog.errors import WatchdogError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(diagnose)
 
 
 @app.callback()
