@@ -1,0 +1,178 @@
+"""Picks the root cause among a log's fatal events."""
+
+import re
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.advice import advice_for
+from vllm_watchdog.diagnosis.log_blame import DEVICE_KINDS, WAITING_KINDS, blame, victim
+from vllm_watchdog.diagnosis.log_story import LogStory
+from vllm_watchdog.logs.events import LogEvent, Role, Stage
+from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
+
+HANG_BY_STAGE = {
+    Stage.WEIGHTS: Kind.WEIGHT_LOAD_HANG,
+    Stage.COMPILE: Kind.COMPILE_HANG,
+    Stage.WARMUP: Kind.COMPILE_HANG,
+}
+_EVIDENCE_LIMIT = 8
+_SUMMARY_QUOTE = 200
+_PLACEHOLDER = re.compile(r"\{(\w{1,32})\}")
+
+
+def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
+    """Safe on any prefix of a log. With `complete`, a rank may also be named for what it did not print."""
+    root = _root(story)
+    if root is None or root.kind is None:
+        return None
+    culprit = blame(story, root, complete=complete)
+    kind = root.kind
+    phase = Phase.SERVING if story.failed_while_ready else Phase.STARTUP if story.stage else None
+    if (
+        phase is Phase.STARTUP
+        and story.stage
+        and (kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague))
+    ):
+        kind = HANG_BY_STAGE.get(story.stage, Kind.INIT_HANG)
+    if root.role is Role.CONSEQUENCE:
+        confidence = Confidence.LIKELY if root.death else Confidence.POSSIBLE
+    else:
+        confidence = Confidence.LIKELY if root.vague or kind in WAITING_KINDS else Confidence.CERTAIN
+    return Finding(
+        kind=kind,
+        phase=phase,
+        confidence=confidence,
+        summary=_summary(root, culprit),
+        culprit=culprit,
+        evidence=_evidence(story, root),
+        advice=advice_on(story, root, kind),
+        cause=root.signature or f"{root.title} in {(root.frame or '').partition(' ')[0]}",
+    )
+
+
+def only_consequences(story: LogStory) -> bool:
+    """Whether the log shows that something failed, but not what."""
+    root = _root(story)
+    return root is not None and root.role is Role.CONSEQUENCE
+
+
+def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
+    """The signature's own advice first. A sentence that needs a value which the log lacks is left out."""
+    others = [name for name in story.interfaces if name != event.fields.get("missing")]
+    values = event.fields | ({"interfaces": ", ".join(others)} if others else {})
+    fitted = [
+        _PLACEHOLDER.sub(lambda name: values[name[1]], sentence)
+        for sentence in event.advice
+        if all(name in values for name in _PLACEHOLDER.findall(sentence))
+    ]
+    return (*fitted, *advice_for(kind)[: 1 if fitted else None])
+
+
+def _root(story: LogStory) -> LogEvent | None:
+    if not story.fatal:
+        return None
+    causes = _independent_causes(story)
+    root = _best_cause(causes) if causes else _best_consequence(story)
+    return _explanation(story, root) or root
+
+
+def _independent_causes(story: LogStory) -> list[LogEvent]:
+    """Once a worker is dead, what goes wrong in the others follows from that."""
+    ranks = story.rank_map
+    causes: list[LogEvent] = []
+    dead: Culprit | None = None
+    for event in story.fatal:
+        if event.death and event.role is Role.CONSEQUENCE and not causes:
+            dead = dead or victim(ranks, event)
+        if event.role is not Role.CAUSE:
+            continue
+        rank = ranks.of_speaker(event)
+        own = dead is None or (rank is not None and rank == dead.rank) or (dead.pid or -1) == event.speaker.pid
+        if own or (rank is None and event.signature and event.kind not in WAITING_KINDS):
+            causes.append(event)
+    return causes
+
+
+def _best_cause(causes: list[LogEvent]) -> LogEvent:
+    first = causes[0]
+    if first.kind in DEVICE_KINDS | WAITING_KINDS:
+        # Broken hardware shows as any of these, and the kernel's report can come late.
+        first = next((event for event in causes if event.kind is Kind.HARDWARE_FAULT), first)
+    if first.relayed:
+        first = next((event for event in causes if event.kind is first.kind and not event.relayed), first)
+    if first.vague:
+        # A wrapper's content follows it; a timeout that follows is only its result.
+        timeouts = WAITING_KINDS - {Kind.COLLECTIVE_ERROR}
+        named = (event for event in causes if event.signature and not event.vague and event.kind not in timeouts)
+        detail = next((event for event in named if event.kind is not Kind.NATIVE_CRASH), None)
+        if detail and detail.kind is not first.kind:
+            return detail
+    return first
+
+
+def _best_consequence(story: LogStory) -> LogEvent:
+    ranks = story.rank_map
+    lost_a_peer: set[int | None] = set()
+    for event in story.fatal:
+        if event.kind in WAITING_KINDS:
+            lost_a_peer.add(ranks.of_speaker(event))
+        elif event.death:
+            dead = victim(ranks, event)
+            # A worker that lost its peer and then died is not where it began.
+            if not lost_a_peer or (dead and dead.rank is not None and not {dead.rank, None} & lost_a_peer):
+                return event
+            if dead and dead.rank not in lost_a_peer and event.number("code") == -9:
+                return event
+    consequences = [event for event in story.fatal if event.role is Role.CONSEQUENCE] or list(story.fatal)
+    return min(consequences, key=lambda event: (event.vague, event.death, event.kind is Kind.WORKER_DIED))
+
+
+def _explanation(story: LogStory, root: LogEvent) -> LogEvent | None:
+    """A line that was harmless alone, printed just before a failure that says less than it does."""
+    for clue in story.clues:
+        if clue.signature:
+            same = clue.kind is root.kind or (clue.kind in DEVICE_KINDS and root.kind in DEVICE_KINDS and root.vague)
+            fits = (root.vague and not clue.vague) or (same and not clue.vague) or root.role is Role.CONSEQUENCE
+            fits = fits and not (clue.vague and root.death)
+        else:
+            fits = root.vague and not root.death and root.kind not in WAITING_KINDS
+        if fits:
+            return replace(clue, role=Role.CAUSE)
+    return None
+
+
+def _summary(root: LogEvent, culprit: Culprit | None) -> str:
+    who = ""
+    if culprit and culprit.rank is not None:
+        who = f"rank {culprit.rank}"
+    elif culprit and culprit.pid is not None:
+        who = f"process {culprit.pid}"
+    if not root.signature:
+        quote = root.text if len(root.text) <= _SUMMARY_QUOTE else root.text[:_SUMMARY_QUOTE] + "..."
+        where = f"In {root.frame}, " if root.frame else ""
+        sentence = f"{where}{who or 'vLLM'} raised {quote}"
+        return sentence[0].upper() + sentence[1:]
+    title = root.title or f"The log matches the signature {root.signature}"
+    if root.kind is Kind.COLLECTIVE_TIMEOUT:
+        return (
+            f"{title}; the others waited for {who}." if who else f"{title}; the log does not show which rank was late."
+        )
+    where = f", in {root.frame}" if root.frame and root.role is Role.CAUSE and not root.relayed else ""
+    unseen = " The cause is not in this log." if root.role is Role.CONSEQUENCE else ""
+    return f"{title}{f' on {who}' if who else ''}{where}.{unseen}"
+
+
+def _evidence(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:
+    """The root, then one line for each other thing that went wrong."""
+    rest: dict[tuple[str, str], LogEvent] = {}
+    for event in story.fatal:
+        if (event.source, event.line) != (root.source, root.line):
+            key = event.signature or event.title, event.fields.get("completed", "")
+            seen = rest.get(key)
+            rest[key] = replace(seen, count=seen.count + event.count) if seen else event
+    evidence = [root.evidence()]
+    for event in list(rest.values())[: _EVIDENCE_LIMIT - 1]:
+        label = "consequence" if event.role is Role.CONSEQUENCE else "also"
+        rank = story.rank_map.of_speaker(event)
+        who = "" if rank is None else f", rank {rank}"
+        evidence.append(replace(event, text=f"({label}{who}) {event.text}").evidence())
+    return tuple(evidence)

@@ -1,0 +1,125 @@
+"""Maps the pids and titles in a log to global ranks. Whatever is ambiguous maps to None."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from vllm_watchdog.logs.events import LogEvent
+
+_MAX_PROCESSES = 1024
+_SIZES = {
+    "data_parallel_size": "DP",
+    "pipeline_parallel_size": "PP",
+    "prefill_context_parallel_size": "PCP",
+    "tensor_parallel_size": "TP",
+    "nnodes": "nodes",
+}
+_COORDINATE = re.compile(r"[_ ](DP|PP|PCP|TP)(\d{1,5})")
+_INDEX = re.compile(r"VllmWorker(?: rank=|-)(\d{1,5})$")
+_ENGINE = re.compile(r"EngineCore_(?:DP)?(\d{1,5})$")
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    source: str
+    host: str | None
+    pid: int
+    name: str
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class RankMap:
+    sizes: dict[str, int] = field(default_factory=dict)
+    world: int | None = None
+    driver_is_rank_zero: bool = False  # the V0 engine runs rank 0 itself, with no prefix
+    processes: tuple[Process, ...] = ()
+
+    def size(self, dimension: str) -> int:
+        return self.sizes.get(dimension, 1)
+
+    @property
+    def engine_size(self) -> int | None:
+        return self.size("PP") * self.size("PCP") * self.size("TP") if "TP" in self.sizes else None
+
+    @property
+    def world_size(self) -> int | None:
+        return max(self.world or 0, (self.engine_size or 0) * self.size("DP")) or None
+
+    def local(self) -> dict[str, int]:
+        """By pid, leaving out other nodes' Ray workers and any pid that two ranks share."""
+        own = [one for one in self.processes if not (one.host and one.name.startswith("Ray"))]
+        return {str(one.pid): one.rank for one in own if self.of_pid(one.pid) is not None}
+
+    def of_pid(self, pid: int | None) -> int | None:
+        ranks = {process.rank for process in self.processes if process.pid == pid}
+        return ranks.pop() if len(ranks) == 1 else None
+
+    def process_of(self, rank: int | None) -> Process | None:
+        found = [process for process in self.processes if process.rank == rank]
+        return found[0] if len({process.pid for process in found}) == 1 else None
+
+    def of_worker_index(self, index: int, engine_name: str) -> int | None:
+        """`VllmWorker-n` counts within one engine."""
+        engine = _ENGINE.match(engine_name)
+        if not engine:
+            return index if self.size("DP") == 1 else None
+        if engine[1] == "0":
+            return index
+        return int(engine[1]) * self.engine_size + index if self.engine_size else None
+
+    def of_speaker(self, event: LogEvent) -> int | None:
+        speaker = event.speaker
+        if speaker.rank is not None:
+            return speaker.rank
+        if (rank := self._of_title(speaker.name)) is not None:
+            return rank
+        for process in self.processes:
+            if (process.pid, process.host, process.source) == (speaker.pid, speaker.host, event.source):
+                return process.rank
+        if speaker.name == "VllmWorkerProcess" and self.world_size == 2:
+            return 1
+        if not speaker.name and speaker.pid:
+            return self.of_pid(speaker.pid)
+        driver = self.driver_is_rank_zero and event.in_worker and not event.relayed and not speaker.name
+        return 0 if driver and (self.world_size or 1) > 1 else None
+
+    def _of_title(self, name: str) -> int | None:
+        if index := _INDEX.match(name):
+            return self.of_worker_index(int(index[1]), "")
+        place = {axis: int(value) for axis, value in _COORDINATE.findall(name)} if "Worker" in name else {}
+        if not place or any(self.size(axis) > 1 and axis not in place for axis in ("DP", "PP", "PCP", "TP")):
+            return None
+        rank = 0
+        for axis in ("DP", "PP", "PCP", "TP"):
+            if axis in place:
+                if rank and self.size(axis) <= max(place[axis], 1):
+                    return None  # the size of this dimension is unknown
+                rank = rank * self.size(axis) + place[axis]
+        return rank
+
+
+def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
+    """Returns `known` itself when the event adds nothing."""
+    sizes = {axis: size for name, axis in _SIZES.items() if (size := event.number(name))}
+    if sizes:
+        known = replace(known, sizes={**known.sizes, **{a: max(n, known.size(a)) for a, n in sizes.items()}})
+    if "v0" in event.fields:
+        known = replace(known, driver_is_rank_zero=True)
+    world, rank = event.number("world"), event.number("rank")
+    if "local" in event.fields and (known.size("DP") > 1 or world != (known.world_size or world)):
+        world = rank = None  # numbered within one engine or one communicator
+    if "communicator" in event.fields and (world is None or world != known.world_size):
+        world = rank = None
+    if world and world > (known.world or 0):
+        known = replace(known, world=world)
+    speaker = event.speaker
+    if rank is None and "Worker" in speaker.name:
+        rank = known.of_speaker(event)
+    if rank is None or speaker.pid is None:
+        return known
+    process = Process(event.source, speaker.host, speaker.pid, speaker.name, rank)
+    same = [p for p in known.processes if (p.pid, p.host, p.source) == (process.pid, process.host, process.source)]
+    if same and same[0].rank == rank:
+        return known
+    others = (other for other in known.processes if other not in same)
+    return replace(known, processes=(*others, process)[-_MAX_PROCESSES:])

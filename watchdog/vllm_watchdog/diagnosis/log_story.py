@@ -1,0 +1,177 @@
+"""What a log has said so far about one life of the server: a bounded fold over its events."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from vllm_watchdog.diagnosis.log_ranks import RankMap, learn_ranks
+from vllm_watchdog.logs.events import LogEvent, Role, Stage
+from vllm_watchdog.verdict import Evidence, Kind
+
+_PER_ROLE = 96  # distinct fatal events kept of each role, so that consequences cannot crowd out a cause
+_CLUES = 8
+_INTERFACES = 16
+# The first report after a failure covers time before it, so one proves nothing.
+_REPORTS_TO_RECOVER = 3
+_STAGES = list(Stage)
+_LIBRARIES = {"version": "vllm", "nccl": "nccl", "torch": "torch"}
+# An orderly shutdown breaks connections and aborts threads, but does not produce these.
+_NEVER_FROM_SHUTDOWN = frozenset(
+    {Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_OOM, Kind.HOST_OOM}
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LogStory:
+    recognised: bool = False  # there is a trace of vLLM or its libraries
+    milestones: int = 0
+    stage: Stage | None = None
+    last_milestone: Evidence | None = None
+    ready: bool = False
+    stop_requested: bool = False
+    failures: int = 0
+    ranks: dict[str, int] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    interfaces: tuple[str, ...] = ()
+    rank_map: RankMap = field(default_factory=RankMap)
+    fatal: tuple[LogEvent, ...] = ()
+    clues: tuple[LogEvent, ...] = ()  # between the last progress and the first failure
+    warnings: tuple[LogEvent, ...] = ()  # since the last progress
+    failed_while_ready: bool = False
+    reports_since_failure: int = 0
+    stats: LogEvent | None = None
+    standstill: LogEvent | None = None  # the first of the reports in a row that show work pending and nothing moving
+    interrupted: LogEvent | None = None
+    batch_finished: bool = False
+    time: float | None = None
+
+
+def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
+    for event in events:
+        story = _STEPS[event.role](story, event)
+        if event.time is not None and event.time != story.time:
+            story = replace(story, time=event.time)
+    return story
+
+
+def forget_failures(story: LogStory) -> LogStory:
+    """The server made progress after them, so they were not fatal."""
+    return replace(story, failures=0, fatal=(), clues=(), warnings=(), standstill=None, reports_since_failure=0)
+
+
+def _fold(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogEvent, ...]:
+    for index, other in enumerate(kept):
+        if (
+            other.signature == event.signature
+            and other.speaker == event.speaker
+            and (other.role, other.title, other.source) == (event.role, event.title, event.source)
+            and all(other.fields.get(name) == event.fields.get(name) for name in ("pid", "worker", "rank"))
+        ):
+            merged = replace(other, count=other.count + 1, repeated=other.repeated or event.repeated)
+            return (*kept[:index], merged, *kept[index + 1 :])
+    return (*kept, event) if sum(other.role is event.role for other in kept) < limit else kept
+
+
+def _fatal(story: LogStory, event: LogEvent) -> LogStory:
+    if story.stop_requested and (event.role is not Role.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
+        return story
+    if event.death and not story.fatal and story.batch_finished and "code" not in event.fields:
+        return story  # a script's normal exit prints this too
+    return replace(
+        story,
+        failures=story.failures + 1,
+        fatal=_fold(story.fatal, event, _PER_ROLE),
+        failed_while_ready=story.failed_while_ready if story.fatal else story.ready,
+        reports_since_failure=0,
+    )
+
+
+def _clue(story: LogStory, event: LogEvent) -> LogStory:
+    if story.fatal:
+        # The kernel's log is often pasted after the server's.
+        explains = event.kind in (Kind.HOST_OOM, Kind.HARDWARE_FAULT) and event.signature
+        return _fatal(story, replace(event, role=Role.CAUSE)) if explains else story
+    return replace(story, clues=_fold(story.clues, event, _CLUES + 1)[-_CLUES:])
+
+
+def _warning(story: LogStory, event: LogEvent) -> LogStory:
+    return story if story.stop_requested else replace(story, warnings=_fold(story.warnings, event, _CLUES))
+
+
+def _fact(story: LogStory, event: LogEvent) -> LogStory:
+    fields = event.fields
+    rank_map = learn_ranks(story.rank_map, event)
+    interfaces = story.interfaces
+    if "interface" in fields and fields["interface"] not in interfaces:
+        interfaces = (*interfaces, fields["interface"])[:_INTERFACES]
+    return replace(
+        story,
+        recognised=story.recognised or event.signature == "library",
+        rank_map=rank_map,
+        ranks=story.ranks if rank_map is story.rank_map else rank_map.local(),
+        versions=story.versions | {name: fields[key] for key, name in _LIBRARIES.items() if key in fields},
+        interfaces=interfaces,
+    )
+
+
+def _milestone(story: LogStory, event: LogEvent) -> LogStory:
+    story = _fact(story, event)
+    stage = max(story.stage or Stage.ARGUMENTS, event.stage or Stage.ARGUMENTS, key=_STAGES.index)
+    if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
+        return story
+    story = replace(story, milestones=story.milestones + 1, stage=stage, last_milestone=event.evidence())
+    return story if story.fatal else replace(story, clues=(), warnings=())
+
+
+def _ready(story: LogStory, event: LogEvent) -> LogStory:
+    if story.ready:
+        return story
+    story = forget_failures(_milestone(story, event))
+    return replace(story, ready=True, stage=Stage.SERVE, stop_requested=False)
+
+
+def _activity(story: LogStory, event: LogEvent) -> LogStory:
+    if story.fatal:
+        return story
+    if "percent" in event.fields:
+        return replace(forget_failures(story), ready=True, batch_finished=event.fields["percent"] == "100")
+    # A sidecar or a proxy can answer while the engine is still starting.
+    return replace(story, ready=True) if story.stage in (None, Stage.SERVE) and not story.ready else story
+
+
+def _stats(story: LogStory, event: LogEvent) -> LogStory:
+    before, fields = story.stats, event.fields
+    story = replace(story, stats=event, ready=story.ready or not story.fatal)
+    tokens = any(fields.get(name, "0").strip("0.") for name in ("prompt", "generation"))
+    if story.fatal:
+        reports = story.reports_since_failure + tokens
+        dead = any(failure.death for failure in story.fatal)
+        recovered = reports >= _REPORTS_TO_RECOVER and not dead
+        return forget_failures(story) if recovered else replace(story, reports_since_failure=reports)
+    if tokens:
+        return forget_failures(story)
+    if not (event.number("running") or event.number("waiting")):
+        return replace(story, standstill=None)
+    # A long prefill yields no tokens, but fills the cache.
+    if story.standstill is None or (before and before.fields.get("cache") != fields.get("cache")):
+        return replace(story, standstill=event)
+    return replace(story, standstill=replace(story.standstill, count=story.standstill.count + 1))
+
+
+def _stop(story: LogStory, event: LogEvent) -> LogStory:
+    if story.fatal:
+        return story
+    return replace(story, stop_requested=True, interrupted=story.interrupted or event)
+
+
+_STEPS = {
+    Role.CAUSE: _fatal,
+    Role.CONSEQUENCE: _fatal,
+    Role.CLUE: _clue,
+    Role.WARNING: _warning,
+    Role.MILESTONE: _milestone,
+    Role.READY: _ready,
+    Role.STATS: _stats,
+    Role.ACTIVITY: _activity,
+    Role.STOP: _stop,
+    Role.FACT: _fact,
+}

@@ -1,0 +1,149 @@
+"""The verdict on a finished log, where the way it ends is evidence too."""
+
+from collections.abc import Iterable
+from dataclasses import fields, replace
+
+from vllm_watchdog.diagnosis.advice import advice_for
+from vllm_watchdog.diagnosis.log_cause import HANG_BY_STAGE, advice_on, root_cause
+from vllm_watchdog.diagnosis.log_story import LogStory, absorb
+from vllm_watchdog.logs.events import LogEvent, Role, Stage
+from vllm_watchdog.verdict import (
+    HANG_KINDS,
+    Confidence,
+    Finding,
+    Incident,
+    Kind,
+    Phase,
+    ProcessVerdict,
+    State,
+    Verdict,
+)
+
+_STANDSTILL_REPORTS = 3
+_STANDSTILL_SECONDS = 60
+_FIRST_LINES = ("server-version", "arguments")
+_STAGE_WORDS = {
+    Stage.ARGUMENTS: "reading its configuration",
+    Stage.RENDEZVOUS: "connecting its ranks",
+    Stage.WEIGHTS: "loading weights",
+    Stage.COMPILE: "profiling or compiling the model",
+    Stage.WARMUP: "warming up or capturing graphs",
+    Stage.SERVE: "finishing its start",
+}
+
+
+def judge_log(events: Iterable[LogEvent]) -> Verdict:
+    """A log can hold several lives of the server. The last one that failed is reported."""
+    story = LogStory()
+    earlier: LogStory | None = None
+    sources: set[str] = set()
+    for event in events:
+        if event.signature in _FIRST_LINES:
+            over = story.fatal or story.ready or story.stop_requested
+            if over and (event.source in sources or story.stop_requested or not story.stage):
+                earlier = story if story.fatal or _stall(story) else earlier
+                story, sources = LogStory(recognised=True), set()
+        elif event.role is not Role.FACT:
+            sources.add(event.source)
+        story = absorb(story, (event,))
+    if earlier and not story.fatal and not _stall(story):
+        verdict = _judge(earlier)
+        return replace(verdict, summary=f"{verdict.summary} vLLM was started again afterwards.")
+    return _judge(story)
+
+
+def _judge(story: LogStory) -> Verdict:
+    if not story.recognised:
+        return Verdict(
+            state=State.UNKNOWN,
+            summary="This text has no trace of vLLM or its libraries. Pass the server's output, stdout and stderr.",
+        )
+    processes = tuple(
+        ProcessVerdict(pid=process.pid, role="worker", rank=process.rank, host=process.host)
+        for process in sorted(story.rank_map.processes, key=lambda process: process.rank)
+    )
+    finding = root_cause(story, complete=True) or _stall(story) or _lone_clue(story) or _unfinished_start(story)
+    if finding is None:
+        state, summary = _without_fault(story)
+        return Verdict(state=state, summary=summary, processes=processes)
+    parts = {part.name: getattr(finding, part.name) for part in fields(finding)}
+    return Verdict(
+        state=State.STALLED if finding.kind in HANG_KINDS else State.CRASHED,
+        summary=finding.summary,
+        processes=processes,
+        incident=Incident(id=f"log-{finding.digest()}", fingerprint=finding.digest(), **parts),
+    )
+
+
+def _without_fault(story: LogStory) -> tuple[State, str]:
+    if story.stop_requested:
+        return State.STOPPED, "No fault: vLLM was asked to stop."
+    if story.standstill:
+        return State.SUSPECT, "The last report shows requests but no tokens, too briefly to tell from a long prefill."
+    if story.stats and (story.stats.number("running") or story.stats.number("waiting")):
+        return State.SERVING, "No fault: vLLM is serving when the log ends."
+    if story.ready or story.stage is Stage.SERVE:
+        return State.IDLE, "No fault: vLLM started, and the log shows no work left undone."
+    return State.UNKNOWN, "The log shows neither a fault nor a running server. Pass more of it, from its start."
+
+
+def _stall(story: LogStory) -> Finding | None:
+    if story.stage and not story.ready:
+        return None
+    still = story.standstill
+    if still and still.count < _STANDSTILL_REPORTS:
+        # V1 reports a standstill once and then goes quiet.
+        ended = story.interrupted.time if story.interrupted else story.time
+        long_enough = still.time is not None and ended is not None and ended - still.time >= _STANDSTILL_SECONDS
+        still = still if long_enough or story.warnings else None
+    # A failed transfer alone is routine; it explains a standstill but does not prove one.
+    warnings = [one for one in story.warnings if still or one.kind is not Kind.KV_TRANSFER_STALL]
+    if not still and not warnings:
+        return None
+    lead = min(warnings, key=lambda one: one.kind is Kind.ENGINE_STALL, default=None)
+    kind = lead.kind if lead and lead.kind else Kind.ENGINE_STALL
+    if still and still.number("deferred") and not still.number("running"):
+        kind = Kind.KV_TRANSFER_STALL
+    what = lead.title if lead else "Requests are pending but no tokens are produced"
+    signs = sorted([*warnings, *filter(None, [still])], key=lambda event: (event.time or 0, event.line))
+    return Finding(
+        kind=kind,
+        phase=Phase.SERVING if story.ready else None,
+        confidence=Confidence.LIKELY if sum(sign.count for sign in signs) > 1 else Confidence.POSSIBLE,
+        summary=f"{what}, and the log shows no progress afterwards. It does not say which rank is at fault.",
+        evidence=tuple(sign.evidence() for sign in signs),
+        advice=advice_on(story, lead, kind) if lead else advice_for(kind),
+        cause=lead.signature if lead else "standstill",
+    )
+
+
+def _lone_clue(story: LogStory) -> Finding | None:
+    """In an excerpt, or at the end of a start that got no further, an error that nothing outlived is the fault."""
+    if story.ready or story.stop_requested or story.stage is Stage.SERVE or not story.clues:
+        return None
+    clue = min(story.clues, key=lambda event: (not event.signature, event.vague))
+    if story.warnings and not clue.signature:
+        return None
+    finding = root_cause(replace(story, fatal=(replace(clue, role=Role.CAUSE),), clues=()), complete=True)
+    return finding and replace(finding, confidence=Confidence.POSSIBLE)
+
+
+def _unfinished_start(story: LogStory) -> Finding | None:
+    if story.ready or story.stage is None or story.last_milestone is None:
+        return None
+    if story.stage is Stage.SERVE and not story.warnings:
+        return None  # a script or a headless node prints nothing more
+    kind = HANG_BY_STAGE.get(story.stage, Kind.INIT_HANG)
+    waits = sum(warning.count for warning in story.warnings)
+    telling = next((warning for warning in story.warnings if warning.kind is kind and warning.advice), None)
+    interrupted = story.interrupted
+    ending = "It was then stopped from outside." if interrupted else "A log that was cut here would look the same."
+    return Finding(
+        kind=kind,
+        phase=Phase.STARTUP,
+        confidence=Confidence.LIKELY if waits >= _STANDSTILL_REPORTS else Confidence.POSSIBLE,
+        summary=f"vLLM got no further than {_STAGE_WORDS[story.stage]}. {ending}",
+        evidence=(story.last_milestone, *(sign.evidence() for sign in filter(None, (*story.warnings, interrupted)))),
+        advice=advice_on(story, telling, kind) if telling else advice_for(kind),
+        cause=story.stage,
+    )

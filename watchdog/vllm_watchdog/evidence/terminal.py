@@ -1,0 +1,88 @@
+"""The short report for a terminal."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vllm_watchdog.diagnosis.advice import runbook_for
+from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.verdict import Culprit, Evidence, Incident, State, Verdict
+
+_COLOURS = {
+    State.CRASHED: "red",
+    State.STALLED: "red",
+    State.SUSPECT: "yellow",
+    State.UNKNOWN: "yellow",
+    State.SERVING: "green",
+    State.IDLE: "green",
+}
+_MAX_PROCESSES = 12
+_FOLLOWER_WIDTH = 180
+
+
+def print_verdict(verdict: Verdict, console: Console | None = None) -> None:
+    console = console or Console()
+    incident = verdict.incident
+    heading = Text(verdict.state.upper(), style=f"bold {_COLOURS.get(verdict.state, 'cyan')}")
+    if incident:
+        details = ", ".join(filter(None, (incident.phase, incident.confidence)))
+        heading.append(f"  {incident.kind}", style="bold").append(f"  ({details})", style="not bold dim")
+    console.print(heading)
+    console.print(_plain(verdict.summary))
+    rows = _incident_rows(incident, verdict.summary) if incident else []
+    rows += _labelled("Processes", _process_lines(verdict))
+    rows += _labelled("Cannot see", [_plain(f"{gap.source}: {gap.problem}", "yellow") for gap in verdict.gaps])
+    if not rows:
+        return
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print()
+    console.print(table)
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Text objects are never parsed as markup."""
+    return Text(strip_escapes(text).replace("\r", " "), style=style)
+
+
+def _labelled(label: str, texts: list[Text]) -> list[tuple[str, Text]]:
+    return [("" if index else label, text) for index, text in enumerate(texts)]
+
+
+def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
+    rows = [] if incident.summary in said else [("Incident", _plain(incident.summary))]
+    rows.append(("Culprit", _plain(_name(incident.culprit))))
+    rows += _labelled("Evidence", [_quote(item, first=not index) for index, item in enumerate(incident.evidence)])
+    rows += _labelled("Try", [_plain(f"- {sentence}") for sentence in incident.advice])
+    return [*rows, ("Runbook", _plain(f"docs/{runbook_for(incident.kind)}", "dim"))]
+
+
+def _name(culprit: Culprit | None) -> str:
+    parts = {name: getattr(culprit, name, None) for name in ("rank", "engine", "pid", "host")}
+    return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None) or "not proven"
+
+
+def _quote(evidence: Evidence, *, first: bool) -> Text:
+    file = (evidence.file or evidence.source).replace("\\", "/").rpartition("/")[2]
+    place = file if evidence.line is None else f"{file}:{evidence.line}"
+    text = evidence.text
+    if not first and len(text) > _FOLLOWER_WIDTH:
+        text = text[:_FOLLOWER_WIDTH] + "..."
+    return Text.assemble(_plain(place, "cyan"), " ", _plain(text, "bold" if first else ""))
+
+
+def _process_lines(verdict: Verdict) -> list[Text]:
+    """Processes that do the same share a line, so that the odd one stands out."""
+    groups: dict[str, list[str]] = {}
+    for process in verdict.processes:
+        if process.activity != "unknown" or process.frame:
+            doing = f"{process.activity} in {process.frame}" if process.frame else process.activity
+            groups.setdefault(doing, []).append(process.role if process.rank is None else f"rank {process.rank}")
+    lines = []
+    for doing, names in groups.items():
+        more = f" and {len(names) - _MAX_PROCESSES} more" if len(names) > _MAX_PROCESSES else ""
+        lines.append(_plain(f"{', '.join(names[:_MAX_PROCESSES])}{more}: {doing}"))
+    return lines

@@ -1,0 +1,88 @@
+"""Finds what clients supplied: prompts, outputs and token ids. It is never evidence and never kept."""
+
+import re
+
+from vllm_watchdog.logs.layers import Line, seconds
+
+REMOVED = "[removed]"
+RECORD_ANCHORS = ("Received request", "Generated response", "Generated text", " details: ", "rompt: ", "JSON body")
+
+_KEYS = (
+    r"(?:en|de)coder_prompt|prompts?|prompt_text|messages|content|reasoning(?:_content)?|input|input_value"
+    r"|outputs?|(?:output_|generated_|delta_|current_|previous_)?text|body|response_body|arguments|query|documents"
+)
+_START = re.compile(
+    r"(?:Received request|Generated response) [^\n]{0,256}?: (?=\w{1,32}:)"
+    r"|Request [^\n]{0,256}? (?:details|JSON body): |(?:Prompt|Generated text|[Rr]equest body): "
+    rf"|\b(?:{_KEYS})\\?['\"]? ?[:=] ?(?=[bu]?\\?['\"]|[\[({{]{{1,3}} ?\\?['\"{{A-Z]|\[{{1,2}}\d)"
+    r"|token_ids\\?['\"]? ?[:=] ?(?=[\[({]|array|tensor)"
+)
+_RECORD = re.compile(
+    r"(?:Received request|Generated (?:response|text)|Request \S{1,256} (?:details|JSON body)|Prompt:)"
+)
+_RECORD_END = re.compile(
+    r"(?:lora_request|adapter_request|embeds shape|finish_reason): [^'\"]{1,200}$|token_ids: \[[\d, ]*+\]\.?$"
+)
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_REQUEST_LOGGER = re.compile(r"(?:^|/)request_logger\.py:|entrypoints/logger\.py:")
+_LONGEST_END = 4096
+_DAY = 24 * 3600
+_MAX_ORIGINS = 64
+
+
+def cut_client_text(text: str) -> str:
+    """Cuts to the end of the line: where the client's text ends is itself in the client's hands."""
+    start = _START.search(text)
+    return text[: start.end()] + REMOVED if start else text
+
+
+def _unfinished(text: str) -> bool:
+    if _RECORD_END.search(text[-_LONGEST_END:]):
+        return False
+    rest = _STRING.sub("", text)
+    return "'" in rest or '"' in rest or rest.count("[") > rest.count("]") or bool(_RECORD.match(text))
+
+
+class ClientText:
+    """Follows a client's text across lines, whether they repeat the record's header or have none."""
+
+    def __init__(self) -> None:
+        self._origins: set[str] = set()
+        self._opener: Line | None = None
+
+    @property
+    def open(self) -> bool:
+        return self._opener is not None
+
+    def screen(self, line: Line) -> bool:
+        """Removes the client's text from `line`. Returns whether the whole record is about a request."""
+        if self._opener and self._continues(self._opener, line):
+            if _RECORD_END.search(line.text[-_LONGEST_END:]):
+                self._opener = None
+            line.text = REMOVED
+            return True
+        self._opener = None
+        start = _START.search(line.text)
+        record = bool(start and _RECORD.match(line.text, start.start()))
+        if not record and line.origin and (line.origin in self._origins or _REQUEST_LOGGER.search(line.origin)):
+            line.text = REMOVED
+            return True
+        if not start:
+            return False
+        if record and line.origin and not line.origin.endswith(":0") and len(self._origins) < _MAX_ORIGINS:
+            self._origins.add(line.origin)
+        if (record or line.level in ("INFO", "DEBUG")) and _unfinished(line.text[start.end() :]):
+            self._opener = line
+        line.text = line.text[: start.end()] + REMOVED
+        return record
+
+    @staticmethod
+    def _continues(opener: Line, line: Line) -> bool:
+        if line.origin == opener.origin and line.stamp == opener.stamp and line.origin:
+            return True
+        if not line.origin:
+            # A prompt that someone shortened by hand never closes: the access log, at the latest, ends it.
+            return line.level != "INFO" and (bool(opener.origin) or line.bare)
+        began, now = seconds(opener.stamp), seconds(line.stamp)
+        # A record from another day is a log that the client pasted.
+        return began is not None and now is not None and not -60 <= now - began <= _DAY

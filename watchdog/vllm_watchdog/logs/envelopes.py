@@ -1,0 +1,98 @@
+"""Opens the records of container runtimes and JSON formatters, and joins those that were split."""
+
+import json
+import re
+from typing import Any
+
+from vllm_watchdog.logs.decoding import LINE_LIMIT
+from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.logs.layers import Line, peel
+
+_CRI = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.+Z-]{8,32} (std(?:out|err)) )([FP])(?: |$)")
+_JSON_TEXT = re.compile(r'"(?:log|message|MESSAGE|msg|textPayload)": ?"')
+_MESSAGE_KEYS = ("message", "msg", "MESSAGE", "textPayload", "log")
+_TRACEBACK_KEYS = ("exc_info", "exception", "exc_text", "stack_info")
+_LEVELS = {"WARN": "WARNING", "FATAL": "CRITICAL"}
+_DOCKER_PART = 4096  # Docker splits at 16 KiB; a short record with no newline is merely the last one
+
+
+class Envelopes:
+    def __init__(self) -> None:
+        self._parts: dict[str, tuple[int, str]] = {}  # by stream: stdout or stderr
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._parts)
+
+    def open(self, number: int, text: str) -> list[Line]:
+        text = text.removeprefix("\ufeff")
+        if cri := _CRI.match(text):
+            whole = self._join(cri[2], number, text[cri.end() :], cri[3] == "P")
+            return _lines(whole[0], f"{cri[1]}F {whole[1]}") if whole else []
+        if text.startswith('{"log":') and (record := _load(text)) and isinstance(part := record.get("log"), str):
+            stream = "stderr" if record.get("stream") == "stderr" else "stdout"
+            whole = self._join(stream, number, part, not part.endswith("\n") and len(part) >= _DOCKER_PART)
+            if not whole:
+                return []
+            lines = [line for row in whole[1].removesuffix("\n").split("\n") for line in _lines(whole[0], row)]
+            for line in lines:
+                line.outer_stamp = str(record.get("time", ""))
+            return lines
+        return _lines(number, text)
+
+    def flush(self) -> list[Line]:
+        parts, self._parts = self._parts, {}
+        return [line for number, text in parts.values() for line in _lines(number, text)]
+
+    def _join(self, stream: str, number: int, text: str, partial: bool) -> tuple[int, str] | None:
+        number, before = self._parts.pop(stream, (number, ""))
+        whole = number, (before + text)[:LINE_LIMIT]
+        if partial:
+            self._parts[stream] = whole
+            return None
+        return whole
+
+
+def _load(text: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _printable(text: str) -> str:
+    # JSON can spell half of a surrogate pair, which nothing downstream can encode.
+    return strip_escapes(text if text.isascii() else text.encode(errors="replace").decode())
+
+
+def _lines(number: int, text: str) -> list[Line]:
+    line = peel(number, _printable(text).removesuffix("^M").rstrip("\r"))
+    if line.level or not line.text.startswith("{") or not (start := _JSON_TEXT.search(line.text)):
+        return [line]
+    record = _load(line.text) or {"message": line.text[start.end() :]}
+    message = next((record[key] for key in _MESSAGE_KEYS if isinstance(record.get(key), str)), None)
+    if message is None:
+        return [line]
+    parts = [message, *(record[key] for key in _TRACEBACK_KEYS if isinstance(record.get(key), str))]
+    header = line.prefix + _header(record)
+    return [peel(number, _printable(header + row.rstrip("\r"))) for part in parts for row in part.split("\n")]
+
+
+def _header(record: dict[str, Any]) -> str:
+    """Spells a JSON record's fields as the text formatter would, so that one parser serves both."""
+
+    def first(*keys: str) -> str:
+        return next((str(record[key])[:100] for key in keys if record.get(key)), "")
+
+    header = ""
+    if (pid := first("process", "pid")).isdecimal():
+        header = f"({first('vllm_process_name', 'process_name', 'processName')} pid={pid}) "
+    level = first("levelname", "level", "severity").upper()
+    level = _LEVELS.get(level, level)
+    if level not in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL") or "textPayload" in record:
+        return header
+    when = re.search(r"(\d\d-\d\d)[T ](\d\d:\d\d:\d\d)", first("asctime", "timestamp", "time", "ts"))
+    stamp = f"{when[1]} {when[2]}" if when else "00-00 00:00:00"
+    module = first("fileinfo", "filename") or (first("name", "logger") or "json").rpartition(".")[2] + ".py"
+    return f"{header}{level} {stamp} [{module.replace(' ', '')}:{first('lineno') or 0}] "

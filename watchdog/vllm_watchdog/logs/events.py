@@ -1,0 +1,76 @@
+"""What the reader makes of a log: small, redacted and serialisable."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from vllm_watchdog.verdict import Evidence, Kind
+
+
+class Role(StrEnum):
+    """What a line means for the diagnosis."""
+
+    CAUSE = "cause"
+    CONSEQUENCE = "consequence"  # fatal, but something else went wrong first
+    CLUE = "clue"  # harmless alone; explains a failure that follows it
+    WARNING = "warning"  # someone is slow; a hang only if the log ends that way
+    MILESTONE = "milestone"
+    READY = "ready"
+    STATS = "stats"
+    ACTIVITY = "activity"  # shows a running server, but not that its engine advances
+    STOP = "stop"
+    FACT = "fact"
+
+
+FAILURE_ROLES = frozenset({Role.CAUSE, Role.CONSEQUENCE, Role.CLUE, Role.WARNING})
+
+
+class Stage(StrEnum):
+    """The steps of start-up, in order."""
+
+    ARGUMENTS = "arguments"
+    RENDEZVOUS = "rendezvous"
+    WEIGHTS = "weights"
+    COMPILE = "compile"
+    WARMUP = "warmup"
+    SERVE = "serve"
+
+
+@dataclass(frozen=True, slots=True)
+class Speaker:
+    """The innermost prefix of a line. `rank` is set only where the prefix gives the global rank outright."""
+
+    name: str = ""
+    pid: int | None = None
+    host: str | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LogEvent:
+    role: Role
+    source: str
+    line: int
+    text: str = ""
+    time: float | None = None  # seconds into the year, in the log's own zone
+    speaker: Speaker = Speaker()
+    signature: str = ""  # empty for an exception that no signature knows
+    kind: Kind | None = None
+    stage: Stage | None = None
+    title: str = ""
+    advice: tuple[str, ...] = ()
+    fields: dict[str, str] = field(default_factory=dict)
+    frame: str | None = None
+    vague: bool = False
+    death: bool = False
+    in_worker: bool = False  # raised by code that runs the model
+    relayed: bool = False  # another process's error, raised again
+    repeated: bool = False  # Ray folded other workers' copies into this line
+    count: int = 1
+
+    def evidence(self) -> Evidence:
+        times = f" [{self.count} times]" if self.count > 1 else ""
+        return Evidence("log", self.text + times, self.line, self.source)
+
+    def number(self, name: str) -> int | None:
+        value = self.fields.get(name, "")
+        return int(value) if value.removeprefix("-").isdecimal() else None

@@ -1,0 +1,152 @@
+"""Decides what a finished traceback means: whether it was fatal, and which exception of its chain matters."""
+
+import re
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from vllm_watchdog.logs.catalogue import Match
+from vllm_watchdog.logs.events import Role
+from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.tracebacks import Frame, Raised, Traceback
+from vllm_watchdog.verdict import Kind
+
+QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
+REQUEST_ORIGIN = re.compile(r"serving|tool_?parser|reasoning|chat_utils|api_router|protocol|_error\.py|exception_handl")
+_SWALLOWED = ("Exception ignored", "--- Logging error", "Exception in ASGI", "Invocation of ")
+_RELAYS = ("Worker failed with error", "RayTaskError", "Call to ")
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    role: Role
+    line: Line
+    text: str
+    match: Match | None = None
+    kind: Kind | None = None
+    exception: str = ""
+    frame: str | None = None
+    in_worker: bool = False
+    relayed: bool = False
+
+
+@cache
+def _meanings() -> dict[str, re.Pattern[str]]:
+    groups = tomllib.loads((Path(__file__).parent / "frames.toml").read_text(encoding="utf-8"))
+    return {name: re.compile("|".join(map(re.escape, parts))) for name, parts in groups.items()}
+
+
+def _spell(frames: Iterable[Frame]) -> str:
+    return "\n".join(f"{frame.file[-80:]}:{frame.function}" for frame in frames).replace("\\", "/")
+
+
+def _has(meaning: str, stack: str) -> bool:
+    return bool(_meanings()[meaning].search(stack))
+
+
+def strongest(matches: Iterable[tuple[Line, Match]]) -> tuple[Line, Match] | None:
+    """A named cause, else a named consequence, else whatever is left: a wrapper is vague, and its content is not."""
+    order = {Role.CAUSE: 0, Role.CLUE: 0, Role.CONSEQUENCE: 1, Role.WARNING: 4}
+
+    def weakness(found: tuple[Line, Match]) -> int:
+        signature = found[1].signature
+        return order[signature.role] + 2 * signature.vague
+
+    return min((found for found in matches if found[1].signature.role in order), key=weakness, default=None)
+
+
+def read_traceback(traceback: Traceback) -> Reading | None:
+    """None for one that harms nothing."""
+    if traceback.first.level in QUIET_LEVELS or traceback.lead_in.startswith(_SWALLOWED):
+        return None
+    frames = [frame for raised in traceback.raised for frame in raised.frames] + traceback.frames
+    stack = _spell(frames)
+    if _has("survivable", stack) and ":execute_model" not in stack:
+        return None
+    if not traceback.raised:
+        return _cut_short(traceback)
+    if traceback.raised[-1].type in ("KeyboardInterrupt", "SystemExit") and len(traceback.raised) == 1:
+        only = traceback.raised[0]
+        stop = only.type == "KeyboardInterrupt"
+        return Reading(role=Role.STOP, line=only.line, text=only.message[0], frame=_where(only)) if stop else None
+
+    raised, found = _root(traceback)
+    fatal = traceback.announcement is not None or _has("fatal", stack)
+    if not fatal and (_has("request", stack) or REQUEST_ORIGIN.search(traceback.first.origin)):
+        # Its message may quote the client, so only the exception's type counts.
+        found = strongest(
+            (line, match) for one in traceback.raised for line, match in one.matches if _in_type(one, line, match)
+        )
+        if not found or not found[1].signature.id.startswith("engine-dead"):
+            return None
+    elif not fatal and not traceback.first.origin:
+        fatal = any(one.frames and one.frames[0].function in _ENTRY_POINTS for one in traceback.raised)
+    if not fatal and found and found[1].signature.id == "channel-closed":
+        return None  # any thread can lose a connection
+    return _reading(raised, found, stack, fatal)
+
+
+def _in_type(raised: Raised, line: Line, match: Match) -> bool:
+    return line is raised.line and match.start < len(line.text) - len(raised.message[0]) + len(raised.type)
+
+
+def _root(traceback: Traceback) -> tuple[Raised, tuple[Line, Match] | None]:
+    """The first exception with a known cause; else the first that is no mere consequence; else the best known."""
+    chain = [(raised, strongest(raised.matches)) for raised in traceback.raised]
+    causes = [(raised, found) for raised, found in chain if found and found[1].signature.role is not Role.CONSEQUENCE]
+    if causes:
+        return min(causes, key=lambda pair: pair[1][1].signature.vague)
+    named = [(raised, found) for raised, found in chain if found and not found[1].signature.vague]
+    unknown = [(raised, None) for raised, found in chain if not found and raised.type != "KeyboardInterrupt"]
+    if unknown and not (named and named[0][0] is chain[0][0]):
+        return unknown[0]
+    return (named or chain)[0]
+
+
+def _reading(raised: Raised, found: tuple[Line, Match] | None, stack: str, fatal: bool) -> Reading:
+    line, match = found or (raised.line, None)
+    kind = match.signature.kind if match else None
+    role = match.signature.role if match else Role.CAUSE
+    if role is not Role.CONSEQUENCE:
+        # An exception that was caught and logged is fatal only if something fatal follows.
+        pasted_alone = not raised.frames and match is not None and role is Role.CAUSE and not raised.line.origin
+        role = Role.CAUSE if fatal or pasted_alone else Role.CLUE
+    if match is None:
+        own = _spell(raised.frames) or stack
+        by_frames = {"weights": Kind.WEIGHT_LOAD_ERROR, "config": Kind.CONFIG_ERROR}
+        kind = next((kind for meaning, kind in by_frames.items() if _has(meaning, own)), Kind.ENGINE_EXCEPTION)
+    text = raised.message[0]
+    if line is not raised.line:
+        text = f"{text[:160]} ... {line.text.strip()}"
+    elif not match and len(raised.message) > 1 and (text.rstrip().endswith(":") or "validation error" in text):
+        text = f"{text} {raised.message[1].strip()}"
+    return Reading(
+        role=role,
+        line=raised.line,
+        text=text,
+        match=match,
+        kind=kind,
+        exception=raised.type,
+        frame=_where(raised),
+        in_worker=_has("worker", stack),
+        relayed=any(part in raised.message[0] for part in _RELAYS) or _has("relay", _spell(raised.frames[-1:])),
+    )
+
+
+def _cut_short(traceback: Traceback) -> Reading | None:
+    found = strongest(traceback.announced)
+    if not found:
+        return None
+    line, match = found
+    return Reading(role=match.signature.role, line=line, text=line.text, match=match, kind=match.signature.kind)
+
+
+def _where(raised: Raised) -> str | None:
+    for frame in reversed(raised.frames):
+        if not _has("plumbing", _spell([frame])):
+            name = frame.file.replace("\\", "/").rpartition("/")[2]
+            return f"{frame.function} ({name}:{frame.line})"
+    return None

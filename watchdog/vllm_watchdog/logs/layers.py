@@ -1,0 +1,120 @@
+"""Peels the prefixes that hosts, Ray, vLLM and its libraries put before a message."""
+
+import re
+from dataclasses import dataclass, replace
+
+from vllm_watchdog.logs.events import Speaker
+
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_DAYS_BEFORE = (0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335)
+_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
+_ISO = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d| UTC)?"
+_SYSLOG = rf"(?:{'|'.join(_MONTHS)}) [ \d]?\d {_CLOCK}"
+_LEVEL = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
+_MAX_LAYERS = 10
+
+_LAYER = re.compile(
+    "|".join(
+        (
+            rf"(?P<vllm>(?P<level>{_LEVEL}) {{1,4}}(?P<stamp>(?:\d{{4}}-)?\d\d-\d\d {_CLOCK}) "
+            r"\[?(?P<origin>[^\s\]]{1,160}:\d{1,6})\] ?)",
+            r"(?P<process> ?\((?P<name>(?:[^()=]|\([^()]{0,80}\)|rank=){0,160}?) ?pid=(?P<pid>\d{1,9})"
+            r"(?:, ip=(?P<ip>[\w.:]{1,45}))?\) ?)",
+            r"(?P<torch_rank>\[rank(?P<rank>\d{1,6})\]: ?)",
+            rf"(?P<glog>\[?(?P<severity>[IWEF])(?P<day>\d{{3,4}}) (?P<clock>{_CLOCK}) [^\]]{{1,160}}\] ?)",
+            rf"(?P<uvicorn>(?P<plain_level>{_LEVEL}): {{1,8}})",
+            rf"(?P<journal>(?P<journal_stamp>{_SYSLOG}|{_ISO}) (?P<machine>[\w.-]{{1,64}}) "
+            r"(?:kernel|[\w.@/-]{1,64}\[\d{1,9}\]): ?)",
+            rf"(?P<outer>\[?(?P<outer_stamp>{_ISO})\]?(?: std(?:out|err) [FP])?(?: \| |[ \t]|$))",
+            r"(?P<nccl>[\w.-]{1,64}:(?P<nccl_pid>\d{1,9}):\d{1,9} \[\d{1,3}\] )",
+            r"(?P<service>(?P<container>[A-Za-z][\w.-]{0,63}) {1,40}\|(?: |$))",
+            r"(?P<pod>\[(?P<pod_name>pod/[\w./-]{1,200})\] )",
+            rf"(?P<other>> ?|\(raylet[^)]{{0,60}}\) |\[ {{0,8}}\d{{1,9}}\.\d{{6}}\] |\[\w{{3}} {_SYSLOG} \d{{4}}\] "
+            r"| {0,3}\d{1,4}: (?=[(\[A-Z ])|\[default\d{1,3}\]:)",
+        )
+    )
+)
+# A wrapper that this module does not know may stand before vLLM's own prefixes.
+_INNER = re.compile(rf"\([\w =-]{{1,60}} pid=\d|(?:{_LEVEL}) \d\d-\d\d \d\d:|\[rank\d{{1,6}}\]:")
+_STAMP = re.compile(r"(?:\d{4}[-/])?(\d\d|[A-Z][a-z]{2})[-/ ] ?(\d\d?)[T ](\d\d):(\d\d):(\d\d)")
+_REPEATED = re.compile(r" ?\[repeated \d{1,9}x across cluster\].*")
+_GLOG_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
+_NOBODY = Speaker()
+
+
+@dataclass(slots=True)
+class Line:
+    number: int
+    text: str
+    prefix: str = ""
+    speaker: Speaker = _NOBODY
+    level: str = ""
+    origin: str = ""  # file:line of the logging call, for vLLM's own records
+    stamp: str = ""
+    outer_stamp: str = ""
+    native_pid: int | None = None
+    repeated: bool = False
+
+    @property
+    def bare(self) -> bool:
+        """Nothing says that a program wrote this."""
+        return not (self.level or self.speaker.pid or self.native_pid or self.speaker.rank is not None)
+
+
+def seconds(stamp: str) -> float | None:
+    """Seconds into the year. vLLM prints neither year nor zone, so both are ignored everywhere."""
+    if not (match := _STAMP.match(stamp)):
+        return None
+    name, day, hour, minute, second = match.groups()
+    month = _MONTHS.index(name) + 1 if name in _MONTHS else int(name) if name.isdecimal() else 0
+    if not 1 <= month <= 12:
+        return None
+    return float((((_DAYS_BEFORE[month - 1] + int(day)) * 24 + int(hour)) * 60 + int(minute)) * 60 + int(second))
+
+
+def opens_record(text: str) -> bool:
+    match = _LAYER.match(text)
+    return match is not None and match.lastgroup != "other"
+
+
+def peel(number: int, text: str) -> Line:
+    line = Line(number, text)
+    position = 0
+    for _ in range(_MAX_LAYERS):
+        match = _LAYER.match(text, position)
+        if not match and line.bare and (inner := _INNER.search(text, position, position + 160)):
+            quoted = any(quote in text[position : inner.start()] for quote in "'\"`")
+            match = None if quoted else _LAYER.match(text, inner.start())
+        if not match:
+            break
+        position = match.end()
+        _note(line, match)
+        if line.level:
+            break  # what follows a record's header is its message, whatever it looks like
+    line.prefix, line.text = text[:position], text[position:]
+    if "x across cluster]" in line.text:
+        line.text, line.repeated = _REPEATED.sub("", line.text), True
+    return line
+
+
+def _note(line: Line, match: re.Match[str]) -> None:
+    match match.lastgroup:
+        case "vllm":
+            line.level, line.stamp, line.origin = match["level"], match["stamp"], match["origin"]
+        case "process":
+            line.speaker = Speaker(match["name"], int(match["pid"]), match["ip"] or line.speaker.host)
+        case "torch_rank":
+            line.speaker = replace(line.speaker, rank=int(match["rank"]))
+        case "glog":
+            line.level = _GLOG_LEVELS[match["severity"]]
+            line.stamp = f"{match['day'][:-2]:0>2}-{match['day'][-2:]} {match['clock']}"
+        case "uvicorn":
+            line.level = match["plain_level"]
+        case "journal":
+            line.outer_stamp, line.speaker = match["journal_stamp"], Speaker(host=match["machine"])
+        case "outer":
+            line.outer_stamp = line.outer_stamp or match["outer_stamp"]
+        case "nccl":
+            line.native_pid = int(match["nccl_pid"])
+        case "service" | "pod":
+            line.speaker = replace(line.speaker, host=match["container"] or match["pod_name"])

@@ -1,0 +1,100 @@
+"""Bytes in, events out. Most lines of a long log are skipped by one Aho-Corasick pass and never decoded."""
+
+from bisect import bisect_left
+
+from vllm_watchdog.logs.catalogue import Catalogue
+from vllm_watchdog.logs.decoding import Decoder, shorten
+from vllm_watchdog.logs.envelopes import Envelopes
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.interpreter import Interpreter
+from vllm_watchdog.logs.wraps import Numbered, Unwrapper
+from vllm_watchdog.redaction import Redactor
+
+# Lines read in full at the start, where the layout, the ranks and any wrapping show, and after each trouble.
+_OPENING_LINES = 2000
+_LINES_AFTER_TROUBLE = 32
+_SLICE = 256 * 1024
+
+
+class LogReader:
+    """One stream. The events do not depend on how the bytes are chunked."""
+
+    def __init__(
+        self, catalogue: Catalogue, source: str, first_line: int = 1, redactor: Redactor | None = None
+    ) -> None:
+        self._catalogue = catalogue
+        self._decoder = Decoder()
+        self._unwrapper = Unwrapper()
+        self._envelopes = Envelopes()
+        self._interpreter = Interpreter(catalogue, source, redactor or Redactor())
+        self._number = first_line
+        self._opening_ends = first_line + _OPENING_LINES
+        self._last_skipped: tuple[int, bytes] | None = None
+
+    def feed(self, data: bytes) -> list[LogEvent]:
+        events: list[LogEvent] = []
+        for start in range(0, len(data), _SLICE):
+            self._scan(self._decoder.feed(data[start : start + _SLICE]))
+            events += self._interpreter.drain()
+        return events
+
+    def pause(self) -> list[LogEvent]:
+        """The log has gone quiet: gives up what is complete. Half a line or half a traceback keeps waiting."""
+        self._pass_on(self._unwrapper.flush())
+        self._interpreter.close(everything=False)
+        return self._interpreter.drain(skip_unfinished=True)
+
+    def finish(self) -> list[LogEvent]:
+        self._scan(self._decoder.finish())
+        if self._last_skipped:
+            self._read(*self._last_skipped)  # for the time at which the log ends
+            self._last_skipped = None
+        self._pass_on(self._unwrapper.flush())
+        for line in self._envelopes.flush():
+            self._interpreter.read(line)
+        self._interpreter.close(everything=True)
+        self._interpreter.mark_end(self._number - 1)
+        return self._interpreter.drain()
+
+    def _attentive(self) -> bool:
+        return (
+            self._number < self._opening_ends
+            or self._number <= self._interpreter.last_trouble + _LINES_AFTER_TROUBLE
+            or self._interpreter.mid_record
+            or self._envelopes.waiting
+            or self._unwrapper.width is not None
+        )
+
+    def _scan(self, block: bytes) -> None:
+        anchors = self._catalogue.anchors_in(block)
+        position = 0
+        while position < len(block):
+            if not self._attentive():
+                self._pass_on(self._unwrapper.flush())
+                if not self._attentive():
+                    position = self._skip(block, position, anchors)
+                    if position == len(block):
+                        return
+            end = block.index(b"\n", position)
+            self._last_skipped = None
+            self._read(self._number, block[position:end])
+            self._number += 1
+            position = end + 1
+
+    def _skip(self, block: bytes, position: int, anchors: list[int]) -> int:
+        """Returns the start of the next line that holds an anchor."""
+        index = bisect_left(anchors, position)
+        target = block.rfind(b"\n", 0, anchors[index]) + 1 if index < len(anchors) else len(block)
+        if target > position:
+            self._number += block.count(b"\n", position, target)
+            self._last_skipped = self._number - 1, block[block.rfind(b"\n", 0, target - 1) + 1 : target - 1]
+        return target
+
+    def _read(self, number: int, raw: bytes) -> None:
+        text = shorten(raw).decode(errors="replace").rstrip("\r").removeprefix("\ufeff")
+        self._pass_on(self._unwrapper.feed(number, text))
+
+    def _pass_on(self, rows: list[Numbered]) -> None:
+        for number, text in rows:
+            for line in self._envelopes.open(number, text):
+                self._interpreter.read(line)

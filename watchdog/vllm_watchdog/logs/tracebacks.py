@@ -1,0 +1,108 @@
+"""Reassembles one process's Python traceback, with its chained exceptions, from lines among other processes'."""
+
+import re
+from dataclasses import dataclass, field
+
+from vllm_watchdog.logs.catalogue import Match
+from vllm_watchdog.logs.layers import Line
+
+TRACEBACK_LIMIT = 2000  # lines
+HEADING = "Traceback (most recent call last)"
+_MESSAGE_LIMIT = 24
+_CHAIN_LIMIT = 8
+
+FRAME = re.compile(r'[ |+]{0,16}File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,9}),? in (?P<function>\S{1,120})')
+_TYPE = r"(?:[A-Za-z_]\w{0,60}\.){0,8}"
+EXCEPTION = re.compile(
+    rf"(?P<type>{_TYPE}(?:[A-Z]\w{{0,60}})?(?:Error|Exception|Interrupt|Exit)(?:\(\w{{1,60}}\))?)(?::(?: |$)|$)"
+)
+# Only straight after frames can any class name be trusted to be an exception.
+_ANY_EXCEPTION = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w{{0,60}}[a-z]\w{{0,60}}|error|gaierror|timeout))(?:: |$)")
+_CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    line: str
+    function: str
+
+
+@dataclass(slots=True)
+class Raised:
+    type: str
+    line: Line
+    frames: list[Frame]
+    matches: list[tuple[Line, Match]]
+    message: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Traceback:
+    first: Line
+    lead_in: str = ""  # what the process printed just before
+    announcement: Match | None = None
+    announced: list[tuple[Line, Match]] = field(default_factory=list)  # matches before the first frame
+    raised: list[Raised] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)
+    last_number: int = 0
+    repeated: bool = False
+    _length: int = 0
+    _in_frames: bool = False
+    _chained: bool = False
+    _message_over: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return bool(self.raised) and not self._in_frames and not self._chained
+
+    def take(self, line: Line, matches: list[Match]) -> bool:
+        """Returns False for a line that is no part of this traceback."""
+        self._length += 1
+        if self._length > TRACEBACK_LIMIT or len(self.raised) > _CHAIN_LIMIT or not self._take(line, matches):
+            return False
+        self.last_number = line.number
+        self.repeated |= line.repeated
+        return True
+
+    def _take(self, line: Line, matches: list[Match]) -> bool:
+        text = line.text.lstrip(" |+") if line.text.startswith(("  |", "    |", "  +")) else line.text
+        if frame := FRAME.match(line.text):
+            if self.complete and self._message_over:
+                return False
+            self.frames.append(Frame(frame["file"], frame["line"], frame["function"]))
+            self._in_frames, self._chained = True, False
+        elif HEADING in text:
+            if self.complete and (self._message_over or not self._quotes_a_traceback()):
+                return False
+            self.announced += [(line, match) for match in matches]
+            self._in_frames, self._chained = True, False
+        elif text.startswith(_CHAIN):
+            self._chained = True
+        elif not text.strip():
+            self._message_over = self.complete
+        elif self.complete:
+            return self._take_message(line, matches)
+        elif found := EXCEPTION.match(text) or (self.frames and _ANY_EXCEPTION.match(text)):
+            self.raised.append(Raised(found["type"], line, self.frames, [(line, match) for match in matches], [text]))
+            self.frames, self._in_frames, self._chained, self._message_over = [], False, False, False
+        elif not self._in_frames:
+            self.announced += [(line, match) for match in matches]
+            return self._length <= _MESSAGE_LIMIT
+        elif matches and not text.startswith((" ", "\t")):
+            # Either source code that lost its indentation, or another writer on the same stream.
+            return text.startswith(("raise ", "assert ", "return ", "logger."))
+        return True
+
+    def _quotes_a_traceback(self) -> bool:
+        return self.raised[-1].message[-1].rstrip().endswith((":", ")")) and "RayTask" in self.raised[-1].type
+
+    def _take_message(self, line: Line, matches: list[Match]) -> bool:
+        last = self.raised[-1]
+        if len(last.message) >= _MESSAGE_LIMIT:
+            return False
+        if not line.origin and (self._message_over or EXCEPTION.match(line.text)):
+            return False
+        last.message.append(line.text[:1000])
+        last.matches += [(line, match) for match in matches]
+        return True

@@ -1,0 +1,78 @@
+"""Rejoins lines that a terminal wrapped. The width is inferred: many different lines that end at one column."""
+
+import re
+from collections import Counter
+
+from vllm_watchdog.logs.decoding import LINE_LIMIT
+from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.logs.layers import opens_record
+
+Numbered = tuple[int, str]
+
+_WINDOW = 64
+_WIDTHS = range(40, 401)
+_PROOFS = 3
+_DIGITS = re.compile(r"0x[0-9a-f]{1,16}|\d")
+_FRESH_START = re.compile(r' {0,8}File "|Traceback \(|frame #\d|\{"\w{1,32}":|```|[\w.]{1,80}(?:Error|Exception): ')
+
+
+def _continues(text: str) -> bool:
+    return bool(text) and not _FRESH_START.match(text) and not opens_record(strip_escapes(text[:300]))
+
+
+class Unwrapper:
+    def __init__(self) -> None:
+        self.width: int | None = None
+        self._held: list[tuple[int, str, bool]] = []
+        self._proofs: dict[int, set[str]] = {}
+        self._lengths: Counter[int] = Counter()
+        self._doubtful = False
+
+    def feed(self, number: int, text: str) -> list[Numbered]:
+        continues = bool(self._held) and self._held[-1][0] == number - 1 and _continues(text)
+        done: list[Numbered] = []
+        if continues:
+            self._observe(self._held[-1][1], text)
+        elif not self._doubtful or len(self._held) >= _WINDOW:
+            done = self.flush()
+        if len(self._held) >= 4 * _WINDOW:
+            done = self.flush()
+        self._lengths[min(len(text), _WIDTHS.stop)] += 1
+        self._held.append((number, text, continues))
+        return done
+
+    def flush(self) -> list[Numbered]:
+        if self._doubtful:
+            self.width = self._infer_width()
+        joined: list[Numbered] = []
+        previous = ""
+        for number, text, continues in self._held:
+            if continues and joined and (glue := self._glue(previous)) is not None:
+                joined[-1] = joined[-1][0], (joined[-1][1] + glue + text)[:LINE_LIMIT]
+            else:
+                joined.append((number, text))
+            previous = text
+        self._held, self._doubtful = [], False
+        return joined
+
+    def _glue(self, previous: str) -> str | None:
+        if self.width is None:
+            return None
+        if self.width in (len(previous), len(previous.encode())):
+            return ""
+        return " " if len(previous) == self.width - 1 and previous[-1].isalpha() else None  # a trimmed space
+
+    def _observe(self, before: str, after: str) -> None:
+        if len(before) not in _WIDTHS or after[0] == " " or before[:10] == after[:10]:
+            return
+        self._doubtful = True
+        proofs = self._proofs.setdefault(len(before), set())
+        if len(proofs) < _WINDOW:
+            proofs.add(_DIGITS.sub("", before[-20:]))
+
+    def _infer_width(self) -> int | None:
+        width = max(self._proofs, key=lambda length: len(self._proofs[length]))
+        longer = sum(count for length, count in self._lengths.items() if length > width)
+        # A few longer lines may be prose around the paste.
+        proven = len(self._proofs[width]) >= _PROOFS and longer * 4 <= self._lengths[width]
+        return width if proven else None

@@ -1,0 +1,164 @@
+"""Removes credentials, prompts, outputs and token ids from text on its way in."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.logs.client_text import RECORD_ANCHORS, REMOVED, ClientText, cut_client_text
+from vllm_watchdog.logs.decoding import LINE_LIMIT, Decoder, shorten
+from vllm_watchdog.logs.envelopes import Envelopes
+from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.patterns import compile_bounded
+
+_SHORTEST_SECRET = 6  # a shorter value would match ordinary text; it is still removed beside its name
+_MAX_SECRETS = 256
+
+# The end of a name, so that max_tokens, tokenizer and eos_token_id stay readable.
+_NAME = (
+    r"(?i:api[_-]?keys?|(?:access|secret|private|account|license|auth)[_-]key(?:[_-]id)?|(?<![a-z])token|authtoken"
+    r"|secret|passw(?:or)?d|passphrase|credentials?|authorization|cookie|connection[_-]string)|_KEY"
+)
+_SECRET_NAME = re.compile(rf"(?:{_NAME})$")
+_QUOTED = r"""\\"(?:[^\\]|\\[^"])*+(?:\\")?|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
+_ASSIGNED = re.compile(
+    rf"""((?:{_NAME})\\?["']? ?[=:] ?)(?!(?:None|null|True|False|true|false)\b|\[removed\])"""
+    rf"""(\[(?:{_QUOTED}|[^\]"'])*+\]?|{_QUOTED}|(?:(?:Bearer|Basic) )?[^\s&]++)"""
+)
+# --api-key takes several values, so everything up to the next option goes.
+_FLAG = re.compile(rf"""(--[\w-]{{0,40}}?(?:{_NAME})["']?,? +)(?!--)(?:(?! ["']?--?[a-z]{{1,40}}\b).)++""")
+_SHAPES = re.compile(
+    r"(?<=://)[^\s/]{1,512}(?=@)|(?<=Bearer )[\w.~+/=-]{6,}+|(?<=[?&]sig=)[^\s&]++|(?<=Signature=)[^\s&]++"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}+|sk-[\w-]{16,}+|gh[pousr]_\w{20,}+|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}+\.[\w.-]{16,}+)"
+)
+_MAY_HOLD_A_NAME = re.compile(r"key|token|secret|pass|credential|authoriz|cookie|connection.string")
+_URL_PASSWORD = re.compile(r"://[^\s/:@]{0,256}:([^\s/]{1,256})@")
+_STRINGS = re.compile(r"""["']([^"']{1,4096})["']""")
+
+
+class Redactor:
+    def __init__(self, patterns: Iterable[str] = (), secrets: Iterable[str] = ()) -> None:
+        self._patterns = [_compile(pattern) for pattern in patterns]
+        self._secrets: tuple[str, ...] = ()
+        self.add_secrets(secrets)
+
+    def add_secrets(self, secrets: Iterable[str]) -> None:
+        """Values to remove wherever they appear, named or not."""
+        new = sorted(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
+        kept = list(dict.fromkeys([*new, *self._secrets]))[:_MAX_SECRETS]
+        self._secrets = tuple(sorted(kept, key=len, reverse=True))
+
+    def line(self, text: str) -> str:
+        if "\n" in text:
+            return "\n".join(self.line(row) for row in text.split("\n"))
+        text = cut_client_text(strip_escapes(text).rstrip("\r").replace("\r", " "))
+        for secret in self._secrets:
+            text = text.replace(secret, REMOVED)
+        text = text[:LINE_LIMIT]
+        if _MAY_HOLD_A_NAME.search(text.lower()):
+            text = _FLAG.sub(rf"\1{REMOVED}", text)
+            text = _ASSIGNED.sub(rf"\1{REMOVED}", text)
+        text = _SHAPES.sub(REMOVED, text)
+        for pattern in self._patterns:
+            text = pattern.sub(REMOVED, text)
+        return text
+
+    def argv(self, argv: Sequence[str]) -> tuple[str, ...]:
+        return tuple(shown + REMOVED if secret else self.line(shown) for shown, secret in _split_secrets(argv))
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    try:
+        compiled = compile_bounded(pattern)
+    except ValueError as error:
+        raise WatchdogError(f"Cannot redact with the pattern {pattern!r}: {error}. Correct --redact.") from None
+    if compiled.search(""):
+        raise WatchdogError(f"The pattern {pattern!r} matches empty text. Give --redact one that needs a character.")
+    return compiled
+
+
+def _split_secrets(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each argument as (the part to show, the secret part)."""
+    values_left = 0
+    for argument in argv:
+        name, equals, value = argument.partition("=")
+        named = " " not in name and bool(_SECRET_NAME.search(name))
+        if values_left and not argument.startswith("--") and not re.fullmatch(r"-[a-zA-Z]{1,3}", argument):
+            values_left -= 1
+            yield "", argument
+        elif named and equals:
+            values_left = 0
+            yield name + equals, value
+        else:
+            takes_many = name.replace("_", "-") == "--api-key"
+            values_left = (len(argv) if takes_many else 1) if named and name.startswith("-") else 0
+            yield argument, ""
+
+
+def secrets_in(argv: Sequence[str], environ: Mapping[str, str]) -> set[str]:
+    """The credentials that a process was given, so that they can be removed where they appear unnamed."""
+    found = {secret for _, secret in _split_secrets(argv)}
+    found |= {value for name, value in environ.items() if _SECRET_NAME.search(name)}
+    for text in (*argv, *environ.values()):
+        found.update(_URL_PASSWORD.findall(text))
+    for argument in argv:
+        for _, value in _ASSIGNED.findall(argument):
+            found.update(_STRINGS.findall(value) or [value])
+    return found - {"", ",", ", "}
+
+
+class LogTail:
+    """The end of a log. Feeding only stores bytes; they are redacted when asked for, and stay in memory till then."""
+
+    def __init__(self, redactor: Redactor, max_bytes: int) -> None:
+        self._redactor = redactor
+        self._max_bytes = max_bytes
+        self._decoder = Decoder()
+        self._blocks: deque[bytearray] = deque()
+        self._size = 0
+        self._lost_a_request = False
+
+    def feed(self, data: bytes) -> None:
+        block = self._decoder.feed(data)
+        if self._blocks and len(self._blocks[-1]) < 4096:
+            self._blocks[-1] += block
+        else:
+            self._blocks.append(bytearray(block))
+        self._size += len(block)
+        while self._size > self._max_bytes:
+            oldest = self._blocks[0]
+            cut = oldest.find(b"\n", self._size - self._max_bytes - 1) + 1 or len(oldest)
+            if not self._lost_a_request:
+                self._lost_a_request = any(oldest.find(anchor.encode(), 0, cut) >= 0 for anchor in RECORD_ANCHORS)
+            del oldest[:cut]
+            self._size -= cut
+            if not oldest:
+                self._blocks.popleft()
+
+    def text(self) -> str:
+        rows = b"".join(self._blocks).split(b"\n")[:-1]
+        # Half a line may hold half a secret, which nothing would recognise.
+        rows += [self._decoder.unfinished.rpartition(b" ")[0]] if self._decoder.unfinished else []
+        envelopes, client = Envelopes(), ClientText()
+        lines = [line for row in rows for line in envelopes.open(0, shorten(row).decode(errors="replace"))]
+        lines += envelopes.flush()
+        shown = []
+        for line in _from_first_whole_record(lines) if self._lost_a_request else lines:
+            inside = client.open
+            client.screen(line)
+            shown.append(REMOVED if inside and line.text == REMOVED else self._redactor.line(line.prefix + line.text))
+        encoded = "".join(f"{row}\n" for row in shown).encode()
+        excess = len(encoded) - self._max_bytes
+        return (encoded[encoded.find(b"\n", excess - 1) + 1 :] if excess > 0 else encoded).decode()
+
+
+def _from_first_whole_record(lines: list[Line]) -> list[Line]:
+    """Drops what may be the remainder of a prompt whose beginning is gone."""
+    first = next((line for line in lines if line.origin), None)
+    if first is None:
+        return [line for line in lines if line.level == "INFO" and " HTTP/1" in line.text]
+    rest = lines[lines.index(first) :]
+    if first.level not in ("INFO", "DEBUG"):
+        return rest
+    return [line for line in rest if (line.origin, line.stamp) != (first.origin, first.stamp)]
