@@ -22,7 +22,7 @@ def subject(ranks: RankMap, event: LogEvent) -> Culprit | None:
         rank = ranks.of_worker_index(index, event.speaker.name)
         return None if rank is None else _filled(ranks, Culprit(rank))
     if (pid := event.number("pid")) is not None:
-        rank = ranks.of_pid(pid)
+        rank = ranks.of_pid(pid, event.fields.get("ip"))
         if rank is None and "VllmWorkerProcess" in event.text and ranks.world_size == 2:
             rank = 1
         return _filled(ranks, Culprit(rank, pid))
@@ -49,11 +49,11 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
     """`complete` says that no more lines will come, so that a rank's silence means something."""
     ranks = story.rank_map
     if root.role is Role.CONSEQUENCE:
-        return victim(ranks, root) if root.death else None
+        return _first_to_die(story, root) if root.death else None
     if root.kind is Kind.COLLECTIVE_TIMEOUT:
         return _straggler(story, complete)
     named = subject(ranks, root)
-    if root.kind in WAITING_KINDS:
+    if root.kind in WAITING_KINDS and not _left_the_others_waiting(story, root):
         return None if root.repeated else named
     if root.kind in _SHARED_KINDS and not complete:
         return None
@@ -71,7 +71,20 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
     # A driver's or the kernel's message has no prefix; the worker that died next is the one it was about.
     anonymous = not root.speaker.name and not root.frame and root.kind is not Kind.HOST_OOM
     death = next((event for event in story.fatal if event.death), None)
-    return victim(ranks, death) if anonymous and death and root.count == 1 else None
+    return _first_to_die(story, death) if anonymous and death and root.count == 1 else None
+
+
+def _first_to_die(story: LogStory, death: LogEvent) -> Culprit | None:
+    """Deaths that are reported alike are reported in no particular order."""
+    alike = [event for event in story.fatal if event.signature == death.signature]
+    victims = {victim(story.rank_map, event) for event in alike}
+    return victims.pop() if len(victims) == 1 and not any(event.repeated for event in alike) else None
+
+
+def _left_the_others_waiting(story: LogStory, root: LogEvent) -> bool:
+    """A fault in the network shows on both ends. A call that fails on one rank alone ends in the engine's timeout."""
+    timed_out = any(event.kind is Kind.ENGINE_STALL for event in (*story.fatal, *story.warnings))
+    return root.kind is Kind.COLLECTIVE_ERROR and root.in_worker and timed_out
 
 
 def _the_only(suspects: list[Culprit], ranks: RankMap) -> Culprit | None:

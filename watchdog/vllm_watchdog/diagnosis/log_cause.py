@@ -26,7 +26,7 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
         return None
     culprit = blame(story, root, complete=complete)
     kind = root.kind
-    phase = Phase.SERVING if story.failed_while_ready else Phase.STARTUP if story.stage else None
+    phase = Phase.SERVING if story.failed_while_ready else Phase.STARTUP if story.stage else _phase_by_frames(story)
     if (
         phase is Phase.STARTUP
         and story.stage
@@ -67,6 +67,11 @@ def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
     return (*fitted, *advice_for(kind)[: 1 if fitted else None])
 
 
+def _phase_by_frames(story: LogStory) -> Phase | None:
+    phases = [event.fields["phase"] for event in story.fatal if event.fields.get("phase") in list(Phase)]
+    return Phase(phases[0]) if phases else None
+
+
 def _root(story: LogStory) -> LogEvent | None:
     if not story.fatal:
         return None
@@ -80,10 +85,14 @@ def _independent_causes(story: LogStory) -> list[LogEvent]:
     ranks = story.rank_map
     causes: list[LogEvent] = []
     dead: Culprit | None = None
+    died = False
     for event in story.fatal:
         if event.death and event.role is Role.CONSEQUENCE and not causes:
             dead = dead or victim(ranks, event)
-        if event.role is not Role.CAUSE:
+        died = died or event.death
+        if event.role is not Role.CAUSE or (
+            died and not event.signature and event.speaker.name.startswith("APIServer")
+        ):
             continue
         rank = ranks.of_speaker(event)
         own = dead is None or (rank is not None and rank == dead.rank) or (dead.pid or -1) == event.speaker.pid
@@ -132,7 +141,7 @@ def _explanation(story: LogStory, root: LogEvent) -> LogEvent | None:
         if clue.signature:
             same = clue.kind is root.kind or (clue.kind in DEVICE_KINDS and root.kind in DEVICE_KINDS and root.vague)
             fits = (root.vague and not clue.vague) or (same and not clue.vague) or root.role is Role.CONSEQUENCE
-            fits = fits and not (clue.vague and root.death)
+            fits = fits and not (clue.vague and (root.death or not root.vague) and clue.kind is not Kind.HOST_OOM)
         else:
             fits = root.vague and not root.death and root.kind not in WAITING_KINDS
         if fits:
@@ -156,9 +165,10 @@ def _summary(root: LogEvent, culprit: Culprit | None) -> str:
         return (
             f"{title}; the others waited for {who}." if who else f"{title}; the log does not show which rank was late."
         )
-    where = f", in {root.frame}" if root.frame and root.role is Role.CAUSE and not root.relayed else ""
+    telling = root.frame and not root.relayed and root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
+    where = f", in {root.frame}" if telling else ""
     unseen = " The cause is not in this log." if root.role is Role.CONSEQUENCE else ""
-    return f"{title}{f' on {who}' if who else ''}{where}.{unseen}"
+    return f"{f'{who.capitalize()}: ' if who else ''}{title}{where}.{unseen}"
 
 
 def _evidence(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:

@@ -1,6 +1,7 @@
 """Maps the pids and titles in a log to global ranks. Whatever is ambiguous maps to None."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from vllm_watchdog.logs.events import LogEvent
@@ -47,11 +48,14 @@ class RankMap:
 
     def local(self) -> dict[str, int]:
         """By pid, leaving out other nodes' Ray workers and any pid that two ranks share."""
-        own = [one for one in self.processes if not (one.host and one.name.startswith("Ray"))]
-        return {str(one.pid): one.rank for one in own if self.of_pid(one.pid) is not None}
+        own = {(one.pid, one.rank) for one in self.processes if not (one.host and one.name.startswith("Ray"))}
+        uses = Counter(pid for pid, _ in own)
+        return {str(pid): rank for pid, rank in sorted(own) if uses[pid] == 1}
 
-    def of_pid(self, pid: int | None) -> int | None:
-        ranks = {process.rank for process in self.processes if process.pid == pid}
+    def of_pid(self, pid: int | None, address: str | None = None) -> int | None:
+        """Containers on different nodes reuse pids. Ray gives an address only to nodes other than the driver's."""
+        host = address if any(process.host == address for process in self.processes) else None
+        ranks = {one.rank for one in self.processes if one.pid == pid and (address is None or one.host == host)}
         return ranks.pop() if len(ranks) == 1 else None
 
     def process_of(self, rank: int | None) -> Process | None:

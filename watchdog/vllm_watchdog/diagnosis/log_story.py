@@ -42,6 +42,7 @@ class LogStory:
     standstill: LogEvent | None = None  # the first of the reports in a row that show work pending and nothing moving
     interrupted: LogEvent | None = None
     batch_finished: bool = False
+    asleep: bool = False
     time: float | None = None
 
 
@@ -74,7 +75,7 @@ def _fold(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogE
 def _fatal(story: LogStory, event: LogEvent) -> LogStory:
     if story.stop_requested and (event.role is not Role.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
         return story
-    if event.death and not story.fatal and story.batch_finished and "code" not in event.fields:
+    if event.death and not story.fatal and story.batch_finished and event.number("code") is None:
         return story  # a script's normal exit prints this too
     return replace(
         story,
@@ -88,7 +89,7 @@ def _fatal(story: LogStory, event: LogEvent) -> LogStory:
 def _clue(story: LogStory, event: LogEvent) -> LogStory:
     if story.fatal:
         # The kernel's log is often pasted after the server's.
-        explains = event.kind in (Kind.HOST_OOM, Kind.HARDWARE_FAULT) and event.signature
+        explains = event.kind is Kind.HOST_OOM and event.signature and any(one.death for one in story.fatal)
         return _fatal(story, replace(event, role=Role.CAUSE)) if explains else story
     return replace(story, clues=_fold(story.clues, event, _CLUES + 1)[-_CLUES:])
 
@@ -134,6 +135,11 @@ def _activity(story: LogStory, event: LogEvent) -> LogStory:
         return story
     if "percent" in event.fields:
         return replace(forget_failures(story), ready=True, batch_finished=event.fields["percent"] == "100")
+    if "sleep" in event.fields:
+        return replace(forget_failures(story), ready=True, asleep=event.fields["sleep"] == "fall asleep")
+    if "post" in event.fields and story.stats is None and story.ready:
+        # A streaming answer begins even in a hang, but with statistics off nothing else shows a recovery.
+        return replace(story, warnings=(), clues=())
     # A sidecar or a proxy can answer while the engine is still starting.
     return replace(story, ready=True) if story.stage in (None, Stage.SERVE) and not story.ready else story
 
@@ -144,8 +150,9 @@ def _stats(story: LogStory, event: LogEvent) -> LogStory:
     tokens = any(fields.get(name, "0").strip("0.") for name in ("prompt", "generation"))
     if story.fatal:
         reports = story.reports_since_failure + tokens
-        dead = any(failure.death for failure in story.fatal)
-        recovered = reports >= _REPORTS_TO_RECOVER and not dead
+        # After a death, or with several engines, the tokens may be another engine's.
+        others = story.rank_map.size("DP") > 1 or any(one.death or one.kind is Kind.WORKER_DIED for one in story.fatal)
+        recovered = reports >= _REPORTS_TO_RECOVER and not others
         return forget_failures(story) if recovered else replace(story, reports_since_failure=reports)
     if tokens:
         return forget_failures(story)

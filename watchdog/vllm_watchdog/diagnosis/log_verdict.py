@@ -78,6 +78,8 @@ def _judge(story: LogStory) -> Verdict:
 def _without_fault(story: LogStory) -> tuple[State, str]:
     if story.stop_requested:
         return State.STOPPED, "No fault: vLLM was asked to stop."
+    if story.asleep:
+        return State.SLEEPING, "No fault: vLLM was put to sleep."
     if story.standstill:
         return State.SUSPECT, "The last report shows requests but no tokens, too briefly to tell from a long prefill."
     if story.stats and (story.stats.number("running") or story.stats.number("waiting")):
@@ -96,8 +98,7 @@ def _stall(story: LogStory) -> Finding | None:
         ended = story.interrupted.time if story.interrupted else story.time
         long_enough = still.time is not None and ended is not None and ended - still.time >= _STANDSTILL_SECONDS
         still = still if long_enough or story.warnings else None
-    # A failed transfer alone is routine; it explains a standstill but does not prove one.
-    warnings = [one for one in story.warnings if still or one.kind is not Kind.KV_TRANSFER_STALL]
+    warnings = [warning for warning in story.warnings if still or _enough_alone(warning, story)]
     if not still and not warnings:
         return None
     lead = min(warnings, key=lambda one: one.kind is Kind.ENGINE_STALL, default=None)
@@ -115,6 +116,21 @@ def _stall(story: LogStory) -> Finding | None:
         advice=advice_on(story, lead, kind) if lead else advice_for(kind),
         cause=lead.signature if lead else "standstill",
     )
+
+
+def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
+    if warning.signature != "broadcast-wait":
+        # One failed transfer or one slow callback is routine.
+        return warning.kind is not Kind.KV_TRANSFER_STALL and (
+            warning.kind is not Kind.FRONTEND_STALL or warning.count > 1
+        )
+    if "Worker" in warning.speaker.name:
+        # In some versions idle workers print it too.
+        return bool(story.stats and story.stats.number("running"))
+    if warning.time is None or story.time is None or story.stop_requested:
+        return True
+    # It repeats for as long as the wait lasts.
+    return story.time - warning.time <= (warning.count + 2) * (warning.number("seconds") or _STANDSTILL_SECONDS)
 
 
 def _lone_clue(story: LogStory) -> Finding | None:

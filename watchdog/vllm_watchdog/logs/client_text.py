@@ -40,7 +40,7 @@ def _unfinished(text: str) -> bool:
     if _RECORD_END.search(text[-_LONGEST_END:]):
         return False
     rest = _STRING.sub("", text)
-    return "'" in rest or '"' in rest or rest.count("[") > rest.count("]") or bool(_RECORD.match(text))
+    return "'" in rest or '"' in rest or rest.count("[") > rest.count("]")
 
 
 class ClientText:

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -14,8 +14,15 @@ from vllm_watchdog.logs.tracebacks import Frame, Raised, Traceback
 from vllm_watchdog.verdict import Kind
 
 QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
-REQUEST_ORIGIN = re.compile(r"serving|tool_?parser|reasoning|chat_utils|api_router|protocol|_error\.py|exception_handl")
-_SWALLOWED = ("Exception ignored", "--- Logging error", "Exception in ASGI", "Invocation of ")
+REQUEST_ORIGIN = re.compile(
+    r"serving|tool_?parser|reasoning|chat_utils|api_router|protocol|_error\.py|exception_handl|backend_|structured"
+)
+_SWALLOWED = ("Exception ignored", "--- Logging error", "Invocation of ", "Unexpected error pre-processing request")
+# A process cannot catch these and carry on: its device context is gone.
+_NO_RETURN = (Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.HARDWARE_FAULT, Kind.COLLECTIVE_TIMEOUT)
+_DEAD_ACTOR = re.compile(
+    r"pid: (?P<pid>\d{1,9})\n.{0,200}?ip: (?P<ip>[\w.:]{1,45})\n.{0,80}?process has died", re.DOTALL
+)
 _RELAYS = ("Worker failed with error", "RayTaskError", "Call to ")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
 
@@ -31,6 +38,7 @@ class Reading:
     frame: str | None = None
     in_worker: bool = False
     relayed: bool = False
+    fields: dict[str, str] = field(default_factory=dict)
 
 
 @cache
@@ -40,7 +48,7 @@ def _meanings() -> dict[str, re.Pattern[str]]:
 
 
 def _spell(frames: Iterable[Frame]) -> str:
-    return "\n".join(f"{frame.file[-80:]}:{frame.function}" for frame in frames).replace("\\", "/")
+    return "\n".join(f"{frame.file[-100:]}:{frame.function}" for frame in frames).replace("\\", "/")
 
 
 def _has(meaning: str, stack: str) -> bool:
@@ -68,52 +76,55 @@ def read_traceback(traceback: Traceback) -> Reading | None:
         return None
     if not traceback.raised:
         return _cut_short(traceback)
-    if traceback.raised[-1].type in ("KeyboardInterrupt", "SystemExit") and len(traceback.raised) == 1:
-        only = traceback.raised[0]
-        stop = only.type == "KeyboardInterrupt"
-        return Reading(role=Role.STOP, line=only.line, text=only.message[0], frame=_where(only)) if stop else None
-
     raised, found = _root(traceback)
+    if ending := _asked_to_end(traceback, found):
+        stop = Reading(role=Role.STOP, line=ending.line, text=ending.message[0], frame=_where(ending))
+        return stop if ending.type == "KeyboardInterrupt" else None
     fatal = traceback.announcement is not None or _has("fatal", stack)
     if not fatal and (_has("request", stack) or REQUEST_ORIGIN.search(traceback.first.origin)):
         # Its message may quote the client, so only the exception's type counts.
-        found = strongest(
-            (line, match) for one in traceback.raised for line, match in one.matches if _in_type(one, line, match)
-        )
-        if not found or not found[1].signature.id.startswith("engine-dead"):
+        dead = [(one, m) for one in traceback.raised if one.type.endswith("EngineDeadError") for m in one.matches[:1]]
+        if not dead or dead[0][1][1].signature.role is not Role.CONSEQUENCE:
             return None
-    elif not fatal and not traceback.first.origin:
+        raised, found = dead[0]
+    elif not fatal and not traceback.first.origin and any("vllm" in frame.file for frame in frames):
         fatal = any(one.frames and one.frames[0].function in _ENTRY_POINTS for one in traceback.raised)
     if not fatal and found and found[1].signature.id == "channel-closed":
         return None  # any thread can lose a connection
-    return _reading(raised, found, stack, fatal)
+    relayed = any(part in one.message[0] for one in traceback.raised for part in _RELAYS)
+    return _reading(raised, found, stack, fatal=fatal, relayed=relayed)
 
 
-def _in_type(raised: Raised, line: Line, match: Match) -> bool:
-    return line is raised.line and match.start < len(line.text) - len(raised.message[0]) + len(raised.type)
+def _asked_to_end(traceback: Traceback, found: tuple[Line, Match] | None) -> Raised | None:
+    first, last = traceback.raised[0], traceback.raised[-1]
+    if first.type in ("KeyboardInterrupt", "SystemExit"):
+        return first
+    explained = found is not None and found[1].signature.role is Role.CAUSE
+    return last if last.type == "KeyboardInterrupt" and not explained else None
 
 
 def _root(traceback: Traceback) -> tuple[Raised, tuple[Line, Match] | None]:
     """The first exception with a known cause; else the first that is no mere consequence; else the best known."""
     chain = [(raised, strongest(raised.matches)) for raised in traceback.raised]
+    chain = [(raised, found) for raised, found in chain if found or "RayTaskError" not in raised.type] or chain
     causes = [(raised, found) for raised, found in chain if found and found[1].signature.role is not Role.CONSEQUENCE]
     if causes:
         return min(causes, key=lambda pair: pair[1][1].signature.vague)
     named = [(raised, found) for raised, found in chain if found and not found[1].signature.vague]
-    unknown = [(raised, None) for raised, found in chain if not found and raised.type != "KeyboardInterrupt"]
+    unknown = [(raised, None) for raised, found in chain if not found]
     if unknown and not (named and named[0][0] is chain[0][0]):
         return unknown[0]
     return (named or chain)[0]
 
 
-def _reading(raised: Raised, found: tuple[Line, Match] | None, stack: str, fatal: bool) -> Reading:
+def _reading(raised: Raised, found: tuple[Line, Match] | None, stack: str, *, fatal: bool, relayed: bool) -> Reading:
     line, match = found or (raised.line, None)
     kind = match.signature.kind if match else None
     role = match.signature.role if match else Role.CAUSE
     if role is not Role.CONSEQUENCE:
         # An exception that was caught and logged is fatal only if something fatal follows.
-        pasted_alone = not raised.frames and match is not None and role is Role.CAUSE and not raised.line.origin
-        role = Role.CAUSE if fatal or pasted_alone else Role.CLUE
+        alone = not raised.frames and role is Role.CAUSE and kind in (Kind.DEVICE_OOM, Kind.DEVICE_ERROR)
+        role = Role.CAUSE if fatal or alone or kind in _NO_RETURN else Role.CLUE
     if match is None:
         own = _spell(raised.frames) or stack
         by_frames = {"weights": Kind.WEIGHT_LOAD_ERROR, "config": Kind.CONFIG_ERROR}
@@ -123,7 +134,11 @@ def _reading(raised: Raised, found: tuple[Line, Match] | None, stack: str, fatal
         text = f"{text[:160]} ... {line.text.strip()}"
     elif not match and len(raised.message) > 1 and (text.rstrip().endswith(":") or "validation error" in text):
         text = f"{text} {raised.message[1].strip()}"
+    details = next(({"phase": phase} for phase in ("startup", "serving") if _has(phase, stack)), {})
+    if actor := _DEAD_ACTOR.search("\n".join(raised.message)):
+        details |= actor.groupdict()
     return Reading(
+        fields=details,
         role=role,
         line=raised.line,
         text=text,
@@ -132,7 +147,7 @@ def _reading(raised: Raised, found: tuple[Line, Match] | None, stack: str, fatal
         exception=raised.type,
         frame=_where(raised),
         in_worker=_has("worker", stack),
-        relayed=any(part in raised.message[0] for part in _RELAYS) or _has("relay", _spell(raised.frames[-1:])),
+        relayed=relayed or _has("relay", _spell(raised.frames[-1:])),
     )
 
 

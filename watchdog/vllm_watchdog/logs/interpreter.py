@@ -11,6 +11,7 @@ from vllm_watchdog.logs.exceptions import QUIET_LEVELS, REQUEST_ORIGIN, Reading,
 from vllm_watchdog.logs.layers import Line, peel, seconds
 from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, HEADING, Traceback
 from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.verdict import Kind
 
 TEXT_LIMIT = 600
 _OPEN_LIMIT = 128
@@ -30,6 +31,10 @@ _LIBRARY = re.compile(
 _PROSE = re.compile(
     r"^#{1,6} |^[-*] |\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Ii]t|saw|seen?|gets?|says?|said|no|any)\b|[`\"\u201c]$"
 )
+# Other libraries' loggers, whose headers have no fixed form. NCCL has no level above WARN.
+_QUIET_HEADER = re.compile(r"\b(?:INFO|DEBUG|WARNING|(?<!NCCL )WARN|CCL_WARN|CCL_INFO|[Ww]arning)\b|[a-z]Warning: ")
+# vLLM logs these and tries something else; they are fatal when they are raised.
+_RECOVERABLE = (Kind.CONFIG_ERROR, Kind.WEIGHT_LOAD_ERROR, Kind.NETWORK_CONFIG, Kind.DEVICE_ERROR)
 _HOST_FACTS = re.compile(
     r"\b(tensor_parallel_size|pipeline_parallel_size|data_parallel_size|prefill_context_parallel_size|nnodes)"
     r"'?[=:] ?(\d{1,5})\b"
@@ -46,6 +51,24 @@ class _Slot:
     traceback: Traceback
     time: float | None
     closed: bool = False
+
+
+def _loud_enough(line: Line, match: Match) -> bool:
+    if match.signature.any_level or match.signature.role is Role.WARNING:
+        return True
+    if line.level:
+        return line.level not in QUIET_LEVELS
+    return not _QUIET_HEADER.search(line.text, 0, min(match.start, 200))
+
+
+def _announces(line: Line, match: Match) -> bool:
+    before = line.text[: match.start]
+    quoted = REQUEST_ORIGIN.search(line.origin) or _PROSE.search(before[-300:]) or EXCEPTION.match(line.text)
+    return match.signature.announces and not quoted and not _in_quotes(before)
+
+
+def _in_quotes(before: str) -> bool:
+    return before.count('"') % 2 == 1 or len(re.findall(r"(?<![a-z])'|'(?![a-z])", before)) % 2 == 1
 
 
 class Interpreter:
@@ -141,12 +164,12 @@ class Interpreter:
     def _read_message(self, line: Line) -> None:
         previous, self._previous = self._previous, line
         if _ACCESS.match(line.text):
-            line.text = "an HTTP request was answered" if line.text.endswith("200 OK") else ""
+            method = "POST" if ' - "POST ' in line.text[:80] else "GET"
+            line.text = f"an HTTP request was answered: {method}" if line.text.endswith("200 OK") else ""
         matches = self._catalogue.find(line.text)
         failures = [match for match in matches if match.signature.role in FAILURE_ROLES]
         marker = next((match for match in matches if match.signature.role not in FAILURE_ROLES), None)
-        if line.level in QUIET_LEVELS:
-            failures = [m for m in failures if m.signature.any_level or m.signature.role is Role.WARNING]
+        failures = [match for match in failures if _loud_enough(line, match)]
         if marker and not failures and not line.text.startswith("    ") and line.level != "ERROR":
             self._emit(line, marker)
         elif not self._joins_traceback(line, failures, previous):
@@ -154,7 +177,7 @@ class Interpreter:
 
     def _joins_traceback(self, line: Line, failures: list[Match], previous: Line | None) -> bool:
         key = line.speaker, line.origin or line.level
-        announcement = next((match for match in failures if match.signature.announces), None)
+        announcement = next((match for match in failures if _announces(line, match)), None)
         slot = self._open.get(key)
         if not slot and line.bare and previous and previous.origin and not FRAME.match(line.text):
             # Custom formatters do not repeat the header on a record's later lines.
@@ -168,7 +191,8 @@ class Interpreter:
             if not announcement and slot.traceback.take(line, failures):
                 return True
             self._close(slot)
-        if not (announcement or HEADING in line.text or FRAME.match(line.text) or EXCEPTION.match(line.text)):
+        heading = line.text.endswith(f"{HEADING}:") or line.text.startswith(HEADING)
+        if not (announcement or heading or FRAME.match(line.text) or EXCEPTION.match(line.text)):
             return False
         traceback = Traceback(line, announcement=announcement)
         if previous and HEADING in line.text and (previous.speaker == line.speaker or line.bare):
@@ -182,9 +206,11 @@ class Interpreter:
         return True
 
     def _read_failure(self, line: Line, failures: list[Match], previous: Line | None) -> None:
-        if line.bare:
+        if line.origin:
+            failures = [match for match in failures if not _in_quotes(line.text[: match.start])]
+        elif line.bare:
             failures = [match for match in failures if not _PROSE.search(line.text[: match.start][-300:])]
-            if previous and previous.level == "ERROR" and previous.number == line.number - 1 and not failures:
+            if previous and previous.level == "ERROR" and previous.number == line.number - 1:
                 self._read_wrapped(previous, line)
         if REQUEST_ORIGIN.search(line.origin):
             return
@@ -206,7 +232,9 @@ class Interpreter:
         signature = match.signature
         if signature.stage == "arguments" or "version" in match.fields:
             match.fields.update(_HOST_FACTS.findall(line.text))
-        reading = Reading(role=signature.role, line=line, text=line.text, match=match, kind=signature.kind)
+        recoverable = signature.role is Role.CAUSE and line.origin and signature.kind in _RECOVERABLE
+        role = Role.CLUE if recoverable and not signature.any_level else signature.role
+        reading = Reading(role=role, line=line, text=line.text, match=match, kind=signature.kind)
         self._queue.append(self._event(reading, self._now(), line.repeated))
 
     def _event(self, reading: Reading, time: float | None, repeated: bool) -> LogEvent:
@@ -227,11 +255,12 @@ class Interpreter:
             in_worker=reading.in_worker,
             relayed=reading.relayed,
             repeated=repeated,
+            fields=reading.fields,
         )
         if not match:
             return event
         signature = match.signature
-        fields = {name: value[:200] for name, value in match.fields.items()}
+        fields = {name: value[:200] for name, value in (reading.fields | match.fields).items()}
         return replace(
             event,
             signature=signature.id,

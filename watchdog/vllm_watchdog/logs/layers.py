@@ -17,7 +17,7 @@ _LAYER = re.compile(
     "|".join(
         (
             rf"(?P<vllm>(?P<level>{_LEVEL}) {{1,4}}(?P<stamp>(?:\d{{4}}-)?\d\d-\d\d {_CLOCK}) "
-            r"\[?(?P<origin>[^\s\]]{1,160}:\d{1,6})\] ?)",
+            r"\[?(?P<origin>[^\s\]]{1,160}:\d{1,6})\[?\] ?)",
             r"(?P<process> ?\((?P<name>(?:[^()=]|\([^()]{0,80}\)|rank=){0,160}?) ?pid=(?P<pid>\d{1,9})"
             r"(?:, ip=(?P<ip>[\w.:]{1,45}))?\) ?)",
             r"(?P<torch_rank>\[rank(?P<rank>\d{1,6})\]: ?)",
@@ -106,7 +106,9 @@ def _note(line: Line, match: re.Match[str]) -> None:
         case "torch_rank":
             line.speaker = replace(line.speaker, rank=int(match["rank"]))
         case "glog":
-            line.level = _GLOG_LEVELS[match["severity"]]
+            # The compiler logs each kernel that it tries and rejects as an error.
+            tuning = "_inductor/" in match[0] or "_dynamo/" in match[0] or "select_algorithm" in match[0]
+            line.level = "WARNING" if tuning else _GLOG_LEVELS[match["severity"]]
             line.stamp = f"{match['day'][:-2]:0>2}-{match['day'][-2:]} {match['clock']}"
         case "uvicorn":
             line.level = match["plain_level"]

@@ -73,7 +73,7 @@ class Traceback:
             self.frames.append(Frame(frame["file"], frame["line"], frame["function"]))
             self._in_frames, self._chained = True, False
         elif HEADING in text:
-            if self.complete and (self._message_over or not self._quotes_a_traceback()):
+            if self.frames or (self.complete and (self._message_over or "RayTask" not in self.raised[-1].type)):
                 return False
             self.announced += [(line, match) for match in matches]
             self._in_frames, self._chained = True, False
@@ -94,12 +94,9 @@ class Traceback:
             return text.startswith(("raise ", "assert ", "return ", "logger."))
         return True
 
-    def _quotes_a_traceback(self) -> bool:
-        return self.raised[-1].message[-1].rstrip().endswith((":", ")")) and "RayTask" in self.raised[-1].type
-
     def _take_message(self, line: Line, matches: list[Match]) -> bool:
         last = self.raised[-1]
-        if len(last.message) >= _MESSAGE_LIMIT:
+        if len(last.message) >= _MESSAGE_LIMIT or (line.origin and line.stamp != last.line.stamp):
             return False
         if not line.origin and (self._message_over or EXCEPTION.match(line.text)):
             return False

@@ -63,7 +63,8 @@ class Unwrapper:
         return " " if len(previous) == self.width - 1 and previous[-1].isalpha() else None  # a trimmed space
 
     def _observe(self, before: str, after: str) -> None:
-        if len(before) not in _WIDTHS or after[0] == " " or before[:10] == after[:10]:
+        # Tables and repeated messages also end at one column, but are not followed by a shorter remainder.
+        if len(before) not in _WIDTHS or len(after) >= len(before) or after[0] == " " or before[:10] == after[:10]:
             return
         self._doubtful = True
         proofs = self._proofs.setdefault(len(before), set())
@@ -73,6 +74,8 @@ class Unwrapper:
     def _infer_width(self) -> int | None:
         width = max(self._proofs, key=lambda length: len(self._proofs[length]))
         longer = sum(count for length, count in self._lengths.items() if length > width)
-        # A few longer lines may be prose around the paste.
-        proven = len(self._proofs[width]) >= _PROOFS and longer * 4 <= self._lengths[width]
-        return width if proven else None
+        proofs = len(self._proofs[width])
+        # A few longer lines may be prose around the paste; many, another paste that was not wrapped.
+        widest = proofs >= _PROOFS and longer * 4 <= self._lengths[width]
+        dominant = proofs >= 2 * _PROOFS and 2 * proofs > sum(map(len, self._proofs.values()))
+        return width if widest or dominant else None
