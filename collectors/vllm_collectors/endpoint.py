@@ -42,7 +42,7 @@ def find_endpoint(table: ProcessTable) -> Endpoint | None:
     port = launch.port or _DEFAULT_PORT
     # A port from a configuration file. A process that also runs the model listens for its collectives too.
     has_own_engine = any(process.role is Role.ENGINE for process in table.processes)
-    if launch.port is None and launch.serves_http and has_own_engine and len(owned) == 1:
+    if not launch.port and launch.serves_http and has_own_engine and len(owned) == 1:
         [port] = owned
     if port not in owned:
         return None

@@ -23,8 +23,9 @@ class LogFileCollector:
     interval = 0.5
     deadline = 15.0
 
-    def __init__(self, patterns: Sequence[str], table: Callable[[], ProcessTable] | None) -> None:
-        """Without a table, only the patterns are followed."""
+    def __init__(self, patterns: Sequence[str], table: Callable[[], ProcessTable], *, is_needed: bool = True) -> None:
+        """It is not needed when the server's output comes by another way, and then only adds what that lacks."""
+        self._is_needed = is_needed
         self._patterns = patterns
         self._table = table
         self._followers: dict[_FileId, LogFollower] = {}
@@ -62,7 +63,7 @@ class LogFileCollector:
                 self._problem = f"No file matches --log {pattern} yet. Check the path."
         for path, source in self._outputs():
             self._follow(path, source, now, has_backlog=True, quietly=True)
-        if not self._followers and self._problem is None:
+        if self._is_needed and not self._followers and self._problem is None:
             self._problem = (
                 "vLLM's output is not a regular file that can be read, so causes that only the log names are missed. "
                 "Give --log FILE, or start vLLM with `vllm-watchdog run`."
@@ -70,11 +71,13 @@ class LogFileCollector:
 
     def _outputs(self) -> Iterator[tuple[str, str]]:
         """Ray gives each worker files of its own, so every process that descends from no other is asked."""
-        processes = self._table().processes if self._table else ()
+        processes = self._table().processes
         pids = {process.pid for process in processes}
         for process in processes:
             is_adopted = process.parent not in pids
-            if (is_adopted and not self._patterns) or (process.role is Role.WORKER and _is_ray_log(process.pid)):
+            if (is_adopted and self._is_needed and not self._patterns) or (
+                process.role is Role.WORKER and _is_ray_log(process.pid)
+            ):
                 for descriptor in (1, 2):
                     target = procfs.link(process.pid, f"fd/{descriptor}") or ""
                     if target.startswith("/") and not target.startswith("/dev/"):

@@ -152,6 +152,7 @@ class LogChunk:
     restart_at_line: int | None = None  # the data does not continue the source's previous chunk
     is_backlog: bool = False  # written before watching began, perhaps by an earlier life
     skipped_bytes: int = 0
+    life: Life | None = None  # who wrote it, where the source knows
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -159,3 +160,40 @@ class Problem:
     """What a collector cannot do and how to fix it. It lasts until that collector's next call."""
 
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class StopNotice:
+    """Someone has asked the server to stop: a forwarded signal, or its pod's deletion."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OomKill:
+    life: Life
+    text: str
+    pid: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Xid:
+    """An NVIDIA driver error on a device that this life uses."""
+
+    life: Life
+    code: int
+    text: str
+    pid: int | None = None  # the server's only process on that device, if there is just one
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attachment:
+    """Text for the bundle, not yet redacted. It replaces an earlier one of the same name."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PeerPage:
+    at: float
+    peer: str
+    body: bytes | None  # None: unreachable

@@ -1,24 +1,106 @@
-"""The command line."""
+"""The command line. Each command imports its own code, so that `diagnose` runs on any system."""
 
 import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from vllm_watchdog import __version__
 from vllm_watchdog.diagnose import diagnose
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.options import with_settings
+from vllm_watchdog.settings import Settings
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+_ALL = tuple(Settings.model_fields)
+_SOURCES = (
+    "pid",
+    "log",
+    "url",
+    "peer",
+    "token_file",
+    "stall_after",
+    "node_name",
+    "signatures",
+    "redact",
+    "pod",
+    "container",
+)
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """A hang and crash watchdog for vLLM. Each option is also a variable: VLLM_WATCHDOG_<NAME>."""
+    if version or context.invoked_subcommand is None:
+        print(f"vllm-watchdog {__version__}" if version else context.get_help())
+        raise typer.Exit(0 if version else 2)
+
+
+@app.command()
+@with_settings(_ALL)
+def watch(settings: Settings) -> None:
+    """Watch a vLLM server from beside it, and serve verdicts, metrics and bundles."""
+    _require_linux()
+    from vllm_watchdog.launcher import become_supervisor
+
+    become_supervisor(settings, [])
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+@with_settings([name for name in _ALL if name != "pid"])
+def run(settings: Settings, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+    """Start vLLM and watch it as its parent, which also shows its output and exit code."""
+    _require_linux()
+    from vllm_watchdog.launcher import become_supervisor
+
+    become_supervisor(settings.model_copy(update={"pid": None}), command)
+
+
 app.command()(diagnose)
 
 
-@app.callback()
-def _root() -> None:
-    """A hang and crash watchdog for vLLM."""
+@app.command()
+@with_settings(_SOURCES)
+def dump(
+    settings: Settings,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A file, a folder, or - for stdout.")] = Path(),
+    wait: Annotated[bool, typer.Option(help="Give a server that looks stuck until --stall-after to move.")] = False,
+) -> None:
+    """Save one bundle now, with no watchdog running."""
+    _require_linux()
+    from vllm_watchdog.dump import save_bundle
+
+    save_bundle(settings, output, until_judged=wait)
+
+
+@app.command()
+def demo() -> None:
+    """Hang a stand-in server and watch the real watchdog catch it."""
+    _require_linux()
+    from vllm_watchdog.demo.show import run_demo
+
+    run_demo()
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise WatchdogError("This command reads /proc and needs Linux. `diagnose` works here.")
 
 
 def main() -> None:
     try:
-        app()
+        sys.exit(app(prog_name="vllm-watchdog", standalone_mode=False))
     except WatchdogError as error:
         print(f"vllm-watchdog: {error}", file=sys.stderr)
+        sys.exit(2)
+    except typer.Abort:
+        sys.exit(130)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # typer does not export the class of its usage errors
+            raise
+        print(f"vllm-watchdog: {error.format_message().rstrip('.')}. See --help.", file=sys.stderr)
         sys.exit(2)

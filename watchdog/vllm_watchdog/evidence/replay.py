@@ -1,14 +1,100 @@
-"""Replays a bundle's observations through the diagnosis."""
+"""Opens a bundle, without extracting anything, and replays its observations through the diagnosis."""
 
+import gzip
+import tarfile
+import zlib
 from pathlib import Path
+from typing import TypeVar
 
+from vllm_watchdog.codec import from_json
+from vllm_watchdog.diagnosis.fold import step
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.bundle import FORMAT_VERSION, Manifest
+from vllm_watchdog.evidence.capture import Capture, Recording
 from vllm_watchdog.verdict import Verdict
+
+MAX_UNPACKED_BYTES = 256 << 20
+_MAX_PART_BYTES = 64 << 20
+_MAX_MEMBERS = 10_000
+_DAMAGE = (OSError, EOFError, tarfile.TarError, zlib.error, RecursionError)
+
+T = TypeVar("T")
 
 
 def is_bundle(path: Path) -> bool:
-    return path.name.endswith((".tar.gz", ".tgz"))
+    """A gzipped tar, whatever it was named on the way here."""
+    if path.name.endswith((".tar.gz", ".tgz")):
+        return True
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    try:
+        with gzip.open(path) as file:
+            return file.read(512)[257:262] == b"ustar"
+    except _DAMAGE:
+        return False
 
 
 def replay_bundle(path: Path) -> Verdict:
-    raise WatchdogError(f"{path} is a bundle, which this version cannot replay. Pass the logs inside it.")
+    parts = _read(path, ("verdict.json", "replay.json"))
+    verdict = _parse(Verdict, parts, "verdict.json", path)
+    if "replay.json" in parts:
+        recording = _parse(Recording, parts, "replay.json", path)
+        memory = recording.memory
+        for tick in recording.ticks:
+            memory, verdict, _ = step(memory, tick.seen, tick.now)
+    return verdict
+
+
+def read_capture(path: Path) -> Capture:
+    return _parse(Capture, _read(path, ("capture.json",)), "capture.json", path)
+
+
+def _read(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
+    parts = {}
+    try:
+        with gzip.open(path) as file:
+            unpacked = _Limited(file, path)
+            with tarfile.open(fileobj=unpacked, mode="r|") as tar:  # type: ignore[call-overload]
+                for count, member in enumerate(tar):
+                    name = member.name.removeprefix("./")
+                    is_wanted = member.isfile() and name in ("manifest.json", *names)
+                    if count > _MAX_MEMBERS or (is_wanted and member.size > _MAX_PART_BYTES):
+                        raise _too_big(path)
+                    if is_wanted:
+                        parts[name] = tar.extractfile(member).read()
+            while unpacked.read(1 << 20):  # the checksum is at the very end
+                pass
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise WatchdogError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except _DAMAGE as error:
+        raise WatchdogError(f"{path} is damaged ({error}). Download the bundle again.") from None
+    version = _parse(Manifest, parts, "manifest.json", path).format_version
+    if version > FORMAT_VERSION:
+        raise WatchdogError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
+    return parts
+
+
+def _parse(shape: type[T], parts: dict[str, bytes], name: str, path: Path) -> T:
+    if name not in parts:
+        raise WatchdogError(f"{path} is not a watchdog bundle: it has no {name}. Unpack it and pass the logs inside.")
+    try:
+        return from_json(shape, parts[name])
+    except ValueError:
+        raise WatchdogError(f"{path} is damaged: its {name} is not valid. Download the bundle again.") from None
+
+
+def _too_big(path: Path) -> WatchdogError:
+    return WatchdogError(f"{path} unpacks to more than a bundle can hold. Check that it came from vllm-watchdog.")
+
+
+class _Limited:
+    """Counts what is unpacked, the archive's own headers included."""
+
+    def __init__(self, file: gzip.GzipFile, path: Path) -> None:
+        self._file = file
+        self._path = path
+
+    def read(self, size: int) -> bytes:
+        if self._file.tell() > MAX_UNPACKED_BYTES:
+            raise _too_big(self._path)
+        return self._file.read(size)

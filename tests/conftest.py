@@ -1,0 +1,26 @@
+import contextlib
+
+import pytest
+
+from tests.support.programs import StandIn, Watchdog
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def server(tmp_path, cleanup):
+    return cleanup(StandIn(tmp_path / "server"))
+
+
+@pytest.fixture
+def watch(tmp_path, cleanup):
+    """Starts `vllm-watchdog watch` on one server."""
+
+    def start(server, *options, name="watchdog", **arguments):
+        return cleanup(Watchdog(tmp_path / name, "--pid", server.pid, *options, **arguments))
+
+    return start

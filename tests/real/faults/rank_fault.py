@@ -1,0 +1,34 @@
+"""Loaded into each worker by --worker-extension-cls. $FAULTS/rank<N> holds "sleep", "spin" or "raise"."""
+
+import os
+import time
+
+import torch.distributed
+from vllm.model_executor.models.gpt2 import GPT2Block
+
+
+def obey(switch):
+    with open(switch) as file:
+        order = file.read().strip()
+    if order == "raise":
+        raise RuntimeError("the test told this rank to fail")
+    while os.path.exists(switch):
+        if order == "spin":
+            sorted(range(50_000), reverse=True)
+        else:
+            time.sleep(0.25)
+
+
+def faulty_forward(block, *arguments, healthy=GPT2Block.forward, **options):
+    # "pid<N>" is for data parallelism, where every engine has a rank 0.
+    for name in (f"rank{torch.distributed.get_rank()}", f"pid{os.getpid()}"):
+        if os.path.exists(switch := os.path.join(os.environ["FAULTS"], name)):
+            obey(switch)
+    return healthy(block, *arguments, **options)
+
+
+GPT2Block.forward = faulty_forward
+
+
+class Nothing:
+    pass

@@ -1,0 +1,88 @@
+"""Other shapes and releases of the server."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.real.judging import caught, resolves, stays_quiet
+from tests.real.vllm import ONE_PROCESS
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+
+TINY_BATCHES = ("--max-num-batched-tokens", "2", "--max-num-seqs", "2", "--no-enable-prefix-caching")
+
+
+def prefill_at_length(server, watchdog):
+    began = time.monotonic()
+    server.complete(prompt=list(range(100, 1100)), tokens=1).raise_for_status()
+    print(f"\n  the prefill took {time.monotonic() - began:.0f} s")
+    assert time.monotonic() - began > 20, "this machine is too fast for the prefill to outlast --stall-after"
+    assert watchdog.incidents() == []
+
+
+@pytest.mark.parametrize("stats", [(), ("--disable-log-stats",)])
+def test_a_long_prefill_is_no_incident_but_a_stuck_rank_is(watched, stats):
+    server, watchdog = watched(*TINY_BATCHES, *stats)
+    prefill_at_length(server, watchdog)
+    with server.load():
+        assert "serving" in stays_quiet(watchdog, 25)
+        with server.fault("rank1"):
+            incident = caught(watchdog, "engine_stall", rank=1, within=25)
+        resolves(watchdog, incident)
+
+
+def test_the_single_gpu_shape_is_quiet_in_a_long_prefill_and_named_when_stuck(watched):
+    server, watchdog = watched(*TINY_BATCHES, ranks=1, env=ONE_PROCESS)
+    prefill_at_length(server, watchdog)
+    with server.fault("rank0"):
+        server.send_and_forget()
+        incident = caught(watchdog, "engine_stall", rank=0, pid=server.titled("VLLM::EngineCore"), within=25)
+    resolves(watchdog, incident)
+
+
+def test_the_single_gpu_shape_without_metrics_is_quiet_in_a_long_prefill(watched):
+    prefill_at_length(*watched(*TINY_BATCHES, "--disable-log-stats", ranks=1, env=ONE_PROCESS))
+
+
+def test_one_stuck_engine_of_two_is_named_while_the_other_serves(watched):
+    server, watchdog = watched("--data-parallel-size", "2", ranks=1)
+    [worker] = (each for each in watchdog.status()["processes"] if each["role"] == "worker" and each["engine"] == 1)
+    with server.load(clients=4, tokens=20, timeout=10):
+        stays_quiet(watchdog, 10)
+        with server.fault(f"pid{worker['pid']}"):
+            incident = caught(watchdog, "engine_stall", rank=1, pid=worker["pid"], within=25)
+            assert incident["culprit"]["engine"] == 1
+        resolves(watchdog, incident)
+    server.process.terminate()
+    server.process.wait(120)
+    assert stays_quiet(watchdog, 5) <= {"stopped", "suspect"}
+
+
+def test_a_cold_compile_while_serving_is_no_incident(watched, tmp_path):
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cold")}
+    server, watchdog = watched(env=env, watch_options=("--stall-after", "6s"))
+    began = time.monotonic()
+    server.complete(temperature=0.8).raise_for_status()
+    print(f"\n  the first sampled request took {time.monotonic() - began:.0f} s")
+    assert time.monotonic() - began > 6, "nothing was compiled"
+    assert watchdog.incidents() == []
+
+
+def test_release_0_11_is_judged_alike_although_its_idle_workers_spin(watched):
+    server, watchdog = watched(release="0.11")
+    assert stays_quiet(watchdog, 30) == {"idle"}
+    with server.load():
+        assert "serving" in stays_quiet(watchdog, 40)
+        with server.fault("rank1"):
+            incident = caught(watchdog, "engine_stall", rank=1, within=25)
+        resolves(watchdog, incident)
+        os.kill(pid := server.titled("VLLM::Worker_TP1"), signal.SIGSTOP)
+        incident = caught(watchdog, "engine_stall", rank=1, pid=pid, within=5)
+        os.kill(pid, signal.SIGCONT)
+        resolves(watchdog, incident)
+    server.process.terminate()
+    server.process.wait(120)
+    watchdog.reaches("stopped")
+    assert len(watchdog.incidents()) == 2

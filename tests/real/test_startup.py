@@ -1,0 +1,102 @@
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.real.judging import caught, resolves, stays
+from tests.real.vllm import FAULT_CODE, MODEL
+from tests.support.programs import Program
+from tests.support.waiting import need, wait_for
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
+
+ALLOWANCE = 20
+IMPATIENT = ("--startup-stall-after", f"{ALLOWANCE}s")
+
+
+def line_time(server, text):
+    wait_for(lambda: text in server.output(), lambda: f"{text!r} in:\n{server.output()[-3000:]}", 300)
+    return time.time()
+
+
+def caught_loading(server, watchdog):
+    """The stall begins shortly after this line, when the model has been built."""
+    since = line_time(server, "Starting to load model")
+    incident = wait_for(lambda: watchdog.status()["incident"], "an incident", 200)
+    assert incident["began_at"] - since < 10
+    return caught(watchdog, "weight_load_hang", within=ALLOWANCE + 5, since=incident["began_at"])
+
+
+@pytest.fixture
+def small_files(tmp_path):
+    return shutil.copytree(MODEL, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", ".cache"))
+
+
+@pytest.fixture
+def throttled(tmp_path, cleanup):
+    need(shutil.which("fusermount") and os.path.exists("/dev/fuse"), "needs FUSE 2: Debian's fuse and libfuse2")
+    mount, pace = tmp_path / "mount", tmp_path / "pace"
+    mount.mkdir()
+    pace.write_text("0")
+    cleanup(Program([sys.executable, FAULT_CODE / "throttled_folder.py", MODEL, mount, pace], tmp_path / "fuse.log"))
+    wait_for((mount / "config.json").exists, "the mount")
+    yield mount, pace
+    pace.write_text("1000")
+    subprocess.run(["fusermount", "-uz", mount], check=True)
+
+
+def test_weights_that_never_open_are_named(watched, small_files):
+    os.mkfifo(small_files / "model.safetensors")
+    server, watchdog = watched(model=small_files, watch_options=IMPATIENT, is_ready=False)
+    incident = caught_loading(server, watchdog)
+    assert str(small_files / "model.safetensors") in incident["summary"]
+    stays(watchdog, incident, 15)
+
+
+def test_stalled_weights_are_an_incident_and_slow_ones_are_not(watched, throttled):
+    mount, pace = throttled
+    server, watchdog = watched(model=mount, watch_options=IMPATIENT, is_ready=False)
+    incident = caught_loading(server, watchdog)
+    assert str(mount / "model.safetensors") in incident["summary"]
+    pace.write_text("5")
+    slow_since = time.time()
+    watchdog.reaches("starting")
+    assert line_time(server, "Loading weights took") - slow_since > 2 * ALLOWANCE
+    server.wait_until_ready()
+    resolves(watchdog, incident)
+    assert len(watchdog.incidents()) == 1
+
+
+def test_a_held_download_lock_is_named_with_its_holder(watched, tmp_path, small_files):
+    name, cache, revision = "some/model", tmp_path / "hub", "0" * 40
+    repository = cache / "models--some--model"
+    shutil.copytree(small_files, repository / "snapshots" / revision)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(revision)
+    lock = cache / f"{hashlib.sha256(b'some-model').hexdigest()}some-model.lock"
+    # With the hub switched off vLLM takes no lock, so it is pointed at a closed port of this host instead.
+    env = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": "http://127.0.0.1:1", "HF_HUB_CACHE": str(cache)}
+    with lock.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        server, watchdog = watched(
+            "--download-dir", cache, model=name, env=env, watch_options=IMPATIENT, is_ready=False
+        )
+        incident = caught_loading(server, watchdog)
+    assert f"Process {os.getpid()} holds the lock {lock}" in incident["summary"]
+
+
+def test_a_bad_interface_is_a_network_fault(watched):
+    server, watchdog = watched(env={"GLOO_SOCKET_IFNAME": "nope0"}, is_ready=False)
+    since = line_time(server, "Unable to find address for")
+    incident = wait_for(lambda: watchdog.status()["incident"], "an incident")
+    print(f"\n  caught {incident['kind']} in {time.time() - since:.1f} s: {incident['summary']}")
+    assert incident["kind"] == "network_config"
+    assert incident["opened_at"] - since <= 5
+    server.process.wait(120)
+    assert watchdog.reaches("crashed")["incident"]["kind"] == "network_config"
+    assert len(watchdog.incidents()) == 1

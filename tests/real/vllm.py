@@ -1,0 +1,122 @@
+"""Real vLLM on CPU and loopback, with faults that a test switches on. install.sh puts it in $VLLM_RIG."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+
+import httpx
+
+from tests.support.programs import Program
+from tests.support.waiting import free_port, need, wait_for
+
+RIG = Path(os.environ.get("VLLM_RIG", Path.home() / ".cache/vllm-watchdog-rig"))
+MODEL = RIG / "model"
+FAULT_CODE = Path(__file__).parent / "faults"
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+def program(name, release="0.32"):
+    venv = RIG / f"vllm-{release}"
+    need((venv / "installed").exists(), f"needs vLLM {release}: run `tests/real/install.sh {release} {RIG}`")
+    return venv / "bin" / name
+
+
+def vllm_environ(folder, release="0.32"):
+    folder.mkdir(exist_ok=True)
+    older = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "0|1"} if release == "0.11" else {}
+    return {
+        "FAULTS": str(folder),
+        "PYTHONPATH": str(FAULT_CODE),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "OMP_NUM_THREADS": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        # Nothing leaves this host.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_CACHE_ROOT": str(RIG / "cache"),
+        "VLLM_CONFIG_ROOT": str(RIG / "cache/config"),
+        "TORCHINDUCTOR_CACHE_DIR": str(RIG / "cache/inductor"),
+        **older,
+    }
+
+
+def vllm_command(port, *arguments, ranks=2, model=MODEL, release="0.32"):
+    options = {
+        "served-model-name": "m",
+        "host": "127.0.0.1",
+        "port": port,
+        "tensor-parallel-size": ranks,
+        "dtype": "float32",
+        "max-model-len": 1024,
+        "max-num-seqs": 8,
+        "kv-cache-memory-bytes": 200_000_000,
+        "gpu-memory-utilization": 0.05,
+        "worker-extension-cls": "rank_fault.Nothing",
+        "middleware": "loop_fault.hold_the_loop",
+    }
+    pairs = [word for name, value in options.items() for word in (f"--{name}", value)]
+    return [program("vllm", release), "serve", model, "--enforce-eager", *pairs, *arguments]
+
+
+class Client:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=300)
+
+    def complete(self, prompt="Once upon a time", tokens=8, timeout=300, **options):
+        body = {"model": "m", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, **options}
+        return self.http.post("/v1/completions", json=body, timeout=timeout)
+
+    def send_and_forget(self, **options):
+        threading.Thread(target=self.attempt, kwargs=options, daemon=True).start()
+
+    def attempt(self, **options):
+        try:
+            return self.complete(**options)
+        except httpx.HTTPError:
+            time.sleep(0.05)
+
+    @contextlib.contextmanager
+    def load(self, clients=1, **options):
+        done = threading.Event()
+
+        def keep_asking():
+            while not done.is_set():
+                self.attempt(**{"tokens": 100, **options})
+
+        for _ in range(clients):
+            threading.Thread(target=keep_asking, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+class Vllm(Program, Client):
+    def __init__(self, folder, *arguments, env=None, release="0.32", **shape):
+        self.faults, port = folder, free_port()
+        environ = {**vllm_environ(folder, release), **(env or {})}
+        Client.__init__(self, port)
+        Program.__init__(self, vllm_command(port, *arguments, release=release, **shape), folder / "vllm.log", environ)
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, self.output()[-5000:]
+            return self.http.get("/health").is_success
+
+        wait_for(is_ready, lambda: f"vLLM to start:\n{self.output()[-3000:]}", 400)
+        return self
+
+    @contextlib.contextmanager
+    def fault(self, name, order="sleep"):
+        (self.faults / "next").write_text(order)
+        (self.faults / "next").rename(self.faults / name)
+        try:
+            yield
+        finally:
+            (self.faults / name).unlink(missing_ok=True)

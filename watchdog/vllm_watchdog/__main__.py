@@ -1,0 +1,3 @@
+from vllm_watchdog.cli import main
+
+main()

@@ -1,0 +1,81 @@
+"""What the diagnosis is given, and what it asks for in return. All of it is redacted and can be stored."""
+
+from dataclasses import dataclass, field
+
+from vllm_collectors.observations import Blocker, Exit, Frame, Life, Probe, ProcessTable, Role, Stack
+from vllm_watchdog.diagnosis.frames import Activity
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.verdict import Finding, Gap, State
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    stall_after: float = 20.0
+    startup_stall_after: float = 120.0
+
+    @property
+    def suspect_after(self) -> float:
+        return min(5.0, self.stall_after / 2)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class View:
+    """One process as the rules see it. It holds no time, so it means the same on a node with another clock."""
+
+    pid: int
+    host: str | None = None
+    role: Role = Role.WORKER
+    rank: int | None = None
+    engine: int | None = None
+    runs_model: bool = True
+    activity: Activity = Activity.UNKNOWN
+    is_steady: bool = False  # several recent samples agree on the activity
+    in_weight_load: bool = False
+    frame: Frame | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeReport:
+    """What one node tells the others."""
+
+    host: str = ""
+    state: State = State.UNKNOWN
+    views: tuple[View, ...] = ()
+    proof: Finding | None = None  # a death, a stopped process or a fatal line on that node
+    proof_is_consequence: bool = False
+    proof_age: float = 0.0
+    quiet_for: float = 0.0  # since its last sign of start-up or compiler progress
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PeerAnswer:
+    at: float
+    peer: str
+    report: NodeReport | None  # None: unreachable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Observations:
+    """Everything that arrived since the last step."""
+
+    tables: tuple[ProcessTable, ...] = ()
+    exits: tuple[Exit, ...] = ()
+    stacks: tuple[Stack, ...] = ()
+    probes: tuple[Probe, ...] = ()
+    blockers: tuple[Blocker, ...] = ()
+    log_events: tuple[LogEvent, ...] = ()
+    backlog_events: tuple[LogEvent, ...] = ()
+    platform_faults: tuple[Finding, ...] = ()  # from the kernel, the driver or the kubelet, about this server
+    peers: tuple[PeerAnswer, ...] = ()
+    stop_announced: bool = False  # a forwarded SIGTERM, or the pod's deletion
+    peer_wants_samples: bool = False
+    gaps: tuple[Gap, ...] | None = None  # None: unchanged
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Wanted:
+    stacks: tuple[Life, ...] = ()
+    blockers: tuple[int, ...] = ()
+    output_threads: dict[int, int] = field(default_factory=dict)
+    peer_stacks: bool = False
+    is_urgent: bool = False

@@ -1,0 +1,122 @@
+"""Puts the memory into words: the state, one sentence, and what each process is doing."""
+
+from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.deaths import SETTLE_SECONDS, ended_cleanly
+from vllm_watchdog.diagnosis.frames import Activity, describe
+from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Memory
+from vllm_watchdog.diagnosis.stalls import waits
+from vllm_watchdog.diagnosis.startup_hangs import waits_for_another_node
+from vllm_watchdog.diagnosis.views import all_views, local_views
+from vllm_watchdog.verdict import HANG_KINDS, Gap, Incident, Kind, ProcessVerdict, State, Verdict
+
+_RECENT_SECONDS = 4.0
+_ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
+
+
+def verdict_of(memory: Memory) -> Verdict:
+    state, summary = _with_incident(memory, memory.incident) if memory.incident else _without_incident(memory)
+    views = sorted(all_views(memory), key=lambda view: (_ROLE_ORDER[view.role], view.rank or 0, view.pid))
+    unreachable = (
+        Gap("peers", f"{answer.peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
+        for answer in memory.peers.values()
+        if answer.report is None
+    )
+    return Verdict(
+        state=state,
+        summary=summary,
+        processes=tuple(_process(view, memory.incident) for view in views),
+        incident=memory.incident,
+        gaps=(*(gap for gap in memory.gaps if _is_missed(gap, state, memory)), *unreachable),
+    )
+
+
+def _is_missed(gap: Gap, state: State, memory: Memory) -> bool:
+    if gap.source == "metrics":
+        has_port = memory.launch.serves_http or memory.life is None
+        return has_port and memory.startup.is_ready and not memory.exits()
+    return gap.source != "log" or state is not State.ABSENT
+
+
+def _with_incident(memory: Memory, incident: Incident) -> tuple[State, str]:
+    is_hang = memory.case is not None and memory.case.basis not in (Basis.DEATH, Basis.LOG, Basis.PEER)
+    if memory.exits():
+        was_stopped = is_hang and memory.stop_at is not None and memory.failed_at is None
+        return State.STOPPED if was_stopped else State.CRASHED, incident.summary
+    is_death = incident.kind in (Kind.WORKER_DIED, Kind.NATIVE_CRASH, Kind.HOST_OOM)
+    is_gone = memory.life is None and incident.kind not in HANG_KINDS and memory.frontend.closed_since is not None
+    return State.CRASHED if is_death or is_gone else State.STALLED, incident.summary
+
+
+def _without_incident(memory: Memory) -> tuple[State, str]:
+    frontend = memory.frontend
+    if memory.life is None and (not frontend.answered_at or frontend.closed_since):
+        if memory.candidates:
+            pids = ", ".join(map(str, memory.candidates))
+            return State.UNKNOWN, f"Several vLLM servers are running (pids {pids}). Choose one with --pid."
+        if not memory.table_at:
+            return State.UNKNOWN, "The processes have not been listed yet."
+        return State.ABSENT, "No vLLM server is running. Waiting for one."
+    if ended := _ended(memory):
+        return ended
+    if memory.failed_at is not None and memory.stop_at is None:
+        return State.SUSPECT, "A fatal error was reported. Watching whether the server carries on."
+    if memory.startup.is_ready:
+        return _serving(memory)
+    if not memory.startup.was_seen:
+        if memory.launch.serves_http and memory.now - memory.life_seen_at < FRESH_SECONDS and frontend.closed_since:
+            return State.STARTING, "vLLM is starting."
+        return State.UNKNOWN, "The process is running, but nothing shows what vLLM is doing."
+    if waits_for_another_node(memory):
+        return State.STARTING, "vLLM is starting, and may be waiting for another node."
+    return State.STARTING, f"vLLM is starting: {memory.story.stage}." if memory.story.stage else "vLLM is starting."
+
+
+def _ended(memory: Memory) -> tuple[State, str] | None:
+    exits = memory.exits()
+    carries_on = (
+        bool(exits) and memory.frontend.answered_at - exits[-1][1].at > SETTLE_SECONDS and memory.living(Role.ENGINE)
+    )
+    if not exits or carries_on:
+        return None
+    if memory.now - exits[0][1].at < SETTLE_SECONDS and memory.stop_at is None:
+        return State.SUSPECT, "A process has exited. Finding out why."
+    if ended_cleanly(memory):
+        return State.STOPPED, "vLLM was shut down."
+    return State.UNKNOWN, "vLLM has ended, and neither its exit status nor its log could be seen."
+
+
+def _serving(memory: Memory) -> tuple[State, str]:
+    now, engines = memory.now, memory.engines.values()
+    quiet = max((memory.waited(wait.since) for wait in waits(memory).values()), default=None)
+    if quiet is not None and quiet >= memory.limits.suspect_after:
+        return State.SUSPECT, f"Work is pending and nothing has advanced for {quiet:.0f} s."
+    if memory.frontend.silent_since is not None:
+        return State.SUSPECT, "The API server is slow to answer."
+    if any(member.stopped_since for member in memory.living(Role.API, Role.ENGINE, Role.WORKER)):
+        return State.SUSPECT, "A process is stopped."
+    recent = any(now - max(each.delivered_at, each.turned_at) <= _RECENT_SECONDS for each in engines)
+    if quiet is not None or recent:
+        return State.SERVING, "vLLM is serving."
+    if engines and all(each.pending_since is None and now - each.idle_at <= FRESH_SECONDS for each in engines):
+        is_asleep = all(each.metrics and each.metrics.asleep for each in engines)
+        return (State.SLEEPING, "vLLM is asleep.") if is_asleep else (State.IDLE, "vLLM is idle and ready.")
+    activities = {view.activity for view in local_views(memory) if view.role is Role.WORKER}
+    if not engines and activities and Activity.UNKNOWN not in activities:
+        state = State.IDLE if activities == {Activity.IDLE} else State.SERVING
+        return state, "This node runs workers only. The watchdog beside the engine judges their progress."
+    return State.UNKNOWN, "vLLM is running, but its progress cannot be seen."
+
+
+def _process(view: View, incident: Incident | None) -> ProcessVerdict:
+    culprit = incident.culprit if incident and incident.kind not in HANG_KINDS else None
+    has_failed = culprit is not None and (culprit.pid, culprit.host) == (view.pid, view.host)
+    return ProcessVerdict(
+        pid=view.pid,
+        role=view.role.value,
+        rank=view.rank,
+        engine=view.engine,
+        host=view.host,
+        activity=(Activity.FAILED if has_failed and view.activity is not Activity.DEAD else view.activity).value,
+        frame=describe(view.frame) if view.frame else None,
+    )

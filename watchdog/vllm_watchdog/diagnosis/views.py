@@ -1,0 +1,78 @@
+"""Sums up each process, on this node and its peers, and names it for people."""
+
+from collections.abc import Iterable, Sequence
+
+from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.frames import Activity
+from vllm_watchdog.diagnosis.inputs import NodeReport, View
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Member, Memory
+from vllm_watchdog.verdict import Culprit
+
+# Long enough to cover the slow sampling of a healthy server.
+_SHOWN_SECONDS = 60.0
+
+
+def view(member: Member, memory: Memory) -> View:
+    fresh = [reading for reading in member.readings if memory.now - reading.at <= FRESH_SECONDS]
+    last = member.readings[-1] if member.readings else None
+    activity = last.activity if last and memory.now - last.at <= _SHOWN_SECONDS else Activity.UNKNOWN
+    if member.exit or member.stopped_since is not None:
+        activity = Activity.DEAD if member.exit else Activity.STOPPED
+    return View(
+        pid=member.pid,
+        host=memory.host,
+        role=member.role,
+        rank=member.rank,
+        engine=member.engine,
+        runs_model=member.role is Role.WORKER or (member.role is Role.ENGINE and member.runs_model),
+        activity=activity,
+        is_steady=len(fresh) >= 2 and all(reading.activity is activity for reading in fresh),
+        in_weight_load=last is not None and last.in_weight_load,
+        frame=last.frame if last else None,
+    )
+
+
+def local_views(memory: Memory) -> list[View]:
+    root = memory.life.pid if memory.life else None
+    return [view(each, memory) for each in memory.members.values() if each.role is not Role.OTHER or each.pid == root]
+
+
+def peer_reports(memory: Memory) -> list[NodeReport]:
+    return [each.report for each in memory.peers.values() if each.report and memory.now - each.at <= FRESH_SECONDS]
+
+
+def all_views(memory: Memory) -> list[View]:
+    return [*local_views(memory), *(each for report in peer_reports(memory) for each in report.views)]
+
+
+def culprit_of(process: View) -> Culprit:
+    return Culprit(rank=process.rank, pid=process.pid, host=process.host, engine=process.engine)
+
+
+def name(process: View) -> str:
+    if process.rank is not None:
+        return f"rank {process.rank}"
+    if process.role is Role.ENGINE:
+        return f"engine {process.engine}" if process.engine else "the engine"
+    return {Role.API: "the API server", Role.WORKER: f"worker {process.pid}"}.get(process.role, "the server")
+
+
+def names(processes: Sequence[View]) -> str:
+    ranks = sorted(process.rank for process in processes if process.rank is not None)
+    if len(processes) == 1:
+        return name(processes[0])
+    return f"ranks {ranges(ranks)}" if len(ranks) == len(processes) else f"{len(processes)} processes"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]

@@ -1,0 +1,44 @@
+"""The `dump` command."""
+
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.bundle import build_bundle
+from vllm_watchdog.evidence.store import write_whole
+from vllm_watchdog.evidence.terminal import print_verdict
+from vllm_watchdog.launcher import check_settings
+from vllm_watchdog.oneshot import look_once
+from vllm_watchdog.settings import Settings
+from vllm_watchdog.verdict import State
+
+
+def save_bundle(settings: Settings, output: Path, *, until_judged: bool) -> None:
+    check_settings(settings)
+    to_stdout = str(output) == "-"
+    if to_stdout and sys.stdout.isatty():
+        raise WatchdogError("A bundle is binary. Redirect stdout to a file, or give --output FILE.")
+    capture = look_once(settings, until_judged=until_judged)
+    verdict = capture.verdict
+    if verdict.state is State.ABSENT:
+        raise WatchdogError("No vLLM server was found. Give --pid, and in a container share its process namespace.")
+    if verdict.state is State.UNKNOWN and not capture.processes:
+        raise WatchdogError(verdict.summary)
+    bundle = build_bundle(capture)
+    print_verdict(verdict, Console(stderr=True))
+    if to_stdout:
+        sys.stdout.buffer.write(bundle.data)
+        return
+    path = output / bundle.name if output.is_dir() else output
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+            path.write_bytes(bundle.data)
+        else:
+            write_whole(path, bundle.data)
+    except OSError as error:
+        raise WatchdogError(
+            f"{path} cannot be written: {error.strerror}. Choose another place with --output."
+        ) from None
+    print(path)

@@ -1,0 +1,80 @@
+"""Everything known at one moment: what a bundle stores, and what a report or the page is made from."""
+
+from dataclasses import dataclass, field
+
+from vllm_collectors.environment import Environment
+from vllm_collectors.observations import Process, Stack
+from vllm_collectors.runner import Health
+from vllm_watchdog.diagnosis.inputs import NodeReport, Observations
+from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.verdict import State, Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class HostStack:
+    """Matches the verdict's process with the same host and pid."""
+
+    host: str
+    stack: Stack
+
+
+@dataclass(frozen=True, slots=True)
+class LogExcerpt:
+    source: str
+    text: str  # the redacted end of the log
+    skipped_bytes: int = 0  # never read, because the log flooded
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """The state from this time until the next moment."""
+
+    at: float
+    state: State
+    summary: str
+    incident: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    now: float
+    seen: Observations
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """Folding the ticks into the memory gives the capture's verdict again."""
+
+    memory: Memory
+    ticks: tuple[Tick, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capture:
+    """All of it is redacted."""
+
+    at: float
+    verdict: Verdict
+    stacks: tuple[HostStack, ...] = ()  # the last few of each process, oldest first
+    stacks_at_incident: tuple[HostStack, ...] = ()  # one of each process, from when the open incident began
+    logs: tuple[LogExcerpt, ...] = ()
+    logs_at_incident: tuple[LogExcerpt, ...] = ()  # only those that have since moved on
+    environments: tuple[Environment, ...] = ()  # this node's first
+    processes: tuple[Process, ...] = ()
+    timeline: tuple[Moment, ...] = ()
+    collectors: tuple[Health, ...] = ()
+    attachments: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    recording: Recording | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodePage:
+    """The body of /observations. Times in `stacks` are on that node's clock, which read `at`."""
+
+    at: float
+    instance: str  # a watchdog may find itself among a DNS name's addresses
+    report: NodeReport
+    environment: Environment = field(default_factory=Environment)
+    stacks: tuple[Stack, ...] = ()
+    logs: tuple[LogExcerpt, ...] = ()

@@ -1,0 +1,104 @@
+"""The one way in: whatever the collectors send is redacted here and sorted into observations."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from vllm_collectors.environment import Environment, allowed_variables
+from vllm_collectors.observations import (
+    Attachment,
+    Blocker,
+    Exit,
+    Life,
+    LogChunk,
+    OomKill,
+    PeerPage,
+    Probe,
+    ProcessTable,
+    Stack,
+    StopNotice,
+    Xid,
+)
+from vllm_collectors.processes import Invocation
+from vllm_watchdog.diagnosis.inputs import Observations
+from vllm_watchdog.diagnosis.platform_faults import platform_fault
+from vllm_watchdog.log_intake import LogIntake
+from vllm_watchdog.logs.catalogue import Catalogue
+from vllm_watchdog.peer_intake import PeerIntake
+from vllm_watchdog.redaction import LogTail, Redactor, secrets_in
+
+_MAX_ATTACHMENTS = 128
+_ATTACHMENT_BYTES = 256 << 10
+
+
+class Intake:
+    def __init__(self, catalogue: Catalogue, redactor: Redactor, *, has_own_patterns: bool = False) -> None:
+        self.redactor = redactor
+        self.logs = LogIntake(catalogue, redactor)
+        self.peers = PeerIntake()
+        self.environment = Environment()
+        self.attachments: dict[str, str] = {}
+        self._has_own_patterns = has_own_patterns
+        self._seen: dict[str, list[Any]] = defaultdict(list)
+
+    def add(self, item: object, life: Life | None) -> None:
+        """`life` is the one that the diagnosis is following."""
+        match item:
+            case LogChunk():
+                self.logs.feed(item, is_backlog=item.is_backlog or item.life not in (None, life))
+            case OomKill() | Xid() if item.life == life:
+                self._note("platform_faults", platform_fault(replace(item, text=self.redactor.line(item.text))))
+            case PeerPage():
+                self._note("peers", self.peers.read(item))
+            case Invocation() | Environment() | Attachment():
+                self._keep(item)
+            case _:
+                self._observe(item)
+
+    def take(self) -> Observations:
+        seen, self._seen = self._seen, defaultdict(list)
+        events, backlog = self.logs.take_events()
+        is_stopping = bool(seen.pop("stops", None))
+        lists: dict[str, Any] = {name: tuple(items) for name, items in seen.items()}
+        return Observations(**lists, log_events=events, backlog_events=backlog, stop_announced=is_stopping)
+
+    def _observe(self, item: object) -> None:
+        line = self.redactor.line
+        match item:
+            case ProcessTable():
+                model = item.launch.model
+                self._note("tables", replace(item, launch=replace(item.launch, model=model and line(model))))
+            case Stack():
+                self._note("stacks", self._redacted_stack(item) if self._has_own_patterns else item)
+            case Blocker():
+                self._note("blockers", replace(item, path=line(item.path)))
+            case Exit() | Probe() | StopNotice():
+                self._note({Exit: "exits", Probe: "probes", StopNotice: "stops"}[type(item)], item)
+
+    def _keep(self, item: Invocation | Environment | Attachment) -> None:
+        if isinstance(item, Invocation):
+            self.redactor.add_secrets(secrets_in(item.argv, item.environ))
+            variables = {name: self.redactor.line(value) for name, value in allowed_variables(item.environ).items()}
+            self.environment = replace(self.environment, argv=self.redactor.argv(item.argv), variables=variables)
+        elif isinstance(item, Environment):
+            self.environment = replace(item, argv=self.environment.argv, variables=self.environment.variables)
+        elif item.name in self.attachments or len(self.attachments) < _MAX_ATTACHMENTS:
+            tail = LogTail(self.redactor, _ATTACHMENT_BYTES)
+            tail.feed(item.text.encode(errors="replace") + b"\n")
+            self.attachments[item.name] = tail.text()
+
+    def _redacted_stack(self, stack: Stack) -> Stack:
+        """Frames hold code's names only, but a site's own pattern may be meant for those."""
+        line = self.redactor.line
+        threads = (
+            replace(
+                thread,
+                frames=tuple(replace(each, name=line(each.name), file=line(each.file)) for each in thread.frames),
+            )
+            for thread in stack.threads
+        )
+        return replace(stack, threads=tuple(threads))
+
+    def _note(self, field: str, item: object) -> None:
+        if item is not None:
+            self._seen[field].append(item)

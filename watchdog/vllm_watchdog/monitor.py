@@ -1,0 +1,170 @@
+"""The loop: collect, judge, keep. Its thread owns all state and publishes immutable snapshots."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from vllm_collectors import clock
+from vllm_collectors.environment import Environment
+from vllm_collectors.observations import Life, Role
+from vllm_collectors.runner import Health
+from vllm_watchdog.diagnosis.fold import step
+from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.diagnosis.states import verdict_of
+from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Tick
+from vllm_watchdog.evidence.recorder import Recorder
+from vllm_watchdog.intake import Intake
+from vllm_watchdog.sources import Sources
+from vllm_watchdog.verdict import Gap, Verdict
+
+TICK_SECONDS = 0.5
+_CAPTURING_TICK_SECONDS = 0.1
+_LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
+_FRESH_STACKS_WITHIN = 1.5
+_PEERS_ANSWER_WITHIN = 1.2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    memory: Memory
+    verdict: Verdict
+    health: tuple[Health, ...] = ()
+    stacks: tuple[HostStack, ...] = ()  # the latest of each process
+    logs_at_incident: tuple[LogExcerpt, ...] = ()
+    environment: Environment | None = None
+    server_starts: int = 0
+    skipped_log_bytes: int = 0
+
+
+@dataclass
+class _Request:
+    answer: "Future[Capture]"
+    is_fresh: bool
+    sampled_at: float | None = None
+
+
+class Monitor:
+    def __init__(self, memory: Memory, sources: Sources, intake: Intake, settings: dict[str, str]) -> None:
+        self.snapshot = Snapshot(memory=memory, verdict=verdict_of(memory))
+        self.other_health: Callable[[], tuple[Health, ...]] = tuple
+        self._sources = sources
+        self._intake = intake
+        self._settings = settings
+        self._recorder = Recorder()
+        self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._requests: list[_Request] = []
+        self._wake = threading.Event()
+        self._peer_wants_samples = False
+        self._at_incident: tuple[str, tuple[HostStack, ...], tuple[LogExcerpt, ...]] | None = None
+
+    def ask_for_capture(self, *, is_fresh: bool) -> "Future[Capture]":
+        """From any thread. A fresh capture samples every process first."""
+        request = _Request(Future(), is_fresh)
+        self._asked.put(request)
+        self._wake.set()
+        return request.answer
+
+    def note_peer_wants_samples(self) -> None:
+        self._peer_wants_samples = True
+
+    def pause(self) -> None:
+        self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
+        self._wake.clear()
+
+    def cycle(self) -> Snapshot:
+        before = self.snapshot
+        self._collect(before.memory.life)
+        health = (*self._sources.health(), *self.other_health())
+        gaps = tuple(Gap(each.collector, self._intake.redactor.line(each.problem)) for each in health if each.problem)
+        wants_samples, self._peer_wants_samples = self._peer_wants_samples, False
+        seen = replace(
+            self._intake.take(), gaps=None if gaps == before.memory.gaps else gaps, peer_wants_samples=wants_samples
+        )
+        tick = Tick(clock.now(), seen)
+        memory, verdict, wanted = step(before.memory, tick.seen, tick.now)
+        self._record(before.memory, tick, memory, verdict)
+        self.snapshot = Snapshot(
+            memory=memory,
+            verdict=verdict,
+            health=health,
+            stacks=self._recorder.latest_stacks(),
+            logs_at_incident=self._at_incident[2] if self._at_incident else (),
+            environment=self._intake.environment,
+            server_starts=before.server_starts + (memory.life != before.memory.life),
+            skipped_log_bytes=self._intake.logs.skipped_bytes,
+        )
+        self._answer_requests()
+        self._sources.obey(wanted, is_capturing=bool(self._requests))
+        return self.snapshot
+
+    def capture(self) -> Capture:
+        """On the monitor's thread only."""
+        snapshot, intake = self.snapshot, self._intake
+        logs = (*intake.logs.excerpts(), *intake.peers.logs())
+        _, stacks_then, logs_then = self._at_incident or ("", (), ())
+        still_held = {log.source: log.text for log in logs}
+        problems = {gap.source: gap.problem for gap in snapshot.memory.gaps}
+        return Capture(
+            at=snapshot.memory.now,
+            verdict=snapshot.verdict,
+            stacks=self._recorder.stacks(),
+            stacks_at_incident=stacks_then,
+            logs=logs,
+            logs_at_incident=tuple(
+                log for log in logs_then if log.text[-20_000:] not in still_held.get(log.source, "")
+            ),
+            environments=(intake.environment, *intake.peers.environments()),
+            processes=tuple(member.process for member in snapshot.memory.members.values()),
+            timeline=tuple(self._recorder.timeline),
+            collectors=tuple(replace(each, problem=problems.get(each.collector)) for each in snapshot.health),
+            attachments=dict(intake.attachments),
+            settings=self._settings,
+            recording=self._recorder.recording(),
+        )
+
+    def _collect(self, life: Life | None) -> None:
+        inbox, log_inbox = self._sources.inbox, self._sources.log_inbox
+        until = time.monotonic() + _LOG_SECONDS_PER_TICK
+        for _ in range(inbox.qsize()):  # first, so that the server's secrets are known before its log is read
+            self._intake.add(inbox.get_nowait(), life)
+        with contextlib.suppress(queue.Empty):
+            self._intake.add(log_inbox.get_nowait(), life)
+            while time.monotonic() < until:
+                self._intake.add(log_inbox.get(timeout=0.01), life)
+
+    def _record(self, before: Memory, tick: Tick, memory: Memory, verdict: Verdict) -> None:
+        self._recorder.record(before, tick, memory, verdict)
+        for host, stack in self._intake.peers.take_stacks():
+            self._recorder.add_stacks(host, [stack])
+        if memory.life != before.life:
+            self._intake.attachments.clear()
+        if verdict.incident is None:
+            self._at_incident = None
+        elif self._at_incident is None or self._at_incident[0] != verdict.incident.id:
+            self._at_incident = verdict.incident.id, self._recorder.latest_stacks(), self._intake.logs.excerpts()
+
+    def _answer_requests(self) -> None:
+        while not self._asked.empty():
+            self._requests.append(self._asked.get())
+        ready = [request for request in self._requests if self._is_ready(request)]
+        self._requests = [request for request in self._requests if request not in ready]
+        capture = self.capture() if ready else None
+        for request in ready:
+            if capture and request.answer.set_running_or_notify_cancel():
+                request.answer.set_result(capture)
+
+    def _is_ready(self, request: _Request) -> bool:
+        memory = self.snapshot.memory
+        wanted = [each for each in memory.living() if each.role is not Role.OTHER or each.process.may_be_vllm]
+        if not request.is_fresh:
+            return True
+        if request.sampled_at is None:
+            request.sampled_at = memory.now
+            self._sources.sample(Life(each.pid, each.process.start_ticks) for each in wanted)
+        has_all = all(each.readings and each.readings[-1].at >= request.sampled_at for each in wanted)
+        waited = memory.now - request.sampled_at
+        return waited >= _FRESH_STACKS_WITHIN or (has_all and (not memory.peers or waited >= _PEERS_ANSWER_WITHIN))

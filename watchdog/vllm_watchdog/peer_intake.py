@@ -1,0 +1,49 @@
+"""Reads the peers' pages: their reports go to the diagnosis, the rest to the bundle."""
+
+import uuid
+from dataclasses import replace
+
+from vllm_collectors.environment import Environment
+from vllm_collectors.observations import PeerPage, Stack
+from vllm_watchdog.codec import from_json
+from vllm_watchdog.diagnosis.inputs import PeerAnswer
+from vllm_watchdog.evidence.capture import LogExcerpt, NodePage
+
+INSTANCE = uuid.uuid4().hex
+_FORGET_SECONDS = 600.0
+
+
+class PeerIntake:
+    def __init__(self) -> None:
+        self._pages: dict[str, tuple[float, NodePage]] = {}
+        self._stacks: list[tuple[str, Stack]] = []
+
+    def read(self, fetched: PeerPage) -> PeerAnswer | None:
+        """None for this watchdog itself, and for a second address of a peer."""
+        try:
+            page = from_json(NodePage, fetched.body or b"")
+        except ValueError:
+            return PeerAnswer(at=fetched.at, peer=fetched.peer, report=None)
+        others = {peer: kept for peer, kept in self._pages.items() if fetched.at - kept[0] < _FORGET_SECONDS}
+        earlier = others.pop(fetched.peer, (0.0, page))[1]
+        if page.instance == INSTANCE or any(other.instance == page.instance for _, other in others.values()):
+            return None
+        # Logs come only on request, and a peer that has crashed may not answer again.
+        self._pages = {**others, fetched.peer: (fetched.at, replace(page, stacks=(), logs=page.logs or earlier.logs))}
+        offset = fetched.at - page.at
+        self._stacks += [(page.report.host, replace(stack, at=stack.at + offset)) for stack in page.stacks]
+        return PeerAnswer(at=fetched.at, peer=fetched.peer, report=page.report)
+
+    def take_stacks(self) -> list[tuple[str, Stack]]:
+        stacks, self._stacks = self._stacks, []
+        return stacks
+
+    def environments(self) -> list[Environment]:
+        return sorted((page.environment for _, page in self._pages.values()), key=lambda each: each.host)
+
+    def logs(self) -> list[LogExcerpt]:
+        return [
+            replace(log, source=f"{page.report.host}-{log.source.rpartition('/')[2]}")
+            for _, page in self._pages.values()
+            for log in page.logs
+        ]

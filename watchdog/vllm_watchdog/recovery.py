@@ -1,0 +1,123 @@
+"""Ends a stalled server, when told to, so that whatever started it starts it again."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from vllm_collectors import procfs
+from vllm_collectors.observations import Life
+from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.diagnosis.restart_rule import calls_for_restart
+from vllm_watchdog.evidence.store import write_whole
+from vllm_watchdog.settings import Settings
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 10.0
+OUTCOMES = ("restarted", "dry_run", "held", "capped", "failed")
+_HOUR = 3600.0
+_STALE_SECONDS = 3.0
+
+
+class Recovery:
+    def __init__(self, settings: Settings, evidence_is_safe: Callable[[str], bool]) -> None:
+        self._settings = settings
+        self._evidence_is_safe = evidence_is_safe
+        self._hold_file = settings.hold_file or settings.state_dir / "hold"
+        self._ledger = settings.state_dir / "restarts.json"
+        self._said: set[tuple[str, str]] = set()
+        self._doomed: set[Life] = set()
+        self._kill_at = 0.0
+        self.ended: Life | None = None
+        self.outcomes: Counter[str] = Counter()
+
+    def consider(self, memory: Memory, now: float) -> None:
+        if self._doomed:
+            self._finish(memory, now)
+        settings, incident = self._settings, memory.incident
+        if settings.restart_after is None or incident is None or memory.life == self.ended:
+            return
+        is_due = calls_for_restart(memory, settings.restart_after, during_startup=settings.restart_during_startup)
+        if not is_due or now - memory.now > _STALE_SECONDS or not self._evidence_is_safe(incident.id):
+            return
+        if self._hold_file.exists():
+            self._say(incident.id, "held", f"Not restarting: {self._hold_file} exists. Remove it to allow restarts.")
+        elif settings.restart_dry_run:
+            self._say(incident.id, "dry_run", "The server would be restarted now, but for --restart-dry-run.")
+        else:
+            self._restart(memory, incident.id, now)
+
+    def _restart(self, memory: Memory, incident_id: str, now: float) -> None:
+        try:
+            recent = self._recent_restarts()
+            if len(recent) >= self._settings.max_restarts_per_hour:
+                self._say(
+                    incident_id, "capped", "Not restarting: --max-restarts-per-hour is reached. Look at the fault."
+                )
+                return
+            targets = _targets(memory)
+            launcher = [life for life in targets if life == memory.life]
+            _signal(launcher or targets, 0)  # a restart that is not permitted must not use up the cap
+            write_whole(self._ledger, json.dumps([*recent, time.time()]).encode())
+            _signal(launcher or targets, signal.SIGTERM)
+        except OSError as error:
+            fix = f"Check {self._ledger}, and run as vLLM's user or with the KILL capability."
+            self._say(incident_id, "failed", f"Not restarting: {error.strerror}. {fix}")
+            return
+        self.ended, self._doomed, self._kill_at = memory.life, targets, now + GRACE_SECONDS
+        self._say(incident_id, "restarted", f"Sent SIGTERM to the server. SIGKILL follows in {GRACE_SECONDS:g} s.")
+
+    def _finish(self, memory: Memory, now: float) -> None:
+        if memory.life == self.ended:
+            self._doomed |= _targets(memory)
+        if now >= self._kill_at:
+            doomed, self._doomed = self._doomed, set()
+            for life in doomed:
+                with contextlib.suppress(PermissionError):
+                    _signal([life], signal.SIGKILL)
+
+    def _recent_restarts(self) -> list[float]:
+        try:
+            return [float(at) for at in json.loads(self._ledger.read_bytes()) if abs(time.time() - at) < _HOUR]
+        except FileNotFoundError:
+            return []
+        except (ValueError, TypeError):
+            raise OSError(0, "the count of restarts is damaged") from None
+
+    def _say(self, incident_id: str, outcome: str, text: str) -> None:
+        if (incident_id, outcome) not in self._said:
+            self._said = {said for said in self._said if said[0] == incident_id} | {(incident_id, outcome)}
+            self.outcomes[outcome] += 1
+            log.warning("%s", text)
+
+
+def _targets(memory: Memory) -> set[Life]:
+    # On a node of Ray workers the raylet stands in for the launcher, but it is not vLLM's.
+    return {Life(each.pid, each.process.start_ticks) for each in memory.living() if each.process.title != "raylet"}
+
+
+def _signal(lives: Iterable[Life], number: int) -> None:
+    """The pidfd is taken before the start time is checked, so a reused pid can never be hit."""
+    for life in lives:
+        try:
+            descriptor = os.pidfd_open(life.pid)
+        except ProcessLookupError:
+            continue
+        except OSError:
+            descriptor = None  # no pidfds here: the check below leaves only a moment's race
+        try:
+            if procfs.is_alive(life.pid, life.start_ticks):
+                if descriptor is None:
+                    os.kill(life.pid, number)
+                else:
+                    signal.pidfd_send_signal(descriptor, number)
+        except ProcessLookupError:
+            pass
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)

@@ -1,0 +1,144 @@
+"""The routes. Each is asynchronous and short, so that nothing can keep /metrics and /healthz waiting."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import FileResponse, PlainTextResponse, StreamingResponse
+from prometheus_client import generate_latest
+
+from vllm_collectors import clock
+from vllm_collectors.environment import Environment
+from vllm_watchdog.codec import to_json
+from vllm_watchdog.diagnosis.group import node_report
+from vllm_watchdog.evidence.bundle import Bundle, build_bundle
+from vllm_watchdog.evidence.capture import Capture, NodePage
+from vllm_watchdog.evidence.report import render_report
+from vllm_watchdog.peer_intake import INSTANCE
+from vllm_watchdog.server.access import check_access
+from vllm_watchdog.server.metrics import build_registry
+from vllm_watchdog.server.sharing import SharedWork
+from vllm_watchdog.verdict import State
+from vllm_watchdog.watcher import Watcher
+
+_LOOP_IS_STUCK_AFTER = 10.0
+_CAPTURE_SECONDS = 10.0
+_CHUNK_BYTES = 64 << 10
+_PEER_LOG_CHARACTERS = 32 << 10
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def build_app(watcher: Watcher) -> FastAPI:
+    routes = _Routes(watcher)
+    app = FastAPI(openapi_url=None)
+    app.get("/metrics")(routes.metrics)
+    app.get("/healthz")(routes.healthz)
+    guarded = APIRouter(dependencies=[Depends(routes.guard)])
+    guarded.get("/status")(routes.status)
+    guarded.get("/report")(routes.report)
+    guarded.get("/dump")(routes.dump)
+    guarded.get("/incidents")(routes.incidents)
+    guarded.get("/incidents/{incident_id}/dump")(routes.incident_dump)
+    guarded.get("/observations")(routes.observations)
+    app.include_router(guarded)
+    return app
+
+
+class _Routes:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._monitor = watcher.monitor
+        self._registry = build_registry(watcher)
+        self._shared = SharedWork()
+
+    async def guard(self, request: Request) -> None:
+        check_access(request, self._watcher.settings.token_file)
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=_METRICS_TYPE)
+
+    async def healthz(self) -> Response:
+        judged_at = self._monitor.snapshot.memory.now
+        if judged_at and (age := clock.now() - judged_at) > _LOOP_IS_STUCK_AFTER:
+            return PlainTextResponse(f"The watchdog's loop has not turned for {age:.0f} s. See its log.\n", 503)
+        return PlainTextResponse("ok\n")
+
+    async def status(self) -> Response:
+        return _json(self._monitor.snapshot.verdict)
+
+    async def report(self) -> Response:
+        capture = await self._capture(is_fresh=True)
+        return Response(await asyncio.to_thread(render_report, capture), media_type="text/markdown")
+
+    async def dump(self) -> Response:
+        keeper = self._watcher.keeper
+        saved = [each.incident.id for each in keeper.records if keeper.is_saved(each.incident.id)]
+        if saved and self._monitor.snapshot.verdict.state is State.ABSENT:
+            return await self.incident_dump(saved[0])
+
+        async def build() -> Bundle:
+            return await asyncio.to_thread(build_bundle, await self._capture(is_fresh=True))
+
+        return _download(await self._shared.get("bundle", build))
+
+    async def incidents(self) -> Response:
+        return _json([record.incident for record in self._watcher.keeper.records])
+
+    async def incident_dump(self, incident_id: str) -> Response:
+        keeper = self._watcher.keeper
+        if not any(record.incident.id == incident_id for record in keeper.records):
+            raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
+        if not keeper.is_saved(incident_id):
+            await asyncio.to_thread(keeper.flush, _CAPTURE_SECONDS)
+        path = keeper.store.bundle_path(incident_id)
+        if not await asyncio.to_thread(path.is_file):
+            raise HTTPException(404, f"Its bundle is not on disk. {keeper.problem or 'Use /dump for a fresh one.'}")
+        return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
+
+    async def observations(self, sample: bool = False) -> Response:
+        """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
+        if sample:
+            self._monitor.note_peer_wants_samples()
+        snapshot = self._monitor.snapshot
+        if clock.now() - snapshot.memory.now > _LOOP_IS_STUCK_AFTER / 2:
+            raise HTTPException(503, "This watchdog's loop is not turning. See its log.")
+        report = node_report(snapshot.memory, snapshot.verdict)
+        own = (
+            each.stack
+            for each in snapshot.stacks
+            if each.host == report.host and each.stack.pid in snapshot.memory.members
+        )
+        logs = snapshot.logs_at_incident[:4]
+        page = NodePage(
+            at=clock.now(),
+            instance=INSTANCE,
+            report=report,
+            environment=snapshot.environment or Environment(),
+            stacks=tuple(own) if sample or report.proof else (),
+            logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:]) for log in logs),
+        )
+        return _json(page)
+
+    async def _capture(self, *, is_fresh: bool) -> Capture:
+        async def ask() -> Capture:
+            answer = asyncio.wrap_future(self._monitor.ask_for_capture(is_fresh=is_fresh))
+            try:
+                return await asyncio.wait_for(answer, _CAPTURE_SECONDS)
+            except TimeoutError:
+                raise HTTPException(503, "The watchdog's loop is not turning. Try `vllm-watchdog dump`.") from None
+
+        return await self._shared.get(("capture", is_fresh), ask)
+
+
+def _json(value: object) -> Response:
+    return Response(to_json(value) + b"\n", media_type="application/json")
+
+
+def _download(bundle: Bundle) -> Response:
+    async def chunks() -> AsyncIterator[bytes]:  # a slow client then holds one chunk, not a copy of the whole
+        for start in range(0, len(bundle.data), _CHUNK_BYTES):
+            yield bundle.data[start : start + _CHUNK_BYTES]
+
+    headers = {"Content-Disposition": f'attachment; filename="{bundle.name}"', "Content-Length": str(len(bundle.data))}
+    return StreamingResponse(chunks(), media_type="application/gzip", headers=headers)

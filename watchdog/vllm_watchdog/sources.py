@@ -1,0 +1,88 @@
+"""Starts the collectors, and passes the diagnosis's wishes on to them."""
+
+import os
+import queue
+from collections.abc import Iterable
+
+from vllm_collectors import peers, probe
+from vllm_collectors.blockers import BlockerCollector
+from vllm_collectors.discovery import Discovery
+from vllm_collectors.environment import EnvironmentCollector
+from vllm_collectors.exits import ExitCollector
+from vllm_collectors.log_files import LogFileCollector
+from vllm_collectors.log_pipe import LogPipeCollector
+from vllm_collectors.observations import Life, ProcessTable
+from vllm_collectors.process_index import ProcessIndex
+from vllm_collectors.processes import ProcessCollector
+from vllm_collectors.pyspy import PySpy
+from vllm_collectors.runner import Collector, Health, Runner
+from vllm_collectors.stacks import StackCollector
+from vllm_watchdog.diagnosis.inputs import Wanted
+from vllm_watchdog.settings import Settings, split_address
+from vllm_watchdog.tokens import bearer_header
+
+
+class Sources:
+    def __init__(self, settings: Settings, output_pipe: int | None = None) -> None:
+        """With `output_pipe`, the server is the supervisor's child and no other is ever watched."""
+        # Logs have a queue of their own, so that a flood delays nothing else.
+        self.inbox: queue.Queue[object] = queue.Queue(2048)
+        self.log_inbox: queue.Queue[object] = queue.Queue(16)
+        self._runners: dict[str, Runner] = {}
+        self.py_spy = PySpy()
+        exits = ExitCollector()
+        discovery = Discovery(ProcessIndex(), settings.pid, stay_below_pid=output_pipe is not None)
+        self._processes = ProcessCollector(discovery, exits.watch, settings.node_name)
+        self._stacks = StackCollector(self.py_spy)
+        self._blockers = BlockerCollector()
+        self._probe = probe.ProbeCollector(self.table, settings.url, timeout=settings.stall_after / 2)
+        for collector in (self._processes, exits, self._stacks, self._blockers, self._probe):
+            self.add(collector)
+        self.add(EnvironmentCollector(self.table))
+        if output_pipe is not None:
+            self.add(LogPipeCollector(output_pipe), is_log=True)
+        has_other_log = output_pipe is not None or settings.pod is not None
+        self.add(LogFileCollector(settings.log, self.table, is_needed=not has_other_log), is_log=True)
+        self._peers = None
+        if addresses := settings.peer or peers.leader_worker_set_peers(os.environ):
+            port = split_address(settings.listen)[1]
+            self._peers = peers.PeerCollector(addresses, port, lambda: bearer_header(settings.token_file))
+            self.add(self._peers)
+
+    def table(self) -> ProcessTable:
+        return self._processes.latest
+
+    def add(self, collector: Collector, *, is_log: bool = False) -> None:
+        self._runners[collector.name] = Runner(collector, self.log_inbox if is_log else self.inbox)
+
+    def start(self) -> None:
+        for runner in self._runners.values():
+            runner.start()
+
+    def wake(self, name: str) -> None:
+        self._runners[name].wake()
+
+    def health(self) -> tuple[Health, ...]:
+        return tuple(runner.health() for runner in self._runners.values())
+
+    def sample(self, processes: Iterable[Life]) -> None:
+        self._stacks.ask(processes)
+        self.wake(self._stacks.name)
+
+    def obey(self, wanted: Wanted, *, is_capturing: bool) -> None:
+        self._processes.output_threads = wanted.output_threads
+        self._probe.interval = probe.URGENT_INTERVAL if wanted.is_urgent else probe.USUAL_INTERVAL
+        if wanted.stacks:
+            self.sample(wanted.stacks)
+        if wanted.blockers:
+            self._blockers.ask(wanted.blockers, self.table().launch.model)
+            self.wake(self._blockers.name)
+        if self._peers:
+            is_wanted = wanted.peer_stacks or is_capturing
+            is_news = is_wanted and not self._peers.wants_samples
+            self._peers.wants_samples = is_wanted
+            self._peers.interval = (
+                0.4 if is_capturing else peers.URGENT_INTERVAL if wanted.is_urgent else peers.USUAL_INTERVAL
+            )
+            if is_news:
+                self.wake(self._peers.name)
