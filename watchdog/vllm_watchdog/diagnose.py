@@ -26,6 +26,7 @@ MAX_FILES = 200
 _CHUNK = 256 * 1024
 _SMALLEST_CHUNK = 16 * 1024
 _SNIFF = 8192
+_HOLE = bytes(4)
 _PROGRESS_FROM = 32 * 1024 * 1024
 _ARCHIVES = {
     b"PK\x03\x04": "zip",
@@ -125,11 +126,16 @@ def _open(
         head = b""
         while len(head) < _SNIFF and (more := _read_some(stream, _SNIFF, bool(head))):
             head += more
+            if head.startswith(_HOLE):
+                head = _HOLE + head.lstrip(b"\0")  # rotation by truncation leaves zeros before good text
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise WatchdogError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise WatchdogError(f"Cannot read {name}: {error.strerror}. Check its permissions.") from None
     _refuse_unless_text(head, name)
+
+    # Lines that end in CR alone, unless they are one progress bar's redraws.
+    only_returns = b"\r" in head and not any(mark in head for mark in (b"\n", b"\0", b"%|"))
 
     def chunks() -> Iterator[bytes]:
         yield head
@@ -139,7 +145,7 @@ def _open(
         except (EOFError, zlib.error, OSError) as error:
             gaps.append(Gap(name, f"Only its beginning could be read ({error}). Copy it again for the rest."))
 
-    return chunks()
+    return (chunk.replace(b"\r", b"\n") for chunk in chunks()) if only_returns else chunks()
 
 
 def _read_some(stream: io.BufferedIOBase, size: int, have_some: bool) -> bytes:
@@ -177,10 +183,9 @@ def _refuse_unless_text(head: bytes, name: str) -> None:
     text = head.decode(encoding_of(head), errors="replace")
     if len(head) < _SNIFF and not text.strip("\ufeff \t\r\n"):
         raise WatchdogError(f"{name} is empty. Capture both of vLLM's streams, as in: vllm serve ... > log 2>&1")
-    # Rotation by truncation leaves a run of NULs before perfectly good text.
     rest = text.lstrip("\0")
     odd = sum(char < " " and char not in "\t\n\r\x1b\b" for char in rest)
-    if odd * 20 > len(rest) or (not rest and len(head) < _SNIFF):
+    if odd * 20 > len(rest) or not rest:
         raise WatchdogError(f"{name} is a binary file, not a log. Pass vLLM's output as text or .gz.")
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.client_text import RECORD_ANCHORS, REMOVED, ClientText, cut_client_text
+from vllm_watchdog.logs.client_text import RECORD_ANCHORS, REMOVED, ClientText, begins_inside_a_request, cut_client_text
 from vllm_watchdog.logs.decoding import LINE_LIMIT, Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
 from vllm_watchdog.logs.escapes import strip_escapes
@@ -30,7 +30,7 @@ _ASSIGNED = re.compile(
 _FLAG = re.compile(rf"""(--[\w-]{{0,40}}?(?:{_NAME})["']?,? +)(?!--)(?:(?! ["']?--?[a-z]{{1,40}}\b).)++""")
 _SHAPES = re.compile(
     r"(?<=://)[^\s/]{1,512}(?=@)|(?<=Bearer )[\w.~+/=-]{6,}+|(?<=[?&]sig=)[^\s&]++|(?<=Signature=)[^\s&]++"
-    r"|\b(?:hf_[A-Za-z0-9]{20,}+|sk-[\w-]{16,}+|gh[pousr]_\w{20,}+|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,}+\.[\w.-]{16,}+)"
+    r"|\b(?:hf_[A-Za-z0-9]{20,}+|sk-[\w-]{16,}+|gh[pousr]_\w{20,}+|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,512}+\.[\w.-]{16,}+)"
 )
 _MAY_HOLD_A_NAME = re.compile(r"key|token|secret|pass|credential|authoriz|cookie|connection.string")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]{0,256}:([^\s/]{1,256})@")
@@ -143,8 +143,10 @@ class LogTail:
         envelopes, client = Envelopes(), ClientText()
         lines = [line for row in rows for line in envelopes.open(0, shorten(row).decode(errors="replace"))]
         lines += envelopes.flush()
+        if self._lost_a_request or begins_inside_a_request(lines):
+            lines = _from_first_whole_record(lines)
         shown = []
-        for line in _from_first_whole_record(lines) if self._lost_a_request else lines:
+        for line in lines:
             inside = client.open
             client.screen(line)
             shown.append(REMOVED if inside and line.text == REMOVED else self._redactor.line(line.prefix + line.text))

@@ -30,7 +30,9 @@ def subject(ranks: RankMap, event: LogEvent) -> Culprit | None:
 
 
 def speaker(ranks: RankMap, event: LogEvent) -> Culprit | None:
-    rank = ranks.of_speaker(event)
+    # An engine that runs a rank itself also schedules, and a fault there is not the rank's.
+    scheduling = event.speaker.name.startswith("EngineCore") and not event.in_worker
+    rank = None if scheduling else ranks.of_speaker(event)
     if rank is None and (event.relayed or not (event.in_worker or "Worker" in event.speaker.name)):
         return None
     return _filled(ranks, Culprit(rank, event.speaker.pid, event.speaker.host))

@@ -80,6 +80,8 @@ class RankMap:
         for process in self.processes:
             if (process.pid, process.host, process.source) == (speaker.pid, speaker.host, event.source):
                 return process.rank
+        if event.in_worker and self.engine_size == 1 < self.size("DP") and _ENGINE.match(speaker.name):
+            return self.of_worker_index(0, speaker.name)  # each engine runs its one rank itself
         if speaker.name == "VllmWorkerProcess" and self.world_size == 2:
             return 1
         if not speaker.name and speaker.pid:

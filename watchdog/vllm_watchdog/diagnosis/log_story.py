@@ -41,7 +41,7 @@ class LogStory:
     stats: LogEvent | None = None
     standstill: LogEvent | None = None  # the first of the reports in a row that show work pending and nothing moving
     interrupted: LogEvent | None = None
-    batch_finished: bool = False
+    batch: LogEvent | None = None  # the progress bar of an offline script
     asleep: bool = False
     time: float | None = None
 
@@ -67,7 +67,13 @@ def _fold(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogE
             and (other.role, other.title, other.source) == (event.role, event.title, event.source)
             and all(other.fields.get(name) == event.fields.get(name) for name in ("pid", "worker", "rank"))
         ):
-            merged = replace(other, count=other.count + 1, repeated=other.repeated or event.repeated)
+            merged = replace(
+                other,
+                count=other.count + 1,
+                repeated=other.repeated or event.repeated,
+                in_worker=other.in_worker or event.in_worker,
+                fields=event.fields | other.fields,
+            )
             return (*kept[:index], merged, *kept[index + 1 :])
     return (*kept, event) if sum(other.role is event.role for other in kept) < limit else kept
 
@@ -75,7 +81,8 @@ def _fold(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogE
 def _fatal(story: LogStory, event: LogEvent) -> LogStory:
     if story.stop_requested and (event.role is not Role.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
         return story
-    if event.death and not story.fatal and story.batch_finished and event.number("code") is None:
+    finished = story.batch is not None and story.batch.number("percent") == 100
+    if event.death and not story.fatal and finished and event.number("code") is None:
         return story  # a script's normal exit prints this too
     return replace(
         story,
@@ -134,7 +141,7 @@ def _activity(story: LogStory, event: LogEvent) -> LogStory:
     if story.fatal:
         return story
     if "percent" in event.fields:
-        return replace(forget_failures(story), ready=True, batch_finished=event.fields["percent"] == "100")
+        return replace(forget_failures(story), ready=True, batch=event)
     if "sleep" in event.fields:
         return replace(forget_failures(story), ready=True, asleep=event.fields["sleep"] == "fall asleep")
     if "post" in event.fields and story.stats is None and story.ready:

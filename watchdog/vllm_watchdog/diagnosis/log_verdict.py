@@ -82,6 +82,8 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
         return State.SLEEPING, "No fault: vLLM was put to sleep."
     if story.standstill:
         return State.SUSPECT, "The last report shows requests but no tokens, too briefly to tell from a long prefill."
+    if story.batch and story.batch.number("percent") != 100:
+        return State.SUSPECT, "The log ends in the middle of a batch. If it does not grow, run vllm-watchdog dump."
     if story.stats and (story.stats.number("running") or story.stats.number("waiting")):
         return State.SERVING, "No fault: vLLM is serving when the log ends."
     if story.ready or story.stage is Stage.SERVE:

@@ -1,6 +1,7 @@
 """Finds what clients supplied: prompts, outputs and token ids. It is never evidence and never kept."""
 
 import re
+from collections.abc import Iterable
 
 from vllm_watchdog.logs.layers import Line, seconds
 
@@ -9,11 +10,11 @@ RECORD_ANCHORS = ("Received request", "Generated response", "Generated text", " 
 
 _KEYS = (
     r"(?:en|de)coder_prompt|prompts?|prompt_text|messages|content|reasoning(?:_content)?|input|input_value"
-    r"|outputs?|(?:output_|generated_|delta_|current_|previous_)?text|body|response_body|arguments|query|documents"
+    r"|outputs?|(?:output_|generated_|delta_|current_|previous_)?text|body|arguments|query|documents"
 )
 _START = re.compile(
     r"(?:Received request|Generated response) [^\n]{0,256}?: (?=\w{1,32}:)"
-    r"|Request [^\n]{0,256}? (?:details|JSON body): |(?:Prompt|Generated text|[Rr]equest body): "
+    r"|Request [^\n]{0,256}? (?:details|JSON body): |(?:Prompt|Generated text|[Rr]equest body): |response_body="
     rf"|\b(?:{_KEYS})\\?['\"]? ?[:=] ?(?=[bu]?\\?['\"]|[\[({{]{{1,3}} ?\\?['\"{{A-Z]|\[{{1,2}}\d)"
     r"|token_ids\\?['\"]? ?[:=] ?(?=[\[({]|array|tensor)"
 )
@@ -23,7 +24,7 @@ _RECORD = re.compile(
 _RECORD_END = re.compile(
     r"(?:lora_request|adapter_request|embeds shape|finish_reason): [^'\"]{1,200}$|token_ids: \[[\d, ]*+\]\.?$"
 )
-_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+(')?|"(?:[^"\\]|\\.)*+(")?""")
 _REQUEST_LOGGER = re.compile(r"(?:^|/)request_logger\.py:|entrypoints/logger\.py:")
 _LONGEST_END = 4096
 _DAY = 24 * 3600
@@ -39,8 +40,20 @@ def cut_client_text(text: str) -> str:
 def _unfinished(text: str) -> bool:
     if _RECORD_END.search(text[-_LONGEST_END:]):
         return False
+    if any(string.lastindex is None for string in _STRING.finditer(text)):
+        return True
     rest = _STRING.sub("", text)
-    return "'" in rest or '"' in rest or rest.count("[") > rest.count("]")
+    return rest.count("[") > rest.count("]")
+
+
+def begins_inside_a_request(lines: Iterable[Line]) -> bool:
+    """Whether a request's record ends before any begins."""
+    for line in lines:
+        if _RECORD.search(line.text):
+            return False
+        if _RECORD_END.search(line.text[-_LONGEST_END:]):
+            return True
+    return False
 
 
 class ClientText:

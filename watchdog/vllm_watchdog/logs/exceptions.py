@@ -88,11 +88,17 @@ def read_traceback(traceback: Traceback) -> Reading | None:
             return None
         raised, found = dead[0]
     elif not fatal and not traceback.first.origin and any("vllm" in frame.file for frame in frames):
-        fatal = any(one.frames and one.frames[0].function in _ENTRY_POINTS for one in traceback.raised)
+        fatal = any(_ends_the_process(one) for one in traceback.raised)
     if not fatal and found and found[1].signature.id == "channel-closed":
         return None  # any thread can lose a connection
     relayed = any(part in one.message[0] for one in traceback.raised for part in _RELAYS)
     return _reading(raised, found, stack, fatal=fatal, relayed=relayed)
+
+
+def _ends_the_process(raised: Raised) -> bool:
+    return any(
+        frame.function in _ENTRY_POINTS and not frame.file.endswith("threading.py") for frame in raised.frames[:1]
+    )
 
 
 def _asked_to_end(traceback: Traceback, found: tuple[Line, Match] | None) -> Raised | None:

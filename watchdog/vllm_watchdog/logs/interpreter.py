@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
@@ -22,6 +23,7 @@ _GLUE = re.compile(
     r"\r|\^M|(?:(?<=it/s\])|(?<=s/it\])|(?<=B/s\])|(?<=toks/s\]))(?=.)"
     r"|(?<=\S)(?=\([A-Z]\w{1,40}(?: rank=\d{1,6})? pid=\d{1,9}\) [A-Z]{4,8} \d|\[rank\d{1,6}\]:\[E)"
 )
+_BAR = re.compile(r"\d%[| ]")
 _MAY_BE_GLUED = ("\r", "^M", "/s]", "/it]", " pid=", "]:[E")
 _ACCESS = re.compile(r'\S{0,64} - "[A-Z]{3,7} ')
 _LIBRARY = re.compile(
@@ -53,17 +55,19 @@ class _Slot:
     closed: bool = False
 
 
-def _loud_enough(line: Line, match: Match) -> bool:
+def _counts(line: Line, match: Match) -> bool:
     if match.signature.any_level or match.signature.role is Role.WARNING:
         return True
     if line.level:
         return line.level not in QUIET_LEVELS
-    return not _QUIET_HEADER.search(line.text, 0, min(match.start, 200))
+    before = line.text[: match.start]
+    prose = line.bare and _PROSE.search(before[-300:]) and not EXCEPTION.match(line.text)
+    return not prose and not _QUIET_HEADER.search(before[:200])
 
 
 def _announces(line: Line, match: Match) -> bool:
     before = line.text[: match.start]
-    quoted = REQUEST_ORIGIN.search(line.origin) or _PROSE.search(before[-300:]) or EXCEPTION.match(line.text)
+    quoted = REQUEST_ORIGIN.search(line.origin) or EXCEPTION.match(line.text)
     return match.signature.announces and not quoted and not _in_quotes(before)
 
 
@@ -80,6 +84,7 @@ class Interpreter:
         self._open: dict[_Key, _Slot] = {}
         self._queue: deque[LogEvent | _Slot] = deque()
         self._previous: Line | None = None
+        self._latest: tuple[str, _Slot] | None = None
         self._stamp = ""
         self._inner_clock = False
         self._recognised = False
@@ -90,6 +95,7 @@ class Interpreter:
         return self._client.open or bool(self._open)
 
     def read(self, line: Line) -> None:
+        self._latest = None
         self._keep_time(line)
         self._expire(line.number)
         if not self._recognised and (line.origin or _LIBRARY.search(line.prefix + line.text[:1000])):
@@ -103,10 +109,21 @@ class Interpreter:
         first, *rest = _GLUE.split(line.text)
         self._read_message(replace(line, text=first))
         # Of a bar's many redraws only the last matters; what is glued to it has its own prefix, or none.
-        for part in [part for part in rest if part.strip()][-4:]:
+        parts = [part for part in rest if part.strip()]
+        for part, following in zip_longest(parts, parts[1:], fillvalue=""):
+            if _BAR.search(part) and part[:8] == following[:8]:
+                continue
             glued = peel(line.number, part)
             glued.speaker = replace(glued.speaker, host=glued.speaker.host or line.speaker.host)
             self._read_message(glued)
+
+    def read_frame(self, number: int, text: str) -> bool:
+        """Takes an indented line with the prefix of the traceback line before it, which needs no peeling."""
+        if self._latest is None or self._client.open:
+            return False
+        prefix, slot = self._latest
+        indented = text.startswith(prefix) and text.startswith("  ", len(prefix))
+        return indented and not slot.closed and slot.traceback.take_indented(number, text[len(prefix) :])
 
     def close(self, *, everything: bool) -> None:
         for slot in list(self._open.values()):
@@ -169,8 +186,9 @@ class Interpreter:
         matches = self._catalogue.find(line.text)
         failures = [match for match in matches if match.signature.role in FAILURE_ROLES]
         marker = next((match for match in matches if match.signature.role not in FAILURE_ROLES), None)
-        failures = [match for match in failures if _loud_enough(line, match)]
-        if marker and not failures and not line.text.startswith("    ") and line.level != "ERROR":
+        failures = [match for match in failures if _counts(line, match)]
+        source_code = self._open and line.text.startswith("    ")
+        if marker and not failures and not source_code and line.level != "ERROR":
             self._emit(line, marker)
         elif not self._joins_traceback(line, failures, previous):
             self._read_failure(line, failures, previous)
@@ -189,12 +207,15 @@ class Interpreter:
                 slot = None
         if slot:
             if not announcement and slot.traceback.take(line, failures):
+                self._latest = line.prefix + slot.traceback.margin, slot
                 return True
             self._close(slot)
         heading = line.text.endswith(f"{HEADING}:") or line.text.startswith(HEADING)
         if not (announcement or heading or FRAME.match(line.text) or EXCEPTION.match(line.text)):
             return False
         traceback = Traceback(line, announcement=announcement)
+        if line.text.lstrip().startswith(HEADING):
+            traceback.margin = line.text[: line.text.index(HEADING)]
         if previous and HEADING in line.text and (previous.speaker == line.speaker or line.bare):
             traceback.lead_in = previous.text[:80]
             if line.bare and previous.level == "WARNING" and previous.origin and previous.text.endswith(":"):
@@ -202,16 +223,15 @@ class Interpreter:
         traceback.take(line, failures)
         self._open[key] = slot = _Slot(key, traceback, self._now())
         self._queue.append(slot)
+        self._latest = line.prefix + traceback.margin, slot
         self.last_trouble = line.number
         return True
 
     def _read_failure(self, line: Line, failures: list[Match], previous: Line | None) -> None:
         if line.origin:
             failures = [match for match in failures if not _in_quotes(line.text[: match.start])]
-        elif line.bare:
-            failures = [match for match in failures if not _PROSE.search(line.text[: match.start][-300:])]
-            if previous and previous.level == "ERROR" and previous.number == line.number - 1:
-                self._read_wrapped(previous, line)
+        elif line.bare and previous and previous.level == "ERROR" and previous.number == line.number - 1:
+            self._read_wrapped(previous, line)
         if REQUEST_ORIGIN.search(line.origin):
             return
         if found := strongest((line, match) for match in failures):
@@ -222,7 +242,8 @@ class Interpreter:
         """A paste too short to show its width can still break a phrase in two."""
         for glue in ("", " "):
             whole = replace(first, text=first.text + glue + second.text)
-            across = [m for m in self._catalogue.find(whole.text) if m.signature.role is Role.CAUSE]
+            found = self._catalogue.find(whole.text)
+            across = [match for match in found if match.signature.role is Role.CAUSE and match.start < len(first.text)]
             known = {match.signature.id for match in self._catalogue.find(first.text)}
             if new := [match for match in across if match.signature.id not in known]:
                 self._read_failure(whole, new, None)

@@ -22,6 +22,7 @@ _LAYER = re.compile(
             r"(?:, ip=(?P<ip>[\w.:]{1,45}))?\) ?)",
             r"(?P<torch_rank>\[rank(?P<rank>\d{1,6})\]: ?)",
             rf"(?P<glog>\[?(?P<severity>[IWEF])(?P<day>\d{{3,4}}) (?P<clock>{_CLOCK}) [^\]]{{1,160}}\] ?)",
+            r"(?P<old_glog> ?\[(?P<old_severity>[IWEF]) \w{1,60}\.\w{1,3}:\d{1,6}\] )",
             rf"(?P<uvicorn>(?P<plain_level>{_LEVEL}): {{1,8}})",
             rf"(?P<journal>(?P<journal_stamp>{_SYSLOG}|{_ISO}) (?P<machine>[\w.-]{{1,64}}) "
             r"(?:kernel|[\w.@/-]{1,64}\[\d{1,9}\]): ?)",
@@ -72,9 +73,9 @@ def seconds(stamp: str) -> float | None:
     return float((((_DAYS_BEFORE[month - 1] + int(day)) * 24 + int(hour)) * 60 + int(minute)) * 60 + int(second))
 
 
-def opens_record(text: str) -> bool:
+def outermost_layer(text: str) -> str | None:
     match = _LAYER.match(text)
-    return match is not None and match.lastgroup != "other"
+    return match.lastgroup if match and match.lastgroup != "other" else None
 
 
 def peel(number: int, text: str) -> Line:
@@ -110,6 +111,8 @@ def _note(line: Line, match: re.Match[str]) -> None:
             tuning = "_inductor/" in match[0] or "_dynamo/" in match[0] or "select_algorithm" in match[0]
             line.level = "WARNING" if tuning else _GLOG_LEVELS[match["severity"]]
             line.stamp = f"{match['day'][:-2]:0>2}-{match['day'][-2:]} {match['clock']}"
+        case "old_glog":
+            line.level = _GLOG_LEVELS[match["old_severity"]]
         case "uvicorn":
             line.level = match["plain_level"]
         case "journal":

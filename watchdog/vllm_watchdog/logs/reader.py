@@ -96,5 +96,7 @@ class LogReader:
 
     def _pass_on(self, rows: list[Numbered]) -> None:
         for number, text in rows:
+            if self._interpreter.read_frame(number, text):
+                continue
             for line in self._envelopes.open(number, text):
                 self._interpreter.read(line)

@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.layers import Line
 
-TRACEBACK_LIMIT = 2000  # lines
+FRAME_LIMIT = 400  # of a longer stack, the outermost and innermost halves are kept
 HEADING = "Traceback (most recent call last)"
 _MESSAGE_LIMIT = 24
 _CHAIN_LIMIT = 8
@@ -21,8 +22,7 @@ _ANY_EXCEPTION = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w{{0,60}}[a-z]\w{{0,60
 _CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 
 
-@dataclass(frozen=True, slots=True)
-class Frame:
+class Frame(NamedTuple):
     file: str
     line: str
     function: str
@@ -41,13 +41,14 @@ class Raised:
 class Traceback:
     first: Line
     lead_in: str = ""  # what the process printed just before
+    margin: str = ""  # where the whole paste is indented
     announcement: Match | None = None
     announced: list[tuple[Line, Match]] = field(default_factory=list)  # matches before the first frame
     raised: list[Raised] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
     last_number: int = 0
     repeated: bool = False
-    _length: int = 0
+    _since_frame: int = 0
     _in_frames: bool = False
     _chained: bool = False
     _message_over: bool = False
@@ -58,20 +59,37 @@ class Traceback:
 
     def take(self, line: Line, matches: list[Match]) -> bool:
         """Returns False for a line that is no part of this traceback."""
-        self._length += 1
-        if self._length > TRACEBACK_LIMIT or len(self.raised) > _CHAIN_LIMIT or not self._take(line, matches):
+        self._since_frame += 1
+        if len(self.raised) > _CHAIN_LIMIT or self._since_frame > 2 * _MESSAGE_LIMIT or not self._take(line, matches):
             return False
         self.last_number = line.number
         self.repeated |= line.repeated
         return True
 
+    def take_indented(self, number: int, text: str) -> bool:
+        """The short way for the bulk of a traceback: frames and their source lines."""
+        if not self._in_frames or self._since_frame > _MESSAGE_LIMIT or "|" in text[:8] or "+" in text[:8]:
+            return False
+        self._since_frame += 1
+        if frame := FRAME.match(text):
+            self._add(frame)
+        self.last_number = number
+        return True
+
+    def _add(self, frame: re.Match[str]) -> None:
+        if len(self.frames) >= FRAME_LIMIT:
+            del self.frames[FRAME_LIMIT // 2]
+        self.frames.append(Frame(*frame.groups()))
+        self._in_frames, self._chained, self._since_frame = True, False, 0
+
     def _take(self, line: Line, matches: list[Match]) -> bool:
-        text = line.text.lstrip(" |+") if line.text.startswith(("  |", "    |", "  +")) else line.text
+        text = line.text.removeprefix(self.margin)
+        if text.startswith(("  |", "    |", "  +")):
+            text = text.lstrip(" |+")  # an exception group's frame
         if frame := FRAME.match(line.text):
             if self.complete and self._message_over:
                 return False
-            self.frames.append(Frame(frame["file"], frame["line"], frame["function"]))
-            self._in_frames, self._chained = True, False
+            self._add(frame)
         elif HEADING in text:
             if self.frames or (self.complete and (self._message_over or "RayTask" not in self.raised[-1].type)):
                 return False
@@ -88,7 +106,6 @@ class Traceback:
             self.frames, self._in_frames, self._chained, self._message_over = [], False, False, False
         elif not self._in_frames:
             self.announced += [(line, match) for match in matches]
-            return self._length <= _MESSAGE_LIMIT
         elif matches and not text.startswith((" ", "\t")):
             # Either source code that lost its indentation, or another writer on the same stream.
             return text.startswith(("raise ", "assert ", "return ", "logger."))

@@ -5,7 +5,7 @@ from collections import Counter
 
 from vllm_watchdog.logs.decoding import LINE_LIMIT
 from vllm_watchdog.logs.escapes import strip_escapes
-from vllm_watchdog.logs.layers import opens_record
+from vllm_watchdog.logs.layers import outermost_layer
 
 Numbered = tuple[int, str]
 
@@ -16,8 +16,8 @@ _DIGITS = re.compile(r"0x[0-9a-f]{1,16}|\d")
 _FRESH_START = re.compile(r' {0,8}File "|Traceback \(|frame #\d|\{"\w{1,32}":|```|[\w.]{1,80}(?:Error|Exception): ')
 
 
-def _continues(text: str) -> bool:
-    return bool(text) and not _FRESH_START.match(text) and not opens_record(strip_escapes(text[:300]))
+def _layer(text: str) -> str | None:
+    return outermost_layer(strip_escapes(text[:300]))
 
 
 class Unwrapper:
@@ -27,9 +27,10 @@ class Unwrapper:
         self._proofs: dict[int, set[str]] = {}
         self._lengths: Counter[int] = Counter()
         self._doubtful = False
+        self._record = ""  # the first line of the latest record
 
     def feed(self, number: int, text: str) -> list[Numbered]:
-        continues = bool(self._held) and self._held[-1][0] == number - 1 and _continues(text)
+        continues = self._continues(number, text)
         done: list[Numbered] = []
         if continues:
             self._observe(self._held[-1][1], text)
@@ -37,12 +38,14 @@ class Unwrapper:
             done = self.flush()
         if len(self._held) >= 4 * _WINDOW:
             done = self.flush()
+        if not continues:
+            self._record = text
         self._lengths[min(len(text), _WIDTHS.stop)] += 1
         self._held.append((number, text, continues))
         return done
 
     def flush(self) -> list[Numbered]:
-        if self._doubtful:
+        if self._doubtful and self._proofs:
             self.width = self._infer_width()
         joined: list[Numbered] = []
         previous = ""
@@ -55,6 +58,18 @@ class Unwrapper:
         self._held, self._doubtful = [], False
         return joined
 
+    def _continues(self, number: int, text: str) -> bool:
+        if not text or not self._held or self._held[-1][0] != number - 1:
+            return False
+        before = self._held[-1][1]
+        if len(before) < _WIDTHS.start - 1 or before[:20] == text[:20]:
+            return False
+        layer = _layer(text)
+        if layer:
+            return layer == "service" and _layer(self._record) not in (layer, None)  # "ted | 0/7" is half a bar
+        # Where records have headers, a traceback's lines have them too.
+        return not _FRESH_START.match(text) or (len(before) == self.width and _layer(self._record) is not None)
+
     def _glue(self, previous: str) -> str | None:
         if self.width is None:
             return None
@@ -63,10 +78,12 @@ class Unwrapper:
         return " " if len(previous) == self.width - 1 and previous[-1].isalpha() else None  # a trimmed space
 
     def _observe(self, before: str, after: str) -> None:
-        # Tables and repeated messages also end at one column, but are not followed by a shorter remainder.
-        if len(before) not in _WIDTHS or len(after) >= len(before) or after[0] == " " or before[:10] == after[:10]:
+        if len(before) not in _WIDTHS or len(after) > len(before):
             return
         self._doubtful = True
+        # Tables and repeated messages also end at one column, but are not followed by a shorter remainder.
+        if len(after) == len(before) or after[0] == " " or before[:10] == after[:10]:
+            return
         proofs = self._proofs.setdefault(len(before), set())
         if len(proofs) < _WINDOW:
             proofs.add(_DIGITS.sub("", before[-20:]))

@@ -1,0 +1,92 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.logs import savings
+from tests.logs.reading import (
+    events_of,
+    started,
+    worker_raises,
+)
+from vllm_watchdog.diagnosis.advice import advice_for, runbook_for
+from vllm_watchdog.diagnosis.log_verdict import judge_log
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.logs.events import FAILURE_ROLES
+from vllm_watchdog.logs.reader import LogReader
+from vllm_watchdog.verdict import Kind
+
+SIGNATURES = load_catalogue().signatures
+DOCS = Path(__file__).parents[2] / "docs"
+OWN = """
+[[signature]]
+id = "fabric-agent"
+kind = "collective_error"
+title = "The fabric agent lost a link"
+phrases = ["fabric-agent: link down"]
+pattern = 'link down on (?P<port>\\w{1,16})'
+advice = ["Reseat the cable in {port}."]
+sample = "fabric-agent: link down on p3"
+"""
+
+
+@pytest.mark.parametrize("signature", SIGNATURES, ids=lambda signature: signature.id)
+def test_each_sample_is_read_as_its_own_signature(signature):
+    assert signature.origin
+    assert signature.title or signature.role not in FAILURE_ROLES
+    events = events_of([signature.sample]) or events_of(worker_raises("Worker pid=9", signature.sample))
+    assert signature.id in [event.signature for event in events]
+
+
+def test_no_sample_is_skipped_deep_in_a_log_even_as_json():
+    for signature in SIGNATURES:
+        assert signature.incidental or load_catalogue().anchors_in(savings.docker([signature.sample])), signature.id
+
+
+def test_ids_are_unique_across_the_files():
+    assert len({signature.id for signature in SIGNATURES}) == len(SIGNATURES)
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_each_kind_has_advice_and_a_section_in_its_runbook(kind):
+    page, anchor = runbook_for(kind).split("#")
+    assert advice_for(kind)
+    assert f"\n## {anchor}\n" in (DOCS / page).read_text()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_sites_own_signature_is_found_with_its_advice(tmp_path, encoding):
+    (tmp_path / "own.toml").write_text(OWN, encoding=encoding, newline="\r\n")
+    reader = LogReader(load_catalogue([tmp_path / "own.toml"]), "a.log")
+    incident = judge_log(
+        reader.feed(savings.plain([*started(), "fabric-agent: link down on p7"])) + reader.finish()
+    ).incident
+    assert (incident.kind, incident.advice[0]) == ("collective_error", "Reseat the cable in p7.")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("collective_error", "gremlins", "kind: Input should be"),
+        ('kind = "collective_error"', "", "a cause needs a kind"),
+        ("title", "titel", "titel: Extra inputs"),
+        ('on p3"', '"', "its sample must"),
+        (r"\w{1,16}", r"\w{1,16}(", "not a regular expression"),
+        (r"\w{1,16}", r"(\w+ ?)+", "unbounded time"),
+        (r"\w{1,16}", r".*.*.*", "open-ended repeats"),
+        ('on p3"', f'on p3"{OWN}', "used twice"),
+    ],
+)
+def test_a_bad_entry_is_refused_by_name(tmp_path, old, new, reason):
+    (tmp_path / "own.toml").write_text(OWN.replace(old, new))
+    with pytest.raises(WatchdogError, match=rf"own\.toml: signature \d \(fabric-agent\): .*{re.escape(reason)}"):
+        load_catalogue([tmp_path / "own.toml"])
+
+
+@pytest.mark.parametrize(("text", "reason"), [("id = ", "not valid TOML"), ("", "must hold"), (None, "Cannot read")])
+def test_a_file_that_is_not_signatures_is_refused(tmp_path, text, reason):
+    if text is not None:
+        (tmp_path / "own.toml").write_text(text)
+    with pytest.raises(WatchdogError, match=reason):
+        load_catalogue([tmp_path / "own.toml"])

@@ -1,0 +1,110 @@
+import gzip
+import io
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from tests.logs import savings
+from tests.logs.reading import (
+    EXPECTED,
+    ILLEGAL,
+    RECORDED,
+    recorded,
+    started,
+    worker_raises,
+)
+from vllm_watchdog.diagnose import diagnose_logs
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.terminal import print_verdict
+from vllm_watchdog.verdict import State, Verdict
+
+
+def run(*arguments, stdin=b""):
+    command = [sys.executable, "-c", "from vllm_watchdog.cli import main; main()", "diagnose", *arguments]
+    return subprocess.run(command, input=stdin, capture_output=True, check=False)
+
+
+def test_a_fault_on_stdin_exits_1_with_the_verdict_as_json():
+    done = run("--json", "--redact", "inj[a-z]+ed", "-", stdin=gzip.compress(recorded("rank-raises")))
+    incident = json.loads(done.stdout)["incident"]
+    assert (done.returncode, incident["culprit"]["rank"], incident["culprit"]["pid"]) == (1, 1, 14354)
+    assert incident["evidence"][0]["text"] == "RuntimeError: [removed] fault [2 times]"
+
+
+def test_the_exit_code_tells_healthy_from_unknown_and_unusable(tmp_path):
+    healthy, unknown, missing = run(RECORDED / "stopped.log"), run("-", stdin=b"hello\n"), run(tmp_path / "no.log")
+    assert (healthy.returncode, unknown.returncode, missing.returncode) == (0, 2, 2)
+    assert healthy.stdout.startswith(b"STOPPED")
+    assert unknown.stdout.startswith(b"UNKNOWN")
+    assert b"no.log does not exist" in missing.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (random.Random(1).randbytes(20000), "is a binary file"),
+        (b"\x7fELF\x02\x01\x01" + bytes(400), "is a binary file"),
+        (bytes(20000), "is a binary file"),
+        (b"PK\x03\x04abc", "zip file"),
+        (b"\x1f\x8bnot really", "damaged gzip"),
+    ],
+    ids=range(7),
+)
+def test_an_unusable_file_is_refused_with_the_reason(tmp_path, content, reason):
+    (tmp_path / "a.log").write_bytes(content)
+    with pytest.raises(WatchdogError, match=reason):
+        diagnose_logs([tmp_path / "a.log"])
+
+
+def test_a_log_rotated_by_truncation_is_read_past_its_zeros(tmp_path):
+    (tmp_path / "a.log").write_bytes(bytes(300_000) + recorded("rank-raises"))
+    assert diagnose_logs([tmp_path / "a.log"]).incident.evidence[0].line == EXPECTED["rank-raises"][3]
+
+
+def test_lines_that_end_in_carriage_returns_are_lines(tmp_path):
+    (tmp_path / "a.log").write_bytes(recorded("rank-raises").replace(b"\r", b"").replace(b"\n", b"\r"))
+    assert diagnose_logs([tmp_path / "a.log"]).incident.evidence[0].line == EXPECTED["rank-raises"][3]
+
+
+def test_a_cut_gzip_file_gives_what_it_holds_and_says_so(tmp_path):
+    (tmp_path / "a.log.gz").write_bytes(gzip.compress(recorded("worker-killed"))[:-200])
+    verdict = diagnose_logs([tmp_path / "a.log.gz"])
+    assert verdict.incident.culprit.rank == 1
+    assert "Only its beginning" in verdict.gaps[0].problem
+
+
+def test_the_nodes_of_a_folder_are_ordered_by_time_and_a_stray_file_is_only_noted(tmp_path):
+    later = worker_raises("Worker_TP0 pid=8", "KeyError: 3", at="03:05:09")
+    first = worker_raises("Worker_TP1 pid=8", f"RuntimeError: {ILLEGAL}", at="03:05:01")
+    (tmp_path / "a.log").write_bytes(savings.plain([*started(), *later]))
+    (tmp_path / "b.log.gz").write_bytes(gzip.compress(savings.plain(first)))
+    (tmp_path / "core").write_bytes(b"\x7fELF" + bytes(99))
+    verdict = diagnose_logs([tmp_path])
+    assert (verdict.incident.kind, verdict.incident.culprit.rank) == ("illegal_memory_access", 1)
+    assert verdict.incident.evidence[0].file.endswith("b.log.gz")
+    assert [Path(gap.source).name for gap in verdict.gaps] == ["core"]
+
+
+def shown(verdict):
+    console = Console(file=io.StringIO(), width=200)
+    print_verdict(verdict, console)
+    return console.file.getvalue()
+
+
+def test_the_report_gives_what_who_where_and_what_to_try():
+    report = shown(diagnose_logs([RECORDED / "worker-killed.log"]))
+    parts = ["CRASHED  worker_died", "rank 1, pid 5060", "worker-killed.log:68", "(consequence, rank 0)", "dmesg"]
+    assert [report.index(part) for part in parts] == sorted(report.index(part) for part in parts)
+    assert len(report.splitlines()) < 25
+
+
+def test_text_stays_text_in_the_report():
+    summary = "[red]a[/] :smile: \x1b]0;title\x07\x1b[2Jb"
+    assert shown(Verdict(state=State.UNKNOWN, summary=summary)) == "UNKNOWN\n[red]a[/] :smile: b\n"
