@@ -66,6 +66,7 @@ class Capture:
     attachments: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
     recording: Recording | None = None
+    is_anonymized: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

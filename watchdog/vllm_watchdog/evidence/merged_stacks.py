@@ -1,0 +1,103 @@
+"""Merges every process's stack into one tree, so that what they share is shown once and the odd one stands out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, takewhile
+
+from vllm_collectors.observations import Frame, Stack
+from vllm_watchdog.diagnosis.frames import Activity, is_plumbing, read_stack
+from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.evidence.phrases import is_culprit
+from vllm_watchdog.verdict import ProcessVerdict, State
+
+_WRAPPERS = ("torch/utils/_contextlib.py", "asyncio/", "uvloop/", "runpy.py", "concurrent/futures/")
+_MAX_DEPTH = 12
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Branch:
+    """Frames that these processes share, outermost first. A leaf is where they are now, and has an activity."""
+
+    processes: tuple[ProcessVerdict, ...]
+    frames: tuple[Frame, ...]
+    children: tuple["Branch", ...] = ()
+    activity: str | None = None
+    has_culprit: bool = False
+    age: float = 0.0  # of its oldest sample
+
+
+def merge_stacks(capture: Capture) -> tuple[Branch, ...]:
+    incident = capture.verdict.incident
+    # Once a server is going down, its stacks show the shutdown and not the fault.
+    is_over = capture.verdict.state in (State.CRASHED, State.STOPPED)
+    samples = (*capture.stacks, *(capture.stacks_at_incident if is_over else ()))
+    stacks = {(each.host, each.stack.pid): each.stack for each in samples}
+    groups: dict[tuple[object, ...], list[Branch]] = {}
+    for process in capture.verdict.processes:
+        stack = stacks.get((process.host or "", process.pid))
+        if stack and any(thread.frames for thread in stack.threads):
+            frames, telling, activity = _lead_thread(stack)
+            if process.activity in (Activity.DEAD, Activity.FAILED, Activity.STOPPED):
+                activity = process.activity
+            blamed = is_culprit(process, incident.culprit if incident else None)
+            leaf = Branch(
+                processes=(process,), frames=frames, activity=activity, has_culprit=blamed, age=capture.at - stack.at
+            )
+            groups.setdefault((process.role, activity, blamed, telling), []).append(leaf)
+    return _grow([_joined(alike, _shared(alike), activity=alike[0].activity) for alike in groups.values()], 0, 0)
+
+
+def is_framework(frame: Frame) -> bool:
+    return is_plumbing(frame) or any(part in frame.file for part in _WRAPPERS)
+
+
+def _lead_thread(stack: Stack) -> tuple[tuple[Frame, ...], tuple[Frame, ...], str]:
+    """Its frames, those that tell it from others, and its activity. A wait spins through lines that mean nothing."""
+    reading = read_stack(stack)
+    thread = next(thread for thread in stack.threads if any(frame is reading.frame for frame in thread.frames))
+    frames = tuple(dropwhile(is_framework, reversed(thread.frames))) or thread.frames[::-1]
+    depth = max((index + 1 for index, frame in enumerate(frames) if frame is reading.frame), default=len(frames))
+    return frames, frames[: 1 if reading.activity is Activity.IDLE else depth], reading.activity.value
+
+
+def _shared(leaves: Sequence[Branch], start: int = 0) -> tuple[Frame, ...]:
+    levels = zip(*(leaf.frames[start:] for leaf in leaves), strict=False)
+    return tuple(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def _joined(
+    parts: Sequence[Branch], frames: tuple[Frame, ...], children: tuple[Branch, ...] = (), activity: str | None = None
+) -> Branch:
+    return Branch(
+        processes=tuple(process for part in parts for process in part.processes),
+        frames=frames,
+        children=children,
+        activity=activity,
+        has_culprit=any(part.has_culprit for part in parts),
+        age=max(part.age for part in parts),
+    )
+
+
+def _grow(leaves: Iterable[Branch], start: int, depth: int) -> tuple[Branch, ...]:
+    forks: dict[object, list[Branch]] = {}
+    for index, leaf in enumerate(leaves):
+        # A leaf keeps its innermost frame, even where another passes through it.
+        goes_on = len(leaf.frames) > start + 1 and depth < _MAX_DEPTH
+        forks.setdefault((_job(leaf), leaf.frames[start]) if goes_on else index, []).append(leaf)
+    branches = []
+    for fork in forks.values():
+        if len(fork) == 1:
+            branches.append(_joined(fork, fork[0].frames[start:], activity=fork[0].activity))
+        else:
+            shared = _shared(fork, start)[: min(len(leaf.frames) for leaf in fork) - start - 1]
+            branches.append(_joined(fork, shared, _grow(fork, start + len(shared), depth + 1)))
+    return tuple(sorted(branches, key=_oddest_first))
+
+
+def _job(leaf: Branch) -> str:
+    return "rank" if leaf.processes[0].rank is not None else leaf.processes[0].role
+
+
+def _oddest_first(branch: Branch) -> tuple[bool, bool, bool, int]:
+    has_ranks = any(process.rank is not None for process in branch.processes)
+    return not branch.has_culprit, not has_ranks, branch.activity == Activity.IDLE, len(branch.processes)
