@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from vllm_collectors import procfs
 from vllm_collectors.log_follower import LogFollower
-from vllm_collectors.observations import LogChunk, Problem, ProcessTable, Role
+from vllm_collectors.observations import LogChunk, Problem, Process, ProcessTable, Role
 
 MAX_FILES = 128
 _SEARCH_INTERVAL = 1.0
@@ -61,17 +61,17 @@ class LogFileCollector:
                     self._follow(path, path, now, has_backlog=is_first or is_copy)
             if not paths:
                 self._problem = f"No file matches --log {pattern} yet. Check the path."
-        for path, source in self._outputs():
+        processes = self._table().processes
+        for path, source in self._outputs(processes):
             self._follow(path, source, now, has_backlog=True, quietly=True)
-        if self._is_needed and not self._followers and self._problem is None:
+        if self._is_needed and processes and not self._followers and self._problem is None:
             self._problem = (
                 "vLLM's output is not a regular file that can be read, so causes that only the log names are missed. "
                 "Give --log FILE, or start vLLM with `vllm-watchdog run`."
             )
 
-    def _outputs(self) -> Iterator[tuple[str, str]]:
+    def _outputs(self, processes: Sequence[Process]) -> Iterator[tuple[str, str]]:
         """Ray gives each worker files of its own, so every process that descends from no other is asked."""
-        processes = self._table().processes
         pids = {process.pid for process in processes}
         for process in processes:
             is_adopted = process.parent not in pids

@@ -25,7 +25,6 @@ def caught(watchdog, kind, *, within, rank=None, pid=None, since=None):
     seconds = time.time() - since
     print(f"\n  caught {kind} in {seconds:.1f} s: {found['summary']}")
     assert seconds <= within or not ENFORCES_DEADLINES
-    wait_for(watchdog.incidents, "the incident to be listed")
     assert [each["id"] for each in watchdog.incidents() if each["opened_at"] >= since] == [found["id"]]
     return found
 
@@ -41,7 +40,7 @@ def stays(watchdog, incident, seconds):
 
 def resolves(watchdog, incident):
     watchdog.reaches("idle", "serving")
-    wait_for(lambda: watchdog.incidents()[0]["resolved_at"], "the incident to be listed as resolved")
+    assert watchdog.incidents()[0]["resolved_at"]
     assert watchdog.incidents()[0]["id"] == incident["id"]
 
 

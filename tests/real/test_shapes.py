@@ -62,7 +62,8 @@ def test_one_stuck_engine_of_two_is_named_while_the_other_serves(watched):
 
 def test_a_cold_compile_while_serving_is_no_incident(watched, tmp_path):
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cold")}
-    server, watchdog = watched(env=env, watch_options=("--stall-after", "6s"))
+    server, watchdog = watched(env=env, watch_options=("--stall-after", "6s"), is_ready=False)
+    watchdog.reaches("idle", seconds=400)
     began = time.monotonic()
     server.complete(temperature=0.8).raise_for_status()
     print(f"\n  the first sampled request took {time.monotonic() - began:.0f} s")

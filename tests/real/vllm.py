@@ -110,6 +110,7 @@ class Vllm(Program, Client):
             return self.http.get("/health").is_success
 
         wait_for(is_ready, lambda: f"vLLM to start:\n{self.output()[-3000:]}", 400)
+        self.complete().raise_for_status()  # with a cold cache the first request compiles
         return self
 
     @contextlib.contextmanager

@@ -75,7 +75,7 @@ class Monitor:
         self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
         self._wake.clear()
 
-    def cycle(self) -> Snapshot:
+    def cycle(self, before_publishing: Callable[[Snapshot], None] = lambda _: None) -> Snapshot:
         before = self.snapshot
         self._collect(before.memory.life)
         health = (*self._sources.health(), *self.other_health())
@@ -87,7 +87,7 @@ class Monitor:
         tick = Tick(clock.now(), seen)
         memory, verdict, wanted = step(before.memory, tick.seen, tick.now)
         self._record(before.memory, tick, memory, verdict)
-        self.snapshot = Snapshot(
+        snapshot = Snapshot(
             memory=memory,
             verdict=verdict,
             health=health,
@@ -97,13 +97,17 @@ class Monitor:
             server_starts=before.server_starts + (memory.life != before.memory.life),
             skipped_log_bytes=self._intake.logs.skipped_bytes,
         )
+        try:
+            before_publishing(snapshot)
+        finally:
+            self.snapshot = snapshot
         self._answer_requests()
         self._sources.obey(wanted, is_capturing=bool(self._requests))
         return self.snapshot
 
-    def capture(self) -> Capture:
+    def capture(self, snapshot: Snapshot | None = None) -> Capture:
         """On the monitor's thread only."""
-        snapshot, intake = self.snapshot, self._intake
+        snapshot, intake = snapshot or self.snapshot, self._intake
         logs = (*intake.logs.excerpts(), *intake.peers.logs())
         _, stacks_then, logs_then = self._at_incident or ("", (), ())
         still_held = {log.source: log.text for log in logs}

@@ -18,6 +18,8 @@ from vllm_watchdog.hook import IncidentHook
 from vllm_watchdog.intake import Intake
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.monitor import Monitor, Snapshot
+from vllm_watchdog.pod_events import PodEvents
+from vllm_watchdog.readiness import ReadyFile
 from vllm_watchdog.recovery import Recovery
 from vllm_watchdog.redaction import Redactor
 from vllm_watchdog.settings import Settings
@@ -36,7 +38,9 @@ def build_monitor(settings: Settings, sources: Sources, inherited: Inherited | N
     intake = Intake(load_catalogue(settings.signatures), redactor, has_own_patterns=bool(settings.redact))
     memory = Memory(limits=Limits(settings.stall_after, settings.startup_stall_after), inherited=inherited)
     shown = settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS, exclude_none=True)
-    return Monitor(memory, sources, intake, {name: redactor.line(str(value)) for name, value in shown.items()})
+    monitor = Monitor(memory, sources, intake, {name: redactor.line(str(value)) for name, value in shown.items()})
+    sources.followed_life = lambda: monitor.snapshot.memory.life
+    return monitor
 
 
 class Watcher:
@@ -49,9 +53,14 @@ class Watcher:
         self.monitor = build_monitor(
             settings, self.sources, next((Inherited(each.life, each.incident) for each in still_open), None)
         )
-        self.monitor.other_health = lambda: (Health("store", self.keeper.problem, 0.0),)
+        self.monitor.other_health = self._health
         self.recovery = Recovery(settings, lambda incident: self.keeper.is_saved(incident) and self.hook.wait(0))
         self._announcer = Announcer(incident_lines)
+        self._ready_file = ReadyFile(settings.ready_file) if settings.ready_file else None
+        self._events = None
+        if status := self.sources.pod_status:
+            self._events = PodEvents(status.api, settings.container, lambda: status.uid)
+            self.recovery.on_outcome = self._events.note_recovery
         self._saved: object = None
         self._save_again_at: list[float] = []
         self._last_failure = ""
@@ -60,12 +69,14 @@ class Watcher:
         self.sources.start()
         if self.settings.restart_after is not None:
             repeat("recovery", lambda: self.recovery.consider(self.monitor.snapshot.memory, clock.now()), 0.5)
+        if ready_file := self._ready_file:
+            repeat("readiness", lambda: ready_file.update(self.monitor.snapshot.memory, clock.now()), 1.0)
 
     def run_until(self, is_done: Callable[[Snapshot], bool]) -> None:
         while not is_done(self.monitor.snapshot):
             self.monitor.pause()
             try:
-                self._turn()
+                self._announcer.announce(self.monitor.cycle(self._keep).verdict)
             except Exception as error:  # /healthz fails if no cycle succeeds
                 if repr(error) != self._last_failure:
                     log.exception("A cycle failed, and the next will be tried. Please report this as a watchdog bug")
@@ -83,11 +94,17 @@ class Watcher:
                 where = f"Bundle: {path}" if self.keeper.is_saved(snapshot.verdict.incident.id) else self.keeper.problem
                 print(f"{render_report(self.monitor.capture())}\n{where or ''}", file=sys.stderr, flush=True)
         self.keeper.flush(_FLUSH_SECONDS)
+        if self._events:
+            self._events.flush(_FLUSH_SECONDS)
         self.hook.wait(self.settings.on_incident_timeout)
 
-    def _turn(self) -> None:
+    def _health(self) -> tuple[Health, ...]:
+        outputs = {"store": self.keeper, "pod_events": self._events, "ready_file": self._ready_file}
+        return tuple(Health(name, output.problem, 0.0) for name, output in outputs.items() if output)
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        """Before the verdict is published, so that /incidents and the counters never lag behind /status."""
         before = self.monitor.snapshot.memory
-        snapshot = self.monitor.cycle()
         memory, incident = snapshot.memory, snapshot.verdict.incident
         if memory.resolved and memory.resolved is not before.resolved:
             self.keeper.resolve(memory.resolved)
@@ -98,9 +115,10 @@ class Watcher:
             if self._save_again_at and memory.now >= self._save_again_at[0]:
                 del self._save_again_at[0]
                 self._save(snapshot)
-        self._announcer.announce(snapshot.verdict)
+        if self._events:
+            self._events.announce(snapshot.verdict)
 
     def _save(self, snapshot: Snapshot) -> None:
         if incident := snapshot.verdict.incident:
             record = Record(incident=incident, state=snapshot.verdict.state, life=snapshot.memory.life)
-            self.keeper.keep(record, self.monitor.capture())
+            self.keeper.keep(record, self.monitor.capture(snapshot))

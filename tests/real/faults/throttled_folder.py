@@ -1,4 +1,4 @@
-"""throttled_folder.py FOLDER MOUNT PACE: mounts a model whose weights arrive at the MB/s written in PACE, or not at all."""
+"""throttled_folder.py FOLDER MOUNT PACE: mounts a model whose weights arrive at the MB/s in the file PACE."""
 
 import os
 import sys

@@ -11,7 +11,6 @@ from vllm_watchdog.diagnosis.memory import Basis, Case, Member, Memory, Startup
 from vllm_watchdog.diagnosis.views import capitalised, culprit_of, name, view
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
 
-# Long enough for the last lines and the other exits to arrive.
 SETTLE_SECONDS = 1.5
 _TOGETHER_SECONDS = 0.4
 _LOG_DELAY_SECONDS = 1.0
@@ -27,15 +26,14 @@ _CLEAN = (0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal
 
 def find_death(memory: Memory) -> Case | None:
     exits = memory.exits()
-    if not exits or memory.now - exits[0][1].at < SETTLE_SECONDS:
+    if not exits or is_settling(memory):
         return None
     logged = find_failure(memory, at_once=True)
     fatal = [(member, ended) for member, ended in exits if _is_fatal(member, ended, memory)]
     if not fatal:
         return replace(logged, basis=Basis.DEATH) if logged else None
     member, ended = fatal[0]
-    was_logged_first = logged is not None and logged.began_at < ended.at - _LOG_DELAY_SECONDS
-    is_root_cause = not was_logged_first and _went_first(fatal, exits[0][1], memory)
+    is_root_cause = not (logged and _was_logged_first(logged, ended)) and _went_first(fatal, exits[0][1], memory)
     died = _finding(member, ended, memory, is_root_cause=is_root_cause)
     if logged is None:
         return Case(finding=died, basis=Basis.DEATH, began_at=ended.at, is_consequence=died.culprit is None)
@@ -50,6 +48,12 @@ def find_death(memory: Memory) -> Case | None:
         began_at=min(ended.at, logged.began_at),
         is_consequence=logged.is_consequence and first is not died,
     )
+
+
+def is_settling(memory: Memory) -> bool:
+    """The last lines, the other exits and the peers' reports are still on their way."""
+    seconds = 2 * SETTLE_SECONDS if memory.peers else SETTLE_SECONDS
+    return any(memory.now - ended.at < seconds for _, ended in memory.exits()[:1])
 
 
 def ended_cleanly(memory: Memory) -> bool:
@@ -113,6 +117,14 @@ def _left_with_its_engine(member: Member, ended: Exit, memory: Memory) -> bool:
     remaining = {each.engine for each in memory.living(Role.ENGINE)}
     is_in_order = ended.status is None or ended.status in _CLEAN
     return is_in_order and member.role is not Role.API and bool(remaining) and member.engine not in remaining
+
+
+def _was_logged_first(logged: Case, ended: Exit) -> bool:
+    if logged.finding.kind is Kind.NATIVE_CRASH and ended.status in _NATIVE:  # its own last words
+        return False
+    # A rank that has lost a peer may abort, but never kills itself.
+    is_victim = logged.is_consequence and ended.status != _KILLED
+    return logged.began_at <= ended.at - (0 if is_victim else _LOG_DELAY_SECONDS)
 
 
 def _went_first(fatal: list[tuple[Member, Exit]], first: Exit, memory: Memory) -> bool:

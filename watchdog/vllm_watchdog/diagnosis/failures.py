@@ -6,7 +6,7 @@ from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.log_cause import only_consequences, root_cause
 from vllm_watchdog.diagnosis.log_story import absorb, forget_failures
-from vllm_watchdog.diagnosis.memory import Basis, Case, Member, Memory
+from vllm_watchdog.diagnosis.memory import Basis, Case, Engine, Member, Memory
 from vllm_watchdog.diagnosis.stalls import has_recovered
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Phase
 
@@ -44,8 +44,7 @@ def forget_what_it_survived(before: Memory, memory: Memory) -> Memory:
     if memory.failed_at is None:
         return memory
     case = find_failure(memory, at_once=True)
-    culprit = case.finding.culprit if case else None
-    engines = [each for key, each in memory.engines.items() if culprit is None or culprit.engine in (None, key)]
+    engines = _engines_concerned(memory, case.finding.culprit if case else None)
     has_served = any(
         # Idleness proves nothing here: a worker that raised goes back to its idle loop.
         has_recovered(replace(each, idle_at=0, delivered_at=each.delivered_after), memory.failed_at)
@@ -65,6 +64,8 @@ def find_failure(memory: Memory, *, at_once: bool = False) -> Case | None:
         or memory.failed_at is None
         or not (at_once or memory.waited(memory.failed_at) >= _PROOF_SECONDS)
     ):
+        return None
+    if not at_once and memory.incident is None and _is_still_turning(memory, _placed(finding, memory)):
         return None
     if memory.stop_at is not None and memory.stop_at < memory.failed_at:  # shutting down is noisy
         return None
@@ -88,6 +89,15 @@ def explain_from_backlog(case: Case, memory: Memory) -> Case:
         return case
     cause = _placed(cause, memory)
     return replace(case, finding=replace(cause, evidence=(*cause.evidence, *case.finding.evidence)))
+
+
+def _engines_concerned(memory: Memory, culprit: Culprit | None) -> list[Engine]:
+    return [each for key, each in memory.engines.items() if culprit is None or culprit.engine in (None, key)]
+
+
+def _is_still_turning(memory: Memory, finding: Finding) -> bool:
+    """Then it is about to be seen to have survived, or to stop."""
+    return any(each.turned_at >= memory.table_at > 0 for each in _engines_concerned(memory, finding.culprit))
 
 
 def _combined(platform: Finding, logged: Finding) -> Finding:

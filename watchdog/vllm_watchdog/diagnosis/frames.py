@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache, lru_cache
 from importlib import resources
@@ -72,7 +72,7 @@ def read_stack(stack: Stack) -> Reading:
         role=next((role for role in (Role.WORKER, Role.ENGINE, Role.API) if role in anywhere), None),
         task=task,
         activity=activity,
-        frame=_telling_frame(lead.frames, activity),
+        frame=_shortened(_telling_frame(lead.frames, activity)),
         stage=Task.IDLE.value if task is Task.IDLE else _own_name(stage.name) if stage else None,
         in_weight_load="loading" in meanings,
         runs_model="runs_model" in meanings,
@@ -108,6 +108,10 @@ def _telling_frame(frames: Sequence[Frame], activity: Activity) -> Frame:
     waits = activity.startswith("waiting")
     telling = (frame for frame in frames if not waits or activity in _frame_meanings(frame.name, frame.file))
     return next((frame for frame in telling if not is_plumbing(frame)), frames[0])
+
+
+def _shortened(frame: Frame) -> Frame:
+    return replace(frame, name=frame.name.rpartition("<locals>.")[2])
 
 
 def _meanings(frames: Sequence[Frame]) -> frozenset[str]:

@@ -70,6 +70,8 @@ def demand(engine: Engine, now: float) -> float | None:
 def _with_pending(engine: Engine, process: Member | None, now: float) -> Engine:
     reading = process.reading(now) if process else None
     requests = demand(engine, now)
+    if reading and reading.task is Task.IDLE and reading.at < engine.turned_at and requests:
+        reading = None  # it has worked since
     # The stack outranks the gauges, which freeze in a hang and may count paused requests.
     if reading and reading.task in (Task.STEP, Task.UTILITY):
         return _pending(engine, reading.at)

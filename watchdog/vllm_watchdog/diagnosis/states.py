@@ -1,7 +1,7 @@
 """Puts the memory into words: the state, one sentence, and what each process is doing."""
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.deaths import SETTLE_SECONDS, ended_cleanly
+from vllm_watchdog.diagnosis.deaths import SETTLE_SECONDS, ended_cleanly, is_settling
 from vllm_watchdog.diagnosis.frames import Activity, describe
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Memory
@@ -79,7 +79,7 @@ def _ended(memory: Memory) -> tuple[State, str] | None:
     )
     if not exits or carries_on:
         return None
-    if memory.now - exits[0][1].at < SETTLE_SECONDS and memory.stop_at is None:
+    if is_settling(memory) and memory.stop_at is None:
         return State.SUSPECT, "A process has exited. Finding out why."
     if ended_cleanly(memory):
         return State.STOPPED, "vLLM was shut down."

@@ -1,0 +1,156 @@
+import pytest
+
+from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, raised, starting
+from vllm_collectors.observations import Answer, Life, OomKill, Xid
+from vllm_watchdog.diagnosis.platform_faults import platform_fault
+
+RANK_0, RANK_1 = FIRST_WORKER, FIRST_WORKER + 1
+RESET = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Read error [127.0.0.1]:1: Connection reset by peer"
+BUG = raised(RANK_1, "Worker_TP1", "IndexError: list index out of range")
+
+
+def serving(*shape, **options):
+    return World(*shape, **options).run(5).decode().run(10).show("0.32-busy")
+
+
+def end_the_rest(world, status=0):
+    world.answer = Answer.CLOSED
+    for pid in reversed(list(world.actors)):
+        world.end(pid, status, delay=0.1)
+    return world
+
+
+@pytest.mark.parametrize("survivor_complains", [True, False])
+@pytest.mark.parametrize(("status", "kind"), [(-9, "worker_died"), (-6, "native_crash"), (-11, "native_crash")])
+def test_a_dead_worker_is_named_and_never_the_survivor(status, kind, survivor_complains):
+    world = serving()
+    world.end(RANK_1, status)
+    if survivor_complains:
+        world.log(raised(RANK_0, "Worker_TP0", RESET))
+    assert end_the_rest(world.run(0.5)).seconds_to_incident() <= 2
+    world.run(60)
+    assert (world.verdict.state, world.incident.kind, world.named, len(world.incidents)) == (
+        "crashed",
+        kind,
+        {RANK_1},
+        1,
+    )
+
+
+def test_when_all_are_killed_at_once_nobody_is_named():
+    world = end_the_rest(serving(), -9).run(5)
+    assert (world.verdict.state, world.named) == ("crashed", set())
+
+
+@pytest.mark.parametrize("is_announced", [True, False])
+def test_a_shutdown_is_no_incident_even_if_a_slow_worker_has_to_be_killed(is_announced):
+    world = serving()
+    world.observe(stop_announced=is_announced)
+    world.end(RANK_0, 0)
+    world.answer = Answer.CLOSED
+    world.run(4).end(RANK_1, -9)
+    assert (end_the_rest(world).run(60).verdict.state, world.incidents) == ("stopped", {})
+
+
+def test_errors_printed_while_shutting_down_are_no_incident():
+    world = serving()
+    world.observe(stop_announced=True)
+    world.run(1).log(BUG)
+    assert not end_the_rest(world.run(4), 1).run(10).incidents
+
+
+def test_an_end_with_no_visible_status_is_unknown():
+    assert end_the_rest(serving(), None).run(10).verdict.state == "unknown"
+
+
+def test_a_worker_that_goes_while_the_rest_carry_on_is_a_crash_whatever_its_status():
+    world = serving()
+    world.end(RANK_1, None)
+    assert world.seconds_to_incident() <= 5
+    assert (world.incident.kind, world.named) == ("worker_died", {RANK_1})
+
+
+def test_a_scale_down_is_no_incident_and_the_remaining_engine_is_still_watched():
+    world = World(1, 2).run(5).decode(0).run(5)
+    world.end(RANK_1, 0)
+    world.end(ENGINE + 1, 0)
+    del world.metrics[1]
+    assert not world.run(60).incidents
+    assert world.show("0.32-rank1-stuck").seconds_to_incident() <= 24
+
+
+@pytest.mark.parametrize(("is_announced", "state"), [(True, "stopped"), (False, "crashed")])
+def test_a_stall_keeps_its_incident_when_the_server_ends(is_announced, state):
+    world = World().run(10).show("0.32-rank1-stuck").run(30)
+    world.observe(stop_announced=is_announced)
+    world.run(1).end(RANK_0, -9)
+    end_the_rest(world.run(1)).run(10)
+    assert (world.verdict.state, world.incident.kind, world.named) == (state, "engine_stall", {RANK_1})
+    assert len(world.incidents) == 1
+
+
+def test_a_restart_within_a_second_does_not_hide_the_crash():
+    world = serving()
+    world.end(RANK_1, -9)
+    end_the_rest(world.run(0.5))
+    reborn = starting()
+    world.life, world.actors = Life(API + 1, 2), {API + 1: reborn.actors[API]}
+    world.change(API + 1, pid=API + 1)
+    world.run(10)
+    assert (world.verdict.state, world.named, world.incident) == ("starting", {RANK_1}, None)
+
+
+def test_a_rank_that_raises_is_named_within_5_seconds_and_the_stall_joins_its_incident():
+    world = serving().show("0.32-rank1-raised")
+    world.log(BUG)
+    assert world.seconds_to_incident() <= 3.5
+    world.run(100)
+    assert (world.incident.kind, world.named, len(world.incidents)) == ("engine_exception", {RANK_1}, 1)
+    assert [each.activity for each in world.verdict.processes if each.rank == 1] == ["failed"]
+
+
+@pytest.mark.parametrize("has_metrics", [True, False])
+def test_a_fatal_line_with_progress_after_it_is_no_incident(has_metrics):
+    world = World(has_metrics=has_metrics).run(5).decode().run(10)
+    world.log(BUG)
+    assert not world.run(30).rest().run(30).incidents
+
+
+def test_another_engines_progress_does_not_excuse_a_rank_that_raised():
+    world = World(1, 2).run(5).decode(0).run(5)
+    world.log(raised(RANK_1, "Worker", "IndexError: list index out of range"))
+    assert world.run(30).named == {RANK_1}
+
+
+def test_an_old_log_opens_no_incident():
+    world = World()
+    world.log(BUG, "backlog_events")
+    assert not world.run(60).incidents
+
+
+@pytest.mark.parametrize(("writer", "kind"), [(RANK_1, "engine_exception"), (9999, "engine_stall")])
+def test_an_old_log_explains_a_stall_only_if_this_life_wrote_it(writer, kind):
+    world = World().show("0.32-rank1-raised")
+    world.log(raised(writer, "Worker_TP1", "IndexError: list index out of range"), "backlog_events")
+    assert world.run(30).incident.kind == kind
+
+
+def test_an_oom_kill_explains_a_death():
+    world = serving()
+    world.end(RANK_1, -9)
+    end_the_rest(world.run(0.5)).run(2)
+    world.observe(platform_faults=(platform_fault(OomKill(life=world.life, text="OOMKilled")),))
+    assert (world.run(1).incident.kind, world.named, len(world.incidents)) == ("host_oom", {RANK_1}, 1)
+
+
+@pytest.mark.parametrize(("code", "kind"), [(79, "hardware_fault"), (31, "illegal_memory_access")])
+def test_a_fatal_xid_with_no_progress_after_it_is_an_incident(code, kind):
+    world = serving()
+    world.observe(platform_faults=(platform_fault(Xid(life=world.life, code=code, text="Xid", pid=RANK_1)),))
+    assert world.seconds_to_incident() <= 3.5
+    assert (world.incident.kind, world.incident.culprit.rank) == (kind, 1)
+
+
+@pytest.mark.parametrize("code", [43, 45, 63, 92, 154])
+def test_an_informational_xid_is_no_fault(code):
+    assert platform_fault(Xid(life=Life(1, 1), code=code, text="Xid")) is None

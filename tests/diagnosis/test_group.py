@@ -1,0 +1,72 @@
+import pytest
+
+from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD
+from tests.diagnosis.test_deaths import RESET
+from tests.diagnosis.test_startup import RENDEZVOUS
+from tests.diagnosis.world import FIRST_WORKER, World, raised, starting
+
+REMOTE = FIRST_WORKER + 1
+
+
+def two_nodes(leader=None, clock_offset=0.0):
+    leader = leader or World(1, tensor_parallel=2, nodes=2)
+    peer = World(2, 0, host="b", now=leader.now + clock_offset, serves_http=False, nodes=2)
+    del peer.actors[FIRST_WORKER]
+    leader.peers["b"] = peer
+    return leader, peer
+
+
+def hang(leader, peer):
+    leader.show("0.32-rank1-stuck")
+    peer.actors[REMOTE].threads = IN_FORWARD
+
+
+@pytest.mark.parametrize("clock_offset", [0, 3600, -3600])
+def test_a_stuck_rank_on_another_node_is_named_with_its_host(clock_offset):
+    leader, peer = two_nodes(clock_offset=clock_offset)
+    hang(leader.run(10), peer)
+    assert leader.seconds_to_incident() <= 24
+    assert (leader.incident.culprit.rank, leader.incident.culprit.host) == (1, "b")
+    assert not leader.run(200).peers["b"].incidents
+    assert leader.decode().run(3).incident is None
+
+
+@pytest.mark.parametrize("status", [0, 1, -6])
+def test_a_killed_rank_on_another_node_is_named_and_never_the_local_one_that_follows_it(status):
+    leader, peer = two_nodes()
+    leader.run(5).decode().run(10).show("0.32-busy")
+    peer.end(REMOTE, -9)
+    leader.log(raised(FIRST_WORKER, "Worker_TP0", RESET))
+    leader.run(1).end(FIRST_WORKER, status)
+    leader.run(4)
+    assert (leader.incident.kind, leader.incident.culprit.host, leader.named) == ("worker_died", "b", {REMOTE})
+    leader.peers["b"] = None
+    assert (leader.run(120).incident.culprit.host, len(leader.incidents)) == ("b", 1)
+
+
+def test_a_stopped_rank_on_another_node_is_named_until_it_resumes():
+    leader, peer = two_nodes()
+    leader.run(10)
+    peer.change(REMOTE, state="T")
+    assert leader.seconds_to_incident() <= 6
+    peer.change(REMOTE, state="S")
+    assert (leader.run(6).incident, leader.named) == (None, {REMOTE})
+
+
+def test_an_unreachable_peer_is_reported_and_not_blamed():
+    leader, _ = two_nodes()
+    leader.run(10).peers["b"] = None
+    assert not leader.decode().run(300).incidents
+    assert [gap.source for gap in leader.verdict.gaps] == ["peers"]
+    leader.show("0.32-rank1-stuck").worker(0).threads = IN_ALL_REDUCE
+    assert (leader.run(30).incident.kind, leader.named) == ("engine_stall", set())
+
+
+def test_a_leader_waits_for_a_peer_that_still_loads_and_names_it_when_it_stops():
+    leader, peer = two_nodes(starting(ranks=1, tensor_parallel=2, nodes=2))
+    leader.worker(0).threads = RENDEZVOUS
+    peer.show("0.32-weights-slow").actors[REMOTE].bytes_per_second = 1 << 20
+    assert leader.run(600).states == {"starting"}
+    peer.actors[REMOTE].bytes_per_second = 0
+    assert leader.seconds_to_incident() <= 125
+    assert (leader.incident.kind, leader.incident.culprit.host) == ("weight_load_hang", "b")

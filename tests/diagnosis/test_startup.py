@@ -1,0 +1,73 @@
+import pytest
+
+from tests.diagnosis.stacks import constructed
+from tests.diagnosis.world import FIRST_WORKER, starting
+from vllm_collectors.observations import Answer, Blocker
+
+RENDEZVOUS = constructed("worker_main > init_device > init_process_group@torch/distributed/distributed_c10d.py")
+
+
+@pytest.mark.parametrize("situation", ["0.32-weights-never-open", "0.32-weights-stalled", "0.32-download-lock"])
+def test_weights_that_stop_coming_are_one_incident_within_the_allowance_plus_5_seconds(situation):
+    world = starting(situation)
+    world.worker(0).bytes_per_second = 1 << 20
+    world.run(30).worker(0).bytes_per_second = 0
+    assert 119 <= world.seconds_to_incident() <= 123
+    world.run(200)
+    assert (world.incident.kind, world.incident.phase, len(world.incidents)) == ("weight_load_hang", "startup", 1)
+    world.worker(0).bytes_per_second = 1 << 20
+    assert world.run(3).verdict.state == "starting"
+
+
+@pytest.mark.parametrize("may_trace", [True, False])
+def test_slow_weights_are_no_incident(may_trace):
+    world = starting(may_trace=may_trace)
+    world.worker(1).bytes_per_second = 100_000
+    assert world.run(900).states == {"starting"}
+
+
+def test_the_few_bytes_of_a_waiting_message_are_no_progress():
+    world = starting()
+    world.engine().bytes_per_second = 2000
+    assert world.seconds_to_incident() <= 123
+
+
+def test_a_milestone_is_progress():
+    world = starting().run(100)
+    world.log("(Worker_TP0 pid=200) INFO 12-25 10:00:00 [default_loader.py:1] Loading weights took 99.00 seconds\n")
+    assert world.seconds_to_incident() >= 119
+
+
+def test_the_one_rank_still_loading_is_named_with_its_file():
+    world = starting("0.32-weights-stalled")
+    world.worker(0).threads = constructed("worker_main > wait_until_ready")
+    world.run(118).observe(
+        blockers=(Blocker(at=world.now, pid=FIRST_WORKER + 1, path="/m/a.safetensors", how="reading"),)
+    )
+    world.seconds_to_incident()
+    assert world.incident.culprit.rank == 1
+    assert "/m/a.safetensors" in world.incident.summary
+
+
+def test_a_rendezvous_that_never_ends_on_one_node_is_an_init_hang():
+    world = starting()
+    world.worker(0).threads = world.worker(1).threads = RENDEZVOUS
+    assert (world.run(125).incident.kind, world.named) == ("init_hang", set())
+
+
+def test_a_node_that_waits_for_another_stays_starting():
+    world = starting(tensor_parallel=4, nodes=2)
+    world.worker(0).threads = world.worker(1).threads = RENDEZVOUS
+    assert world.run(900).states == {"starting"}
+
+
+def test_a_process_that_shows_nothing_is_unknown_and_never_hung():
+    world = starting(may_trace=False, serves_http=False, port=None)
+    assert world.run(900).states == {"unknown"}
+
+
+def test_the_server_is_not_ready_until_its_port_opens():
+    world = starting().run(10).show("0.32-idle")
+    assert world.run(10).verdict.state == "starting"
+    world.answer = Answer.OK
+    assert world.run(3).verdict.state == "idle"

@@ -1,0 +1,219 @@
+"""A server on a fake clock. It plays the collectors, at their real intervals, and samples what the fold asks for."""
+
+from dataclasses import dataclass, replace
+
+from tests.diagnosis.stacks import recorded
+from vllm_collectors.observations import (
+    Answer,
+    EngineMetrics,
+    Exit,
+    Launch,
+    Life,
+    Probe,
+    Process,
+    ProcessTable,
+    Role,
+    Stack,
+)
+from vllm_watchdog.diagnosis.fold import step
+from vllm_watchdog.diagnosis.group import node_report
+from vllm_watchdog.diagnosis.inputs import Limits, Observations, PeerAnswer, Wanted
+from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.evidence.capture import Tick
+from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.logs.reader import LogReader
+
+TICK = 0.5
+API, ENGINE, FIRST_WORKER = 100, 110, 200
+CATALOGUE = load_catalogue()
+
+
+@dataclass
+class Actor:
+    process: Process
+    true_self: Process  # whatever its title comes to say
+    threads: tuple = ()
+    writes_per_second: int = 0
+    outputs_per_second: int = 0
+    bytes_per_second: int = 0
+    cpu_per_second: float = 0.0
+
+
+class World:
+    def __init__(self, ranks=2, engines=1, *, has_metrics=True, may_trace=True, host="a", now=1e9, **launch):
+        """`ranks=0` is the single-GPU shape, whose engine runs the model."""
+        self.now, self.host, self.may_trace = now, host, may_trace
+        defaults = {"serves_http": True, "port": 8000, "tensor_parallel": ranks or 1, "data_parallel": engines or 1}
+        self.launch = Launch(**{**defaults, **launch})
+        self.life = Life(API, 1)
+        self.actors = {}
+        self.add(API, Role.API if engines else Role.OTHER)
+        for engine in range(engines or 1):
+            if engines:
+                self.add(ENGINE + engine, Role.ENGINE, engine=engine)
+            for rank in range(engine * ranks, (engine + 1) * ranks):
+                self.add(FIRST_WORKER + rank, Role.WORKER, engine=engine, rank=rank)
+        self.metrics = {engine: EngineMetrics(engine=engine) for engine in range(engines)} if has_metrics else {}
+        self.decoding, self.prefilling = set(), set()
+        self.answer = Answer.OK if engines and self.launch.serves_http else Answer.CLOSED
+        self.peers = {}
+        self.memory, self.verdict, self.wanted = Memory(limits=Limits()), None, Wanted()
+        self.incidents, self.named, self.states = {}, set(), set()
+        self.samples, self.last_tick = 0, None
+        self._next, self._ticks, self._probed_at = {}, 0, 0.0
+        self._reader = LogReader(CATALOGUE, "log")
+        self.show("0.32-idle")
+
+    def add(self, pid, role, **fields):
+        counters = dict.fromkeys(("bytes_moved", "main_writes", "output_writes"), 0 if self.may_trace else None)
+        process = Process(pid=pid, own_pid=pid, role=role, **counters, **fields)
+        self.actors[pid] = Actor(process, process)
+        return self.actors[pid]
+
+    def worker(self, rank):
+        return self.actors[FIRST_WORKER + rank]
+
+    def engine(self, index=0):
+        return self.actors[ENGINE + index]
+
+    def show(self, situation, engine=None):
+        """Takes on the stacks of a recorded situation, and stops all progress."""
+        stacks = recorded(situation)
+        for actor in self.actors.values():
+            process = actor.true_self
+            if engine is None or process.engine == engine:
+                name = {Role.API: "api", Role.ENGINE: "EngineCore"}.get(process.role)
+                rank = (process.rank or 0) % self.launch.tensor_parallel
+                actor.threads = stacks.get(name or f"Worker_TP{int(rank == 1)}", ())
+                actor.writes_per_second = actor.outputs_per_second = 0
+                self.decoding.discard(process.engine)
+                self.prefilling.discard(process.engine)
+        return self
+
+    def gauges(self, engine=0, **values):
+        if engine in self.metrics:
+            self.metrics[engine] = replace(self.metrics[engine], **values)
+
+    def decode(self, engine=0):
+        self.show("0.32-busy", engine).gauges(engine, running=1)
+        self.engine(engine).writes_per_second, self.engine(engine).outputs_per_second = 40, 25
+        self.decoding.add(engine)
+        return self
+
+    def rest(self, engine=0):
+        self.show("0.32-idle", engine).gauges(engine, running=0, waiting=0)
+        return self
+
+    def change(self, pid, /, **fields):
+        self.actors[pid].process = replace(self.actors[pid].process, **fields)
+
+    def end(self, pid, status, delay=0.0):
+        del self.actors[pid]
+        self.observe(exits=(Exit(at=self.now + delay, pid=pid, status=status),))
+
+    def log(self, text, field="log_events"):
+        self.observe(**{field: (*self._reader.feed(text.encode()), *self._reader.pause())})
+
+    def observe(self, **fields):
+        for name, value in fields.items():
+            self._next[name] = self._next.get(name, ()) + value if isinstance(value, tuple) else value
+
+    def run(self, seconds):
+        for _ in range(round(seconds / TICK)):
+            self.tick()
+        return self
+
+    def seconds_to_incident(self, limit=700):
+        began = self.now
+        while self.now - began < limit:
+            if self.tick().incident:
+                return self.now - began
+        raise AssertionError(f"no incident in {limit} s: {self.verdict}")
+
+    @property
+    def incident(self):
+        return self.verdict.incident
+
+    def tick(self):
+        self.now += TICK
+        self._ticks += 1
+        if self._ticks % 2:
+            self._advance_a_second()
+            processes = tuple(actor.process for actor in self.actors.values())
+            table = ProcessTable(at=self.now, host=self.host, life=self.life, launch=self.launch, processes=processes)
+            self.observe(tables=(table,))
+        self._probe()
+        self._sample()
+        self._ask_peers()
+        self.last_tick, self._next = Tick(self.now, Observations(**self._next)), {}
+        self.memory, self.verdict, self.wanted = step(self.memory, self.last_tick.seen, self.now)
+        self.states.add(self.verdict.state)
+        if incident := self.verdict.incident:
+            self.incidents[incident.id] = incident
+            if incident.culprit:
+                self.named.add(incident.culprit.pid)
+        return self.verdict
+
+    def _advance_a_second(self):
+        for actor in self.actors.values():
+            process = actor.process
+            changes = {
+                "cpu_seconds": process.cpu_seconds + actor.cpu_per_second,
+                "rss": process.rss + actor.bytes_per_second,
+            }
+            if process.main_writes is not None:
+                changes["main_writes"] = process.main_writes + actor.writes_per_second
+                changes["output_writes"] = process.output_writes + actor.outputs_per_second
+            actor.process = replace(process, **changes)
+        for engine, metrics in self.metrics.items():
+            tokens = metrics.tokens + 25 * (engine in self.decoding)
+            self.gauges(
+                engine, tokens=tokens, cache_usage=(metrics.cache_usage + 0.01 * (engine in self.prefilling)) % 1
+            )
+
+    def _probe(self):
+        interval = 1.0 if self.wanted.is_urgent else 2.0
+        asked_at = self.now
+        if self.answer is Answer.TIMEOUT:
+            interval = self.memory.limits.stall_after / 2
+            asked_at -= interval
+        if self.now - self._probed_at >= interval:
+            self._probed_at = self.now
+            engines = tuple(self.metrics.values()) if self.answer is Answer.OK else ()
+            self.observe(probes=(Probe(at=self.now, asked_at=asked_at, answer=self.answer, engines=engines),))
+
+    def _sample(self):
+        for life in self.wanted.stacks:
+            if self.may_trace and life.pid in self.actors and self.actors[life.pid].threads:
+                self.samples += 1
+                stack = Stack(at=self.now - TICK + 0.05, pid=life.pid, threads=self.actors[life.pid].threads)
+                self.observe(stacks=(stack,))
+
+    def _ask_peers(self):
+        """A peer that is None is unreachable. The others keep time with this world, on clocks of their own."""
+        for name, peer in self.peers.items():
+            if peer:
+                peer.tick()
+            if self._ticks % (2 if self.wanted.is_urgent else 4) == 0:
+                if peer and self.wanted.peer_stacks:
+                    peer.observe(peer_wants_samples=True)
+                report = node_report(peer.memory, peer.verdict) if peer else None
+                self.observe(peers=(PeerAnswer(at=self.now, peer=name, report=report),))
+
+
+def starting(situation="0.32-weights-slow", **options):
+    world = World(**options).show(situation)
+    world.answer = Answer.CLOSED
+    return world
+
+
+def raised(pid, title, message):
+    head = f"({title} pid={pid}) ERROR 12-25 10:00:00 [multiproc_executor.py:1]"
+    lines = [
+        "WorkerProc hit an exception.",
+        "Traceback (most recent call last):",
+        '  File "/site-packages/vllm/model_executor/models/gpt2.py", line 1, in forward',
+        "    return self.mlp(x)",
+        message,
+    ]
+    return "".join(f"{head} {line}\n" for line in lines)
