@@ -1,10 +1,11 @@
 """Writes a capture as a .tar.gz. docs/reference.md describes the format."""
 
 import io
+import logging
 import re
 import tarfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from posixpath import basename
 
@@ -12,6 +13,7 @@ from vllm_collectors.runner import Health
 from vllm_watchdog import __version__
 from vllm_watchdog.codec import to_json
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt
+from vllm_watchdog.evidence.page import render_page
 from vllm_watchdog.evidence.report import render_report
 
 FORMAT_VERSION = 1
@@ -25,6 +27,7 @@ class Manifest:
     files: tuple[str, ...] = ()
     collectors: tuple[Health, ...] = ()  # `problem` says what failed and why
     skipped_log_bytes: int = 0
+    anonymized: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,7 @@ def build_bundle(capture: Capture) -> Bundle:
         files=tuple(files),
         collectors=capture.collectors,
         skipped_log_bytes=sum(log.skipped_bytes for log in capture.logs),
+        anonymized=capture.is_anonymized,
     )
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=3) as tar:
@@ -54,12 +58,13 @@ def build_bundle(capture: Capture) -> Bundle:
             info.size, info.mtime, info.mode = len(data), int(capture.at), 0o644
             tar.addfile(info, io.BytesIO(data))
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(capture.at))
-    return Bundle(f"vllm-watchdog-{stamp}.tar.gz", archive.getvalue())
+    return Bundle(f"vllm-watchdog-{stamp}{'-anonymized' * capture.is_anonymized}.tar.gz", archive.getvalue())
 
 
 def _files(capture: Capture) -> Iterator[tuple[str, bytes]]:
     yield "verdict.json", to_json(capture.verdict, indent=2)
-    yield "report.md", _encoded(render_report(capture))
+    yield "report.md", _rendered(render_report, capture)
+    yield "report.html", _rendered(render_page, capture)
     yield "processes.json", to_json(capture.processes, indent=1)
     yield "versions.json", to_json(capture.environments, indent=2)
     yield from _stack_files("stacks", capture.stacks, capture)
@@ -71,6 +76,14 @@ def _files(capture: Capture) -> Iterator[tuple[str, bytes]]:
     yield "capture.json", to_json(replace(capture, recording=None))
     if capture.recording:
         yield "replay.json", to_json(capture.recording)
+
+
+def _rendered(render: Callable[[Capture], str], capture: Capture) -> bytes:
+    try:
+        return _encoded(render(capture))
+    except Exception:  # a fault in the presentation must not cost the evidence
+        logging.getLogger(__name__).exception("A report could not be written. Please report this as a watchdog bug")
+        return b"This report could not be written, which is a watchdog bug. Read verdict.json and stacks/ instead.\n"
 
 
 def _stack_files(folder: str, stacks: Iterable[HostStack], capture: Capture) -> Iterator[tuple[str, bytes]]:

@@ -12,6 +12,7 @@ from vllm_watchdog.verdict import ProcessVerdict, State
 
 _WRAPPERS = ("torch/utils/_contextlib.py", "asyncio/", "uvloop/", "runpy.py", "concurrent/futures/")
 _MAX_DEPTH = 12
+_OLD_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -24,6 +25,10 @@ class Branch:
     activity: str | None = None
     has_culprit: bool = False
     age: float = 0.0  # of its oldest sample
+
+    @property
+    def is_old(self) -> bool:
+        return self.age > _OLD_SECONDS
 
 
 def merge_stacks(capture: Capture) -> tuple[Branch, ...]:
@@ -54,9 +59,13 @@ def is_framework(frame: Frame) -> bool:
 def _lead_thread(stack: Stack) -> tuple[tuple[Frame, ...], tuple[Frame, ...], str]:
     """Its frames, those that tell it from others, and its activity. A wait spins through lines that mean nothing."""
     reading = read_stack(stack)
-    thread = next(thread for thread in stack.threads if any(frame is reading.frame for frame in thread.frames))
+
+    def is_telling(frame: Frame) -> bool:
+        return reading.frame is None or (frame.file, frame.line) == (reading.frame.file, reading.frame.line)
+
+    thread = next((thread for thread in stack.threads if any(map(is_telling, thread.frames))), stack.threads[0])
     frames = tuple(dropwhile(is_framework, reversed(thread.frames))) or thread.frames[::-1]
-    depth = max((index + 1 for index, frame in enumerate(frames) if frame is reading.frame), default=len(frames))
+    depth = max((index + 1 for index, frame in enumerate(frames) if is_telling(frame)), default=len(frames))
     return frames, frames[: 1 if reading.activity is Activity.IDLE else depth], reading.activity.value
 
 

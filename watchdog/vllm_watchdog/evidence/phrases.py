@@ -5,7 +5,9 @@ import time
 from collections.abc import Sequence
 from posixpath import basename
 
+from vllm_collectors.environment import Environment
 from vllm_collectors.launch import server_arguments
+from vllm_watchdog.diagnosis.frames import Activity
 from vllm_watchdog.diagnosis.views import ranges
 from vllm_watchdog.logs.escapes import strip_escapes
 from vllm_watchdog.verdict import Culprit, Evidence, ProcessVerdict, State
@@ -50,6 +52,11 @@ def spaced(identifier: str) -> str:
     return identifier.replace("_", " ")
 
 
+def doing(activity: str, is_blamed: bool) -> str:
+    """Beside the word "culprit", "working" would read as good news."""
+    return "stuck" if is_blamed and activity == Activity.WORKING else spaced(activity)
+
+
 def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
     return ", ".join(names[:_MAX_NAMES]) + more
@@ -86,6 +93,15 @@ def is_culprit(process: ProcessVerdict, culprit: Culprit | None) -> bool:
 def place(evidence: Evidence) -> str:
     name = basename(evidence.file) if evidence.file and evidence.source == "log" else evidence.source
     return name if evidence.line is None else f"{name}:{evidence.line}"
+
+
+def versions(node: Environment) -> str:
+    names = sorted(node.versions, key=lambda name: {"vllm": 0, "torch": 1}.get(name, 2))
+    return ", ".join(f"{name} {node.versions[name]}" for name in names if name != "devices")
+
+
+def variables(node: Environment) -> str:
+    return " ".join(f"{name}={value}" for name, value in node.variables.items())
 
 
 def command_line(argv: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 import gzip
 import tarfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -46,7 +47,9 @@ def replay_bundle(path: Path) -> Verdict:
 
 
 def read_capture(path: Path) -> Capture:
-    return _parse(Capture, _read(path, ("capture.json",)), "capture.json", path)
+    parts = _read(path, ("capture.json", "replay.json"))
+    recording = _parse(Recording, parts, "replay.json", path) if "replay.json" in parts else None
+    return replace(_parse(Capture, parts, "capture.json", path), recording=recording)
 
 
 def _read(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:

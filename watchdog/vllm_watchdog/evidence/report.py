@@ -17,7 +17,6 @@ _MAX_STACK_LINES = 40
 _CULPRIT_FRAMES = 6
 _LEAF_FRAMES = 4
 _SHARED_FRAMES = 2
-_OLD_SECONDS = 5.0
 
 
 def render_report(capture: Capture) -> str:
@@ -88,9 +87,9 @@ def _forks(branches: Sequence[Branch], indent: str) -> Iterator[str]:
 def _heading(branch: Branch) -> str:
     if branch.activity is None:
         return phrases.who(branch.processes)
-    age = f" (stack read {phrases.duration(branch.age)} earlier)" if branch.age > _OLD_SECONDS else ""
+    age = f" (stack read {phrases.duration(branch.age)} earlier)" if branch.is_old else ""
     mark = "  <== CULPRIT" if branch.has_culprit else ""
-    return f"{phrases.who(branch.processes)}: {phrases.spaced(branch.activity)}{age}{mark}"
+    return f"{phrases.who(branch.processes)}: {phrases.doing(branch.activity, branch.has_culprit)}{age}{mark}"
 
 
 def _frames(branch: Branch) -> list[str]:
@@ -109,13 +108,12 @@ def _frames(branch: Branch) -> list[str]:
 def _environment(capture: Capture) -> Iterator[str]:
     if capture.environments:
         node = capture.environments[0]
-        versions = sorted(node.versions.items(), key=lambda pair: {"vllm": 0, "torch": 1}.get(pair[0], 2))
         facts = {
-            "Versions": ", ".join(f"{name} {version}" for name, version in versions if name != "devices"),
-            "Devices": node.versions.get("devices", "none seen" if versions else ""),
+            "Versions": phrases.versions(node),
+            "Devices": node.versions.get("devices", "none seen" if node.versions else ""),
             "Nodes": phrases.listed([each.host for each in capture.environments]) if capture.environments[1:] else "",
             "Command": phrases.command_line(node.argv),
-            "Variables": " ".join(f"{name}={value}" for name, value in node.variables.items()),
+            "Variables": phrases.variables(node),
         }
         yield from (f"{name + ':':11}{text}" for name, text in facts.items() if text)
     masked = "; hosts, addresses and model names are masked" if capture.is_anonymized else ""

@@ -3,23 +3,28 @@
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from pathlib import Path
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import FileResponse, PlainTextResponse, StreamingResponse
+from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse, StreamingResponse
 from prometheus_client import generate_latest
 
 from vllm_collectors import clock
 from vllm_collectors.environment import Environment
 from vllm_watchdog.codec import to_json
 from vllm_watchdog.diagnosis.group import node_report
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.bundle import Bundle, build_bundle
 from vllm_watchdog.evidence.capture import Capture, NodePage
+from vllm_watchdog.evidence.page import render_page
+from vllm_watchdog.evidence.replay import read_capture
 from vllm_watchdog.evidence.report import render_report
 from vllm_watchdog.peer_intake import INSTANCE
 from vllm_watchdog.server.access import check_access
 from vllm_watchdog.server.metrics import build_registry
 from vllm_watchdog.server.sharing import SharedWork
-from vllm_watchdog.verdict import State
+from vllm_watchdog.verdict import Incident, State
 from vllm_watchdog.watcher import Watcher
 
 _LOOP_IS_STUCK_AFTER = 10.0
@@ -27,6 +32,7 @@ _CAPTURE_SECONDS = 10.0
 _CHUNK_BYTES = 64 << 10
 _PEER_LOG_CHARACTERS = 32 << 10
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 def build_app(watcher: Watcher) -> FastAPI:
@@ -35,6 +41,7 @@ def build_app(watcher: Watcher) -> FastAPI:
     app.get("/metrics")(routes.metrics)
     app.get("/healthz")(routes.healthz)
     guarded = APIRouter(dependencies=[Depends(routes.guard)])
+    guarded.get("/")(routes.page)
     guarded.get("/status")(routes.status)
     guarded.get("/report")(routes.report)
     guarded.get("/dump")(routes.dump)
@@ -51,6 +58,7 @@ class _Routes:
         self._monitor = watcher.monitor
         self._registry = build_registry(watcher)
         self._shared = SharedWork()
+        self._one_copy_at_a_time = asyncio.Lock()
 
     async def guard(self, request: Request) -> None:
         check_access(request, self._watcher.settings.token_file)
@@ -67,25 +75,35 @@ class _Routes:
     async def status(self) -> Response:
         return _json(self._monitor.snapshot.verdict)
 
-    async def report(self) -> Response:
-        capture = await self._capture(is_fresh=True)
-        return Response(await asyncio.to_thread(render_report, capture), media_type="text/markdown")
+    async def page(self) -> Response:
+        async def render() -> str:
+            capture = await self._capture(is_fresh=False)
+            return await asyncio.to_thread(render_page, capture, self._incidents())
 
-    async def dump(self) -> Response:
+        return HTMLResponse(await self._shared.get("page", render), headers=_PRIVATE)
+
+    async def report(self, anonymize: bool = False) -> Response:
+        async def render() -> str:
+            return await asyncio.to_thread(render_report, await self._fresh_capture(anonymize))
+
+        text = await self._shared.get(("report", anonymize), render)
+        return Response(text, media_type="text/markdown", headers=_PRIVATE)
+
+    async def dump(self, anonymize: bool = False) -> Response:
         keeper = self._watcher.keeper
         saved = [each.incident.id for each in keeper.records if keeper.is_saved(each.incident.id)]
         if saved and self._monitor.snapshot.verdict.state is State.ABSENT:
-            return await self.incident_dump(saved[0])
+            return await self.incident_dump(saved[0], anonymize)
 
         async def build() -> Bundle:
-            return await asyncio.to_thread(build_bundle, await self._capture(is_fresh=True))
+            return await asyncio.to_thread(build_bundle, await self._fresh_capture(anonymize))
 
-        return _download(await self._shared.get("bundle", build))
+        return _download(await self._shared.get(("bundle", anonymize), build))
 
     async def incidents(self) -> Response:
-        return _json([record.incident for record in self._watcher.keeper.records])
+        return _json(self._incidents())
 
-    async def incident_dump(self, incident_id: str) -> Response:
+    async def incident_dump(self, incident_id: str, anonymize: bool = False) -> Response:
         keeper = self._watcher.keeper
         if not any(record.incident.id == incident_id for record in keeper.records):
             raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
@@ -94,6 +112,8 @@ class _Routes:
         path = keeper.store.bundle_path(incident_id)
         if not await asyncio.to_thread(path.is_file):
             raise HTTPException(404, f"Its bundle is not on disk. {keeper.problem or 'Use /dump for a fresh one.'}")
+        if anonymize:
+            return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
         return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
 
     async def observations(self, sample: bool = False) -> Response:
@@ -119,6 +139,20 @@ class _Routes:
             logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:]) for log in logs),
         )
         return _json(page)
+
+    def _incidents(self) -> list[Incident]:
+        return [record.incident for record in self._watcher.keeper.records]
+
+    async def _anonymized_copy(self, path: Path) -> Bundle:
+        async with self._one_copy_at_a_time:  # each holds a whole capture in memory, twice
+            try:
+                return await asyncio.to_thread(lambda: build_bundle(anonymized(read_capture(path))))
+            except WatchdogError as error:
+                raise HTTPException(500, f"The saved bundle cannot be anonymized. {error}") from None
+
+    async def _fresh_capture(self, anonymize: bool) -> Capture:
+        capture = await self._capture(is_fresh=True)
+        return await asyncio.to_thread(anonymized, capture) if anonymize else capture
 
     async def _capture(self, *, is_fresh: bool) -> Capture:
         async def ask() -> Capture:

@@ -1,0 +1,74 @@
+"""Masks a capture's hosts, addresses and model names, the same way wherever they appear. It still replays."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
+from typing import Any
+
+from vllm_collectors.observations import Frame
+from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.evidence.masks import Masks
+
+# The diagnosis reads these as its own vocabulary, which a host or a model may happen to be named after.
+_VOCABULARY = frozenset({"role", "activity", "stage", "signature", "id", "fingerprint", "incident", "collector"})
+_KEYS_ARE_VOCABULARY = frozenset({"settings", "variables", "fields"})
+_LIBRARY_PATH = re.compile(r"(?:^|/)(?:vllm|torch|triton)/")
+
+
+def anonymized(capture: Capture) -> Capture:
+    masks = Masks()
+    for node in capture.environments:
+        masks.add_host(node.host)
+        masks.learn_from_arguments(node.argv)
+        for name, value in node.variables.items():
+            masks.learn_from_setting(name, value)
+    for name, value in capture.settings.items():
+        masks.learn_from_setting(name, value)
+    for name, text in dict.fromkeys(_texts(capture, "")):
+        if name in ("host", "model", "peer"):
+            masks.learn_from_setting(name, text)
+        else:
+            masks.learn_from_text(text)
+    masked: Capture = _masked(capture, "", masks)
+    return replace(masked, is_anonymized=True)
+
+
+def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    """Every string, with the name of the field or the key that holds it."""
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(item, str(key))
+    elif isinstance(value, tuple | list | frozenset):
+        for item in value:
+            yield from _texts(item, name)
+    elif is_dataclass(value) and not isinstance(value, Frame):
+        for field in fields(value):
+            yield from _texts(getattr(value, field.name), field.name)
+
+
+def _masked(value: Any, name: str, masks: Masks) -> Any:
+    """It walks every field, so that one added later is masked too."""
+    match value:
+        case Enum():
+            return value
+        case str():
+            return value if name in _VOCABULARY else masks.apply(value)
+        case Frame():
+            library = _LIBRARY_PATH.search(value.file)
+            start = library.start() if library else len(value.file)
+            file = masks.apply(value.file[:start]) + value.file[start:]
+            return value if file == value.file else replace(value, file=file)
+        case dict() if name == "versions":  # 2.21.5.1 is no address
+            return {key: masks.apply(item, addresses=False) for key, item in value.items()}
+        case dict():
+            keeps_keys = name in _KEYS_ARE_VOCABULARY
+            return {k if keeps_keys else _masked(k, "", masks): _masked(v, "", masks) for k, v in value.items()}
+        case tuple() | list() | frozenset():
+            return type(value)(_masked(item, name, masks) for item in value)
+        case _ if is_dataclass(value) and not isinstance(value, type):
+            changes = {each.name: _masked(getattr(value, each.name), each.name, masks) for each in fields(value)}
+            return replace(value, **changes)
+    return value
