@@ -25,6 +25,7 @@ _SOURCES = (
     "redact",
     "pod",
     "container",
+    "service_account_dir",
 )
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

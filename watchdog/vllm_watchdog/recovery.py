@@ -35,6 +35,7 @@ class Recovery:
         self._kill_at = 0.0
         self.ended: Life | None = None
         self.outcomes: Counter[str] = Counter()
+        self.on_outcome: Callable[[str, str, str], None] = lambda incident_id, outcome, text: None
 
     def consider(self, memory: Memory, now: float) -> None:
         if self._doomed:
@@ -94,6 +95,7 @@ class Recovery:
             self._said = {said for said in self._said if said[0] == incident_id} | {(incident_id, outcome)}
             self.outcomes[outcome] += 1
             log.warning("%s", text)
+            self.on_outcome(incident_id, outcome, text)
 
 
 def _targets(memory: Memory) -> set[Life]:

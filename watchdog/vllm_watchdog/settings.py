@@ -51,6 +51,12 @@ def _peer(value: str) -> str:
     return value
 
 
+def _pod(value: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", value):
+        raise ValueError("give this pod's name, from the downward API's metadata.name")
+    return value
+
+
 def _pattern(value: str) -> str:
     try:
         re.compile(value)
@@ -124,8 +130,13 @@ class Settings(BaseSettings):
     restart_during_startup: bool = _option(False, "", "Also end a server that hangs while starting.")
     max_restarts_per_hour: Annotated[int, Field(ge=0, le=1000)] = _option(3, "N", "A cap on restarts. Default: 3.")
     hold_file: Path | None = _option(None, "FILE", "No restart while it exists. Default: `hold` in the state folder.")
-    pod: str | None = _option(None, "NAME", "This pod, to follow its log and status and to post Events.")
+    pod: Annotated[str, AfterValidator(_pod)] | None = _option(
+        None, "NAME", "This pod, to follow its log and status and to post Events."
+    )
     container: str = _option("vllm", "NAME", "The pod's vLLM container. Default: vllm.")
+    service_account_dir: Path = _option(
+        Path("/var/run/secrets/kubernetes.io/serviceaccount"), "DIR", "Holds token, ca.crt and namespace, for --pod."
+    )
     ready_file: Path | None = _option(None, "FILE", "Written while the server is stalled, for a readiness probe.")
 
 

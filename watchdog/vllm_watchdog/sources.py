@@ -2,16 +2,20 @@
 
 import os
 import queue
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from vllm_collectors import peers, probe
 from vllm_collectors.blockers import BlockerCollector
 from vllm_collectors.discovery import Discovery
 from vllm_collectors.environment import EnvironmentCollector
 from vllm_collectors.exits import ExitCollector
+from vllm_collectors.kube_api import KubeApi
+from vllm_collectors.lifetimes import Lifetimes
 from vllm_collectors.log_files import LogFileCollector
 from vllm_collectors.log_pipe import LogPipeCollector
 from vllm_collectors.observations import Life, ProcessTable
+from vllm_collectors.pod_log import PodLogCollector
+from vllm_collectors.pod_status import PodStatusCollector
 from vllm_collectors.process_index import ProcessIndex
 from vllm_collectors.processes import ProcessCollector
 from vllm_collectors.pyspy import PySpy
@@ -43,6 +47,16 @@ class Sources:
             self.add(LogPipeCollector(output_pipe), is_log=True)
         has_other_log = output_pipe is not None or settings.pod is not None
         self.add(LogFileCollector(settings.log, self.table, is_needed=not has_other_log), is_log=True)
+        self.followed_life: Callable[[], Life | None] = lambda: None
+        self.pod_status: PodStatusCollector | None = None
+        if settings.pod:
+            api = KubeApi(settings.pod, settings.service_account_dir)
+            self.pod_status = PodStatusCollector(api, settings.container, Lifetimes(self.table))
+            self.add(self.pod_status)
+            if output_pipe is None:
+                self.add(
+                    PodLogCollector(api, settings.container, self.table, lambda: self.followed_life()), is_log=True
+                )
         self._peers = None
         if addresses := settings.peer or peers.leader_worker_set_peers(os.environ):
             port = split_address(settings.listen)[1]

@@ -128,8 +128,8 @@ class Engine:
 
 
 class Api(HTTPServer):
-    def __init__(self, port: int, faults: Path) -> None:
-        super().__init__(("127.0.0.1", port), Handler)
+    def __init__(self, host: str, port: int, faults: Path) -> None:
+        super().__init__((host, port), Handler)
         self.switch = faults / "api"
         self.asked = self.generated = self.running = 0
         self.engine, theirs = channel()
@@ -176,6 +176,7 @@ def shut_down(*_: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=Path, required=True)
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--tensor-parallel-size", type=int, default=2)
     parser.add_argument("--rank", type=int)
@@ -189,8 +190,8 @@ def main() -> None:
         Engine(options.tensor_parallel_size, options.channels[0]).run_engine_core()
     else:
         signal.signal(signal.SIGTERM, shut_down)
-        api = Api(options.port, options.faults)
-        say("APIServer", f"This is a stand-in for vLLM, listening on http://127.0.0.1:{api.server_port}")
+        api = Api(options.host, options.port, options.faults)
+        say("APIServer", f"This is a stand-in for vLLM, listening on http://{options.host}:{api.server_port}")
         api.serve_forever()
 
 

@@ -1,0 +1,96 @@
+"""A place in a container's timestamped log. Kubernetes resumes only at whole seconds, so each reconnection repeats."""
+
+import functools
+import re
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+MAX_LINE_BYTES = 256 << 10
+_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
+_BILLION = 10**9
+
+
+class Line(NamedTuple):
+    at: float
+    text: bytes
+    begins_log: bool  # it is the first of another container, or of a rotated file
+
+
+class LogCursor:
+    def __init__(self) -> None:
+        # Stdout's and stderr's stamps can be slightly out of order, and many lines can share one.
+        self._newest = 0
+        self._lines_from_newest = 0
+
+    def since_time(self) -> str | None:
+        return rfc3339(self._newest // _BILLION) if self._newest else None
+
+    def reading(self) -> "Reading":
+        return Reading(self)
+
+    def place(self) -> tuple[int, int]:
+        return self._newest, self._lines_from_newest
+
+    def advance(self, stamp: int) -> None:
+        if stamp > self._newest:
+            self._newest, self._lines_from_newest = stamp, 0
+        self._lines_from_newest += 1
+
+    def has_seen(self, first_bytes: bytes) -> bool:
+        parsed = _parse(first_bytes)
+        return parsed is not None and parsed[0] <= self._newest
+
+
+class Reading:
+    """Splits one answer into the lines that the cursor has not passed."""
+
+    def __init__(self, cursor: LogCursor) -> None:
+        self._cursor = cursor
+        self._resume_at, self._repeats = cursor.place()
+        self._has_reached_newest = False
+        self._is_first = True
+        self._unfinished = b""
+        self.complaint: str | None = None  # the kubelet writes its own errors into the answer, without a stamp
+
+    def feed(self, data: bytes) -> list[Line]:
+        *whole, unfinished = (self._unfinished + data).split(b"\n")
+        self._unfinished = unfinished[:MAX_LINE_BYTES]
+        return [line for raw in whole if (line := self._line(raw))]
+
+    def finish(self, *, is_whole: bool) -> list[Line]:
+        """A dead container's last words may lack their newline. A line cut by the connection will come again."""
+        is_wanted = self._unfinished and (is_whole or _parse(self._unfinished) is None)
+        return self.feed(b"\n") if is_wanted else []
+
+    def _line(self, raw: bytes) -> Line | None:
+        if (parsed := _parse(raw)) is None:
+            self.complaint = raw[:200].decode(errors="replace")
+            return None
+        stamp, start = parsed
+        is_first, self._is_first = self._is_first, False
+        if self._repeats and stamp <= self._resume_at:
+            self._has_reached_newest |= stamp == self._resume_at
+            self._repeats -= self._has_reached_newest
+            return None
+        self._repeats = 0
+        self._cursor.advance(stamp)
+        return Line(stamp / _BILLION, raw[start:MAX_LINE_BYTES] + b"\n", is_first)
+
+
+def rfc3339(seconds: float) -> str:
+    return datetime.fromtimestamp(int(seconds), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _parse(raw: bytes) -> tuple[int, int] | None:
+    """The stamp in nanoseconds, and where the text begins."""
+    if not (match := _STAMP.match(raw)) or (seconds := _seconds(match[1] + match[3])) is None:
+        return None
+    return seconds * _BILLION + int((match[2] or b"").ljust(9, b"0")), match.end()
+
+
+@functools.lru_cache(8)
+def _seconds(text: bytes) -> int | None:
+    try:
+        return int(datetime.fromisoformat(text.decode()).timestamp())
+    except ValueError:
+        return None
