@@ -27,6 +27,8 @@ _SOURCES = (
     "container",
     "service_account_dir",
 )
+_Output = Annotated[Path, typer.Option("--output", "-o", help="A file, a folder, or - for stdout.")]
+_Anonymize = Annotated[bool, typer.Option("--anonymize", help="Also mask hosts, addresses and model names.")]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -68,14 +70,47 @@ app.command()(diagnose)
 @with_settings(_SOURCES)
 def dump(
     settings: Settings,
-    output: Annotated[Path, typer.Option("--output", "-o", help="A file, a folder, or - for stdout.")] = Path(),
+    output: _Output = Path(),
     wait: Annotated[bool, typer.Option(help="Give a server that looks stuck until --stall-after to move.")] = False,
+    anonymize: _Anonymize = False,
 ) -> None:
     """Save one bundle now, with no watchdog running."""
     _require_linux()
     from vllm_watchdog.dump import save_bundle
 
-    save_bundle(settings, output, until_judged=wait)
+    save_bundle(settings, output, until_judged=wait, anonymize=anonymize)
+
+
+@app.command()
+def anonymize(bundle: Annotated[Path, typer.Argument(help="A saved bundle.")], output: _Output = Path()) -> None:
+    """Copy a saved bundle, masking its hosts, addresses and model names."""
+    _require_linux()
+    from vllm_watchdog.dump import save_anonymized_copy
+
+    save_anonymized_copy(bundle, output)
+
+
+@app.command()
+@with_settings(("listen", "token_file"))
+def status(
+    settings: Settings,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+    anonymize: _Anonymize = False,
+) -> None:
+    """Show the report of the watchdog at --listen. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
+    from vllm_watchdog.status import show_status
+
+    raise typer.Exit(show_status(settings, as_json=as_json, anonymize=anonymize))
+
+
+@app.command()
+@with_settings((*_SOURCES, "state_dir", "restart_after"))
+def doctor(settings: Settings) -> None:
+    """Try each source, with the options that `watch` would get, and say how to fix each gap. Exits 1 for a gap."""
+    _require_linux()
+    from vllm_watchdog.doctor.show import run_doctor
+
+    raise typer.Exit(run_doctor(settings))
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The `dump` command."""
+"""The `dump` and `anonymize` commands."""
 
 import sys
 from pathlib import Path
@@ -6,7 +6,9 @@ from pathlib import Path
 from rich.console import Console
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.evidence.bundle import build_bundle
+from vllm_watchdog.evidence.anonymize import anonymized
+from vllm_watchdog.evidence.bundle import Bundle, build_bundle
+from vllm_watchdog.evidence.replay import read_capture
 from vllm_watchdog.evidence.store import write_whole
 from vllm_watchdog.evidence.terminal import print_verdict
 from vllm_watchdog.launcher import check_settings
@@ -15,20 +17,31 @@ from vllm_watchdog.settings import Settings
 from vllm_watchdog.verdict import State
 
 
-def save_bundle(settings: Settings, output: Path, *, until_judged: bool) -> None:
+def save_bundle(settings: Settings, output: Path, *, until_judged: bool, anonymize: bool = False) -> None:
     check_settings(settings)
-    to_stdout = str(output) == "-"
-    if to_stdout and sys.stdout.isatty():
-        raise WatchdogError("A bundle is binary. Redirect stdout to a file, or give --output FILE.")
+    _refuse_a_terminal(output)
     capture = look_once(settings, until_judged=until_judged)
     verdict = capture.verdict
     if verdict.state is State.ABSENT:
         raise WatchdogError("No vLLM server was found. Give --pid, and in a container share its process namespace.")
     if verdict.state is State.UNKNOWN and not capture.processes:
         raise WatchdogError(verdict.summary)
-    bundle = build_bundle(capture)
     print_verdict(verdict, Console(stderr=True))
-    if to_stdout:
+    _write(build_bundle(anonymized(capture) if anonymize else capture), output)
+
+
+def save_anonymized_copy(path: Path, output: Path) -> None:
+    _refuse_a_terminal(output)
+    _write(build_bundle(anonymized(read_capture(path))), output)
+
+
+def _refuse_a_terminal(output: Path) -> None:
+    if str(output) == "-" and sys.stdout.isatty():
+        raise WatchdogError("A bundle is binary. Redirect stdout to a file, or give --output FILE.")
+
+
+def _write(bundle: Bundle, output: Path) -> None:
+    if str(output) == "-":
         sys.stdout.buffer.write(bundle.data)
         return
     path = output / bundle.name if output.is_dir() else output

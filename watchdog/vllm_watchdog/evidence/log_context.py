@@ -9,6 +9,7 @@ _BEFORE, _AFTER = 10, 4
 # Other processes repeat an error within this many lines. An equal line further back is an earlier fault's.
 _ONE_BURST = 200
 _ANNOTATION = re.compile(r"^\(\w+\) | \[\d+ times\]$")
+_PROBE = re.compile(r'"GET /(?:metrics|health) HTTP/1.1" 200')
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,4 +35,7 @@ def log_context(capture: Capture) -> LogContext | None:
                     first = hits.pop()
                 start = max(0, first - _BEFORE)
                 return LogContext(log.source, lines[start : first + _AFTER + 1], first - start)
-    return next((LogContext(log.source, log.text.splitlines()[-_BEFORE:], None) for log in logs if log.text), None)
+    for log in logs:
+        if lines := [line for line in log.text.splitlines() if not _PROBE.search(line)]:
+            return LogContext(log.source, lines[-_BEFORE:], None)
+    return None

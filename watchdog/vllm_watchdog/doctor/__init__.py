@@ -1,0 +1,1 @@
+"""The `doctor` command: what can be seen from here, and the fix for each gap."""
