@@ -1,0 +1,9 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: any
+spec:
+  template:
+    spec:
+      serviceAccountName: vllm-watchdog
+      automountServiceAccountToken: false

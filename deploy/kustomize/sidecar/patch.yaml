@@ -1,0 +1,44 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: any
+spec:
+  template:
+    spec:
+      shareProcessNamespace: true
+      initContainers:
+        - name: vllm-watchdog
+          image: localhost/vllm-watchdog:0.1.0
+          restartPolicy: Always
+          env:
+            - {name: VLLM_WATCHDOG_LISTEN, value: "0.0.0.0:20411"}
+            - {name: VLLM_WATCHDOG_CONTAINER, value: vllm}
+            - name: VLLM_WATCHDOG_POD
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          ports:
+            - {name: watchdog, containerPort: 20411}
+          resources:
+            requests: {cpu: 50m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            seccompProfile: {type: RuntimeDefault}
+            capabilities:
+              drop: [ALL]
+              add: [SYS_PTRACE, DAC_READ_SEARCH]
+          volumeMounts:
+            - {name: watchdog-evidence, mountPath: /var/lib/vllm-watchdog}
+            - {name: watchdog-tmp, mountPath: /tmp}
+            - {name: watchdog-api, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+      volumes:
+        - {name: watchdog-evidence, emptyDir: {}}
+        - {name: watchdog-tmp, emptyDir: {}}
+        - name: watchdog-api
+          projected:
+            sources:
+              - serviceAccountToken: {path: token}
+              - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
+              - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}

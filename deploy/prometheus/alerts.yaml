@@ -1,0 +1,1 @@
+../../helm/vllm-watchdog/files/alerts.yaml

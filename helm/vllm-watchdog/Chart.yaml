@@ -1,0 +1,8 @@
+apiVersion: v2
+name: vllm-watchdog
+description: vLLM with a sidecar that catches hangs and crashes, names the rank and keeps the evidence
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+# Native sidecars. The suffix admits vendors' versions, such as 1.30.2-gke.1.
+kubeVersion: ">=1.29.0-0"

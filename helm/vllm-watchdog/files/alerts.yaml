@@ -1,0 +1,92 @@
+groups:
+  - name: vllm-watchdog
+    rules:
+      # The watchdog has already waited --stall-after, so its incidents need no `for`.
+      - alert: VllmStalled
+        expr: |
+          vllm_watchdog_incident_info{phase!="startup"}
+          and ignoring (kind, phase, rank, culprit_host, fingerprint, state)
+          vllm_watchdog_state{state="stalled"} == 1
+        labels:
+          severity: critical
+          workload: "{{ or $labels.workload $labels.job }}"
+        annotations:
+          summary: "vLLM on {{ or $labels.pod $labels.instance }} is stalled: {{ $labels.kind }}, rank {{ $labels.rank }}."
+          runbook_url: docs/alerts.md#vllmstalled
+
+      # A crash can be over between two scrapes, and its pod can be gone by the next.
+      - alert: VllmCrashed
+        expr: |
+          max without (state) (
+            time() - last_over_time(vllm_watchdog_last_incident_timestamp_seconds{state="crashed"}[10m]) < 600
+          )
+          or (
+            vllm_watchdog_incident_info
+            and ignoring (kind, phase, rank, culprit_host, fingerprint, state)
+            vllm_watchdog_state{state="crashed"} == 1
+          )
+        labels:
+          severity: critical
+          workload: "{{ or $labels.workload $labels.job }}"
+        annotations:
+          summary: "vLLM on {{ or $labels.pod $labels.instance }} crashed: {{ $labels.kind }}, rank {{ $labels.rank }}."
+          runbook_url: docs/alerts.md#vllmcrashed
+
+      - alert: VllmStartupStuck
+        expr: |
+          vllm_watchdog_incident_info{phase="startup"}
+          and ignoring (kind, phase, rank, culprit_host, fingerprint, state)
+          vllm_watchdog_state{state="stalled"} == 1
+        labels:
+          severity: warning
+          workload: "{{ or $labels.workload $labels.job }}"
+        annotations:
+          summary: "vLLM on {{ or $labels.pod $labels.instance }} is stuck starting: {{ $labels.kind }}, rank {{ $labels.rank }}."
+          runbook_url: docs/alerts.md#vllmstartupstuck
+
+      # The first half adds the latest incident's labels. A loop that a probe causes has none.
+      - alert: VllmRestartLoop
+        expr: |
+          (
+            (changes(vllm_watchdog_server_starts_total[1h]) >= 3)
+            * ignoring (kind, phase, rank, culprit_host, fingerprint, state) group_left (kind, rank)
+            (time() - vllm_watchdog_last_incident_timestamp_seconds < 3600) ^ 0
+          )
+          or ignoring (kind, rank) changes(vllm_watchdog_server_starts_total[1h]) >= 3
+        labels:
+          severity: critical
+          workload: "{{ or $labels.workload $labels.job }}"
+        annotations:
+          summary: >-
+            vLLM on {{ or $labels.pod $labels.instance }} started {{ $value }} times in an hour:
+            {{ if $labels.kind }}{{ $labels.kind }}, rank {{ $labels.rank }}{{ else }}no fault was seen{{ end }}.
+          runbook_url: docs/alerts.md#vllmrestartloop
+
+      # A deleted pod has no `up` series, so a rollout stays quiet.
+      - alert: VllmWatchdogDown
+        expr: |
+          (up == 0 and ignoring (version) last_over_time(vllm_watchdog_build_info[6h]))
+          or up{container="vllm-watchdog"} == 0
+          or up{job="vllm-watchdog"} == 0
+          or time() - vllm_watchdog_loop_timestamp_seconds > 120
+        for: 5m
+        labels:
+          severity: warning
+          workload: "{{ or $labels.workload $labels.job }}"
+        annotations:
+          summary: "The watchdog on {{ or $labels.pod $labels.instance }} is down. A hang there would go unnoticed."
+          runbook_url: docs/alerts.md#vllmwatchdogdown
+
+      - alert: VllmWatchdogBlind
+        expr: |
+          vllm_watchdog_state{state=~"unknown|absent"} == 1
+          or ignoring (state, collector) vllm_watchdog_collector_up{collector=~"processes|stacks"} == 0
+        for: 15m
+        labels:
+          severity: warning
+          workload: "{{ or $labels.workload $labels.job }}"
+        annotations:
+          summary: >-
+            The watchdog on {{ or $labels.pod $labels.instance }} cannot see
+            {{ if $labels.collector }}vLLM's {{ $labels.collector }}{{ else }}vLLM: its state is {{ $labels.state }}{{ end }}.
+          runbook_url: docs/alerts.md#vllmwatchdogblind

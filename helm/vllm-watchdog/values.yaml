@@ -1,0 +1,123 @@
+# The name of every object. Default: the release's.
+fullnameOverride: ""
+
+vllm:
+  # Set to false when this chart is a dependency that only supplies the sidecar's templates.
+  enabled: true
+  image:
+    repository: vllm/vllm-openai
+    tag: latest
+    pullPolicy: IfNotPresent
+  model: Qwen/Qwen3-0.6B
+  command: [vllm, serve]
+  # They follow the model, --host and --port.
+  args: []
+  env: []
+  port: 8000
+  replicas: 1
+  # Ask for devices here, such as limits: {nvidia.com/gpu: 2}.
+  resources: {}
+  shmSize: 8Gi
+  # A claim for weights and compiled code. Without one they last as long as the pod.
+  cacheClaim: ""
+  # How long the kubelet waits for a first answer from /health.
+  startupSeconds: 1800
+  terminationGracePeriodSeconds: 60
+  volumeMounts: []
+  volumes: []
+  imagePullSecrets: []
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+  # The Deployment's. Without a spare GPU, a rollout needs {type: Recreate}.
+  strategy: {}
+
+watchdog:
+  # No image is published: build and push one. vLLM does not start until it can be pulled.
+  image:
+    repository: localhost/vllm-watchdog
+    # Default: the chart's appVersion.
+    tag: ""
+    pullPolicy: IfNotPresent
+  # ptrace: root with SYS_PTRACE. It reads stacks on any node, and needs the privileged Pod Security level.
+  # restricted: vLLM's user with no capability. It gets no stacks where kernel.yama.ptrace_scope is 1 or more.
+  profile: ptrace
+  # The user and group of both containers in the restricted profile.
+  runAsUser: 2000
+  runAsGroup: 0
+  # The name of vLLM's container.
+  container: vllm
+  # Use "[::]" in an IPv6 cluster.
+  host: 0.0.0.0
+  port: 20411
+  stallAfter: 20s
+  startupStallAfter: 120s
+  # A command that gets each bundle's path as its last argument.
+  onIncident: ""
+  # More options of `vllm-watchdog watch`.
+  args: []
+  env: []
+  volumeMounts: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  # Make the pod unready while vLLM is stuck.
+  readiness: false
+
+recovery:
+  # End a server that has stalled this long, such as 2m. Empty: never.
+  restartAfter: ""
+  dryRun: false
+  duringStartup: false
+  maxPerHour: 3
+
+evidence:
+  # A claim, with a folder for each pod. Without one, evidence lasts as long as the pod.
+  claim: ""
+
+# Without a token, only `kubectl port-forward` reaches more than /metrics and /healthz.
+token:
+  # Generate a Secret.
+  create: false
+  # Or name a Secret with the key `token`.
+  existingSecret: ""
+
+serviceAccount:
+  create: true
+  # Default: the name of every object, or `default` when none is created.
+  name: ""
+  annotations: {}
+
+rbac:
+  create: true
+
+# Follow the log and status of the pod, and post Events. Set to false where no rights are granted.
+kubernetesApi: true
+
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+# The rules cover every watchdog that Prometheus scrapes: enable them, and the dashboard, in one release only.
+prometheusRule:
+  enabled: false
+  labels: {}
+  # Where you host this project's docs/ folder. Default: runbook_url is a path in the repository.
+  docsUrl: ""
+
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+# Admits anyone to vLLM's port, these peers to the watchdog's, and only the workload's own pods to any other.
+networkPolicy:
+  enabled: false
+  watchdogFrom:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
