@@ -1,13 +1,13 @@
 """Merges every process's stack into one tree, so that what they share is shown once and the odd one stands out."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 
 from vllm_collectors.observations import Frame, Stack
 from vllm_watchdog.diagnosis.frames import Activity, is_plumbing, read_stack
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.evidence.phrases import is_culprit
+from vllm_watchdog.evidence.phrases import doing, is_culprit, spaced
 from vllm_watchdog.verdict import ProcessVerdict, State
 
 _WRAPPERS = ("torch/utils/_contextlib.py", "asyncio/", "uvloop/", "runpy.py", "concurrent/futures/")
@@ -23,6 +23,7 @@ class Branch:
     frames: tuple[Frame, ...]
     children: tuple["Branch", ...] = ()
     activity: str | None = None
+    doing: str = ""  # the activity in words
     has_culprit: bool = False
     age: float = 0.0  # of its oldest sample
 
@@ -41,15 +42,15 @@ def merge_stacks(capture: Capture) -> tuple[Branch, ...]:
     for process in capture.verdict.processes:
         stack = stacks.get((process.host or "", process.pid))
         if stack and any(thread.frames for thread in stack.threads):
-            frames, telling, activity = _lead_thread(stack)
-            if process.activity in (Activity.DEAD, Activity.FAILED, Activity.STOPPED):
-                activity = process.activity
+            frames, telling, seen = _lead_thread(stack)
             blamed = is_culprit(process, incident.culprit if incident else None)
-            leaf = Branch(
-                processes=(process,), frames=frames, activity=activity, has_culprit=blamed, age=capture.at - stack.at
-            )
-            groups.setdefault((process.role, activity, blamed, telling), []).append(leaf)
-    return _grow([_joined(alike, _shared(alike), activity=alike[0].activity) for alike in groups.values()], 0, 0)
+            leaf = _leaf(process, frames, seen, blamed, capture.at - stack.at)
+            groups.setdefault((process.role, leaf.doing, blamed, telling), []).append(leaf)
+    leaves = [
+        replace(_joined(alike, _shared(alike)), activity=alike[0].activity, doing=alike[0].doing)
+        for alike in groups.values()
+    ]
+    return _grow(leaves, 0, 0)
 
 
 def is_framework(frame: Frame) -> bool:
@@ -69,19 +70,24 @@ def _lead_thread(stack: Stack) -> tuple[tuple[Frame, ...], tuple[Frame, ...], st
     return frames, frames[: 1 if reading.activity is Activity.IDLE else depth], reading.activity.value
 
 
+def _leaf(process: ProcessVerdict, frames: tuple[Frame, ...], seen: str, blamed: bool, age: float) -> Branch:
+    activity, words = seen, doing(seen, blamed)
+    # A stack cannot show these, and must not pass for the place where the process failed.
+    if process.activity in (Activity.DEAD, Activity.FAILED, Activity.STOPPED):
+        activity, words = process.activity, f"{process.activity}, last seen {spaced(seen)}"
+    return Branch(processes=(process,), frames=frames, activity=activity, doing=words, has_culprit=blamed, age=age)
+
+
 def _shared(leaves: Sequence[Branch], start: int = 0) -> tuple[Frame, ...]:
     levels = zip(*(leaf.frames[start:] for leaf in leaves), strict=False)
     return tuple(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
-def _joined(
-    parts: Sequence[Branch], frames: tuple[Frame, ...], children: tuple[Branch, ...] = (), activity: str | None = None
-) -> Branch:
+def _joined(parts: Sequence[Branch], frames: tuple[Frame, ...], children: tuple[Branch, ...] = ()) -> Branch:
     return Branch(
         processes=tuple(process for part in parts for process in part.processes),
         frames=frames,
         children=children,
-        activity=activity,
         has_culprit=any(part.has_culprit for part in parts),
         age=max(part.age for part in parts),
     )
@@ -96,7 +102,7 @@ def _grow(leaves: Iterable[Branch], start: int, depth: int) -> tuple[Branch, ...
     branches = []
     for fork in forks.values():
         if len(fork) == 1:
-            branches.append(_joined(fork, fork[0].frames[start:], activity=fork[0].activity))
+            branches.append(replace(fork[0], frames=fork[0].frames[start:]))
         else:
             shared = _shared(fork, start)[: min(len(leaf.frames) for leaf in fork) - start - 1]
             branches.append(_joined(fork, shared, _grow(fork, start + len(shared), depth + 1)))

@@ -4,12 +4,10 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 from posixpath import basename
 from typing import TYPE_CHECKING
 
-from vllm_collectors.observations import Frame
 from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.advice import runbook_for
 from vllm_watchdog.evidence import phrases, timeline
@@ -67,7 +65,7 @@ def _template() -> "Template":
     environment.globals.update(
         say=phrases,
         basename=basename,
-        folded=_folded,
+        unfolded=_unfolded,
         runbook_for=runbook_for,
         version=__version__,
         style=Markup((_TEMPLATES / "page.css").read_text(encoding="utf-8")),
@@ -86,9 +84,8 @@ def _hosts(capture: Capture) -> list[tuple[str, list[ProcessVerdict]]]:
     return sorted(hosts.items(), key=lambda pair: pair[0] != first)
 
 
-def _folded(branch: Branch) -> list[tuple[bool, list[Frame]]]:
-    """Runs of frames, each with whether it is shown. A leaf also shows the frame where it parts from the others."""
-    telling = [index for index, frame in enumerate(branch.frames) if not is_framework(frame)]
-    shown = telling[-_SHARED_FRAMES:] if branch.children else [*telling[:1], *telling[1 - _LEAF_FRAMES :]]
-    runs = groupby(enumerate(branch.frames), key=lambda pair: pair[0] in shown or not telling)
-    return [(is_shown, [frame for _, frame in run]) for is_shown, run in runs]
+def _unfolded(branch: Branch) -> list[int]:
+    """Which frames to show: the innermost, and for a leaf also the one where it parts from the others."""
+    everything = list(range(len(branch.frames)))
+    telling = [index for index in everything if not is_framework(branch.frames[index])] or everything
+    return telling[-_SHARED_FRAMES:] if branch.children else sorted({*telling[:1], *telling[1 - _LEAF_FRAMES :]})

@@ -21,7 +21,8 @@ _SHARED_FRAMES = 2
 
 def render_report(capture: Capture) -> str:
     verdict, incident = capture.verdict, capture.verdict.incident
-    lines = [f"# {phrases.headline(verdict.state)}", "", prose(verdict.summary)]
+    headline = phrases.headline(verdict.state)
+    lines = [f"# {headline}", *(["", prose(verdict.summary)] if verdict.summary != f"{headline}." else [])]
     if incident:
         lines += ["", *_facts(incident)]
         lines += _section("Evidence", block(_evidence(incident), 600))
@@ -89,7 +90,7 @@ def _heading(branch: Branch) -> str:
         return phrases.who(branch.processes)
     age = f" (stack read {phrases.duration(branch.age)} earlier)" if branch.is_old else ""
     mark = "  <== CULPRIT" if branch.has_culprit else ""
-    return f"{phrases.who(branch.processes)}: {phrases.doing(branch.activity, branch.has_culprit)}{age}{mark}"
+    return f"{phrases.who(branch.processes)}: {branch.doing}{age}{mark}"
 
 
 def _frames(branch: Branch) -> list[str]:

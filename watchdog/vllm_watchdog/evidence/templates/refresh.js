@@ -1,4 +1,4 @@
-// Swaps in a new copy of the page, keeping what the reader has opened, scrolled to or selected.
+// Swaps in a new copy of the page, keeping what the reader has opened or selected.
 async function refresh() {
   if (document.hidden) return;
   const stale = document.getElementById("stale");
@@ -18,11 +18,10 @@ async function refresh() {
   const shown = document.querySelector("main");
   document.title = fresh.title;
   if (!getSelection().isCollapsed && main.className === shown.className) return;
-  const before = [...shown.querySelectorAll("[id]")].map((each) => [each.id, each.open, each.scrollLeft]);
-  shown.replaceWith(main);
-  for (const [id, open, scrollLeft] of before) {
-    Object.assign(document.getElementById(id) ?? {}, {open, scrollLeft});
+  for (const opened of shown.querySelectorAll("details[open]")) {
+    fresh.getElementById(opened.id)?.setAttribute("open", "");
   }
+  shown.replaceWith(main);
 }
 
 async function keepRefreshing() {
