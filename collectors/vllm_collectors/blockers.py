@@ -12,7 +12,6 @@ from vllm_collectors.observations import Blocker
 
 _WEIGHTS = re.compile(r"/[^\n]*(\.(safetensors|bin|pt|pth|gguf|incomplete)|/blobs/[0-9a-f]{40,64})$", re.MULTILINE)
 _OPENAT = {"x86_64": "257", "aarch64": "56"}.get(platform.machine())
-_MAX_DESCRIPTORS = 2048
 _MAX_FILES = 3
 
 
@@ -61,7 +60,7 @@ def _file_being_opened(pid: int) -> str | None:
 
 def _weight_files(pid: int) -> list[str]:
     maps = (procfs.read(pid, "maps", 8 << 20) or b"").decode(errors="replace")
-    listing = "\n".join([*_open_files(pid).values(), maps])
+    listing = "\n".join([*procfs.open_files(pid).values(), maps])
     return [
         path for path in dict.fromkeys(match[0] for match in _WEIGHTS.finditer(listing)) if "-packages/" not in path
     ]
@@ -78,16 +77,8 @@ def _held_locks(model: str) -> dict[str, int]:
     return {
         path: holder
         for holder in sorted(holders)
-        for descriptor, path in _open_files(holder).items()
+        for descriptor, path in procfs.open_files(holder).items()
         if path.endswith(".lock")
         and any(name in path for name in names)
         and b"lock:" in (procfs.read(holder, f"fdinfo/{descriptor}") or b"")
     }
-
-
-def _open_files(pid: int) -> dict[str, str]:
-    try:
-        descriptors = os.listdir(f"/proc/{pid}/fd")[:_MAX_DESCRIPTORS]
-    except OSError:
-        return {}
-    return {descriptor: procfs.link(pid, f"fd/{descriptor}") or "" for descriptor in descriptors}

@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,7 +71,7 @@ class EnvironmentCollector:
             return
         packages = next(filter(None, (_packages(process.pid) for process in table.processes[:16])), {})
         self._attempts_left = 0 if "torch" in packages else self._attempts_left - 1
-        versions = {**packages, **_drivers(), "kernel": platform.release()}
+        versions = {**packages, **_drivers(), **_devices(), "kernel": platform.release()}
         yield Environment(host=table.host, versions=versions, interfaces=_interfaces())
 
 
@@ -90,6 +91,14 @@ def _drivers() -> dict[str, str]:
         with contextlib.suppress(OSError):
             versions[name] = Path(path).read_text().strip()
     return versions
+
+
+def _devices() -> dict[str, str]:
+    models: Counter[str] = Counter()
+    with contextlib.suppress(OSError):
+        for path in Path("/proc/driver/nvidia/gpus").glob("*/information"):
+            models.update(re.findall(r"^Model:\s*(.+)$", path.read_text(), re.MULTILINE))
+    return {"devices": ", ".join(f"{count} x {model}" for model, count in models.items())} if models else {}
 
 
 def _interfaces() -> dict[str, tuple[str, ...]]:

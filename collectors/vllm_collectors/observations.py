@@ -182,6 +182,7 @@ class Xid:
     code: int
     text: str
     pid: int | None = None  # the server's only process on that device, if there is just one
+    is_shared: bool = False  # another program uses the device too
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -197,3 +198,9 @@ class PeerPage:
     at: float
     peer: str
     body: bytes | None  # None: unreachable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FlightRecord:
+    rank: int
+    last_collectives: dict[str, tuple[int, str]]  # by process group: the sequence number and the operation

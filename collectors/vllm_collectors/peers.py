@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import httpx
 
@@ -36,6 +36,7 @@ class PeerCollector:
     def __init__(self, peers: Sequence[str], default_port: int, headers: Callable[[], Mapping[str, str]]) -> None:
         self.interval = USUAL_INTERVAL
         self.wants_samples = False
+        self.stall: str | None = None
         self._peers = [peer.rstrip("/") if "://" in peer else f"http://{peer.rstrip('/')}" for peer in peers]
         self._default_port = default_port
         self._headers = headers
@@ -68,7 +69,7 @@ class PeerCollector:
             yield Problem(text=f"{len(failures)} of {len(urls)} peers are unreachable. {url}: {reason}.")
 
     def _fetch(self, url: str, headers: Mapping[str, str]) -> bytes | str:
-        address = f"{url}/observations{'?sample=true' if self.wants_samples else ''}"
+        address = f"{url}/observations?{urlencode({'sample': self.wants_samples, 'stall': self.stall or ''})}"
         try:
             status, body = bounded_get(self._client, address, seconds=SECONDS, max_bytes=_MAX_BYTES, headers=headers)
         except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -35,18 +35,18 @@ class ProcessCollector:
         self._on_new_process = on_new_process
         self._host = host or socket.gethostname()
         self._own_pids: dict[Life, int] = {}
-        self._invocation: Invocation | None = None
+        self.invocation: Invocation | None = None
         self._launch = Launch()
         self.output_threads: Mapping[int, int] = {}
         self.latest = ProcessTable(at=clock.now(), host=self._host)
 
     def collect(self) -> Iterator[Invocation | ProcessTable | Problem]:
         choice = self._discovery.choose()
-        known = self._invocation
+        known = self.invocation
         if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
-            self._invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid))
+            self.invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid))
             self._launch = parse_launch(choice.argv)
-            yield self._invocation
+            yield self.invocation
         tree = choice.tree[:MAX_PROCESSES]
         placements = place(tree, self._launch)
         self._own_pids = {life: self._meet(life) for life in (Life(entry.pid, entry.start_ticks) for entry in tree)}

@@ -1,12 +1,15 @@
 """The parts of /proc that psutil does not expose, or would read in several calls."""
 
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PF_EXITING = 0x4
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"
+_MAX_DESCRIPTORS = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +98,22 @@ def has_thread_in_disk_sleep(pid: int) -> bool:
 
 def has_thread_named(pid: int, prefixes: tuple[str, ...]) -> bool:
     return any(name.decode(errors="replace").startswith(prefixes) for name in _of_each_thread(pid, "comm"))
+
+
+def open_files(pid: int) -> dict[str, str]:
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")[:_MAX_DESCRIPTORS]
+    except OSError:
+        return {}
+    return {descriptor: link(pid, f"fd/{descriptor}") or "" for descriptor in descriptors}
+
+
+def sees_host_pids() -> bool:
+    return link(os.getpid(), "ns/pid") == _FIRST_PID_NAMESPACE
+
+
+def seconds_since(start_ticks: int) -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / _TICKS_PER_SECOND
 
 
 def _of_each_thread(pid: int, name: str) -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from vllm_collectors.observations import (
     Attachment,
     Blocker,
     Exit,
+    FlightRecord,
     Life,
     LogChunk,
     OomKill,
@@ -27,6 +28,7 @@ from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.peer_intake import PeerIntake
 from vllm_watchdog.redaction import LogTail, Redactor, secrets_in
 
+_FIELDS = {Exit: "exits", Probe: "probes", StopNotice: "stops", FlightRecord: "flight_records"}
 _MAX_ATTACHMENTS = 128
 _ATTACHMENT_BYTES = 256 << 10
 
@@ -72,8 +74,8 @@ class Intake:
                 self._note("stacks", self._redacted_stack(item) if self._has_own_patterns else item)
             case Blocker():
                 self._note("blockers", replace(item, path=line(item.path)))
-            case Exit() | Probe() | StopNotice():
-                self._note({Exit: "exits", Probe: "probes", StopNotice: "stops"}[type(item)], item)
+            case Exit() | Probe() | StopNotice() | FlightRecord():
+                self._note(_FIELDS[type(item)], item)
 
     def _keep(self, item: Invocation | Environment | Attachment) -> None:
         if isinstance(item, Invocation):

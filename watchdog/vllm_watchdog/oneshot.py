@@ -33,9 +33,12 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     while is_undecided():
         monitor.pause()
         monitor.cycle()
+    sources.gather_extras(is_stall=False)
     answer = monitor.ask_for_capture(is_fresh=True)
     until = time.monotonic() + _CAPTURE_SECONDS
-    while not answer.done() and time.monotonic() < until:
+    while (not answer.done() or sources.extras.is_asked) and time.monotonic() < until:
         monitor.pause()
         monitor.cycle()
+    monitor.cycle()
+    sources.nvml.close()
     return monitor.capture()

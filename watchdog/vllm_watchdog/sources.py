@@ -9,10 +9,13 @@ from vllm_collectors.blockers import BlockerCollector
 from vllm_collectors.discovery import Discovery
 from vllm_collectors.environment import EnvironmentCollector
 from vllm_collectors.exits import ExitCollector
+from vllm_collectors.extras import ExtrasCollector
+from vllm_collectors.kernel_log import KernelLogCollector
 from vllm_collectors.kube_api import KubeApi
 from vllm_collectors.lifetimes import Lifetimes
 from vllm_collectors.log_files import LogFileCollector
 from vllm_collectors.log_pipe import LogPipeCollector
+from vllm_collectors.nvml import NvmlCollector
 from vllm_collectors.observations import Life, ProcessTable
 from vllm_collectors.pod_log import PodLogCollector
 from vllm_collectors.pod_status import PodStatusCollector
@@ -33,16 +36,22 @@ class Sources:
         self.inbox: queue.Queue[object] = queue.Queue(2048)
         self.log_inbox: queue.Queue[object] = queue.Queue(16)
         self._runners: dict[str, Runner] = {}
-        self.py_spy = PySpy()
+        py_spy = PySpy()
         exits = ExitCollector()
         discovery = Discovery(ProcessIndex(), settings.pid, stay_below_pid=output_pipe is not None)
         self._processes = ProcessCollector(discovery, exits.watch, settings.node_name)
-        self._stacks = StackCollector(self.py_spy)
+        self._stacks = StackCollector(py_spy)
         self._blockers = BlockerCollector()
         self._probe = probe.ProbeCollector(self.table, settings.url, timeout=settings.stall_after / 2)
         for collector in (self._processes, exits, self._stacks, self._blockers, self._probe):
             self.add(collector)
-        self.add(EnvironmentCollector(self.table))
+        self.nvml = NvmlCollector(self.table)
+        self.extras = ExtrasCollector(
+            self.table, lambda: self._processes.invocation, py_spy if settings.native else None
+        )
+        kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values())
+        for optional in (EnvironmentCollector(self.table), self.nvml, kernel_log, self.extras):
+            self.add(optional)
         if output_pipe is not None:
             self.add(LogPipeCollector(output_pipe), is_log=True)
         has_other_log = output_pipe is not None or settings.pod is not None
@@ -82,6 +91,15 @@ class Sources:
     def sample(self, processes: Iterable[Life]) -> None:
         self._stacks.ask(processes)
         self.wake(self._stacks.name)
+
+    def gather_extras(self, *, is_stall: bool) -> None:
+        self.extras.ask(is_stall=is_stall)
+        self.wake(self.extras.name)
+
+    def tell_peers(self, stall: str | None) -> None:
+        """Each gathers its own extras, once for each confirmed stall."""
+        if self._peers:
+            self._peers.stall = stall
 
     def obey(self, wanted: Wanted, *, is_capturing: bool) -> None:
         self._processes.output_threads = wanted.output_threads

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import TextIO
 
@@ -24,6 +25,7 @@ from vllm_watchdog.recovery import Recovery
 from vllm_watchdog.redaction import Redactor
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.sources import Sources
+from vllm_watchdog.verdict import State
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ class Watcher:
         self._saved: object = None
         self._save_again_at: list[float] = []
         self._last_failure = ""
+        self._gathered_for: deque[str] = deque(maxlen=16)
 
     def start(self) -> None:
         self.sources.start()
@@ -82,21 +85,26 @@ class Watcher:
                     log.exception("A cycle failed, and the next will be tried. Please report this as a watchdog bug")
                 self._last_failure = repr(error)
 
-    def finish(self, *, prints_report: bool = True) -> None:
+    def finish(self) -> None:
         """An open incident's evidence must outlive this process."""
         snapshot = self.monitor.snapshot
         self._announcer.flush()
+        self.sources.nvml.close()
         if snapshot.verdict.incident:
             self._save(snapshot)
             self.keeper.flush(_FLUSH_SECONDS)
-            if prints_report:
-                path = self.keeper.store.bundle_path(snapshot.verdict.incident.id)
-                where = f"Bundle: {path}" if self.keeper.is_saved(snapshot.verdict.incident.id) else self.keeper.problem
-                print(f"{render_report(self.monitor.capture())}\n{where or ''}", file=sys.stderr, flush=True)
+            path = self.keeper.store.bundle_path(snapshot.verdict.incident.id)
+            where = f"Bundle: {path}" if self.keeper.is_saved(snapshot.verdict.incident.id) else self.keeper.problem
+            print(f"{render_report(self.monitor.capture())}\n{where or ''}", file=sys.stderr, flush=True)
         self.keeper.flush(_FLUSH_SECONDS)
         if self._events:
             self._events.flush(_FLUSH_SECONDS)
         self.hook.wait(self.settings.on_incident_timeout)
+
+    def gather_extras(self, incident_id: str, *, is_stall: bool) -> None:
+        if incident_id not in self._gathered_for:
+            self._gathered_for.append(incident_id)
+            self.sources.gather_extras(is_stall=is_stall)
 
     def _health(self) -> tuple[Health, ...]:
         outputs = {"store": self.keeper, "pod_events": self._events, "ready_file": self._ready_file}
@@ -115,6 +123,12 @@ class Watcher:
             if self._save_again_at and memory.now >= self._save_again_at[0]:
                 del self._save_again_at[0]
                 self._save(snapshot)
+        # The stacks are on disk before anything touches the server.
+        saved = incident.id if incident and self.keeper.is_saved(incident.id) else None
+        is_stall = snapshot.verdict.state is State.STALLED
+        self.sources.tell_peers(saved if is_stall else None)
+        if saved:
+            self.gather_extras(saved, is_stall=is_stall)
         if self._events:
             self._events.announce(snapshot.verdict)
 

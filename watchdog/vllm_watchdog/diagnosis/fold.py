@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis import deaths, failures, frontend, incidents, members, progress, sampling, startup_progress
+from vllm_watchdog.diagnosis.collectives import add_flight_records
 from vllm_watchdog.diagnosis.group import earliest_proof
 from vllm_watchdog.diagnosis.inputs import Observations, Wanted
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Memory
@@ -44,8 +45,12 @@ def _absorb(memory: Memory, seen: Observations) -> Memory:
         memory = replace(progress.absorb_probe(memory, probe), frontend=frontend.absorb_answer(memory.frontend, probe))
     blockers = [each for each in (*memory.blockers, *seen.blockers) if memory.now - each.at <= FRESH_SECONDS / 2]
     peers = {**memory.peers, **{answer.peer: answer for answer in seen.peers}}
+    # A dump describes one stall, here or on the node that asks.
+    is_stalled = memory.incident is not None or memory.now - memory.peer_asked_at <= FRESH_SECONDS
+    records = {record.rank: record for record in (*memory.flight_records, *seen.flight_records) if is_stalled}
     return replace(
         failures.absorb_log(memory, seen),
+        flight_records=tuple(records.values()),
         blockers=tuple(blockers[-_MAX_BLOCKERS:]),
         peers={peer: answer for peer, answer in peers.items() if memory.now - answer.at <= 5 * FRESH_SECONDS},
         peer_asked_at=memory.now if seen.peer_wants_samples else memory.peer_asked_at,
@@ -96,5 +101,5 @@ def _strongest_case(memory: Memory) -> Case | None:
     if proof := earliest_proof(memory, failures.find_failure(memory) or find_pause(memory)):
         return proof
     if stall := find_stall(memory) or find_startup_hang(memory):
-        return failures.explain_from_backlog(stall, memory)
+        return failures.explain_from_backlog(add_flight_records(stall, memory), memory)
     return frontend.find_frontend_stall(memory) or frontend.find_dead_engine(memory)

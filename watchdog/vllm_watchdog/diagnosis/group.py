@@ -45,5 +45,6 @@ def node_report(memory: Memory, verdict: Verdict) -> NodeReport:
         proof=case.finding if case else None,
         proof_is_consequence=case is not None and case.is_consequence,
         proof_age=memory.now - case.began_at if case else 0.0,
+        flight_records=memory.flight_records,
         quiet_for=memory.now - memory.startup.advanced_at,
     )

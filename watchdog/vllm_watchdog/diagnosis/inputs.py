@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vllm_collectors.observations import Blocker, Exit, Frame, Life, Probe, ProcessTable, Role, Stack
+from vllm_collectors.observations import Blocker, Exit, FlightRecord, Frame, Life, Probe, ProcessTable, Role, Stack
 from vllm_watchdog.diagnosis.frames import Activity
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import Finding, Gap, State
@@ -44,6 +44,7 @@ class NodeReport:
     proof: Finding | None = None  # a death, a stopped process or a fatal line on that node
     proof_is_consequence: bool = False
     proof_age: float = 0.0
+    flight_records: tuple[FlightRecord, ...] = ()
     quiet_for: float = 0.0  # since its last sign of start-up or compiler progress
 
 
@@ -63,6 +64,7 @@ class Observations:
     stacks: tuple[Stack, ...] = ()
     probes: tuple[Probe, ...] = ()
     blockers: tuple[Blocker, ...] = ()
+    flight_records: tuple[FlightRecord, ...] = ()
     log_events: tuple[LogEvent, ...] = ()
     backlog_events: tuple[LogEvent, ...] = ()
     platform_faults: tuple[Finding, ...] = ()  # from the kernel, the driver or the kubelet, about this server

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from vllm_collectors.observations import Blocker, EngineMetrics, Exit, Launch, Life, Process, Role
+from vllm_collectors.observations import Blocker, EngineMetrics, Exit, FlightRecord, Launch, Life, Process, Role
 from vllm_watchdog.diagnosis.frames import Reading
 from vllm_watchdog.diagnosis.inputs import Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
@@ -134,6 +134,7 @@ class Memory:
     startup: Startup = field(default_factory=Startup)
     blockers: tuple[Blocker, ...] = ()
     blockers_asked_at: float = 0.0
+    flight_records: tuple[FlightRecord, ...] = ()
     story: LogStory = field(default_factory=LogStory)
     backlog: LogStory = field(default_factory=LogStory)
     log_cause: Finding | None = None

@@ -27,7 +27,8 @@ def platform_fault(report: OomKill | Xid) -> Finding | None:
     if isinstance(report, OomKill):
         return _finding(Kind.HOST_OOM, "The kernel killed a process for lack of memory.", report, "oom")
     for kind, meanings in _XIDS.items():
-        if meaning := meanings.get(report.code):
+        is_a_neighbours = report.is_shared and kind is not Kind.HARDWARE_FAULT
+        if (meaning := meanings.get(report.code)) and not is_a_neighbours:
             return _finding(kind, f"A GPU reported {meaning} (Xid {report.code}).", report, f"xid {report.code}")
     return None
 

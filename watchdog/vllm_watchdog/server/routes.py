@@ -116,10 +116,12 @@ class _Routes:
             return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
         return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
 
-    async def observations(self, sample: bool = False) -> Response:
+    async def observations(self, sample: bool = False, stall: str = "") -> Response:
         """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
         if sample:
             self._monitor.note_peer_wants_samples()
+        if stall:  # it has confirmed one, and saved the stacks
+            self._watcher.gather_extras(stall, is_stall=True)
         snapshot = self._monitor.snapshot
         if clock.now() - snapshot.memory.now > _LOOP_IS_STUCK_AFTER / 2:
             raise HTTPException(503, "This watchdog's loop is not turning. See its log.")
