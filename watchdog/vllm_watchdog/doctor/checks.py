@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from vllm_collectors import procfs
-from vllm_collectors.observations import Process
+from vllm_collectors.observations import Process, ProcessTable
 from vllm_collectors.pyspy import find_py_spy
 from vllm_collectors.runner import Health
 from vllm_watchdog.doctor import rights
@@ -17,7 +17,7 @@ from vllm_watchdog.evidence.differences import find_differences
 from vllm_watchdog.evidence.store import Store
 from vllm_watchdog.settings import Settings
 
-NO_SERVER = (
+_NO_SERVER = (
     "No vLLM process is visible. If it runs in another container, share its process namespace (Kubernetes: "
     "shareProcessNamespace: true in the pod's spec; Docker: --pid container:NAME; Compose: pid: service:NAME). "
     "If its command is not `vllm serve`, give --pid. Where /proc is mounted with hidepid, run as its user."
@@ -41,9 +41,11 @@ class Check:
 
 def run_checks(settings: Settings, capture: Capture) -> list[Check]:
     problems = {each.collector: each.problem for each in capture.collectors}
-    living = {each.pid for each in capture.verdict.processes if each.activity != "dead"}
-    own = [each for each in capture.processes if each.pid in living]
-    checks = [_processes(capture, own, problems.get("processes"))]
+    host = next((table.host for table in _tables(capture)), None)
+    living = [each for each in capture.verdict.processes if each.activity != "dead" and each.host == host]
+    own = [each for each in capture.processes if any(each.pid == process.pid for process in living)]
+    problem = problems.get("processes") or (None if own else _NO_SERVER)
+    checks = [_judged("processes", problem, f"Found {phrases.who(living)}.")]
     if own:
         checks += _rights(settings, capture, own, problems.get("stacks"))
     else:
@@ -64,10 +66,8 @@ def _judged(source: str, problem: str | None, success: str) -> Check:
     return Check(source, Outcome.GAP, problem) if problem else Check(source, Outcome.OK, success)
 
 
-def _processes(capture: Capture, own: list[Process], problem: str | None) -> Check:
-    pids = {each.pid for each in own}
-    found = phrases.who([each for each in capture.verdict.processes if each.pid in pids])
-    return _judged("processes", problem or (None if own else NO_SERVER), f"Found {found}.")
+def _tables(capture: Capture) -> Iterator[ProcessTable]:
+    return (table for tick in (capture.recording.ticks if capture.recording else ()) for table in tick.seen.tables)
 
 
 def _rights(settings: Settings, capture: Capture, own: list[Process], problem: str | None) -> Iterator[Check]:
@@ -120,7 +120,7 @@ def _log(settings: Settings, capture: Capture, problem: str | None) -> Check:
 
 def _metrics(settings: Settings, capture: Capture, problem: str | None) -> Check:
     ticks = capture.recording.ticks if capture.recording else ()
-    has_port = settings.url or any(table.launch.serves_http for tick in ticks for table in tick.seen.tables)
+    has_port = settings.url or any(table.launch.serves_http for table in _tables(capture))
     if any(probe.engines for tick in ticks for probe in tick.seen.probes):
         return _judged("metrics", problem, "vLLM's /metrics has the engine's counters.")
     if not has_port:

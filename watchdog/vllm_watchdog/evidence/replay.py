@@ -3,14 +3,14 @@
 import gzip
 import tarfile
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from vllm_watchdog.codec import from_json
 from vllm_watchdog.diagnosis.fold import step
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.evidence.bundle import FORMAT_VERSION, Manifest
+from vllm_watchdog.evidence.bundle import FORMAT_VERSION
 from vllm_watchdog.evidence.capture import Capture, Recording
 from vllm_watchdog.verdict import Verdict
 
@@ -20,6 +20,13 @@ _MAX_MEMBERS = 10_000
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zlib.error, RecursionError)
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Format:
+    """All that a newer manifest is sure to share with this one."""
+
+    format_version: int
 
 
 def is_bundle(path: Path) -> bool:
@@ -41,8 +48,12 @@ def replay_bundle(path: Path) -> Verdict:
     if "replay.json" in parts:
         recording = _parse(Recording, parts, "replay.json", path)
         memory = recording.memory
-        for tick in recording.ticks:
-            memory, verdict, _ = step(memory, tick.seen, tick.now)
+        try:
+            for tick in recording.ticks:
+                memory, verdict, _ = step(memory, tick.seen, tick.now)
+        except Exception as error:  # well-formed observations can still contradict each other
+            problem = f"{path} cannot be replayed ({type(error).__name__})"
+            raise WatchdogError(f"{problem}. Read its report.md, and report this if it is unedited.") from None
     return verdict
 
 
@@ -71,7 +82,7 @@ def _read(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
         raise WatchdogError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except _DAMAGE as error:
         raise WatchdogError(f"{path} is damaged ({error}). Download the bundle again.") from None
-    version = _parse(Manifest, parts, "manifest.json", path).format_version
+    version = _parse(_Format, parts, "manifest.json", path).format_version
     if version > FORMAT_VERSION:
         raise WatchdogError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
     return parts

@@ -1,0 +1,100 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.evidence.captures import environment, hang
+from tests.support.programs import bundle_files
+from vllm_watchdog.evidence.anonymize import anonymized
+from vllm_watchdog.evidence.bundle import build_bundle
+from vllm_watchdog.evidence.capture import LogExcerpt
+from vllm_watchdog.evidence.differences import find_differences
+from vllm_watchdog.evidence.merged_stacks import merge_stacks
+
+
+def masked(text, *arguments, host="gpu7", variables=None):
+    node = environment(host, argv=("vllm", "serve", *arguments), variables=variables)
+    return anonymized(replace(hang(), environments=(node,), logs=(LogExcerpt("a.log", text),))).logs[0].text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["acme/falconet"], "Loading acme/falconet, ACME/Falconet, falconet from hub/models--acme--falconet/blobs"),
+        (["/mnt/acme/falconet/"], "open /mnt/acme/falconet/config.json and /mnt/acme/other"),
+        (["/hub/models--acme--falconet/snapshots/12ab"], "model acme/falconet"),
+        (["s3://acme/falconet"], "s3://acme/falconet/weights and s3://acme/other"),
+        (["--model=acme/falconet"], "falconet"),
+        (["x", "--served-model-name", "acme-chat", "falconet"], "serving acme-chat, falconet"),
+        (["x", "--lora-modules", "acme=/adapters/falconet"], "adapter acme from /adapters/falconet"),
+        (["x", "--speculative-config", '{"model": "acme/falconet"}'], "draft acme/falconet"),
+        (["x", "--master-addr", "falconet.acme.com"], "joining falconet.acme.com:29500 as falconet"),
+        (["x"], "config: model='acme/falconet', then acme/falconet again"),
+        (["x"], "falconet:41:57 [0] NCCL INFO ready\nlost falconet"),
+        (["x"], "GET https://[removed]@store.acme.com:9000/a and tcp://falconet:1"),
+        (["x"], "no route to falconet-0.acme.svc.cluster.local."),
+        (["x"], 'File "/home/falconet/venv/run.py"'),
+    ],
+)
+def test_names_are_masked_in_each_of_their_spellings(arguments, text):
+    assert not re.search("acme|falconet", masked(text, *arguments), re.IGNORECASE)
+
+
+def test_one_host_has_one_mask_and_two_hosts_have_two():
+    text = "gpu7 GPU7.corp.example gpu7_rank0.log gpu70 head9"
+    text = masked(text, host="gpu7.corp.example", variables={"MASTER_ADDR": "head9"})
+    assert text == "host-1 host-1 host-1_rank0.log gpu70 host-2"
+
+
+def test_addresses_keep_their_neighbours_and_ports():
+    text = masked("10.9.8.7:80 [10.9.8.1] 10.9.8.7. 172.16.0.1 [fd00:1::7]:80 fd00:1:0::7 0a:1b:2c:3d:4e:5f")
+    assert text == "240.0.2.1:80 [240.0.2.2] 240.0.2.1. 240.0.3.1 [2001:db8:1::1]:80 2001:db8:1::1 id-1"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "127.0.0.1:8000 0.0.0.0 [::1]:80 localhost",
+        "12:30:45 c10::Error VLLM::Worker_TP1 std::bad_alloc 0000:3b:00.0",
+        "NCCL version 2.21.5.1, nvidia-cublas==12.4.5.8, driver 550.54.15",
+        "vllm/model_executor/models/gpt2.py:12 https://docs.vllm.ai/en/latest threading.local()",
+    ],
+)
+def test_what_identifies_nobody_stays_readable(text):
+    assert masked(text, "gpt2") == text
+
+
+def test_every_file_and_file_name_of_a_bundle_is_masked_alike():
+    capture = replace(
+        hang(16, 9),
+        logs=(LogExcerpt("/logs/node-1.log", "node-1 at 10.1.2.2 loads some/model"),),
+        attachments={"nccl-node-1.txt": "node-1"},
+        settings={"peer": "['http://far-away:20411']"},
+    )
+    bundle = build_bundle(anonymized(capture))
+    files = bundle_files(bundle.data)
+    for name, content in files.items():
+        assert not re.search(rb"node-\d|10\.1\.2\.|some/model|far-away", name.encode() + content), name
+    assert json.loads(files["verdict.json"])["incident"]["culprit"]["host"] == "host-2"
+    assert {"stacks/rank9-host-2-111.txt", "logs/host-2.log", "attachments/nccl-host-2.txt"} <= set(files)
+    assert json.loads(files["manifest.json"])["anonymized"]
+    assert "anonymized" in bundle.name
+
+
+def test_mismatches_and_versions_survive_masking():
+    odd = environment("b7", address="10.0.0.2", variables={"VLLM_HOST_IP": "10.0.0.1"}, versions={"nccl": "2.21.5.1"})
+    capture = anonymized(replace(hang(), environments=(environment("a7", address="10.0.0.1"), odd)))
+    assert find_differences(capture.environments) == [
+        "On host-2, VLLM_HOST_IP=240.0.1.1 is not one of its addresses (240.0.1.2)."
+    ]
+    assert capture.environments[1].versions["nccl"] == "2.21.5.1"
+
+
+@pytest.mark.parametrize("name", ["worker", "working", "executor", "distributed", "llama", "forward"])
+def test_a_name_that_is_also_one_of_vllms_words_changes_no_stack(name):
+    capture = replace(hang(), environments=(environment(name, argv=("vllm", "serve", name)),))
+    [before, *_], [after, *_] = merge_stacks(capture), merge_stacks(anonymized(capture))
+    assert [(each.frames, each.doing) for each in after.children] == [
+        (each.frames, each.doing) for each in before.children
+    ]
