@@ -34,6 +34,7 @@ def masked(text, *arguments, host="gpu7", variables=None):
         (["x"], "falconet:41:57 [0] NCCL INFO ready\nlost falconet"),
         (["x"], "GET https://[removed]@store.acme.com:9000/a and tcp://falconet:1"),
         (["x"], "no route to falconet-0.acme.svc.cluster.local."),
+        (["x"], "gpu7.dc2.acme.com is down"),
         (["x"], 'File "/home/falconet/venv/run.py"'),
     ],
 )
@@ -63,6 +64,14 @@ def test_addresses_keep_their_neighbours_and_ports():
 )
 def test_what_identifies_nobody_stays_readable(text):
     assert masked(text, "gpt2") == text
+
+
+def test_an_address_is_masked_after_its_interface_as_nccl_prints_it():
+    assert masked("[0]eth0:10.1.2.3<0> [1]ib0:fe80::a:7%ib0<0>") == "[0]eth0:240.0.2.1<0> [1]ib0:2001:db8:1::1%ib0<0>"
+
+
+def test_a_publisher_or_a_guessed_hosts_first_word_is_not_masked_alone():
+    assert masked("NVIDIA H100: nvidia/big, self.net, self.x", "nvidia/big") == "NVIDIA H100: model-1, host-3, self.x"
 
 
 def test_every_file_and_file_name_of_a_bundle_is_masked_alike():

@@ -8,13 +8,13 @@ from functools import cached_property
 
 from vllm_collectors.launch import parse_launch
 
-_HOST_SETTING = re.compile(r"(?:^|_)(?:host|hostname|addr|address|ip|peer|pod|url|endpoint|node_name)$")
+_HOST_SETTING = re.compile(r"(?:^|_)(?:host|hostname|addr|address|ip|peer|pod|url|endpoint|listen|node_name)$")
 _MODEL_SETTING = re.compile(r"(?:^|_)(?:model|model_name|model_tag|tokenizer|lora_modules|config_path|download_dir)$")
 _HOST_IN_TEXT = re.compile(
     r"\b(?:https?|tcp|grpc|redis|wss?)://(?:[^\s/@]{1,512}@)?([A-Za-z][\w.-]{0,252})"
     r"|(?<![\w.-])([A-Za-z][\w.-]{0,252}):\d{1,7}:\d{1,7} \[\d{1,3}\]"  # NCCL's prefix
     r"|\b(?:host|hostname|node_name|master_addr)['\"]?(?:=['\"]?|: ['\"])([A-Za-z][\w.-]{0,252})"
-    r"|(?<![\w.-])([A-Za-z][\w.-]{0,252}\.(?:svc|local|internal|lan|corp))(?![\w(-]|\.\w)"
+    r"|(?<![\w.-])([A-Za-z][\w.-]{0,252}\.(?:svc|local|internal|lan|corp|com|net|org|edu|gov))(?![\w(-]|\.\w)"
 )
 _MODEL_IN_TEXT = re.compile(
     r"\b(?:model|model_tag|tokenizer|served_model_name|lora_name|lora_path)['\"]?[=:] ?\[?['\"]([^'\"\s]{1,512})['\"]"
@@ -24,7 +24,7 @@ _HOME = re.compile(r"(?:(?<=/home/)|(?<=/Users/))[\w.@-]{1,64}")
 _HARDWARE_ID = re.compile(
     r"(?<=GPU-)[0-9a-f]{8}-[0-9a-f-]{27}|(?<=enx)[0-9a-f]{12}|(?<![\w:])(?:[0-9a-f]{2}:){5}[0-9a-f]{2}(?![\w:])", re.I
 )
-_IPV6 = re.compile(r"(?<![\w:])(?:[0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4}(?!\w|\.\d)")
+_IPV6 = re.compile(r"(?<!\w)(?<!::)(?:[0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4}(?!\w|\.\d)")
 _IPV4 = re.compile(r"(?<!\d)(?<!\d\.)(?<!ersion )(?<!==)(?<!\bv)\d{1,3}(?:\.\d{1,3}){3}(?!\d|\.\d)")
 _PUBLIC_SITES = re.compile(r"(?:.+\.)?(?:github\.com|vllm\.ai|pytorch\.org|huggingface\.co|nvidia\.com|ray\.io)")
 # These identify nobody, and masking them would garble every log.
@@ -46,10 +46,13 @@ class Masks:
         self._networks: dict[str, dict[str, str]] = {}
         self._others: dict[str, str] = {}
 
-    def add_host(self, host: str) -> None:
+    def add_host(self, host: str, *, is_guess: bool = False) -> None:
         host = host.rstrip(".")
+        short = host.partition(".")[0]
+        # What only looks like a host may start with an ordinary word, as self.net does.
+        is_word = is_guess and short.isalpha() and short.lower() not in self._stand_ins
         if _address(host) is None and not _PUBLIC_SITES.fullmatch(host):
-            self._add("host", host, host.partition(".")[0])
+            self._add("host", host, *([] if is_word else [short]))
 
     def add_model(self, model: str) -> None:
         path = model.rpartition("://")[2].rstrip("/")
@@ -58,7 +61,7 @@ class Masks:
         cached = re.search(r"models--([^/]+?)--([^/]+)", path)
         aliases = [f"{cached[1]}/{cached[2]}", f"{cached[1]}--{cached[2]}", cached[2]] if cached else []
         self._add("model", path, path.replace("/", "--"), name, *aliases)
-        if folder.strip("/") and not _COMMON_WORDS.fullmatch(folder.strip("/")):
+        if folder.startswith("/"):  # a publisher's name alone may be a vendor's: nvidia, openai
             self._add("folder", folder)
 
     def learn_from_setting(self, name: str, value: str) -> None:
@@ -82,7 +85,7 @@ class Masks:
 
     def learn_from_text(self, text: str) -> None:
         for match in _HOST_IN_TEXT.finditer(text):
-            self.add_host(match[match.lastindex or 0])
+            self.add_host(match[match.lastindex or 0], is_guess=True)
         for match in _MODEL_IN_TEXT.finditer(text):
             self.add_model(match[match.lastindex or 0])
 
