@@ -1,5 +1,6 @@
 """Chooses the server to watch, and follows it across restarts. With several to choose from it guesses nothing."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from vllm_collectors.launch import is_python, parse_launch, server_arguments
 from vllm_collectors.observations import Life, Role
 from vllm_collectors.process_index import Entry, ProcessIndex
 from vllm_collectors.roles import titled_role
+
+_CLOCK_TICK = 0.02  # start times are rounded down to it
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +31,7 @@ class Discovery:
         self._choice = Choice()
         self._is_recognised = False
         self._bystanders: set[Life] = set()
+        self._last_alive = time.monotonic()
 
     def choose(self) -> Choice:
         known = self._choice
@@ -39,6 +43,8 @@ class Discovery:
         if not (self._is_recognised and self._entry(life)):
             life, candidates = self._search()
         root = self._entry(life)
+        if root:
+            self._last_alive = time.monotonic()
         orphans = [entry.pid for entry in known.tree if life == known.life and self._entry(_life(entry))]
         roots = [*([root.pid] if root else []), *self._ray_workers(root), *orphans]
         self._choice = Choice(life, root.argv if root else known.argv, self._tree(roots), candidates)
@@ -62,7 +68,7 @@ class Discovery:
         return _life(found[0]), ()
 
     def _successors(self) -> list[Entry]:
-        """Servers that may be the restarted one: never one that ran beside it, or one on another port."""
+        """Servers that may be the restarted one: never one that ran beside it, unless to take over its port."""
         port = parse_launch(self._choice.argv).port
         remains = {entry.pid for entry in self._choice.tree}
         fresh = [
@@ -71,9 +77,10 @@ class Discovery:
             if _life(entry) not in self._bystanders and entry.pid not in remains
         ]
         alike = [entry for entry in fresh if entry.argv == self._choice.argv]
-        if not self._pid:
-            return alike or fresh
-        return alike or [entry for entry in fresh if port and parse_launch(entry.argv).port == port]
+        on_its_port = [entry for entry in fresh if port and parse_launch(entry.argv).port == port]
+        gone_for = time.monotonic() - self._last_alive + _CLOCK_TICK
+        later = [entry for entry in fresh if procfs.seconds_since(entry.start_ticks) <= gone_for and not self._pid]
+        return alike or on_its_port or later
 
     def _servers(self, entries: Iterable[Entry]) -> list[Entry]:
         """The topmost launchers: `vllm serve`, or a Python program with vLLM's titled processes below it."""

@@ -1,4 +1,4 @@
-"""Sums up PyTorch Flight Recorder dumps. It is a program of its own, since a pickle can ask for any amount of memory."""
+"""Sums up PyTorch Flight Recorder dumps. A program of its own, since a pickle can ask for any amount of memory."""
 
 import io
 import json

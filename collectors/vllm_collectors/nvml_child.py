@@ -1,4 +1,4 @@
-"""A program of its own, because any NVML call can block for good. It prints JSON lines, and exits if there is no GPU."""
+"""A program of its own, because any NVML call can block for good. It prints JSON lines, or exits: no GPU."""
 
 import contextlib
 import json

@@ -39,6 +39,6 @@ def late_rank(records: Sequence[FlightRecord]) -> tuple[int, str, bool] | None:
         number, operation = max(members.values())
         for rank, (reached, _) in members.items():
             if reached < number and not late.get(rank, (0, "", False))[2]:
-                text = f"Rank {rank} never reached collective {number} ({operation}) of group {group}; its last was {reached}"
+                text = f"Rank {rank} never reached collective {number} ({operation}) of group {group}"
                 late[rank] = rank, text, len(members) == len(records)
     return next(iter(late.values())) if len(late) == 1 else None

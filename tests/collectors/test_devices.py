@@ -1,0 +1,156 @@
+import os
+import pickle
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.waiting import need_program, wait_for
+from vllm_collectors import flight_dump, procfs
+from vllm_collectors.extras import ExtrasCollector
+from vllm_collectors.gpu_owners import Gpu, Use, uses
+from vllm_collectors.kernel_log import KernelLogCollector
+from vllm_collectors.nvml import NvmlCollector
+from vllm_collectors.observations import Life, OomKill, Problem, Process, ProcessTable, Role, Xid
+from vllm_collectors.processes import Invocation
+
+LIFE = Life(os.getpid(), procfs.stat(os.getpid()).start_ticks)
+WORKER = Process(pid=4242, role=Role.WORKER, rank=0)
+TABLE = ProcessTable(at=0, life=LIFE, processes=(WORKER,))
+
+
+@pytest.fixture(autouse=True)
+def on_the_host(monkeypatch):
+    monkeypatch.setattr(procfs, "sees_host_pids", lambda: True)
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch):
+    need_program("cc")
+    source = Path(__file__).with_name("fake_nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1", source], check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setenv("FAKE_NVML", str(tmp_path))
+    (tmp_path / "pid0").write_text("1")
+    (tmp_path / "pid1").write_text(str(WORKER.pid))
+    collector = NvmlCollector(lambda: TABLE, silent_seconds=1.0)
+    yield collector
+    collector.close()
+
+
+def first(collector, kind):
+    return wait_for(lambda: next((item for item in list(collector.collect()) if isinstance(item, kind)), None), kind)
+
+
+def test_nvml_reports_an_xid_on_this_servers_gpu_only(nvml, tmp_path):
+    (tmp_path / "xid0").write_text("48")
+    (tmp_path / "xid1").write_text("79")
+    xid = first(nvml, Xid)
+    assert (xid.code, xid.pid) == (79, WORKER.pid)
+
+
+def test_nvml_reports_utilisation_memory_and_ecc_where_the_gpu_has_them(nvml):
+    other, ours = wait_for(lambda: [each for each in nvml.collect() if not isinstance(each, Problem)], "NVML")[
+        0
+    ].text.splitlines()
+    assert "used by this server: utilisation 100 %, 70 of 80 MiB, uncorrected ECC errors 2" in ours
+    assert "not known to be used" in other
+    assert other.endswith("ECC errors ?")
+
+
+def test_a_hung_nvml_is_a_problem_and_is_never_started_twice(nvml, tmp_path):
+    (tmp_path / "hang").touch()
+    for _ in range(2):
+        assert "does not answer" in first(nvml, Problem).text
+    assert (
+        sum("nvml_child" in str(child.cmdline()) for child in psutil.Process().children() if child.status() != "zombie")
+        == 1
+    )
+
+
+def test_in_a_container_a_gpu_is_ours_only_if_no_more_are_open_than_there_are_ranks(monkeypatch):
+    monkeypatch.setattr(procfs, "sees_host_pids", lambda: False)
+    monkeypatch.setattr(
+        procfs, "open_files", lambda _: {"3": "/dev/nvidia1", "4": "/dev/nvidiactl", "5": "/dev/nvidia2"}
+    )
+    gpus = [Gpu(index=index, minor=index) for index in range(3)]
+    assert uses(gpus, TABLE) == []
+    two_ranks = replace(TABLE, processes=(WORKER, replace(WORKER, pid=4243)))
+    assert [use.gpu.index for use in uses(gpus, two_ranks)] == [1, 2]
+
+
+def test_the_kernel_log_counts_only_new_lines_about_this_server(tmp_path):
+    path = tmp_path / "kmsg"
+    path.write_text("3,1,1,-;Out of memory: Killed process 4242 (old)\n")
+    ours = Use(Gpu(index=0, bus="00000000:6A:00.0"), None, False)
+    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], str(path))
+    with path.open("a") as log:
+        log.write(
+            "3,2,1,-;Memory cgroup out of memory: Killed process 777 (other) total-vm:1kB\n"
+            "3,3,1,-;Memory cgroup out of memory: Killed process 4242 (VLLM::Worker_TP) total-vm:1kB\n"
+            "4,4,1,-;NVRM: Xid (PCI:0000:3b:00): 48, pid=777, name=other, An uncorrectable double bit error\n"
+            "4,5,1,-;NVRM: Xid (PCI:0000:6a:00): 79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus.\n"
+            "4,6,1,-;NVRM: Xid (0000:3b:00): 31, pid=4242, name=python, MMU Fault\n"
+        )
+    reports = [(type(each), getattr(each, "code", None), each.pid) for each in collector.collect()]
+    assert reports == [(OomKill, None, 4242), (Xid, 79, None), (Xid, 31, 4242)]
+
+
+def test_a_kernel_log_that_cannot_be_read_is_silent(tmp_path):
+    assert list(KernelLogCollector(lambda: TABLE, list, str(tmp_path / "none")).collect()) == []
+
+
+def extras(environ, *argv, is_stall=True):
+    collector = ExtrasCollector(
+        lambda: TABLE, lambda: Invocation(LIFE, argv, {"HABANA_LOGS": "/none", **environ}), None
+    )
+    collector.ask(is_stall=is_stall)
+    return list(collector.collect())
+
+
+def test_vendor_tools_and_this_lifes_debug_files_are_saved_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "hl-smi").write_text("#!/bin/sh\necho '| HL-225 |'")
+    (tmp_path / "hl-smi").chmod(0o755)
+    (tmp_path / "0").mkdir()
+    for name in ("nccl.a.1", "nccl.a.old", "0/hcl.log", "VLLM_STACK_DUMP_for_worker_1_9.log"):
+        (tmp_path / name).write_text(name)
+    os.utime(tmp_path / "nccl.a.old", (0, 0))
+    os.mkfifo(tmp_path / "nccl.a.pipe")
+    environ = {"NCCL_DEBUG_FILE": f"{tmp_path}/nccl.%h.%p", "HABANA_LOGS": str(tmp_path)}
+    found = extras(environ, "--watchdog-config", f'{{"timeout": 9, "dump_dir": "{tmp_path}"}}')
+    assert [each.text for each in found] == [
+        "nccl.a.1",
+        "0/hcl.log",
+        "VLLM_STACK_DUMP_for_worker_1_9.log",
+        "| HL-225 |\n",
+    ]
+
+
+def flight(number):
+    entry = {"process_group": ("0", "default_pg"), "collective_seq_id": number, "profiling_name": "nccl:all_reduce"}
+    return pickle.dumps({"version": "2.10", "entries": [entry, {**entry, "collective_seq_id": 99, "is_p2p": True}]})
+
+
+@pytest.mark.parametrize("is_stall", [True, False])
+def test_the_flight_recorder_is_asked_only_in_a_confirmed_stall(tmp_path, monkeypatch, is_stall):
+    os.mkfifo(tmp_path / "ask0.pipe")
+    pipe = os.open(tmp_path / "ask0.pipe", os.O_RDONLY | os.O_NONBLOCK)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("vllm_collectors.flight_recorder._WRITTEN_WITHIN", 0)
+    (tmp_path / "dump0").write_bytes(flight(7))
+    os.utime(tmp_path / "dump0", (2e9 + 1e9, 2e9 + 1e9))
+    environ = {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE": f"{tmp_path}/ask", "TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/dump"}
+    found = [each.last_collectives for each in extras(environ, is_stall=is_stall)]
+    assert (found, os.read(pipe, 9)) == (([{"0": (7, "nccl:all_reduce")}], b"1") if is_stall else ([], b""))
+    os.close(pipe)
+
+
+def test_a_dump_that_names_a_class_or_is_too_large_is_refused(monkeypatch):
+    with pytest.raises(pickle.UnpicklingError, match="plain data only"):
+        flight_dump.last_collectives(pickle.dumps({"entries": [Path("x")]}))
+    monkeypatch.setattr(flight_dump, "MAX_BYTES", 10)
+    with pytest.raises(ValueError, match="larger"):
+        flight_dump.last_collectives(flight(1))

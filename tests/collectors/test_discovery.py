@@ -1,0 +1,76 @@
+"""Discovery is shown only this test's own descendants."""
+
+import os
+import shlex
+import signal
+
+import psutil
+import pytest
+
+from tests.support.programs import Program, StandIn, stand_in_command
+from tests.support.waiting import free_port, wait_for
+from vllm_collectors import procfs
+from vllm_collectors.discovery import Discovery
+from vllm_collectors.endpoint import find_endpoint
+from vllm_collectors.exits import ExitCollector
+from vllm_collectors.observations import Life, ProcessTable
+from vllm_collectors.process_index import ProcessIndex
+from vllm_collectors.processes import ProcessCollector
+
+
+def table_reader(pid=None):
+    index = ProcessIndex(lambda: [child.pid for child in psutil.Process().children(recursive=True)])
+    collector = ProcessCollector(Discovery(index, pid), lambda _: None)
+    return lambda: next(item for item in list(collector.collect()) if isinstance(item, ProcessTable))
+
+
+def test_it_waits_for_a_server_finds_its_port_and_follows_its_restart(tmp_path):
+    table = table_reader()
+    assert table().life is None
+    for _ in range(2):
+        with StandIn(tmp_path / "server", "--port", free_port()) as server:
+            found = table()
+            assert found.life.pid == server.pid
+            assert [each.role for each in found.processes] == ["api", "engine", "worker", "worker"]
+            assert find_endpoint(found).url == server.url
+        wait_for(lambda: not table().processes, "the processes to go")
+
+
+def test_with_two_servers_it_names_both_and_chooses_neither(tmp_path, cleanup):
+    servers = [cleanup(StandIn(tmp_path / name)) for name in "ab"]
+    found = table_reader()()
+    assert (found.life, found.candidates) == (None, tuple(sorted(server.pid for server in servers)))
+
+
+@pytest.mark.parametrize("is_given_the_pid", [True, False])
+def test_a_neighbour_is_never_taken_for_the_restarted_server(tmp_path, cleanup, server, is_given_the_pid):
+    table = table_reader(server.pid if is_given_the_pid else None)
+    life = table().life
+    cleanup(StandIn(tmp_path / "neighbour"))
+    table()
+    server.kill()
+    assert [table().life for _ in range(3)] == [life] * 3
+
+
+def test_a_wrappers_pid_leads_to_the_server_below_it(tmp_path, cleanup):
+    command = shlex.join(map(str, stand_in_command(tmp_path / "server")))
+    wrapper = cleanup(Program(["sh", "-c", f"{command}; true"], tmp_path / "log"))
+    wrapper.printed("listening")
+    assert table_reader(wrapper.pid)().life.pid == wrapper.descendants()[0].pid
+
+
+def test_any_pid_is_trusted_and_no_port_of_another_process_is_probed(tmp_path, cleanup, server):
+    port = server.url.rpartition(":")[2]
+    sleeper = cleanup(Program(["sh", "-c", "sleep 100; true", "--port", port], tmp_path / "log"))
+    found = table_reader(sleeper.pid)()
+    assert (found.life.pid, found.launch.port, find_endpoint(found)) == (sleeper.pid, int(port), None)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV])
+def test_an_exit_is_reported_with_its_status(tmp_path, cleanup, number):
+    sleeper, exits = cleanup(Program(["sleep", "100"], tmp_path / "log")), ExitCollector()
+    exits.watch(Life(sleeper.pid, procfs.stat(sleeper.pid).start_ticks))
+    os.kill(sleeper.pid, number)
+    assert [(each.pid, each.status) for each in wait_for(lambda: list(exits.collect()), "an exit")] == [
+        (sleeper.pid, -number)
+    ]

@@ -1,0 +1,127 @@
+import contextlib
+import socketserver
+import ssl
+import subprocess
+import threading
+import time
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.waiting import free_port, need_program
+from vllm_collectors.endpoint import Endpoint, find_endpoint
+from vllm_collectors.launch import parse_launch
+from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable
+from vllm_collectors.probe import ProbeCollector
+from vllm_collectors.vllm_metrics import parse_metrics
+
+PAGE = b"""\
+# HELP vllm:num_requests_running Number of requests.
+vllm:num_requests_running{engine="0",model_name="a b"} 2.0
+vllm:num_requests_waiting{engine="0",model_name="a b"} 3.0
+vllm:num_requests_waiting_by_reason{engine="0",model_name="a b",reason="capacity"} 3.0
+vllm:engine_sleep_state{engine="0",model_name="a b",sleep_state="awake"} 1.0
+vllm:generation_tokens_total{engine="0",model_name="a b"} 1e+03
+vllm:request_success_total{engine="0",finished_reason="abort",model_name="a b"} 7.0
+vllm:prompt_tokens_total{engine="1",model_name="a b"} 5.0
+vllm:engine_sleep_state{engine="1",model_name="a b",sleep_state="discard_all"} 1.0
+vllm:kv_cache_usage_perc{engine="1",model_name="a b"} NaN
+"""
+HEAD = b"HTTP/1.0 200 OK\r\n\r\n"
+
+
+@contextlib.contextmanager
+def serving(answer, address=("127.0.0.1", 0), certificate=None):
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError):
+                self.request.recv(4096)
+                answer(self.request)
+
+    kind = socketserver.ThreadingUnixStreamServer if isinstance(address, str) else socketserver.ThreadingTCPServer
+    with kind(address, Handler) as server:
+        server.daemon_threads, server.block_on_close = True, False
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_address
+        server.shutdown()
+
+
+def probe(url, timeout=10.0):
+    return list(ProbeCollector(lambda: ProcessTable(at=0), url, timeout).collect())
+
+
+def metrics(connection):
+    connection.sendall(HEAD + PAGE)
+
+
+def endless(connection):
+    connection.sendall(HEAD)
+    while True:
+        connection.sendall(b"x" * 65536)
+
+
+def trickle(connection):
+    connection.sendall(HEAD)
+    while True:
+        connection.sendall(b"x")
+        time.sleep(0.01)
+
+
+def test_each_engines_series_are_read():
+    assert parse_metrics(PAGE) == (
+        EngineMetrics(engine=0, tokens=1000, running=2, waiting=3),
+        EngineMetrics(engine=1, tokens=5, asleep=True),
+    )
+
+
+def test_demand_without_a_progress_counter_is_ignored():
+    assert parse_metrics(b"vllm:num_requests_running 4\n") == ()
+
+
+@settings(derandomize=True, max_examples=100)
+@given(st.integers(0, len(PAGE)), st.binary(max_size=20))
+def test_a_damaged_page_never_breaks_the_parser(position, noise):
+    assert len(parse_metrics(PAGE[:position] + noise + PAGE[position:])) <= 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome"),
+    [
+        (endless, "unusable"),
+        (trickle, "unusable"),
+        (lambda connection: connection.sendall(b"\x00\xffnot http"), "unusable"),
+        (lambda connection: connection.recv(1), "timeout"),
+    ],
+)
+def test_a_bad_port_is_a_bounded_call_and_a_problem(answer, outcome):
+    with serving(answer) as (host, port):
+        result, problem = probe(f"http://{host}:{port}", timeout=1.0)
+    assert (result.answer, result.engines) == (outcome, ())
+    assert "--url" in problem.text
+
+
+def test_a_closed_port_is_closed():
+    assert probe(f"http://127.0.0.1:{free_port()}")[0].answer == "closed"
+
+
+def test_a_unix_socket_is_found_through_the_servers_root_and_read(tmp_path, server):
+    path = str(tmp_path / "s")
+    launch = parse_launch(["vllm", "serve", "--uds", path])
+    with serving(metrics, path):
+        table = ProcessTable(at=0, life=Life(server.pid, 0), launch=launch, processes=(Process(pid=server.pid),))
+        assert find_endpoint(table) == Endpoint("http://localhost", f"/proc/{server.pid}/root{path}")
+        assert len(probe(f"unix:{path}")[0].engines) == 2
+
+
+def test_tls_with_a_certificate_of_its_own_is_read(tmp_path):
+    need_program("openssl")
+    pem = tmp_path / "server.pem"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=vllm"]
+    subprocess.run([*request, "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    with serving(metrics, certificate=pem) as (host, port):
+        assert len(probe(f"https://{host}:{port}")[0].engines) == 2

@@ -1,0 +1,82 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vllm_collectors.launch import parse_launch, server_arguments
+from vllm_collectors.process_index import Entry
+from vllm_collectors.roles import place
+
+
+def placed(command, *family):
+    """Each of the family is (parent's position, title). The launcher is at position 0."""
+    tree = [Entry(1, 0, 0, "vllm", tuple(command.split()), 0)]
+    tree += [Entry(pid, parent + 1, 0, title[:15], (title,), 0) for pid, (parent, title) in enumerate(family, 2)]
+    return [(each.role.value, each.rank) for each in place(tree, parse_launch(tree[0].argv)).values()]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "/opt/bin/python3.12 /opt/bin/vllm serve m",
+        "vllm serve m",
+        "python -u -X dev -m vllm.entrypoints.openai.api_server --model m",
+        "python3 -m vllm.entrypoints.cli.main serve m",
+    ],
+)
+def test_a_server_is_recognised(command):
+    assert parse_launch(command.split()).model == "m"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "grep vllm serve",
+        "bash -c vllm serve m",
+        "python -m vllm_watchdog run -- vllm serve m",
+        "vllm-watchdog run -- vllm serve m",
+        "vllm bench serve",
+        "python -m vllm.entrypoints.cli.main chat",
+        "",
+    ],
+)
+def test_a_command_that_only_mentions_a_server_is_not_one(command):
+    assert server_arguments(command.split()) is None
+
+
+def test_options_are_read_in_each_of_their_spellings():
+    launch = parse_launch(["vllm", "serve", "m", "-tp", "4", "--pipeline_parallel_size=2", "--port=9", "--ssl-certfile", "c", "--headless"])
+    assert (launch.ranks_per_engine, launch.port, launch.tls, launch.serves_http) == (8, 9, True, False)
+
+
+@settings(derandomize=True, max_examples=200)
+@given(st.lists(st.sampled_from(["vllm", "serve", "python", "-m", "-X", "--port", "-tp", "=", "²", "0"]) | st.text()))
+def test_no_command_line_breaks_the_parser(argv):
+    assert parse_launch(argv).ranks_per_engine >= 1
+
+
+def test_ranks_are_global_across_pipeline_and_data_parallelism():
+    family = [(0, "VLLM::EngineCore_DP1"), (1, "VLLM::Worker_DP1_PP1_TP0_EP2"), (1, "VLLM::Worker_DP1_PP1_TP1_EP3")]
+    assert placed("vllm serve m -tp 2 -pp 2 -dp 2", *family) == [
+        ("api", None),
+        ("engine", None),
+        ("worker", 6),
+        ("worker", 7),
+    ]
+
+
+def test_a_plain_worker_takes_its_rank_from_its_engine():
+    family = [(0, "VLLM::EngineCore_DP0"), (0, "VLLM::EngineCore_DP1"), (1, "VLLM::Worker"), (2, "VLLM::Worker")]
+    roles = placed("vllm serve m -dp 2", *family, (0, "VLLM::APIServer_0"))
+    assert (roles[0], roles[3:]) == (("other", None), [("worker", 0), ("worker", 1), ("api", None)])
+
+
+@pytest.mark.parametrize("command", ["vllm serve m -tp 2", "python script.py"])
+def test_workers_that_have_no_suffix_yet_have_no_rank(command):
+    assert (
+        placed(command, (0, "VLLM::EngineCore"), (1, "VLLM::Worker"), (1, "VLLM::Worker"))[2:] == [("worker", None)] * 2
+    )
+
+
+def test_a_script_shows_its_sizes_only_in_titles_whose_prefix_may_differ():
+    family = [(0, "job::EngineCore"), *((1, f"job::Worker_PP{pp}_TP{tp}") for pp in (0, 1) for tp in (0, 1))]
+    assert [rank for _, rank in placed("python script.py", *family)[2:]] == [0, 1, 2, 3]

@@ -1,0 +1,34 @@
+import queue
+import threading
+
+from tests.support.waiting import wait_for
+from vllm_collectors.runner import Runner
+
+
+class Scripted:
+    name, interval, deadline = "scripted", 0.01, 0.05
+
+    def __init__(self, act):
+        self.act, self.calls = act, 0
+
+    def collect(self):
+        self.calls += 1
+        yield self.act(self.calls)
+
+
+def test_a_call_that_blocks_as_on_a_dead_mount_is_down_and_none_is_piled_on_it():
+    released = threading.Event()
+    runner = Runner(collector := Scripted(lambda _: released.wait(60)), queue.Queue())
+    runner.start()
+    assert "overdue" in wait_for(lambda: runner.health().problem, "a problem")
+    assert collector.calls == 1
+    released.set()
+    wait_for(lambda: runner.health().problem is None, "its recovery")
+    runner.stop()
+
+
+def test_a_call_that_raises_does_not_end_the_collector():
+    runner = Runner(Scripted(lambda call: 1 // (call - 1)), outbox := queue.Queue())
+    runner.start()
+    assert outbox.get(timeout=30) == 1
+    runner.stop()

@@ -1,0 +1,130 @@
+"""`watch` as a user runs it, on the stand-in's real processes with real py-spy."""
+
+import json
+import os
+import signal
+import socket
+
+import pytest
+
+from tests.support.programs import StandIn, bundle_files, cli
+from tests.support.waiting import wait_for
+from vllm_watchdog.verdict import Kind
+
+QUICK = ("--stall-after", "4s")
+
+
+def test_a_hang_is_caught_saved_replayed_resolved_and_still_listed_after_a_restart(server, watch):
+    watchdog = watch(server, *QUICK)
+    watchdog.reaches("idle")
+    assert all(f'incidents_total{{kind="{kind}"}} 0.0' in watchdog.get("/metrics").text for kind in Kind)
+    (server.faults / "rank1").touch()
+    server.generate(5)
+    incident = wait_for(lambda: (found := watchdog.status()["incident"]) and found["culprit"] and found, "a culprit")
+    assert (incident["kind"], incident["culprit"]["pid"]) == ("engine_stall", server.titled("VLLM::Worker_TP1"))
+    assert (watchdog.metric("state", state="stalled"), watchdog.metric("incidents_total")) == (1, 1)
+
+    dump = watchdog.get("/dump")
+    assert ".tar.gz" in dump.headers["content-disposition"]
+    files = bundle_files(dump.content)
+    assert json.loads(files["manifest.json"])["format_version"] == 1
+    assert b"stand-in for vLLM" in files["logs/server.log"]
+    (server.faults / "copy").write_bytes(dump.content)
+    assert json.loads(cli("diagnose", "--json", server.faults / "copy").stdout) == json.loads(files["verdict.json"])
+
+    (server.faults / "rank1").unlink()
+    watchdog.reaches("idle")
+    watchdog.process.terminate()
+    assert watchdog.process.wait(30) == 0
+    again = watch(server)
+    assert [(each["id"], bool(each["resolved_at"])) for each in again.incidents()] == [(incident["id"], True)]
+    assert "verdict.json" in again.dump(f"/incidents/{incident['id']}/dump")
+
+
+def test_a_crash_outlives_the_server_and_its_restart_is_followed(server, watch, cleanup):
+    watchdog = watch(server)
+    watchdog.reaches("idle")
+    wait_for(lambda: all(each["frame"] for each in watchdog.status()["processes"]), "every stack")
+    os.kill(server.titled("VLLM::Worker_TP0"), signal.SIGKILL)
+    server.process.wait(30)
+    assert watchdog.reaches("crashed")["incident"]["kind"] == "worker_died"
+    assert any(name.startswith("stacks/rank0") for name in watchdog.dump())
+    reborn = cleanup(StandIn(server.faults))
+    assert watchdog.reaches("idle")["processes"][0]["pid"] == reborn.pid
+    assert len(watchdog.incidents()) == 1
+
+
+def test_a_rank_that_raises_is_named_from_the_log_that_was_found_unasked(server, watch):
+    watchdog = watch(server)
+    watchdog.reaches("idle")
+    (server.faults / "rank1").write_text("raise")
+    server.generate(1)
+    incident = watchdog.reaches("stalled")["incident"]
+    assert (incident["kind"], incident["culprit"]["rank"]) == ("engine_exception", 1)
+    assert "told to fail" in server.log.read_text().splitlines()[incident["evidence"][0]["line"] - 1]
+
+
+def test_a_restarted_watcher_carries_on_with_the_open_incident(server, watch):
+    watchdog = watch(server)
+    os.kill(server.titled("VLLM::Worker_TP1"), signal.SIGSTOP)
+    incident = watchdog.reaches("stalled")["incident"]
+    watchdog.saved_bundle()
+    os.kill(watchdog.titled("watcher_main"), signal.SIGKILL)
+    watchdog.printed("is being restarted")
+    assert watchdog.reaches("stalled")["incident"]["id"] == incident["id"]
+    assert len(watchdog.incidents()) == 1
+
+
+def test_a_second_nodes_stuck_rank_reaches_the_first_with_its_stack_over_the_token(tmp_path, server, watch, cleanup):
+    (token := tmp_path / "token").write_text("sesame\n")
+    other = cleanup(StandIn(tmp_path / "other"))
+    peer = watch(other, "--token-file", token, "--node-name", "b", name="peer")
+    leader = watch(server, "--token-file", token, "--node-name", "a", "--peer", peer.url)
+    leader.headers = {"Authorization": "Bearer sesame"}
+    wait_for(lambda: len(leader.status()["processes"]) == 8, "both nodes")
+    os.kill(pid := other.titled("VLLM::Worker_TP1"), signal.SIGSTOP)
+    culprit = leader.reaches("stalled")["incident"]["culprit"]
+    assert (culprit["host"], culprit["pid"]) == ("b", pid)
+    wait_for(lambda: f"stacks/rank1-b-{pid}.txt" in leader.dump(), "the peer's stack")
+
+
+def test_dump_needs_no_daemon(server, tmp_path):
+    done = cli("dump", "--pid", server.pid, "--output", tmp_path)
+    files = bundle_files((tmp_path / done.stdout.strip()).read_bytes())
+    assert sum(name.startswith("stacks/") for name in files) == 4
+
+
+def test_the_demo_names_the_rank_and_leaves_a_bundle(tmp_path):
+    done = cli("demo", env={"TMPDIR": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    assert "stand-in" in done.stdout
+    assert "Rank 1 has been in Worker.forward" in done.stdout
+    assert str(next(tmp_path.glob("*/incidents/*.tar.gz"))) in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "words"),
+    [
+        (["--stall-after", "soon"], {}, "--stall-after 'soon' is not valid: give a duration"),
+        ([], {"VLLM_WATCHDOG_STALL_AFTER": "-1"}, "VLLM_WATCHDOG_STALL_AFTER"),
+        (["--listen", "nowhere"], {}, "HOST:PORT"),
+        (["--no-such-option"], {}, "--no-such-option"),
+        (["--state-dir", "/proc/none"], {"VLLM_WATCHDOG_PORT": "tcp://10.0.0.1:1"}, "cannot be written"),
+        (["--token-file", "/none"], {}, "--token-file"),
+        (["--pid", str(2**30)], {}, "There is no process"),
+    ],
+)
+def test_a_bad_start_is_one_line_and_exit_2(options, env, words):
+    done = cli("watch", "--pid", os.getpid(), "--listen", "127.0.0.1:0", *options, env=env)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert words in done.stderr
+
+
+def test_a_taken_port_ends_watch_but_only_warns_run(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        options = ["--listen", f"127.0.0.1:{taken.getsockname()[1]}", "--state-dir", tmp_path]
+        watched, ran = cli("watch", "--pid", os.getpid(), *options), cli("run", *options, "--", "echo", "done")
+    assert (watched.returncode, watched.stderr.count("\n")) == (2, 1)
+    assert (ran.returncode, ran.stdout) == (0, "done\n")
+    assert "already in use" in watched.stderr
+    assert "without HTTP" in ran.stderr
