@@ -121,3 +121,8 @@ class Vllm(Program, Client):
             yield
         finally:
             (self.faults / name).unlink(missing_ok=True)
+
+
+def extras():
+    need((RIG / "extras/installed").exists(), f"needs Ray and oneCCL: run `tests/real/install-extras.sh {RIG}`")
+    return RIG / "extras"

@@ -1,0 +1,45 @@
+# Each target sets up what it needs, in .venv. Real vLLM goes to $(VLLM_RIG).
+PYTHON ?= python3
+VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
+export VLLM_RIG
+BIN := .venv/bin
+
+.PHONY: demo test lint test-vllm test-vllm-short test-cluster bench
+
+demo: .venv/runtime
+	$(BIN)/vllm-watchdog demo
+
+test: .venv/dev
+	$(BIN)/pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-vllm-short: .venv/dev
+	tests/real/install.sh 0.32 $(VLLM_RIG)
+	$(BIN)/pytest -m 'vllm and short' -v -s
+
+test-vllm: .venv/dev
+	tests/real/install.sh 0.32 $(VLLM_RIG)
+	tests/real/install.sh 0.11 $(VLLM_RIG)
+	tests/real/install-extras.sh $(VLLM_RIG)
+	$(BIN)/pytest -m vllm -v -s
+
+test-cluster: .venv/dev
+	$(BIN)/pytest -m cluster -v -s
+
+bench: .venv/dev
+	tests/real/install.sh 0.32 $(VLLM_RIG)
+	for name in log_speed peers cost throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+.venv/runtime: pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable .
+	touch $@
+
+.venv/dev: .venv/runtime requirements-dev.txt
+	$(BIN)/pip install --quiet --constraint requirements.txt --constraint requirements-dev.txt --editable '.[dev]'
+	touch $@
