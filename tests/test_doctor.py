@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.kubernetes.mock_api import MockApi
 from tests.support.programs import WATCHDOG, Program, clean_environ, stand_in_command
 from tests.support.waiting import need, need_program
 from vllm_watchdog.doctor.rights import Capability, Identity, read_identity, why_no_stacks
@@ -18,14 +19,21 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can choose a p
 def doctor(tmp_path):
     """Returns the exit code, and each source's line."""
 
-    def run(*options, prefix=()):
+    def run(*options, prefix=(), env=None):
         argv = [*prefix, *WATCHDOG, "doctor", "--state-dir", tmp_path / "state", *options]
-        done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, timeout=90, env=clean_environ())
+        done = subprocess.run(
+            list(map(str, argv)), capture_output=True, text=True, timeout=90, env=clean_environ(**env or {})
+        )
         assert done.stderr == ""
         rows = re.findall(r"^(ok|FIX|--) +(state folder|\S+) +(.*)$", done.stdout, re.MULTILINE)
         return done.returncode, {source: f"{outcome} {text}" for outcome, source, text in rows}
 
     return run
+
+
+@pytest.fixture
+def api(tmp_path, cleanup):
+    return cleanup(MockApi(tmp_path / "api"))
 
 
 def holding(*capabilities):
@@ -51,23 +59,39 @@ def server_under(tmp_path, cleanup):
     return start
 
 
-def test_with_everything_in_reach_there_is_nothing_to_fix(doctor, server, watch):
+def test_with_everything_in_reach_there_is_nothing_to_fix(doctor, server, watch, api):
+    api.write("a line\n")
     peer = watch(server, "--node-name", "node-b")
     peer.reaches("idle")
-    code, lines = doctor("--pid", server.pid, "--peer", peer.url, "--restart-after", "1m")
-    for source in ("processes", "stacks", "counters", "signals", "log", "metrics", "peers", "state folder"):
+    code, lines = doctor(
+        "--pid", server.pid, "--peer", peer.url, "--restart-after", "1m", *api.options, env=api.environ
+    )
+    for source in (
+        "pod_log",
+        "pod_status",
+        "processes",
+        "stacks",
+        "counters",
+        "signals",
+        "log",
+        "metrics",
+        "peers",
+        "state folder",
+    ):
         assert lines[source].startswith("ok"), lines
     assert "ranks 0, 1, API server, engine" in lines["processes"]
     assert "node-b" in lines["peers"]
-    assert {"devices", "kubernetes"} <= set(lines)
+    assert "devices" in lines
     assert code == 0, lines
 
 
-def test_each_broken_source_is_named_with_the_option_to_correct(doctor, server, tmp_path):
+def test_each_broken_source_is_named_with_the_option_to_correct(doctor, server, tmp_path, api):
+    api.failure = 403
     (tmp_path / "state").touch()
     # The stand-in answers every path, but not as a watchdog, and not on a socket file.
     options = "--log", tmp_path / "missing.log", "--url", f"unix:{tmp_path}/missing.sock", "--peer", server.url
-    code, lines = doctor("--pid", server.pid, *options)
+    code, lines = doctor("--pid", server.pid, *options, *api.options, env=api.environ)
+    assert re.match("FIX .*get pods/log", lines["pod_log"])
     for source, option in {
         "log": "--log",
         "metrics": "--url",

@@ -22,8 +22,10 @@ _NO_SERVER = (
     "shareProcessNamespace: true in the pod's spec; Docker: --pid container:NAME; Compose: pid: service:NAME). "
     "If its command is not `vllm serve`, give --pid. Where /proc is mounted with hidepid, run as its user."
 )
-# These have a check of their own below, or nothing to try until there is an incident.
-_NOT_LISTED_AS_IS = ("processes", "stacks", "log", "metrics", "versions", "peers", "blockers", "exits")
+# These have a check of their own below.
+_NOT_LISTED_AS_IS = ("processes", "stacks", "log", "metrics", "versions", "peers")
+# That these report no problem does not show that they can see anything.
+_LISTED_ONLY_IF_FAILING = ("blockers", "exits", "extras", "nvml", "kernel_log")
 
 
 class Outcome(StrEnum):
@@ -55,7 +57,9 @@ def run_checks(settings: Settings, capture: Capture) -> list[Check]:
         _log(settings, capture, problems.get("log")),
         _metrics(settings, capture, problems.get("metrics")),
         *_environment(capture, problems.get("versions")),
-        *(_as_it_is(each) for each in capture.collectors if each.collector not in _NOT_LISTED_AS_IS),
+        _devices(capture),
+        _kernel_log(),
+        *(_as_it_is(each) for each in capture.collectors if _is_listed(each)),
         *([] if settings.pod else [Check("kubernetes", Outcome.NOT_TRIED, "In a pod, give --pod for its log.")]),
         _peers(capture, "peers" in problems, problems.get("peers")),
         _state_folder(settings),
@@ -133,12 +137,32 @@ def _environment(capture: Capture, problem: str | None) -> Iterator[Check]:
     for node in capture.environments[:1]:
         if node.versions or problem:
             yield _judged("versions", problem, phrases.versions(node))
-        if devices := node.versions.get("devices"):
-            yield Check("devices", Outcome.OK, devices)
-        else:
-            yield Check("devices", Outcome.NOT_TRIED, "No accelerator is visible from here. Device evidence is extra.")
     for difference in find_differences(capture.environments):
         yield Check("mismatch", Outcome.GAP, f"{difference} Correct it and restart vLLM.")
+
+
+def _devices(capture: Capture) -> Check:
+    if read := [name for name in capture.attachments if name.startswith("nvml") or "-smi" in name]:
+        return Check("devices", Outcome.OK, f"Bundles get {phrases.listed(read)}.")
+    how = (
+        "Optional. Neither NVML nor xpu-smi, hl-smi or amd-smi answers here. In a container on NVIDIA's runtime, "
+        "set NVIDIA_VISIBLE_DEVICES to vLLM's GPUs and NVIDIA_DRIVER_CAPABILITIES=utility."
+    )
+    return Check("devices", Outcome.NOT_TRIED, how)
+
+
+def _kernel_log() -> Check:
+    try:
+        os.close(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        how = "For Xids and OOM kills from it, give the watchdog that device and the SYSLOG capability."
+        return Check("kernel_log", Outcome.NOT_TRIED, f"Optional. /dev/kmsg cannot be read: {error.strerror}. {how}")
+    return Check("kernel_log", Outcome.OK, "/dev/kmsg can be read.")
+
+
+def _is_listed(health: Health) -> bool:
+    is_quiet = health.collector in _LISTED_ONLY_IF_FAILING and not health.problem
+    return not is_quiet and health.collector not in _NOT_LISTED_AS_IS
 
 
 def _as_it_is(health: Health) -> Check:
