@@ -5,6 +5,6 @@ resources:
   - rbac.yaml
 patches:
   - path: patch.yaml
-    target: {kind: Deployment, name: (.*-)?vllm}
+    target: {kind: Deployment, name: "(.*-)?vllm"}
   - path: patch.yaml
     target: {kind: Deployment, labelSelector: vllm-watchdog/inject=true}

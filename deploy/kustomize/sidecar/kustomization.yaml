@@ -3,6 +3,6 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
   - path: patch.yaml
-    target: {kind: Deployment, name: (.*-)?vllm}
+    target: {kind: Deployment, name: "(.*-)?vllm"}
   - path: patch.yaml
     target: {kind: Deployment, labelSelector: vllm-watchdog/inject=true}

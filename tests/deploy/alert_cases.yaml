@@ -1,0 +1,144 @@
+# For `promtool test rules`. A value is one minute.
+rule_files: [../../deploy/prometheus/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: a stall pages at once with its kind and rank, and only while it lasts
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_state{pod="a", workload="qwen", state="suspect"}', values: 1 0 0}
+      - {series: 'vllm_watchdog_state{pod="a", workload="qwen", state="stalled"}', values: 0 1 0}
+      - series: 'vllm_watchdog_incident_info{pod="a", workload="qwen", kind="engine_stall", phase="serving", rank="1"}'
+        values: _ 1 stale
+      - series: 'vllm_watchdog_last_incident_timestamp_seconds{pod="a", workload="qwen", kind="engine_stall", state="stalled"}'
+        values: _ 50 50
+    alert_rule_test:
+      - {alertname: VllmStalled, eval_time: 0m}
+      - alertname: VllmStalled
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, pod: a, workload: qwen, kind: engine_stall, phase: serving, rank: "1"}
+            exp_annotations:
+              summary: "vLLM on a is stalled: engine_stall, rank 1."
+              runbook_url: docs/alerts.md#vllmstalled
+      - {alertname: VllmStartupStuck, eval_time: 1m}
+      - {alertname: VllmCrashed, eval_time: 1m}
+      - {alertname: VllmStalled, eval_time: 2m}
+
+  - name: a hang while starting is not a stall, and the job stands in for the workload
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_state{job="j", instance="b", state="stalled"}', values: 1}
+      - series: 'vllm_watchdog_incident_info{job="j", instance="b", kind="init_hang", phase="startup", rank="unknown"}'
+        values: 1
+    alert_rule_test:
+      - {alertname: VllmStalled, eval_time: 0m}
+      - alertname: VllmStartupStuck
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, instance: b, workload: j, kind: init_hang, phase: startup, rank: unknown}
+            exp_annotations:
+              summary: "vLLM on b is stuck starting: init_hang, rank unknown."
+              runbook_url: docs/alerts.md#vllmstartupstuck
+
+  - name: a crash that no scrape saw still pages for ten minutes, also when its pod goes
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_state{pod="a", state="crashed"}', values: 0 0 stale}
+      - series: 'vllm_watchdog_last_incident_timestamp_seconds{pod="a", kind="worker_died", rank="1", state="crashed"}'
+        values: _ 30 stale
+    alert_rule_test:
+      - {alertname: VllmCrashed, eval_time: 0m}
+      - alertname: VllmCrashed
+        eval_time: 1m
+        exp_alerts: &crashed
+          - exp_labels: {severity: critical, pod: a, kind: worker_died, rank: "1"}
+            exp_annotations:
+              summary: "vLLM on a crashed: worker_died, rank 1."
+              runbook_url: docs/alerts.md#vllmcrashed
+      - {alertname: VllmCrashed, eval_time: 9m, exp_alerts: *crashed}
+      - {alertname: VllmCrashed, eval_time: 11m}
+
+  - name: a server that stays down is one alert for as long as it does
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_state{pod="a", state="crashed"}', values: 1x30}
+      - {series: 'vllm_watchdog_state{pod="a", state="stalled"}', values: 0x30}
+      - {series: 'vllm_watchdog_incident_info{pod="a", kind="worker_died", rank="1"}', values: 1x30}
+      - series: 'vllm_watchdog_last_incident_timestamp_seconds{pod="a", kind="worker_died", rank="1", state="crashed"}'
+        values: 0x30
+    alert_rule_test:
+      - {alertname: VllmCrashed, eval_time: 1m, exp_alerts: *crashed}
+      - {alertname: VllmCrashed, eval_time: 30m, exp_alerts: *crashed}
+      - {alertname: VllmStalled, eval_time: 30m}
+
+  - name: three starts in an hour are a loop, with or without a fault
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_server_starts_total{pod="a"}', values: 1 2 3 4}
+      - {series: 'vllm_watchdog_server_starts_total{pod="b"}', values: 1 2 3 4}
+      - {series: 'vllm_watchdog_server_starts_total{pod="c"}', values: 0 1 2 2}
+      - series: 'vllm_watchdog_last_incident_timestamp_seconds{pod="a", kind="device_oom", rank="0", state="crashed"}'
+        values: _ 50 110 170
+    alert_rule_test:
+      - {alertname: VllmRestartLoop, eval_time: 2m}
+      - alertname: VllmRestartLoop
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, pod: a, kind: device_oom, rank: "0"}
+            exp_annotations:
+              summary: "vLLM on a started 3 times in an hour: device_oom, rank 0."
+              runbook_url: docs/alerts.md#vllmrestartloop
+          - exp_labels: {severity: critical, pod: b}
+            exp_annotations:
+              summary: "vLLM on b started 3 times in an hour: no fault was seen."
+              runbook_url: docs/alerts.md#vllmrestartloop
+
+  - name: a watchdog that went silent, never answered or stopped judging is down; other targets and deleted pods are not
+    interval: 1m
+    input_series:
+      - {series: 'up{pod="silent"}', values: 1 0x20}
+      - {series: 'vllm_watchdog_build_info{pod="silent", version="1"}', values: 1 stale}
+      - {series: 'up{pod="never", container="vllm-watchdog"}', values: 0x20}
+      - {series: 'vllm_watchdog_loop_timestamp_seconds{pod="stuck"}', values: 1x20}
+      - {series: 'vllm_watchdog_loop_timestamp_seconds{pod="well"}', values: 0+60x20}
+      - {series: 'up{pod="database"}', values: 0x20}
+      - {series: 'up{pod="deleted"}', values: 1 0 stale}
+      - {series: 'vllm_watchdog_build_info{pod="deleted", version="1"}', values: 1 stale}
+    alert_rule_test:
+      - {alertname: VllmWatchdogDown, eval_time: 4m}
+      - alertname: VllmWatchdogDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: silent}
+            exp_annotations:
+              summary: The watchdog on silent is down. A hang there would go unnoticed.
+              runbook_url: docs/alerts.md#vllmwatchdogdown
+          - exp_labels: {severity: warning, pod: never, container: vllm-watchdog}
+            exp_annotations:
+              summary: The watchdog on never is down. A hang there would go unnoticed.
+              runbook_url: docs/alerts.md#vllmwatchdogdown
+          - exp_labels: {severity: warning, pod: stuck}
+            exp_annotations:
+              summary: The watchdog on stuck is down. A hang there would go unnoticed.
+              runbook_url: docs/alerts.md#vllmwatchdogdown
+
+  - name: a watchdog is blind without a state or stacks, but not without a log
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_state{pod="a", state="unknown"}', values: 1x20}
+      - {series: 'vllm_watchdog_collector_up{pod="a", collector="stacks"}', values: 0x20}
+      - {series: 'vllm_watchdog_collector_up{pod="b", collector="stacks"}', values: 0x20}
+      - {series: 'vllm_watchdog_collector_up{pod="c", collector="pod_log"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: VllmWatchdogBlind, eval_time: 14m}
+      - alertname: VllmWatchdogBlind
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: a, state: unknown}
+            exp_annotations:
+              summary: "The watchdog on a cannot see vLLM: its state is unknown."
+              runbook_url: docs/alerts.md#vllmwatchdogblind
+          - exp_labels: {severity: warning, pod: b, collector: stacks}
+            exp_annotations:
+              summary: The watchdog on b cannot see vLLM's stacks.
+              runbook_url: docs/alerts.md#vllmwatchdogblind

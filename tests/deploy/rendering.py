@@ -1,0 +1,38 @@
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from tests.support.waiting import need_program
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "helm/vllm-watchdog"
+DEPLOY = ROOT / "deploy"
+
+
+def attempt(*argv, stdin=None, **options):
+    need_program(str(argv[0]))
+    return subprocess.run(list(map(str, argv)), input=stdin, capture_output=True, text=True, timeout=90, **options)
+
+
+def tool(*argv, **options):
+    done = attempt(*argv, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def by_kind(manifests):
+    return {each["kind"]: each for each in yaml.safe_load_all(manifests) if each}
+
+
+def render(chart=CHART, **values):
+    return by_kind(tool("helm", "template", "qwen", chart, "--values", "-", stdin=yaml.safe_dump(values)))
+
+
+def pod_spec(objects):
+    return objects["Deployment"]["spec"]["template"]["spec"]
+
+
+def sidecar_of(spec):
+    [sidecar] = (each for each in spec["initContainers"] if each["name"] == "vllm-watchdog")
+    return sidecar

@@ -1,0 +1,64 @@
+import json
+import re
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.deploy.rendering import DEPLOY, ROOT, tool
+from tests.support.programs import StandIn, Watchdog
+
+RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yaml").read_text())["groups"][0]["rules"]
+CASES = ROOT / "tests/deploy/alert_cases.yaml"
+DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
+QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+_FROM_SCRAPING = {"job", "instance", "pod", "workload", "container"}
+
+
+@pytest.fixture(scope="module")
+def exposition(tmp_path_factory):
+    """From a real watchdog with an incident open, so that every series is there."""
+    folder = tmp_path_factory.mktemp("metrics")
+    with StandIn(folder / "server") as server, Watchdog(folder, "--pid", server.pid, "--stall-after", "2s") as watchdog:
+        (server.faults / "rank1").touch()
+        server.generate()
+        watchdog.reaches("stalled")
+        watchdog.saved_bundle()
+        return watchdog.get("/metrics").text
+
+
+def test_promtool_accepts_the_metrics(exposition):
+    assert tool("promtool", "check", "metrics", stdin=exposition) == ""
+
+
+def test_every_metric_and_label_in_the_rules_their_cases_and_the_dashboard_exists(exposition):
+    samples = [sample for family in text_string_to_metric_families(exposition) for sample in family.samples]
+    labels = {sample.name: set(sample.labels) for sample in samples}
+    series = [each["series"] for case in yaml.safe_load(CASES.read_text())["tests"] for each in case["input_series"]]
+    text = "\n".join([*(rule["expr"] for rule in RULES), *QUERIES, *series, str(DASHBOARD["templating"])])
+    uses = re.findall(r"(vllm_watchdog_\w+)(\{.*?\})?", text)
+    assert len(uses) > len(RULES) + len(QUERIES)
+    for name, selector in uses:
+        assert set(re.findall(r"(\w+)[=!]", selector)) <= labels[name] | _FROM_SCRAPING
+
+
+def test_the_alerts_fire_and_stay_quiet_as_their_cases_say():
+    assert "SUCCESS" in tool("promtool", "test", "rules", CASES)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])
+def test_an_alert_has_a_firing_case_a_quiet_case_and_a_runbook(rule):
+    checks = [check for case in yaml.safe_load(CASES.read_text())["tests"] for check in case["alert_rule_test"]]
+    assert {bool(check.get("exp_alerts")) for check in checks if check["alertname"] == rule["alert"]} == {True, False}
+    page, _, anchor = rule["annotations"]["runbook_url"].partition("#")
+    assert f"## {anchor}\n" in (ROOT / page).read_text().lower()
+
+
+def test_the_scrape_example_is_valid():
+    assert "SUCCESS" in tool("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yaml")
+
+
+def test_the_dashboards_queries_parse(tmp_path):
+    rules = [{"record": f"panel_{number}", "expr": query} for number, query in enumerate(QUERIES)]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
+    assert f"{len(QUERIES)} rules found" in tool("promtool", "check", "rules", tmp_path / "rules.yaml")

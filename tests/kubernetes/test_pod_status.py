@@ -1,0 +1,58 @@
+import time
+
+import pytest
+
+from tests.kubernetes.pod import Calls
+from vllm_collectors.lifetimes import Lifetimes
+from vllm_collectors.observations import OomKill, StopNotice
+from vllm_collectors.pod_status import PodStatusCollector
+
+
+def watching(api, container, name="vllm"):
+    return Calls(PodStatusCollector(api.client(), name, Lifetimes(container.table)))
+
+
+@pytest.fixture
+def status(api, container):
+    status = watching(api, container)
+    status.until(lambda: status.collector.uid)
+    return status
+
+
+@pytest.mark.parametrize(("code", "meaning"), [(0, 0), (1, 1), (137, -9), (139, -11), (255, 255)])
+def test_an_exit_code_goes_to_the_life_that_ended_and_not_to_its_successor(api, container, status, code, meaning):
+    old = container.life
+    container.end()
+    container.start()
+    api.terminate(code)
+    [ended] = status.until(lambda: status.items)
+    assert (ended.pid, ended.status) == (old.pid, meaning)
+
+
+def test_an_oom_kill_is_reported_once_even_with_exit_code_0(api, container, status):
+    container.end()
+    api.terminate(0, "OOMKilled")
+    status.until(lambda: status.items)
+    api.cut_connections()
+    api.delete()
+    status.until(lambda: StopNotice() in status.items)
+    assert [each.life for each in status.items if isinstance(each, OomKill)] == [container.life]
+
+
+@pytest.mark.parametrize("seconds", [-600, 600], ids=["an earlier container", "a script that lived on"])
+def test_an_end_at_another_time_is_not_this_servers(api, container, status, seconds):
+    container.end()
+    api.terminate(137, "OOMKilled", at=time.time() + seconds)
+    api.delete()
+    assert status.until(lambda: status.items) == [StopNotice()]
+
+
+def test_without_the_right_it_names_it(api, container):
+    api.failure = 403
+    status = watching(api, container)
+    assert "may not watch pods" in status.until(lambda: status.problem)
+
+
+def test_a_wrong_container_is_answered_with_the_right_names(api, container):
+    status = watching(api, container, "other")
+    assert "one of: vllm" in status.until(lambda: status.problem)
