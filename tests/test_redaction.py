@@ -158,3 +158,22 @@ def test_a_tail_does_not_show_half_of_a_secret():
     tail = LogTail(Redactor(secrets=["hush-and-more"]), 1000)
     tail.feed(b"rejected hush-an")
     assert tail.text() == "rejected\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "scheduled_spec_decode_tokens={cmpl-1: [4242, 7]}, finished_req_ids=[]",
+        "Failed to advance FSM for request cmpl-1 for tokens 4242. Please file an issue.",
+        "SamplingParams(n=1, stop=['4242'], stop_token_ids=[])",
+        "SamplingParams(n=1, stop=[], structured_outputs=StructuredOutputsParams(json={'title': '4242'}))",
+        "GuidedDecodingParams(json=None, regex='4242')",
+    ],
+)
+def test_draft_tokens_stop_strings_and_schemas_are_a_clients_text(text):
+    assert "4242" not in Redactor().line(text)
+
+
+def test_a_crash_dump_without_them_stays_whole():
+    text = "SamplingParams(n=1, stop=[], bad_words=[], extra_args=None), scheduled_spec_decode_tokens={}, more=1"
+    assert Redactor().line(text) == text

@@ -17,6 +17,9 @@ _START = re.compile(
     r"|Request [^\n]{0,256}? (?:details|JSON body): |(?:Prompt|Generated text|[Rr]equest body): |response_body="
     rf"|\b(?:{_KEYS})\\?['\"]? ?[:=] ?(?=[bu]?\\?['\"]|[\[({{]{{1,3}} ?\\?['\"{{A-Z]|\[{{1,2}}\d)"
     r"|token_ids\\?['\"]? ?[:=] ?(?=[\[({]|array|tensor)"
+    # A crash dump's draft tokens, a grammar's rejected ones, and the sampling parameters that hold a client's words.
+    r"|spec_decode_tokens=(?=\{[^}])|(?:for|rejected) tokens (?=\[?\d)"
+    r"|\b(?:stop|bad_words|choice|json|regex|grammar|structural_tag|extra_args)=(?=[\[{]?['\"])"
 )
 _RECORD = re.compile(
     r"(?:Received request|Generated (?:response|text)|Request \S{1,256} (?:details|JSON body)|Prompt:)"
