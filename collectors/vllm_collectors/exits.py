@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from vllm_collectors import clock, procfs
+from vllm_collectors import clock, pidfd, procfs
 from vllm_collectors.observations import Exit, Life
 
 # Linux 6.15 and later keep the status for a pidfd even after the parent has reaped it.
@@ -30,8 +30,8 @@ class ExitCollector:
 
     def watch(self, life: Life) -> None:
         """Without pidfds (Linux before 5.3, some sandboxes) exits are only seen in the process table."""
-        with self._lock, contextlib.suppress(OSError, AttributeError):
-            descriptor = os.pidfd_open(life.pid)
+        with self._lock, contextlib.suppress(OSError):
+            descriptor = pidfd.open_process(life.pid)
             self._watched[descriptor] = life
             self._poller.register(descriptor, select.EPOLLIN)
 

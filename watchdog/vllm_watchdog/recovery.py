@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from vllm_collectors import procfs
+from vllm_collectors import pidfd, procfs
 from vllm_collectors.observations import Life
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.restart_rule import calls_for_restart
@@ -107,7 +107,7 @@ def _signal(lives: Iterable[Life], number: int) -> None:
     """The pidfd is taken before the start time is checked, so a reused pid can never be hit."""
     for life in lives:
         try:
-            descriptor = os.pidfd_open(life.pid)
+            descriptor = pidfd.open_process(life.pid)
         except ProcessLookupError:
             continue
         except OSError:
@@ -117,7 +117,7 @@ def _signal(lives: Iterable[Life], number: int) -> None:
                 if descriptor is None:
                     os.kill(life.pid, number)
                 else:
-                    signal.pidfd_send_signal(descriptor, number)
+                    pidfd.send_signal(descriptor, number)
         except ProcessLookupError:
             pass
         finally:
