@@ -60,6 +60,7 @@ class Monitor:
         self._wake = threading.Event()
         self._peer_wants_samples = False
         self._at_incident: tuple[str, tuple[HostStack, ...], tuple[LogExcerpt, ...]] | None = None
+        self._page_logs: tuple[object, tuple[LogExcerpt, ...]] = None, ()
 
     def ask_for_capture(self, *, is_fresh: bool) -> "Future[Capture]":
         """From any thread. A fresh capture samples every process first."""
@@ -105,10 +106,10 @@ class Monitor:
         self._sources.obey(wanted, is_capturing=bool(self._requests))
         return self.snapshot
 
-    def capture(self, snapshot: Snapshot | None = None) -> Capture:
+    def capture(self, snapshot: Snapshot | None = None, *, is_fresh: bool = True) -> Capture:
         """On the monitor's thread only."""
         snapshot, intake = snapshot or self.snapshot, self._intake
-        logs = (*intake.logs.excerpts(), *intake.peers.logs())
+        logs = (*(intake.logs.excerpts() if is_fresh else self._logs_for_page()), *intake.peers.logs())
         _, stacks_then, logs_then = self._at_incident or ("", (), ())
         still_held = {log.source: log.text for log in logs}
         problems = {gap.source: gap.problem for gap in snapshot.memory.gaps}
@@ -129,6 +130,14 @@ class Monitor:
             settings=self._settings,
             recording=self._recorder.recording(),
         )
+
+    def _logs_for_page(self) -> tuple[LogExcerpt, ...]:
+        """Redacting a full log takes half a second, so an open tab gets new logs only with a new line to quote."""
+        incident = self.snapshot.verdict.incident
+        quoted = incident and (incident.id, [each.line for each in incident.evidence if each.source == "log"][:1])
+        if quoted != self._page_logs[0]:
+            self._page_logs = quoted, self._intake.logs.excerpts() if incident else ()
+        return self._page_logs[1]
 
     def _collect(self, life: Life | None) -> None:
         inbox, log_inbox = self._sources.inbox, self._sources.log_inbox
@@ -156,7 +165,7 @@ class Monitor:
             self._requests.append(self._asked.get())
         ready = [request for request in self._requests if self._is_ready(request)]
         self._requests = [request for request in self._requests if request not in ready]
-        capture = self.capture() if ready else None
+        capture = self.capture(is_fresh=any(request.is_fresh for request in ready)) if ready else None
         for request in ready:
             if capture and request.answer.set_running_or_notify_cancel():
                 request.answer.set_result(capture)
