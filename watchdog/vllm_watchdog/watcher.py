@@ -30,7 +30,7 @@ from vllm_watchdog.verdict import State
 log = logging.getLogger(__name__)
 
 # The last lines, and evidence gathered after the verdict, arrive a little later than the verdict.
-_SAVE_AGAIN_AFTER = (5.0, 20.0)
+_SAVE_AGAIN_AFTER = (1.0, 5.0, 20.0)
 _FLUSH_SECONDS = 3.0
 _PRIVATE_SETTINGS = {"redact", "on_incident"}
 
@@ -117,7 +117,8 @@ class Watcher:
         if memory.resolved and memory.resolved is not before.resolved:
             self.keeper.resolve(memory.resolved)
         if incident:
-            news = incident.id, incident.kind, incident.culprit, snapshot.verdict.state
+            # The last process's end is news too: a restart can close the incident moments later.
+            news = incident.id, incident.kind, incident.culprit, snapshot.verdict.state, bool(memory.living())
             if news != self._saved:
                 self._saved, self._save_again_at = news, [0.0, *(memory.now + delay for delay in _SAVE_AGAIN_AFTER)]
             if self._save_again_at and memory.now >= self._save_again_at[0]:
