@@ -6,7 +6,7 @@ from vllm_watchdog.settings import Settings, load_settings
 
 def settings_of(sidecar):
     """As the watchdog would read them, so that a misspelt option or a bad value fails."""
-    variables = {each["name"]: each.get("value", "pod-0") for each in sidecar["env"]}
+    variables = {each["name"]: each.get("value", "pod-0").replace("$(POD_NAME)", "pod-0") for each in sidecar["env"]}
     prefix = "VLLM_WATCHDOG_"
     options = {name.removeprefix(prefix).lower(): value for name, value in variables.items() if name.startswith(prefix)}
     for argument in sidecar.get("args", ["watch"])[1:]:

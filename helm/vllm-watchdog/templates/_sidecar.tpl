@@ -24,41 +24,34 @@ capabilities:
   image: "{{ $watchdog.image.repository }}:{{ $watchdog.image.tag | default .Chart.AppVersion }}"
   imagePullPolicy: {{ $watchdog.image.pullPolicy }}
   restartPolicy: Always
-  args:
-    - watch
-    - "--listen={{ $watchdog.host }}:{{ $watchdog.port }}"
-    - --stall-after={{ $watchdog.stallAfter }}
-    - --startup-stall-after={{ $watchdog.startupStallAfter }}
-    {{- if .Values.kubernetesApi }}
-    - --pod=$(POD_NAME)
-    - --container={{ $watchdog.container }}
-    {{- end }}
-    {{- if include "vllm-watchdog.tokenSecret" . }}
-    - --token-file=/etc/vllm-watchdog/token/token
-    {{- end }}
-    {{- with $watchdog.onIncident }}
-    - {{ printf "--on-incident=%s" . | quote }}
-    {{- end }}
-    {{- if $watchdog.readiness }}
-    - --ready-file=/tmp/stuck
-    {{- end }}
-    {{- if $recovery.restartAfter }}
-    - --restart-after={{ $recovery.restartAfter }}
-    - --max-restarts-per-hour={{ $recovery.maxPerHour }}
-    - --hold-file=/etc/vllm-watchdog/hold/hold
-    {{- if $recovery.dryRun }}
-    - --restart-dry-run
-    {{- end }}
-    {{- if $recovery.duringStartup }}
-    - --restart-during-startup
-    {{- end }}
-    {{- end }}
-    {{- range $watchdog.args }}
-    - {{ quote . }}
-    {{- end }}
+  args: {{ prepend $watchdog.args "watch" | toJson }}
+  {{- /* Variables, not arguments, so that `doctor`, `status` and `dump` under `kubectl exec` have them too. */}}
   env:
     - name: POD_NAME
       valueFrom: {fieldRef: {fieldPath: metadata.name}}
+    - {name: VLLM_WATCHDOG_LISTEN, value: "{{ $watchdog.host }}:{{ $watchdog.port }}"}
+    - {name: VLLM_WATCHDOG_STALL_AFTER, value: {{ $watchdog.stallAfter }}}
+    - {name: VLLM_WATCHDOG_STARTUP_STALL_AFTER, value: {{ $watchdog.startupStallAfter }}}
+    {{- if .Values.kubernetesApi }}
+    - {name: VLLM_WATCHDOG_POD, value: $(POD_NAME)}
+    - {name: VLLM_WATCHDOG_CONTAINER, value: {{ quote $watchdog.container }}}
+    {{- end }}
+    {{- if include "vllm-watchdog.tokenSecret" . }}
+    - {name: VLLM_WATCHDOG_TOKEN_FILE, value: /etc/vllm-watchdog/token/token}
+    {{- end }}
+    {{- with $watchdog.onIncident }}
+    - {name: VLLM_WATCHDOG_ON_INCIDENT, value: {{ quote . }}}
+    {{- end }}
+    {{- if $watchdog.readiness }}
+    - {name: VLLM_WATCHDOG_READY_FILE, value: /tmp/stuck}
+    {{- end }}
+    {{- if $recovery.restartAfter }}
+    - {name: VLLM_WATCHDOG_RESTART_AFTER, value: {{ $recovery.restartAfter }}}
+    - {name: VLLM_WATCHDOG_RESTART_DRY_RUN, value: {{ quote $recovery.dryRun }}}
+    - {name: VLLM_WATCHDOG_RESTART_DURING_STARTUP, value: {{ quote $recovery.duringStartup }}}
+    - {name: VLLM_WATCHDOG_MAX_RESTARTS_PER_HOUR, value: {{ quote $recovery.maxPerHour }}}
+    - {name: VLLM_WATCHDOG_HOLD_FILE, value: /etc/vllm-watchdog/hold/hold}
+    {{- end }}
     {{- with $watchdog.env }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
