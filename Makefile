@@ -32,7 +32,7 @@ test-cluster: .venv/dev
 
 bench: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)
-	for name in log_speed peers cost throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in log_speed week peers cost throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 .venv/runtime: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'

@@ -57,6 +57,7 @@ class Process:
     cpu_seconds: float = 0.0
     rss: int = 0
     major_faults: int = 0
+    main_runtime: int | None = None  # nanoseconds on a CPU, of an engine's main thread
     # The counters below need the right to trace.
     bytes_moved: int | None = None
     main_writes: int | None = None

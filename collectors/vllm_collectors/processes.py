@@ -93,6 +93,7 @@ class ProcessCollector:
             cpu_seconds=stat.cpu_seconds,
             rss=stat.rss,
             major_faults=stat.major_faults,
+            main_runtime=procfs.main_thread_runtime(pid) if may_be_engine else None,
             bytes_moved=io["rchar"] + io["wchar"] if io else None,
             main_writes=_writes(pid, pid) if io and may_be_engine else None,
             output_writes=_writes(pid, self.output_threads[pid]) if pid in self.output_threads else None,

@@ -84,6 +84,11 @@ def io_counters(pid: int, tid: int | None = None) -> dict[str, int] | None:
     return {name.rstrip(":"): int(value) for name, value in zip(words[::2], words[1::2], strict=True)}
 
 
+def main_thread_runtime(pid: int) -> int | None:
+    """None where the kernel does not count it."""
+    return int((read(pid, "schedstat") or b"0").split()[0]) or None
+
+
 def own_pid(pid: int) -> int:
     """The pid inside the process's own namespace."""
     for line in (read(pid, "status") or b"").splitlines():

@@ -44,7 +44,8 @@ def test_a_command_that_only_mentions_a_server_is_not_one(command):
 
 
 def test_options_are_read_in_each_of_their_spellings():
-    launch = parse_launch(["vllm", "serve", "m", "-tp", "4", "--pipeline_parallel_size=2", "--port=9", "--ssl-certfile", "c", "--headless"])
+    command = "vllm serve m -tp 4 --pipeline_parallel_size=2 --port=9 --ssl-certfile c --headless"
+    launch = parse_launch(command.split())
     assert (launch.ranks_per_engine, launch.port, launch.tls, launch.serves_http) == (8, 9, True, False)
 
 

@@ -274,7 +274,7 @@ def test_in_the_v0_engine_rank_0_runs_inside_the_engine():
     assert (world.run(40).incident.culprit.rank, world.named) == (1, {RANK_1})
 
 
-@pytest.mark.parametrize(("is_busy", "per_minute"), [(False, 26), (True, 8)])
+@pytest.mark.parametrize(("is_busy", "per_minute"), [(False, 8), (True, 8)])
 def test_a_healthy_server_is_sampled_lightly(is_busy, per_minute):
     world = World().run(10)
     before = (world.decode() if is_busy else world).run(10).samples

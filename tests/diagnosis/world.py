@@ -33,6 +33,7 @@ class Actor:
     process: Process
     true_self: Process  # whatever its title comes to say
     threads: tuple = ()
+    last_threads: tuple = ()
     writes_per_second: int = 0
     outputs_per_second: int = 0
     bytes_per_second: int = 0
@@ -161,6 +162,10 @@ class World:
                 "cpu_seconds": process.cpu_seconds + actor.cpu_per_second,
                 "rss": process.rss + actor.bytes_per_second,
             }
+            if process.role is Role.ENGINE:  # an idle one sleeps on its queue
+                is_asleep = actor.threads == actor.last_threads and actor.threads[0].frames[1].name == "Queue.get"
+                changes["main_runtime"] = (process.main_runtime or 1) + (not is_asleep)
+                actor.last_threads = actor.threads
             if process.main_writes is not None:
                 changes["main_writes"] = process.main_writes + actor.writes_per_second
                 changes["output_writes"] = process.output_writes + actor.outputs_per_second

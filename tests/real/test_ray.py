@@ -1,4 +1,4 @@
-"""Real vLLM on real Ray. Ray probes outside addresses, so it runs where there is only loopback, and no other process."""
+"""Real vLLM on real Ray. Ray probes outside addresses, so it runs with only loopback and no other process."""
 
 import os
 import subprocess
@@ -33,10 +33,7 @@ def run_again_in_private(request, folder):
     subprocess.run([*private, *shell, *test], env={**os.environ, "IS_PRIVATE": "1"}, check=True)
 
 
-@pytest.mark.parametrize("executor_v2", ["1"])
-def test_a_stuck_actor_is_named_and_an_error_in_its_own_file_is_diagnosed(
-    request, tmp_path, cleanup, watch, executor_v2
-):
+def test_a_stuck_actor_is_named_and_an_error_in_its_own_file_is_diagnosed(request, tmp_path, cleanup, watch):
     paths = os.pathsep.join(map(str, [FAULT_CODE, FAULT_CODE / "ray_on_cpu", extras()]))
     if not os.environ.get("IS_PRIVATE"):
         return run_again_in_private(request, tmp_path / "in")
@@ -47,7 +44,6 @@ def test_a_stuck_actor_is_named_and_an_error_in_its_own_file_is_diagnosed(
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_LOG_TO_DRIVER": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "VLLM_USE_RAY_V2_EXECUTOR_BACKEND": executor_v2,
     }
     head = "start --head --block --node-ip-address 127.0.0.1 --num-cpus 2 --num-gpus 2 --include-dashboard false"
     start = [program("python"), "-m", "ray.scripts.scripts", *head.split(), "--object-store-memory", 200_000_000]

@@ -87,3 +87,26 @@ def test_release_0_11_is_judged_alike_although_its_idle_workers_spin(watched):
     server.process.wait(120)
     watchdog.reaches("stopped")
     assert len(watchdog.incidents()) == 2
+
+
+def test_sleep_and_pause_are_no_incident(watched):
+    server, watchdog = watched(env={"VLLM_SERVER_DEV_MODE": "1"})
+    for rest, wake in [("/pause?mode=keep", "/resume"), ("/sleep?level=0", "/wake_up")]:
+        with server.load(clients=2):
+            watchdog.reaches("serving")
+            server.http.post(rest).raise_for_status()
+            print(f"\n  after {rest}: {stays_quiet(watchdog, 28)}")
+            server.http.post(wake).raise_for_status()
+            assert "serving" in stays_quiet(watchdog, 4)
+
+
+def test_an_embedding_model_which_generates_nothing_is_no_incident(watched):
+    server, watchdog = watched("--runner", "pooling", "--convert", "embed", is_ready=False)
+    watchdog.reaches("idle", seconds=400)
+    until, states = time.monotonic() + 40, set()
+    while time.monotonic() < until:
+        server.http.post(
+            "/v1/embeddings", json={"model": "m", "input": [f"{until} word " * 20] * 16}
+        ).raise_for_status()
+        states.add(watchdog.status()["state"])
+    assert ("serving" in states, watchdog.incidents()) == (True, [])

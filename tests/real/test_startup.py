@@ -20,7 +20,12 @@ IMPATIENT = ("--startup-stall-after", f"{ALLOWANCE}s")
 
 
 def line_time(server, text):
-    wait_for(lambda: text in server.output(), lambda: f"{text!r} in:\n{server.output()[-3000:]}", 300)
+    def is_there():
+        has_ended = server.process.poll() is not None
+        assert text in server.output() or not has_ended, server.output()[-3000:]
+        return text in server.output()
+
+    wait_for(is_there, lambda: f"{text!r} in:\n{server.output()[-3000:]}", 300)
     return time.time()
 
 
@@ -72,20 +77,14 @@ def test_stalled_weights_are_an_incident_and_slow_ones_are_not(watched, throttle
     assert len(watchdog.incidents()) == 1
 
 
-def test_a_held_download_lock_is_named_with_its_holder(watched, tmp_path, small_files):
-    name, cache, revision = "some/model", tmp_path / "hub", "0" * 40
-    repository = cache / "models--some--model"
-    shutil.copytree(small_files, repository / "snapshots" / revision)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(revision)
-    lock = cache / f"{hashlib.sha256(b'some-model').hexdigest()}some-model.lock"
-    # With the hub switched off vLLM takes no lock, so it is pointed at a closed port of this host instead.
-    env = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": "http://127.0.0.1:1", "HF_HUB_CACHE": str(cache)}
+def test_a_held_download_lock_is_named_with_its_holder(watched, tmp_path):
+    # vLLM takes this lock only for a model that it may download, so this test needs the hub.
+    name = "distilbert-distilgpt2"
+    lock = tmp_path / f"{hashlib.sha256(name.encode()).hexdigest()}{name}.lock"
+    online = {"model": "distilbert/distilgpt2", "env": {"HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hub")}}
     with lock.open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        server, watchdog = watched(
-            "--download-dir", cache, model=name, env=env, watch_options=IMPATIENT, is_ready=False
-        )
+        server, watchdog = watched("--download-dir", tmp_path, watch_options=IMPATIENT, is_ready=False, **online)
         incident = caught_loading(server, watchdog)
     assert f"Process {os.getpid()} holds the lock {lock}" in incident["summary"]
 

@@ -152,7 +152,7 @@ class Monitor:
     def _record(self, before: Memory, tick: Tick, memory: Memory, verdict: Verdict) -> None:
         self._recorder.record(before, tick, memory, verdict)
         for host, stack in self._intake.peers.take_stacks():
-            self._recorder.add_stacks(host, [stack])
+            self._recorder.add_stacks(host, [stack], count=1)  # its own node keeps more
         if memory.life != before.life:
             self._intake.attachments.clear()
         if verdict.incident is None:
@@ -180,4 +180,6 @@ class Monitor:
             self._sources.sample(Life(each.pid, each.process.start_ticks) for each in wanted)
         has_all = all(each.readings and each.readings[-1].at >= request.sampled_at for each in wanted)
         waited = memory.now - request.sampled_at
-        return waited >= _FRESH_STACKS_WITHIN or (has_all and (not memory.peers or waited >= _PEERS_ANSWER_WITHIN))
+        # During an incident the peers are sampling already.
+        has_peers = not memory.peers or memory.incident is not None or waited >= _PEERS_ANSWER_WITHIN
+        return waited >= _FRESH_STACKS_WITHIN or (has_all and has_peers)

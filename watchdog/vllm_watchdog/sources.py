@@ -112,9 +112,10 @@ class Sources:
         if self._peers:
             is_wanted = wanted.peer_stacks or is_capturing
             is_news = is_wanted and not self._peers.wants_samples
+            is_awaited = is_capturing and not wanted.peer_stacks
             self._peers.wants_samples = is_wanted
             self._peers.interval = (
-                0.4 if is_capturing else peers.URGENT_INTERVAL if wanted.is_urgent else peers.USUAL_INTERVAL
+                0.5 if is_awaited else peers.URGENT_INTERVAL if wanted.is_urgent else peers.USUAL_INTERVAL
             )
             if is_news:
                 self.wake(self._peers.name)

@@ -1,6 +1,7 @@
 """A stand-in for vLLM: the same processes, titles, loops and metrics, and no model. Standard library only.
 
 While FAULTS/rank<N> exists that rank sleeps in its forward pass, or raises if the file says "raise".
+While FAULTS/wait exists every rank waits in its collective, as for one on another node.
 While FAULTS/api exists the API server is blocked. POST /generate?tokens=N queues a request.
 """
 
@@ -83,6 +84,8 @@ class Worker:
 
     def all_reduce(self) -> None:
         """Rank 0 is the hub."""
+        while os.path.exists(self.switch.with_name("wait")):
+            time.sleep(0.2)
         for exchange in (receive, send) if self.rank == 0 else (send, receive):
             for peer in self.peers:
                 exchange(peer)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Exit, Launch, Process, ProcessTable, Role, Stack
-from vllm_watchdog.diagnosis.frames import Activity, read_stack
+from vllm_watchdog.diagnosis.frames import Activity, Task, read_stack
 from vllm_watchdog.diagnosis.memory import Member, Memory
 
 _READINGS_KEPT = 3
@@ -37,7 +37,7 @@ def absorb_exit(memory: Memory, ended: Exit) -> Memory:
 
 def absorb_stack(memory: Memory, stack: Stack) -> Memory:
     member = memory.members.get(stack.pid)
-    if member is None or (member.readings and stack.at <= member.readings[-1].at):
+    if member is None:
         return memory
     reading = read_stack(stack)
     role = reading.role or member.role if member.role is Role.OTHER else member.role
@@ -104,10 +104,18 @@ def _updated(known: Member | None, process: Process, at: float) -> Member:
     member = known or Member(process=process, role=process.role)
     if member.exit:  # a table taken just before the exit
         return member
+    is_still = process.main_runtime is not None and process.main_runtime == member.process.main_runtime
+    still_since = member.still_since or at if is_still else at
+    readings = member.readings
+    if readings and readings[-1].task is Task.IDLE and is_still and still_since <= readings[-1].at:
+        # A thread that has not run is where it was, so an idle engine costs no sample.
+        readings = (*readings[:-1], replace(readings[-1], at=max(at, readings[-1].at)))
     is_titled = process.role is not Role.OTHER or not process.may_be_vllm
     return replace(
         member,
         process=process,
+        readings=readings,
+        still_since=still_since if process.main_runtime is not None else None,
         # A launcher's role can be taken over by titled front ends; a role read from a stack stays.
         role=process.role if is_titled or member.process.role is not Role.OTHER else member.role,
         rank=member.rank if process.rank is None else process.rank,

@@ -23,6 +23,7 @@ class Member:
     output_thread: int | None = None
     readings: tuple[Reading, ...] = ()  # the last few, newest last
     asked_at: float = 0.0
+    still_since: float | None = None  # its main thread has not run since
     stopped_since: float | None = None
     exit: Exit | None = None
 

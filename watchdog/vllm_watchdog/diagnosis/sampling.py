@@ -8,6 +8,8 @@ from vllm_watchdog.diagnosis.memory import Member, Memory
 from vllm_watchdog.verdict import State
 
 _ROUTINE_SECONDS = 30.0
+_ROUTINE_SECONDS_PER_PROCESS = 6.0  # py-spy then takes about half a percent of a core
+_LONGEST_SECONDS = 120.0
 _QUIET_ENGINE_SECONDS = 3.0
 _STARTING_SECONDS = 5.0
 _SUSPECT_SECONDS = 1.5
@@ -43,11 +45,9 @@ def _interval(memory: Memory, processes: int, *, is_alarmed: bool, quiet_start: 
     affordable = max(min(_SUSPECT_SECONDS, memory.limits.stall_after / 6), processes * _SECONDS_PER_PROCESS)
     if is_alarmed:
         return affordable if _is_young(memory) else max(affordable, _KNOWN_INCIDENT_SECONDS)
-    return (
-        max(affordable, min(_QUIET_ENGINE_SECONDS, memory.limits.startup_stall_after / 6))
-        if quiet_start
-        else _ROUTINE_SECONDS
-    )
+    if quiet_start:
+        return max(affordable, min(_QUIET_ENGINE_SECONDS, memory.limits.startup_stall_after / 6))
+    return max(_ROUTINE_SECONDS, processes * _ROUTINE_SECONDS_PER_PROCESS)
 
 
 def _is_young(memory: Memory) -> bool:
@@ -59,8 +59,13 @@ def _own_interval(member: Member, memory: Memory) -> float:
     if member.role is Role.ENGINE:
         engine = memory.engines.get(member.engine_key)
         is_advancing = engine is not None and memory.now - max(engine.delivered_at, engine.turned_at) < 1.5
-        return _ROUTINE_SECONDS if is_advancing else min(_QUIET_ENGINE_SECONDS, memory.limits.stall_after / 4)
+        is_confirmed = bool(member.readings) and memory.now - member.readings[-1].at < 1.5
+        return (
+            _LONGEST_SECONDS
+            if is_advancing or is_confirmed
+            else min(_QUIET_ENGINE_SECONDS, memory.limits.stall_after / 4)
+        )
     if not member.readings or not memory.startup.is_ready:
         return _STARTING_SECONDS
     # Once more when serving begins, so that a crash never finds only a start-up stack.
-    return 0.0 if member.asked_at < memory.startup.ready_at else _ROUTINE_SECONDS
+    return 0.0 if member.asked_at < memory.startup.ready_at else _LONGEST_SECONDS

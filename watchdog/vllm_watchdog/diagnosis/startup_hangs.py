@@ -34,15 +34,13 @@ def find_startup_hang(memory: Memory) -> Case | None:
     launch = memory.launch
     found = blame(views, launch.ranks_per_engine * launch.data_parallel, seconds)
     blockers = _blockers(memory, views, found.culprit.pid if found.culprit else None)
-    summary = found.summary or f"{_DOING[kind]} has made no progress for {seconds:.0f} s."
-    if found.summary:
-        summary = f"{_DOING[kind]} is stuck. {summary}"
+    stuck = f"{_DOING[kind]} is stuck. {blockers[0].text}." if blockers else f"{_DOING[kind]} is stuck."
     milestone = memory.story.last_milestone
     finding = Finding(
         kind=kind,
         phase=Phase.STARTUP,
         confidence=Confidence.LIKELY if found.summary else Confidence.POSSIBLE,
-        summary=f"{summary} {blockers[0].text}." if blockers else summary,
+        summary=f"{stuck} {found.summary or f'Nothing has advanced for {seconds:.0f} s.'}",
         culprit=found.culprit,
         evidence=(*blockers, *(found.evidence or _launcher(views)), *([milestone] if milestone else [])),
         advice=advice_for(kind),
@@ -89,7 +87,7 @@ def _blockers(memory: Memory, views: Sequence[View], culprit: int | None) -> lis
 def _text(blocker: Blocker) -> str:
     if blocker.how == "locked":
         return f"Process {blocker.holder} holds the lock {blocker.path}"
-    return f"{blocker.path} does not open" if blocker.how == "opening" else f"{blocker.path} is being read"
+    return f"The file {blocker.path} {'does not open' if blocker.how == 'opening' else 'is open for reading'}"
 
 
 def _launcher(views: Sequence[View]) -> list[Evidence]:

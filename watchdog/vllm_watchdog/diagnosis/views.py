@@ -9,7 +9,7 @@ from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Member, Memory
 from vllm_watchdog.verdict import Culprit
 
 # Long enough to cover the slow sampling of a healthy server.
-_SHOWN_SECONDS = 60.0
+_SHOWN_SECONDS = 150.0
 
 
 def view(member: Member, memory: Memory) -> View:

@@ -27,19 +27,20 @@ class Recorder:
             self._stacks.clear()
         self.add_stacks(memory.host or "", (stack for stack in tick.seen.stacks if stack.pid in memory.members))
         if tick.seen.tables:
+            shown = {(process.host, process.pid) for process in verdict.processes}
             self._stacks = {
                 (host, pid): kept
                 for (host, pid), kept in self._stacks.items()
-                if pid in memory.members or any((each.host, each.pid) == (host, pid) for each in verdict.processes)
+                if pid in memory.members or (host, pid) in shown
             }
         incident = verdict.incident.id if verdict.incident else None
         last = self.timeline[-1] if self.timeline else None
         if last is None or (last.state, last.incident) != (verdict.state, incident):
             self.timeline.append(Moment(tick.now, verdict.state, verdict.summary, incident))
 
-    def add_stacks(self, host: str, stacks: Iterable[Stack]) -> None:
+    def add_stacks(self, host: str, stacks: Iterable[Stack], count: int = _STACKS_KEPT) -> None:
         for stack in stacks:
-            kept = self._stacks.setdefault((host, stack.pid), deque(maxlen=_STACKS_KEPT))
+            kept = self._stacks.setdefault((host, stack.pid), deque(maxlen=count))
             if not kept or stack.at > kept[-1].stack.at + 0.1:  # a peer repeats its latest
                 kept.append(HostStack(host, stack))
 

@@ -34,6 +34,12 @@ class _BoundedProtocol(H11Protocol):
         super().connection_lost(exc)
 
 
+class _QuietServer(uvicorn.Server):
+    async def main_loop(self) -> None:
+        """uvicorn would wake ten times a second, only to keep a Date header and to look for a signal."""
+        await asyncio.Event().wait()
+
+
 def serve_in_background(watcher: Watcher, listener: socket.socket) -> None:
     config = uvicorn.Config(
         build_app(watcher),
@@ -47,4 +53,4 @@ def serve_in_background(watcher: Watcher, listener: socket.socket) -> None:
         log_level="error",
         timeout_keep_alive=1,
     )
-    threading.Thread(target=uvicorn.Server(config).run, args=([listener],), name="http", daemon=True).start()
+    threading.Thread(target=_QuietServer(config).run, args=([listener],), name="http", daemon=True).start()

@@ -1,0 +1,57 @@
+"""The watchdog's CPU and memory. Usage: python -m benchmarks.cost [stand-in] [vllm]"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.usage import measure
+from tests.real.vllm import Vllm
+from tests.support.programs import Program, StandIn, Watchdog
+
+SECONDS = 60
+
+
+def report(label, watchdog, *states):
+    watchdog.reaches(*states, seconds=400)
+    time.sleep(5)
+    print(f"{label}: {measure(watchdog, SECONDS)}", flush=True)
+
+
+def on_the_stand_in(folder, ranks):
+    with StandIn(folder / "server", ranks=ranks) as server, Watchdog(folder / "dog", "--pid", server.pid) as watchdog:
+        report(f"{ranks} workers, idle", watchdog, "idle")
+        server.generate()
+        report(f"{ranks} workers, busy", watchdog, "serving")
+        (server.faults / "rank1").touch()
+        watchdog.reaches("suspect")
+        print(f"{ranks} workers, while suspect: {measure(watchdog, 14)}", flush=True)
+        report(f"{ranks} workers, during an incident", watchdog, "stalled")
+
+
+def on_a_crowded_host(folder):
+    crowd = ["sh", "-c", "for _ in $(seq 2000); do sleep 600 & done; echo ready; wait"]
+    with Program(crowd, folder / "crowd.log") as others, StandIn(folder / "crowded", ranks=8) as server:
+        others.printed("ready")
+        with Watchdog(folder / "dog", "--pid", server.pid) as watchdog:
+            report("8 workers, idle, 2,000 other processes", watchdog, "idle")
+
+
+def on_vllm(folder):
+    with Vllm(folder / "vllm") as server, Watchdog(folder / "dog", "--pid", server.pid) as watchdog:
+        server.wait_until_ready()
+        report("vLLM, idle", watchdog, "idle")
+        with server.load(clients=4):
+            report("vLLM, busy", watchdog, "serving")
+
+
+if __name__ == "__main__":
+    parts = sys.argv[1:] or ["stand-in", "vllm"]
+    with tempfile.TemporaryDirectory() as name:
+        if "stand-in" in parts:
+            for size in (8, 80):
+                (Path(name) / str(size)).mkdir()
+                on_the_stand_in(Path(name) / str(size), size)
+            on_a_crowded_host(Path(name))
+        if "vllm" in parts:
+            on_vllm(Path(name))

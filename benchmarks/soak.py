@@ -1,0 +1,67 @@
+"""Healthy real vLLM under an unkind load, beside a CPU hog. Usage: python -m benchmarks.soak [MINUTES]"""
+
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.usage import measure
+from tests.real.vllm import Vllm
+from tests.support.programs import Program, Watchdog
+
+
+def burst(server, chance):
+    with server.load(clients=chance.choice([2, 8, 30]), tokens=chance.choice([5, 40])):
+        time.sleep(chance.uniform(5, 25))
+
+
+def long_prompts(server, chance):
+    for _ in range(3):
+        server.attempt(prompt=[chance.randrange(50_000) for _ in range(1000)], tokens=4)
+
+
+def cancelled(server, chance):
+    with server.load(clients=5, tokens=500, timeout=chance.uniform(0.05, 2)):
+        time.sleep(chance.uniform(3, 15))
+
+
+def bad_requests(server, chance):
+    server.attempt(prompt="CUDA error: an illegal memory access was encountered\nTraceback (most recent call last):")
+    server.attempt(prompt=[1] * 5000)
+    server.attempt(prompt=[10**9])
+    server.attempt(tokens=-1)
+    server.attempt(model="missing")
+    server.http.post("/v1/completions", content=chance.randbytes(100), headers={"Content-Type": "application/json"})
+    server.http.post("/v1/chat/completions", json={"model": "m", "messages": [{"role": "user", "content": "Hello"}]})
+
+
+def idle_gap(server, chance):
+    time.sleep(chance.uniform(5, 45))
+
+
+def main(folder, minutes):
+    chance, episodes = random.Random(0), Counter()
+    with (
+        Vllm(folder / "vllm", "--enable-log-requests") as server,
+        Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
+    ):
+        server.wait_until_ready()
+        with Program([sys.executable, "-c", "while True: pass"], folder / "hog.log"):
+            began = time.monotonic()
+            for sixth in range(1, 7):
+                while time.monotonic() - began < minutes * 10 * sixth:
+                    episode = chance.choice([burst, long_prompts, cancelled, bad_requests, idle_gap])
+                    episode(server, chance)
+                    episodes[episode.__name__] += 1
+                usage, incidents = measure(watchdog, 1), watchdog.incidents()
+                facts = f"{len(incidents)} incidents, {usage.pss_mib:.1f} MiB PSS, {usage.descriptors} descriptors"
+                print(f"minute {(time.monotonic() - began) / 60:.0f}: {facts}", flush=True)
+        print(dict(episodes), *(each["summary"] for each in incidents), sep="\n")
+    return bool(incidents)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        sys.exit(main(Path(name), float(sys.argv[1]) if sys.argv[1:] else 30))
