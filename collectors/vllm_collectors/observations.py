@@ -61,6 +61,8 @@ class Process:
     # The counters below need the right to trace.
     bytes_moved: int | None = None
     main_writes: int | None = None
+    main_bytes_written: int | None = None
+    main_reads: int | None = None
     output_writes: int | None = None
 
 

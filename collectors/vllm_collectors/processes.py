@@ -78,6 +78,7 @@ class ProcessCollector:
             return None
         io = procfs.io_counters(pid)
         may_be_engine = placement.role is Role.ENGINE or placement.may_be_vllm
+        main_io = (procfs.io_counters(pid, pid) if io and may_be_engine else None) or {}
         return Process(
             pid=pid,
             parent=stat.parent,
@@ -95,7 +96,9 @@ class ProcessCollector:
             major_faults=stat.major_faults,
             main_runtime=procfs.main_thread_runtime(pid) if may_be_engine else None,
             bytes_moved=io["rchar"] + io["wchar"] if io else None,
-            main_writes=_writes(pid, pid) if io and may_be_engine else None,
+            main_writes=main_io.get("syscw"),
+            main_bytes_written=main_io.get("wchar"),
+            main_reads=main_io.get("syscr"),
             output_writes=_writes(pid, self.output_threads[pid]) if pid in self.output_threads else None,
         )
 

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -42,6 +43,21 @@ def test_a_long_hang_is_one_incident_despite_a_warning_each_minute_and_resolves_
     world.decode().run(3)
     assert (world.verdict.state, len(world.incidents), world.named) == ("serving", 1, {RANK_1})
     assert world.memory.resolved.id in world.incidents
+
+
+@pytest.mark.parametrize(
+    ("writes", "size", "reads", "is_stall"),
+    [(1, 120, 0, True), (2, 120, 0, True), (2, 128, 1, False), (1, 8, 0, False)],
+    ids=["a debug line", "an unbuffered debug line", "a slow step and its debug line", "a slow step"],
+)
+def test_a_debug_line_every_five_seconds_is_not_progress_but_a_step_is(writes, size, reads, is_stall):
+    world = World().run(10).show("0.32-rank1-stuck")
+    engine = world.engine()
+    for count in range(1, 8):
+        counters = {"main_writes": count * writes, "main_bytes_written": count * size, "main_reads": count * reads}
+        engine.process = replace(engine.process, **counters)
+        world.run(5)
+    assert bool(world.incidents) == is_stall
 
 
 def test_the_same_fault_has_the_same_fingerprint_each_time():

@@ -8,6 +8,7 @@ from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Engine, Member, Memory
 
 # Writes further apart than this are strays, such as vLLM's warning each minute.
 _MAX_WRITE_GAP = 30.0
+_NOTIFICATION_BYTES = 8  # a step signals through an eventfd
 
 
 def absorb_probe(memory: Memory, probe: Probe) -> Memory:
@@ -31,7 +32,7 @@ def count_writes(before: Memory, memory: Memory) -> Memory:
         has_output = _rose(old.process.output_writes, member.process.output_writes)
         if has_output and engine.output_streak_began is not None:
             engine = _delivered(engine, after=engine.output_streak_began, at=memory.table_at)
-        if has_output or _rose(old.process.main_writes, member.process.main_writes):
+        if has_output or (_rose(old.process.main_writes, member.process.main_writes) and not _only_logged(old, member)):
             if memory.table_at - engine.wrote_at <= gap:
                 engine = _turned(engine, memory.table_at, gap)
             engine = replace(engine, wrote_at=memory.table_at)
@@ -103,6 +104,14 @@ def _turned(engine: Engine, at: float, gap: float) -> Engine:
 
 def _moved(old: EngineMetrics, new: EngineMetrics) -> bool:
     return (old.tokens, old.cache_usage) != (new.tokens, new.cache_usage)
+
+
+def _only_logged(old: Member, new: Member) -> bool:
+    """At DEBUG a waiting engine logs a line every 5 s. That is text in one or two writes, and no answer woke it."""
+    was, now = old.process, new.process
+    writes = (now.main_writes or 0) - (was.main_writes or 0)
+    is_text = (now.main_bytes_written or 0) - (was.main_bytes_written or 0) > writes * _NOTIFICATION_BYTES
+    return new.signals_steps and writes <= 2 and is_text and now.main_reads == was.main_reads
 
 
 def _rose(old: int | None, new: int | None) -> bool:
