@@ -50,7 +50,8 @@ class PodStatusCollector:
             if time.monotonic() < self._connect_at:
                 return
             query = {"watch": "true", "fieldSelector": f"metadata.name={self.api.pod}"}
-            query["timeoutSeconds"] = str(_WATCH_SECONDS)
+            # Version 0 takes the API server's cache as it is. Waiting for it to be current can fail for minutes.
+            query |= {"resourceVersion": "0", "timeoutSeconds": str(_WATCH_SECONDS)}
             self._stream = Stream(self.api.read("pods", "watch pods", query, _WATCH_SECONDS + 10))
         *lines, self._unfinished = (self._unfinished + self._stream.take(0.5)).split(b"\n")
         if self._stream.has_ended or len(self._unfinished) > _MAX_EVENT_BYTES:
@@ -60,6 +61,8 @@ class PodStatusCollector:
                 event = json.loads(line)
             except ValueError:
                 raise KubeError("The Kubernetes API sent something other than JSON. Look for a proxy.") from None
+            if event.get("type") == "ERROR":
+                raise KubeError(f"The watch on the pod failed: {event['object'].get('message')}. It will be renewed.")
             if event.get("type") in ("ADDED", "MODIFIED", "DELETED"):
                 yield event["object"]
 

@@ -91,6 +91,11 @@ def test_prometheus_scrapes_it_and_the_stall_alert_fires(hung, tmp_path, cleanup
     assert alert["annotations"]["summary"].endswith("is stalled: engine_stall, rank 1.")
 
 
+def test_doctor_and_status_work_in_the_sidecar_with_no_options(hung):
+    assert "Rank 1" in hung.pod.shell("vllm-watchdog status || true", SIDECAR)
+    assert "--pod" not in hung.pod.shell("vllm-watchdog doctor", SIDECAR)
+
+
 def test_only_the_sidecar_has_the_service_accounts_token(hung):
     script = "ls /var/run/secrets/kubernetes.io/serviceaccount 2>/dev/null || true"
     assert hung.pod.shell(script) == ""

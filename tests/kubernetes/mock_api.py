@@ -116,7 +116,7 @@ class _Handler(BaseHTTPRequestHandler):
         sent = None
         while True:
             pod = self.server.pod
-            event = {"type": "MODIFIED" if sent else "ADDED", "object": pod}
+            event = {"type": "ERROR" if "message" in pod else "MODIFIED" if sent else "ADDED", "object": pod}
             yield b"" if pod is sent else json.dumps(event).encode() + b"\n"
             sent = pod
 

@@ -53,6 +53,13 @@ def test_without_the_right_it_names_it(api, container):
     assert "may not watch pods" in status.until(lambda: status.problem)
 
 
+def test_an_error_inside_the_watch_is_reported_until_a_new_watch_works(api, status):
+    pod, api.pod = api.pod, {"message": "Too large resource version"}
+    assert "Too large resource version" in status.until(lambda: status.problem)
+    api.pod = pod
+    status.until(lambda: status.problem is None)
+
+
 def test_a_wrong_container_is_answered_with_the_right_names(api, container):
     status = watching(api, container, "other")
     assert "one of: vllm" in status.until(lambda: status.problem)

@@ -43,7 +43,7 @@ class PodEvents:
         old, new = self._open, verdict.incident
         self._open = new
         if old and (new is None or new.id != old.id):
-            self._add(old.id, "Normal", "VllmIncidentOver", f"Incident {old.id} is over. {verdict.summary}")
+            self._add(old.id, "Normal", "VllmIncidentOver", f"Incident {old.id} is over.")
         if new and (old is None or _news(new) != _news(old)):
             reason = "VllmCrashed" if verdict.state is State.CRASHED else "VllmStalled"
             self._add(_news(new), "Warning", reason, f"{new.kind}: {new.summary} Bundle: /incidents/{new.id}/dump")
