@@ -59,16 +59,17 @@ class Pod(Watchdog):
         return self.namespace.kubectl("logs", self.name, "--container", container, *options)
 
     def describe(self):
+        time.sleep(0.5)
         return self.namespace.kubectl("describe", "pod", self.name)
 
     def shell(self, script, container="vllm"):
         return self.namespace.kubectl("exec", self.name, "--container", container, "--", "sh", "-c", script)
 
     def state(self):
+        time.sleep(0.5)  # it is polled, and each call starts kubectl
         return self.namespace.get("pod", self.name)["status"]
 
     def is_ready(self):
-        time.sleep(0.4)  # each call starts kubectl
         return any(each["type"] == "Ready" and each["status"] == "True" for each in self.state().get("conditions", ()))
 
     def restarts(self):

@@ -86,6 +86,16 @@ def test_deleting_a_hung_pod_prints_its_report_and_leaves_the_bundle_with_the_ho
     assert follower.printed(r"(?s)shipped.*Rank 1.*Bundle: /var/lib/vllm-watchdog/incidents/")
 
 
+def test_a_configmap_holds_restarts_until_it_is_deleted(namespace, cleanup):
+    namespace.kubectl("create", "configmap", "vllm-watchdog-hold", "--from-literal=hold=yes")
+    pod = cleanup(install(namespace, StandIn(), watchdog=QUICK, recovery={"restartAfter": "6s"}))
+    pod.hang()
+    assert "hold exists" in pod.shows_event("VllmNotRestarted")
+    assert pod.restarts()["vllm"] == 0
+    namespace.kubectl("delete", "configmap", "vllm-watchdog-hold")
+    wait_for(lambda: pod.metric("restarts_total", outcome="restarted"), "the kubelet to refresh the volume", 240)
+
+
 def test_the_kustomize_components_add_a_working_sidecar(namespace, cleanup):
     command = [ROOT / "deploy/kustomize/post-render", "{repository}:{tag}".format(**image()), "account"]
     patched = subprocess.check_output(command, input=yaml.safe_dump(bare_deployment(namespace)), text=True, timeout=60)
