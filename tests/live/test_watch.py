@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.support.programs import StandIn, bundle_files, cli
+from tests.support.programs import Program, StandIn, bundle_files, cli
 from tests.support.waiting import wait_for
 from vllm_watchdog.verdict import Kind
 
@@ -54,7 +54,8 @@ def test_a_crash_outlives_the_server_and_its_restart_is_followed(server, watch, 
     assert len(watchdog.incidents()) == 1
 
 
-def test_a_rank_that_raises_is_named_from_the_log_that_was_found_unasked(server, watch):
+def test_a_rank_that_raises_is_named_from_the_log_that_was_found_unasked_and_never_goes_quiet(server, watch, cleanup):
+    cleanup(Program(["sh", "-c", "while sleep 0.1; do echo 'INFO:     \"GET / HTTP/1.1\" 200 OK'; done"], server.log))
     watchdog = watch(server)
     watchdog.reaches("idle")
     (server.faults / "rank1").write_text("raise")

@@ -1,6 +1,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def test_a_bad_interface_is_a_network_fault(watched):
     print(f"\n  caught {incident['kind']} in {time.time() - since:.1f} s: {incident['summary']}")
     assert incident["kind"] == "network_config"
     assert incident["opened_at"] - since <= 5
+    assert re.search(r"nope0.*\blo\b", " ".join(incident["advice"]))
     server.process.wait(120)
     assert watchdog.reaches("crashed")["incident"]["kind"] == "network_config"
     assert len(watchdog.incidents()) == 1

@@ -83,6 +83,7 @@ class Intake:
             variables = {name: self.redactor.line(value) for name, value in allowed_variables(item.environ).items()}
             self.environment = replace(self.environment, argv=self.redactor.argv(item.argv), variables=variables)
         elif isinstance(item, Environment):
+            self._seen["interfaces"] = list(item.interfaces)[:16]
             self.environment = replace(item, argv=self.environment.argv, variables=self.environment.variables)
         elif item.name in self.attachments or len(self.attachments) < _MAX_ATTACHMENTS:
             tail = LogTail(self.redactor, _ATTACHMENT_BYTES)

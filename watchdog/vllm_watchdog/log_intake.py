@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from vllm_collectors.observations import LogChunk
-from vllm_watchdog.evidence.capture import LogExcerpt
+from vllm_watchdog.evidence.draft import LogEnds
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.redaction import LogTail, Redactor
 
 MAX_SOURCES = 64
-_FIRST_TAILS_BYTES = 512 << 10
-_OTHER_TAILS_BYTES = 64 << 10
+_FIRST_TAILS_BYTES = 256 << 10
+_OTHER_TAILS_BYTES = 32 << 10
 
 
 @dataclass
@@ -20,6 +20,7 @@ class _Source:
     tail: LogTail
     is_backlog: bool
     skipped_bytes: int = 0
+    busy_ticks: int = 0
 
 
 class LogIntake:
@@ -34,7 +35,7 @@ class LogIntake:
         source = self._sources.get(chunk.source)
         if not chunk.data and chunk.restart_at_line is None:
             if source:
-                self._events[source.is_backlog] += source.reader.pause()
+                self._flush(source)
             return
         if source is None:
             if len(self._sources) >= MAX_SOURCES:
@@ -47,23 +48,30 @@ class LogIntake:
             skipped = f"{chunk.skipped_bytes} bytes were skipped" if chunk.skipped_bytes else "the log starts afresh"
             source.tail.feed(f"\n[vllm-watchdog: {skipped} here]\n".encode())
         elif source.is_backlog != is_backlog:
-            self._events[source.is_backlog] += source.reader.pause()
+            self._flush(source)
         source.is_backlog = is_backlog
         source.skipped_bytes += chunk.skipped_bytes
         self.skipped_bytes += chunk.skipped_bytes
+        source.busy_ticks = source.busy_ticks or 1
         source.tail.feed(chunk.data)
         self._events[is_backlog] += source.reader.feed(chunk.data)
 
     def take_events(self) -> tuple[tuple[LogEvent, ...], tuple[LogEvent, ...]]:
         """The live ones, then the backlog's."""
+        for source in self._sources.values():
+            source.busy_ticks += bool(source.busy_ticks)
+            if source.busy_ticks > 2:  # an access log never goes quiet, and a finished traceback must not wait for it
+                self._flush(source)
         events, self._events = self._events, {False: [], True: []}
         return tuple(events[False]), tuple(events[True])
 
-    def excerpts(self) -> tuple[LogExcerpt, ...]:
-        return tuple(
-            LogExcerpt(self._redactor.line(name), source.tail.text(), source.skipped_bytes)
-            for name, source in self._sources.items()
-        )
+    def ends(self) -> LogEnds:
+        line = self._redactor.line
+        return LogEnds([(line(name), each.tail.copy(), each.skipped_bytes) for name, each in self._sources.items()])
+
+    def _flush(self, source: _Source) -> None:
+        source.busy_ticks = 0
+        self._events[source.is_backlog] += source.reader.pause()
 
     def _reader(self, chunk: LogChunk) -> LogReader:
         return LogReader(self._catalogue, self._redactor.line(chunk.source), chunk.restart_at_line or 1, self._redactor)

@@ -15,7 +15,8 @@ from vllm_collectors.runner import Health
 from vllm_watchdog.diagnosis.fold import step
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.states import verdict_of
-from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Tick
+from vllm_watchdog.evidence.capture import Capture, HostStack, Tick
+from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.evidence.recorder import Recorder
 from vllm_watchdog.intake import Intake
 from vllm_watchdog.sources import Sources
@@ -34,7 +35,7 @@ class Snapshot:
     verdict: Verdict
     health: tuple[Health, ...] = ()
     stacks: tuple[HostStack, ...] = ()  # the latest of each process
-    logs_at_incident: tuple[LogExcerpt, ...] = ()
+    logs_at_incident: LogEnds | None = None
     environment: Environment | None = None
     server_starts: int = 0
     skipped_log_bytes: int = 0
@@ -42,7 +43,7 @@ class Snapshot:
 
 @dataclass
 class _Request:
-    answer: "Future[Capture]"
+    answer: "Future[Draft]"
     is_fresh: bool
     sampled_at: float | None = None
 
@@ -59,10 +60,10 @@ class Monitor:
         self._requests: list[_Request] = []
         self._wake = threading.Event()
         self._peer_wants_samples = False
-        self._at_incident: tuple[str, tuple[HostStack, ...], tuple[LogExcerpt, ...]] | None = None
-        self._page_logs: tuple[object, tuple[LogExcerpt, ...]] = None, ()
+        self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
+        self._page_logs: tuple[object, LogEnds] = None, LogEnds()
 
-    def ask_for_capture(self, *, is_fresh: bool) -> "Future[Capture]":
+    def ask_for_capture(self, *, is_fresh: bool) -> "Future[Draft]":
         """From any thread. A fresh capture samples every process first."""
         request = _Request(Future(), is_fresh)
         self._asked.put(request)
@@ -93,7 +94,7 @@ class Monitor:
             verdict=verdict,
             health=health,
             stacks=self._recorder.latest_stacks(),
-            logs_at_incident=self._at_incident[2] if self._at_incident else (),
+            logs_at_incident=self._at_incident[2] if self._at_incident else None,
             environment=self._intake.environment,
             server_starts=before.server_starts + (memory.life != before.memory.life),
             skipped_log_bytes=self._intake.logs.skipped_bytes,
@@ -106,22 +107,17 @@ class Monitor:
         self._sources.obey(wanted, is_capturing=bool(self._requests))
         return self.snapshot
 
-    def capture(self, snapshot: Snapshot | None = None, *, is_fresh: bool = True) -> Capture:
+    def draft(self, snapshot: Snapshot | None = None, *, is_fresh: bool = True) -> Draft:
         """On the monitor's thread only."""
         snapshot, intake = snapshot or self.snapshot, self._intake
-        logs = (*(intake.logs.excerpts() if is_fresh else self._logs_for_page()), *intake.peers.logs())
-        _, stacks_then, logs_then = self._at_incident or ("", (), ())
-        still_held = {log.source: log.text for log in logs}
+        _, stacks_then, logs_then = self._at_incident or ("", (), LogEnds())
         problems = {gap.source: gap.problem for gap in snapshot.memory.gaps}
-        return Capture(
+        capture = Capture(
             at=snapshot.memory.now,
             verdict=snapshot.verdict,
             stacks=self._recorder.stacks(),
             stacks_at_incident=stacks_then,
-            logs=logs,
-            logs_at_incident=tuple(
-                log for log in logs_then if log.text[-20_000:] not in still_held.get(log.source, "")
-            ),
+            logs=tuple(intake.peers.logs()),
             environments=(intake.environment, *intake.peers.environments()),
             processes=tuple(member.process for member in snapshot.memory.members.values()),
             timeline=tuple(self._recorder.timeline),
@@ -130,13 +126,14 @@ class Monitor:
             settings=self._settings,
             recording=self._recorder.recording(),
         )
+        return Draft(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
 
-    def _logs_for_page(self) -> tuple[LogExcerpt, ...]:
-        """Redacting a full log takes half a second, so an open tab gets new logs only with a new line to quote."""
+    def _logs_for_page(self) -> LogEnds:
+        """Redacting a log is slow, so an open tab gets new logs only with a new line to quote."""
         incident = self.snapshot.verdict.incident
         quoted = incident and (incident.id, [each.line for each in incident.evidence if each.source == "log"][:1])
         if quoted != self._page_logs[0]:
-            self._page_logs = quoted, self._intake.logs.excerpts() if incident else ()
+            self._page_logs = quoted, self._intake.logs.ends() if incident else LogEnds()
         return self._page_logs[1]
 
     def _collect(self, life: Life | None) -> None:
@@ -158,17 +155,17 @@ class Monitor:
         if verdict.incident is None:
             self._at_incident = None
         elif self._at_incident is None or self._at_incident[0] != verdict.incident.id:
-            self._at_incident = verdict.incident.id, self._recorder.latest_stacks(), self._intake.logs.excerpts()
+            self._at_incident = verdict.incident.id, self._recorder.latest_stacks(), self._intake.logs.ends()
 
     def _answer_requests(self) -> None:
         while not self._asked.empty():
             self._requests.append(self._asked.get())
         ready = [request for request in self._requests if self._is_ready(request)]
         self._requests = [request for request in self._requests if request not in ready]
-        capture = self.capture(is_fresh=any(request.is_fresh for request in ready)) if ready else None
+        draft = self.draft(is_fresh=any(request.is_fresh for request in ready)) if ready else None
         for request in ready:
-            if capture and request.answer.set_running_or_notify_cancel():
-                request.answer.set_result(capture)
+            if draft and request.answer.set_running_or_notify_cancel():
+                request.answer.set_result(draft)
 
     def _is_ready(self, request: _Request) -> bool:
         memory = self.snapshot.memory

@@ -41,4 +41,4 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
         monitor.cycle()
     monitor.cycle()
     sources.nvml.close()
-    return monitor.capture()
+    return monitor.draft().finish()

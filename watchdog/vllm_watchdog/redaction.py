@@ -1,5 +1,6 @@
 """Removes credentials, prompts, outputs and token ids from text on its way in."""
 
+import copy
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -135,6 +136,12 @@ class LogTail:
             self._size -= cut
             if not oldest:
                 self._blocks.popleft()
+
+    def copy(self) -> "LogTail":
+        """One that later feeding leaves alone."""
+        twin = copy.copy(self)
+        twin._decoder, twin._blocks = copy.copy(self._decoder), deque([bytearray().join(self._blocks)])
+        return twin
 
     def text(self) -> str:
         rows = b"".join(self._blocks).split(b"\n")[:-1]

@@ -95,7 +95,7 @@ class Watcher:
             self.keeper.flush(_FLUSH_SECONDS)
             path = self.keeper.store.bundle_path(snapshot.verdict.incident.id)
             where = f"Bundle: {path}" if self.keeper.is_saved(snapshot.verdict.incident.id) else self.keeper.problem
-            print(f"{render_report(self.monitor.capture())}\n{where or ''}", file=sys.stderr, flush=True)
+            print(f"{render_report(self.monitor.draft().finish())}\n{where or ''}", file=sys.stderr, flush=True)
         self.keeper.flush(_FLUSH_SECONDS)
         if self._events:
             self._events.flush(_FLUSH_SECONDS)
@@ -136,4 +136,4 @@ class Watcher:
     def _save(self, snapshot: Snapshot) -> None:
         if incident := snapshot.verdict.incident:
             record = Record(incident=incident, state=snapshot.verdict.state, life=snapshot.memory.life)
-            self.keeper.keep(record, self.monitor.capture(snapshot))
+            self.keeper.keep(record, self.monitor.draft(snapshot))

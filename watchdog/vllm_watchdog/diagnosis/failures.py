@@ -18,6 +18,8 @@ _LONGEST_DRAIN = 900.0
 
 def absorb_log(memory: Memory, seen: Observations) -> Memory:
     now = memory.now
+    if seen.interfaces:
+        memory = replace(memory, story=replace(memory.story, interfaces=seen.interfaces))
     if seen.backlog_events:
         memory = replace(memory, backlog=absorb(memory.backlog, seen.backlog_events))
     if seen.log_events:

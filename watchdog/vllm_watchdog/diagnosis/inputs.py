@@ -69,6 +69,7 @@ class Observations:
     backlog_events: tuple[LogEvent, ...] = ()
     platform_faults: tuple[Finding, ...] = ()  # from the kernel, the driver or the kubelet, about this server
     peers: tuple[PeerAnswer, ...] = ()
+    interfaces: tuple[str, ...] = ()
     stop_announced: bool = False  # a forwarded SIGTERM, or the pod's deletion
     peer_wants_samples: bool = False
     gaps: tuple[Gap, ...] | None = None  # None: unchanged

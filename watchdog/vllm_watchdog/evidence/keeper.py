@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_watchdog.background import repeat
 from vllm_watchdog.evidence.bundle import build_bundle
-from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.evidence.draft import Draft
 from vllm_watchdog.evidence.store import MAX_INCIDENTS, Record, Store
 from vllm_watchdog.verdict import Incident, Kind
 
@@ -25,11 +25,11 @@ class Keeper:
         self._on_saved = on_saved
         self._has_bundle = {record.incident.id for record in self.records}
         self._inherited = set(self._has_bundle)
-        self._unsaved: dict[str, tuple[Record, Capture | None]] = {}
+        self._unsaved: dict[str, tuple[Record, Draft | None]] = {}
         self._changed = threading.Condition()
         self._wake = repeat("keeper", self._save_all, _RETRY_SECONDS)
 
-    def keep(self, record: Record, capture: Capture | None = None) -> None:
+    def keep(self, record: Record, draft: Draft | None = None) -> None:
         identity = record.incident.id
         with self._changed:
             others = [each for each in self.records if each.incident.id != identity]
@@ -39,7 +39,7 @@ class Keeper:
             self.records = tuple(newest_first[: 10 * MAX_INCIDENTS])
             # The previous watcher saw the fault begin, so its bundle is the better one.
             earlier = self._unsaved.get(identity, (record, None))[1]
-            self._unsaved[identity] = record, None if identity in self._inherited else capture or earlier
+            self._unsaved[identity] = record, None if identity in self._inherited else draft or earlier
             while len(self._unsaved) > _MAX_UNSAVED:
                 del self._unsaved[list(self._unsaved)[1]]
         self._wake.set()
@@ -58,20 +58,20 @@ class Keeper:
     def _save_all(self) -> None:
         with self._changed:
             work = dict(self._unsaved)
-        for identity, (record, capture) in work.items():
+        for identity, (record, draft) in work.items():
             try:
-                self.store.save(record, build_bundle(capture).data if capture else None)
+                self.store.save(record, build_bundle(draft.finish()).data if draft else None)
             except OSError as error:
                 self._report(
                     f"Bundles cannot be saved: {error.strerror}. Free or remount the state folder; /dump works."
                 )
                 return
-            if capture:
+            if draft:
                 self._on_saved(record.incident, self.store.bundle_path(identity))
                 self._has_bundle.add(identity)
             self._finish(identity, work[identity])
 
-    def _finish(self, identity: str, saved: tuple[Record, Capture | None]) -> None:
+    def _finish(self, identity: str, saved: tuple[Record, Draft | None]) -> None:
         listed = list(self.records)
         evicted = {each.incident.id for each in listed} - {each.incident.id for each in self.store.prune(listed)}
         with self._changed:

@@ -131,7 +131,8 @@ class _Routes:
             for each in snapshot.stacks
             if each.host == report.host and each.stack.pid in snapshot.memory.members
         )
-        logs = snapshot.logs_at_incident[:4]
+        ends = snapshot.logs_at_incident
+        logs = await asyncio.to_thread(lambda: ends.excerpts[:4]) if ends else ()
         page = NodePage(
             at=clock.now(),
             instance=INSTANCE,
@@ -160,7 +161,7 @@ class _Routes:
         async def ask() -> Capture:
             answer = asyncio.wrap_future(self._monitor.ask_for_capture(is_fresh=is_fresh))
             try:
-                return await asyncio.wait_for(answer, _CAPTURE_SECONDS)
+                return await asyncio.to_thread((await asyncio.wait_for(answer, _CAPTURE_SECONDS)).finish)
             except TimeoutError:
                 raise HTTPException(503, "The watchdog's loop is not turning. Try `vllm-watchdog dump`.") from None
 

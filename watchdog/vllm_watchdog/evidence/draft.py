@@ -1,0 +1,38 @@
+"""A capture whose logs are not redacted yet. That takes up to a second, which the monitor's thread cannot spare."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from vllm_watchdog.evidence.capture import Capture, LogExcerpt
+from vllm_watchdog.redaction import LogTail
+
+_TELLING_CHARACTERS = 20_000
+
+
+class LogEnds:
+    """The logs' ends at one moment. Any thread may read them, and only ever redacted."""
+
+    def __init__(self, tails: Sequence[tuple[str, LogTail, int]] = ()) -> None:
+        self._tails = tails
+
+    @cached_property
+    def excerpts(self) -> tuple[LogExcerpt, ...]:
+        return tuple(LogExcerpt(source, tail.text(), skipped) for source, tail, skipped in self._tails)
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    capture: Capture
+    logs: LogEnds
+    logs_at_incident: LogEnds
+
+    def finish(self) -> Capture:
+        logs = self.logs.excerpts
+        held = {log.source: log.text for log in logs}
+        scrolled_away = tuple(
+            log
+            for log in self.logs_at_incident.excerpts
+            if log.text[-_TELLING_CHARACTERS:] not in held.get(log.source, "")
+        )
+        return replace(self.capture, logs=(*logs, *self.capture.logs), logs_at_incident=scrolled_away)
