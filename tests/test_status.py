@@ -93,6 +93,11 @@ def test_no_usable_verdict_exits_2(answering, code, body, words):
     assert "\x9b" not in shown.stdout
 
 
+@pytest.mark.parametrize(("accept", "kind"), [("*/*", "text/markdown"), ("text/html,*/*", "text/plain")])
+def test_a_browser_gets_the_report_as_text_that_it_will_show(stalled, accept, kind):
+    assert stalled[1].get("/report", headers={"Accept": accept}).headers["content-type"].startswith(kind)
+
+
 def test_an_anonymized_report_names_no_host_or_model(stalled):
     assert all(name.decode() in status(stalled[1]).stdout for name in TELLING)
     shown = status(stalled[1], "--anonymize").stdout

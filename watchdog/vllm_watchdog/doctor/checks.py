@@ -25,7 +25,7 @@ _NO_SERVER = (
 # These have a check of their own below.
 _NOT_LISTED_AS_IS = ("processes", "stacks", "log", "metrics", "versions", "peers")
 # That these report no problem does not show that they can see anything.
-_LISTED_ONLY_IF_FAILING = ("blockers", "exits", "extras", "nvml", "kernel_log")
+_LISTED_ONLY_IF_FAILING = ("files", "exits", "extras", "nvml", "kernel_log")
 
 
 class Outcome(StrEnum):

@@ -82,12 +82,13 @@ class _Routes:
 
         return HTMLResponse(await self._shared.get("page", render), headers=_PRIVATE)
 
-    async def report(self, anonymize: bool = False) -> Response:
+    async def report(self, request: Request, anonymize: bool = False) -> Response:
         async def render() -> str:
             return await asyncio.to_thread(render_report, await self._fresh_capture(anonymize))
 
         text = await self._shared.get(("report", anonymize), render)
-        return Response(text, media_type="text/markdown", headers=_PRIVATE)
+        is_browser = "text/html" in request.headers.get("accept", "")  # some would save Markdown, not show it
+        return Response(text, media_type="text/plain" if is_browser else "text/markdown", headers=_PRIVATE)
 
     async def dump(self, anonymize: bool = False) -> Response:
         keeper = self._watcher.keeper
