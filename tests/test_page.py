@@ -108,17 +108,6 @@ def test_a_healthy_page_raises_no_alarm(browser, show):
     assert browser.texts(".culprit, #culprit, .notice, .branch, .summary") == []
 
 
-def test_the_live_page_quotes_a_cause_that_is_logged_after_the_hang_began(server, watch):
-    watchdog = watch(server, "--url", server.url, "--stall-after", "3s")
-    watchdog.reaches("idle")
-    (server.faults / "rank1").touch()
-    server.generate()
-    watchdog.reaches("stalled")
-    assert "<mark>" not in watchdog.get("/").text
-    (server.faults / "rank1").write_text("raise")
-    wait_for(lambda: re.search("<mark>.*told to fail</mark>", watchdog.get("/").text), "the line to be marked")
-
-
 def test_with_a_token_the_page_follows_a_hang_and_says_when_it_is_cut_off(browser, server, watch, tmp_path):
     (tmp_path / "token").write_text("open-sesame")
     watchdog = watch(server, "--url", server.url, "--token-file", tmp_path / "token", "--stall-after", "3s")
@@ -141,6 +130,9 @@ def test_with_a_token_the_page_follows_a_hang_and_says_when_it_is_cut_off(browse
         assert browser.evaluate(f"fetch(location.origin + {link!r}).then(answer => answer.status)") == 200
     assert {url.split("/")[2].rpartition("@")[2] for url in browser.requests()} == {watchdog.url.split("/")[2]}
 
-    assert browser.texts("#stale") == []
+    assert browser.texts("mark, #stale") == []
+    (server.faults / "rank1").write_text("raise")  # a cause that is logged after the hang began
+    wait_for(lambda: re.search("<mark>.*told to fail</mark>", watchdog.get("/").text), "the line to be marked")
+
     watchdog.kill()
     wait_for(lambda: browser.texts("#stale"), "the warning")
