@@ -27,7 +27,8 @@ class Discovery:
         self._pid = pid
         self._stay_below_pid = stay_below_pid
         stat = procfs.stat(pid) if pid else None
-        self._scope = Life(pid, stat.start_ticks) if pid and stat else None
+        # A command may have ended already, and its end still needs a life to belong to.
+        self._scope = Life(pid, stat.start_ticks if stat else 0) if pid and (stat or stay_below_pid) else None
         self._choice = Choice()
         self._is_recognised = False
         self._bystanders: set[Life] = set()

@@ -52,6 +52,30 @@ def test_a_shutdown_is_no_incident_even_if_a_slow_worker_has_to_be_killed(is_ann
     assert (end_the_rest(world).run(60).verdict.state, world.incidents) == ("stopped", {})
 
 
+@pytest.mark.parametrize("engine_status", [-9, -15])
+@pytest.mark.parametrize("worker_delay", [-0.1, 0.15])
+def test_vllms_own_sigkill_of_its_tree_is_a_shutdown_even_with_no_log(engine_status, worker_delay):
+    world = serving()
+    world.end(ENGINE, engine_status)
+    world.end(RANK_0, -9, worker_delay)
+    world.end(RANK_1, -9, worker_delay)
+    assert (end_the_rest(world.run(1)).run(10).verdict.state, world.incidents) == ("stopped", {})
+
+
+@pytest.mark.parametrize(("port_stays_open", "state"), [(True, "crashed"), (False, "unknown")])
+def test_with_no_log_a_lone_engines_sigkill_is_a_crash_only_if_the_port_outlives_it(port_stays_open, state):
+    world = World(0).run(10)
+    world.end(ENGINE, -9)
+    assert (world if port_stays_open else end_the_rest(world)).run(4).verdict.state == state
+
+
+def test_an_engines_own_error_explains_the_sigkill_that_vllm_then_sends_it():
+    world = World(0).run(10)
+    world.end(ENGINE, -9)
+    world.log(raised(ENGINE, "EngineCore", "RuntimeError: CUDA error: an illegal memory access was encountered"))
+    assert end_the_rest(world.run(0.5)).run(4).incident.kind == "illegal_memory_access"
+
+
 def test_errors_printed_while_shutting_down_are_no_incident():
     world = serving()
     world.observe(stop_announced=True)

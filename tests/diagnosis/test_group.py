@@ -3,7 +3,7 @@ import pytest
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD
 from tests.diagnosis.test_deaths import RESET
 from tests.diagnosis.test_startup import RENDEZVOUS
-from tests.diagnosis.world import FIRST_WORKER, World, raised, starting
+from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, raised, starting
 
 REMOTE = FIRST_WORKER + 1
 
@@ -44,6 +44,16 @@ def test_a_killed_rank_on_another_node_is_named_and_never_the_local_one_that_fol
     assert (leader.run(120).incident.culprit.host, len(leader.incidents)) == ("b", 1)
 
 
+def test_a_rank_that_vllm_kills_for_losing_its_peer_is_no_rival_to_the_peer():
+    leader, peer = two_nodes()
+    leader.run(5).decode().run(10).show("0.32-busy")
+    peer.end(REMOTE, -9)
+    leader.log(raised(FIRST_WORKER, "Worker_TP0", RESET))
+    leader.end(ENGINE, -15, delay=0.2)
+    leader.end(FIRST_WORKER, -9, delay=0.35)
+    assert (leader.run(6).incident.culprit.host, leader.named) == ("b", {REMOTE})
+
+
 def test_a_stopped_rank_on_another_node_is_named_until_it_resumes():
     leader, peer = two_nodes()
     leader.run(10)
@@ -58,6 +68,7 @@ def test_an_unreachable_peer_is_reported_and_not_blamed():
     leader.run(10).peers["b"] = None
     assert not leader.decode().run(300).incidents
     assert [gap.source for gap in leader.verdict.gaps] == ["peers"]
+    assert [each.activity for each in leader.verdict.processes if each.host == "b" and each.rank] == ["unknown"]
     leader.show("0.32-rank1-stuck").worker(0).threads = IN_ALL_REDUCE
     assert (leader.run(30).incident.kind, leader.named) == ("engine_stall", set())
 

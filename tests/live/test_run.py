@@ -37,6 +37,13 @@ def test_the_exit_code_is_the_commands(tmp_path, command, code):
     assert run(tmp_path, *command).returncode == code
 
 
+def test_a_command_that_fails_before_the_watcher_is_up_is_still_diagnosed(tmp_path):
+    done = run(
+        tmp_path, "sh", "-c", "echo 'RuntimeError: CUDA error: an illegal memory access was encountered'; exit 1"
+    )
+    assert b'"kind": "illegal_memory_access"' in done.stderr
+
+
 def test_an_orphan_that_ignores_sigterm_in_a_session_of_its_own_is_ended(tmp_path):
     done = run(tmp_path, "sh", "-c", "trap '' TERM; setsid sleep 300 & echo $!")
     assert not psutil.pid_exists(int(done.stdout))

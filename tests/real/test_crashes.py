@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.real.judging import caught, stays
+from tests.real.judging import caught, stays, stays_quiet
 from tests.real.vllm import Client, vllm_command, vllm_environ
 from tests.support.programs import Watchdog
 from tests.support.waiting import free_port, wait_for
@@ -33,6 +33,15 @@ def test_a_dead_worker_is_named_and_its_evidence_outlives_the_server(watched, nu
     files = watchdog.dump()
     assert json.loads(files["verdict.json"])["state"] == "crashed"
     assert any(f"stacks/rank{rank}" in name and b"worker_busy_loop" in data for name, data in files.items())
+
+
+def test_a_clean_shutdown_is_no_incident_even_with_no_log(watched):
+    server, watchdog = watched(watch_options=("--log", "/nonexistent"))
+    server.process.terminate()
+    server.process.wait(120)
+    watchdog.reaches("stopped")
+    stays_quiet(watchdog, 4)
+    assert watchdog.incidents() == []
 
 
 def test_a_rank_that_raises_is_named_although_it_looks_idle(watched):

@@ -1,6 +1,7 @@
 """Real vLLM on real Ray. Ray probes outside addresses, so it runs with only loopback and no other process."""
 
 import os
+import secrets
 import subprocess
 import sys
 
@@ -43,7 +44,7 @@ def test_a_stuck_actor_is_named_and_an_error_in_its_own_file_is_diagnosed(reques
         "RAY_ADDRESS": "127.0.0.1:6379",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_LOG_TO_DRIVER": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
     head = "start --head --block --node-ip-address 127.0.0.1 --num-cpus 2 --num-gpus 2 --include-dashboard false"
     start = [program("python"), "-m", "ray.scripts.scripts", *head.split(), "--object-store-memory", 200_000_000]

@@ -9,7 +9,7 @@ from vllm_watchdog.diagnosis.failures import find_failure
 from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.memory import Basis, Case, Member, Memory, Startup
 from vllm_watchdog.diagnosis.views import capitalised, culprit_of, name, view
-from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
+from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 
 SETTLE_SECONDS = 1.5
 _TOGETHER_SECONDS = 0.4
@@ -38,8 +38,9 @@ def find_death(memory: Memory) -> Case | None:
     if logged is None:
         return Case(finding=died, basis=Basis.DEATH, began_at=ended.at, is_consequence=died.culprit is None)
     explains = not logged.is_consequence and logged.finding.kind not in (Kind.WORKER_DIED, Kind.NATIVE_CRASH)
-    # Nothing that a survivor prints afterwards explains a SIGKILL, but the kernel or the kubelet can.
-    explains = explains and (ended.status != _KILLED or logged.finding.kind is Kind.HOST_OOM)
+    # Nothing that a survivor prints afterwards explains a worker's SIGKILL, but the kernel or the kubelet can.
+    is_by_another = member.role is Role.WORKER and (logged.finding.culprit or Culprit()).pid != member.pid
+    explains = explains and (ended.status != _KILLED or not is_by_another or logged.finding.kind is Kind.HOST_OOM)
     first, second = (died, logged.finding) if died.culprit and not explains else (logged.finding, died)
     culprit = first.culprit or (died.culprit if first.kind is Kind.HOST_OOM else None)
     return Case(
@@ -57,10 +58,13 @@ def is_settling(memory: Memory) -> bool:
 
 
 def ended_cleanly(memory: Memory) -> bool:
+    """Asked only when no exit is fatal."""
     exits = memory.exits()
     closed_since = memory.frontend.closed_since
     closed_first = bool(exits and memory.startup.is_ready and closed_since and closed_since < exits[0][1].at)
-    return memory.stop_at is not None or closed_first or any(ended.status in _CLEAN for _, ended in exits[:1])
+    was_torn_down = any(member.role is Role.WORKER and ended.status == _KILLED for member, ended in exits)
+    began_cleanly = any(ended.status in _CLEAN for _, ended in exits[:1])
+    return memory.stop_at is not None or closed_first or was_torn_down or began_cleanly
 
 
 def forget_scale_down(memory: Memory) -> Memory:
@@ -106,11 +110,39 @@ def _is_fatal(member: Member, ended: Exit, memory: Memory) -> bool:
             and memory.stop_at is None
             and not _left_with_its_engine(member, ended, memory)
         )
+    if ended.status == _KILLED and _is_teardown(member, ended, memory):
+        return False
     first = memory.exits()[0][1]
     # vLLM kills the workers that are slow to follow its shutdown.
     is_late = first.status in _CLEAN and first.at < ended.at - _TOGETHER_SECONDS
     closed_since = memory.frontend.closed_since if memory.frontend.answered_at else None
     return not (ended.status == _KILLED and (is_late or (closed_since is not None and closed_since < ended.at)))
+
+
+def _is_teardown(member: Member, ended: Exit, memory: Memory) -> bool:
+    """vLLM's launcher ends an engine with SIGKILL to its whole tree, in a clean shutdown as after a fault."""
+    if member.role not in (Role.ENGINE, Role.WORKER) or _launcher_status(memory) == _KILLED:
+        return False
+    family = [each for each in memory.members.values() if each.engine == member.engine and each is not member]
+    together = {
+        each.role
+        for each in family
+        if each.exit
+        and each.exit.status in (_KILLED, -signal.SIGTERM)
+        and abs(each.exit.at - ended.at) <= _TOGETHER_SECONDS
+    }
+    if member.role is Role.WORKER:
+        return Role.ENGINE in together
+    if any(each.role is Role.WORKER for each in family):
+        return Role.WORKER in together
+    # A lone engine's kill looks the same either way, until the log or a port that stays open tells.
+    has_port = memory.frontend.answered_at > 0
+    return has_port and memory.failed_at is None and memory.frontend.answered_at - ended.at < _LOG_DELAY_SECONDS
+
+
+def _launcher_status(memory: Memory) -> int | None:
+    launcher = memory.members.get(memory.life.pid) if memory.life else None
+    return launcher.exit.status if launcher and launcher.exit else None
 
 
 def _left_with_its_engine(member: Member, ended: Exit, memory: Memory) -> bool:

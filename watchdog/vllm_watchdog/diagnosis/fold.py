@@ -44,7 +44,9 @@ def _absorb(memory: Memory, seen: Observations) -> Memory:
     for probe in (probe for probe in seen.probes if memory.is_first_life or probe.asked_at >= memory.life_seen_at):
         memory = replace(progress.absorb_probe(memory, probe), frontend=frontend.absorb_answer(memory.frontend, probe))
     blockers = [each for each in (*memory.blockers, *seen.blockers) if memory.now - each.at <= FRESH_SECONDS / 2]
-    peers = {**memory.peers, **{answer.peer: answer for answer in seen.peers}}
+    asked = {**memory.peers, **{answer.peer: answer for answer in seen.peers}}
+    peers = {peer: answer for peer, answer in asked.items() if memory.now - answer.at <= 5 * FRESH_SECONDS}
+    answered = {**memory.last_answers, **{answer.peer: answer for answer in seen.peers if answer.report}}
     # A dump describes one stall, here or on the node that asks.
     is_stalled = memory.incident is not None or memory.now - memory.peer_asked_at <= FRESH_SECONDS
     records = {record.rank: record for record in (*memory.flight_records, *seen.flight_records) if is_stalled}
@@ -52,7 +54,8 @@ def _absorb(memory: Memory, seen: Observations) -> Memory:
         failures.absorb_log(memory, seen),
         flight_records=tuple(records.values()),
         blockers=tuple(blockers[-_MAX_BLOCKERS:]),
-        peers={peer: answer for peer, answer in peers.items() if memory.now - answer.at <= 5 * FRESH_SECONDS},
+        peers=peers,
+        last_answers={peer: answer for peer, answer in answered.items() if peer in peers},
         peer_asked_at=memory.now if seen.peer_wants_samples else memory.peer_asked_at,
         gaps=memory.gaps if seen.gaps is None else seen.gaps,
     )
@@ -84,6 +87,7 @@ def _new_life(memory: Memory, table: ProcessTable) -> Memory:
         watching_since=old.watching_since,
         gaps=old.gaps,
         peers=old.peers,
+        last_answers=old.last_answers,
         resolved=old.resolved,
         inherited=old.inherited,
         backlog=old.backlog if is_first else Memory().backlog,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.diagnosis.memory import Basis, Case, Memory
-from vllm_watchdog.diagnosis.views import capitalised, local_views, peer_reports
+from vllm_watchdog.diagnosis.views import capitalised, dated_peer_reports, local_views
 from vllm_watchdog.verdict import Verdict
 
 _PROOFS = (Basis.DEATH, Basis.LOG, Basis.PAUSE)
@@ -15,8 +15,8 @@ _CLEARLY_EARLIER = 1.0
 def earliest_proof(memory: Memory, own: Case | None) -> Case | None:
     """A cause beats a consequence, and an earlier fault a later one."""
     cases = [own] if own else []
-    for report in peer_reports(memory):
-        began_at = memory.now - report.proof_age
+    for report, received_at in dated_peer_reports(memory):
+        began_at = received_at - report.proof_age
         # A peer still shows the fault of the group's previous life until its own server restarts.
         is_of_this_life = began_at >= memory.life_seen_at or memory.is_first_life
         is_shutdown = memory.stop_at is not None and memory.stop_at <= began_at + _CLEARLY_EARLIER
@@ -30,7 +30,7 @@ def earliest_proof(memory: Memory, own: Case | None) -> Case | None:
     first, *rest = sorted(cases, key=lambda case: (case.is_consequence, case.began_at))
     rivals = [case for case in rest if not case.is_consequence and case.began_at - first.began_at < _CLEARLY_EARLIER]
     if any(rival.finding.culprit not in (None, first.finding.culprit) for rival in rivals):
-        summary = f"{first.finding.summary} Other nodes failed at the same moment, so no rank is named."
+        summary = "Processes on several nodes failed at the same moment, so none is named."
         return replace(first, finding=replace(first.finding, culprit=None, summary=summary))
     return first
 

@@ -119,6 +119,7 @@ class Memory:
     host: str | None = None
     candidates: tuple[int, ...] = ()
     peers: dict[str, PeerAnswer] = field(default_factory=dict)
+    last_answers: dict[str, PeerAnswer] = field(default_factory=dict)  # each peer's last that had a report
     peer_asked_at: float = 0.0
     resolved: Incident | None = None  # the latest one to end
     inherited: Inherited | None = None

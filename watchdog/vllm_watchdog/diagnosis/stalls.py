@@ -8,7 +8,7 @@ from vllm_watchdog.diagnosis.blame import blame
 from vllm_watchdog.diagnosis.frames import Activity, Task
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Case, Engine, Memory
 from vllm_watchdog.diagnosis.progress import demand
-from vllm_watchdog.diagnosis.views import all_views, peer_reports
+from vllm_watchdog.diagnosis.views import all_views, dated_peer_reports
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 
 UNDELIVERED = "undelivered"
@@ -77,8 +77,12 @@ def _wait(memory: Memory, key: int, engine: Engine) -> Wait | None:
 
 
 def _compiled_at(memory: Memory) -> float:
-    peers = [each for each in peer_reports(memory) if any(view.activity is Activity.COMPILING for view in each.views)]
-    return max([memory.startup.compiled_at, *(memory.now - peer.quiet_for for peer in peers)])
+    peers = (
+        at - report.quiet_for
+        for report, at in dated_peer_reports(memory)
+        if any(view.activity is Activity.COMPILING for view in report.views)
+    )
+    return max([memory.startup.compiled_at, *peers])
 
 
 def _is_compiling(memory: Memory, key: int) -> bool:

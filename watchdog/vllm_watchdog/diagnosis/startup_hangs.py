@@ -8,7 +8,7 @@ from vllm_watchdog.diagnosis.blame import blame
 from vllm_watchdog.diagnosis.frames import Activity, describe
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Case, Memory
-from vllm_watchdog.diagnosis.views import all_views, capitalised, local_views, name, peer_reports
+from vllm_watchdog.diagnosis.views import all_views, capitalised, dated_peer_reports, local_views, name
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase, State
 
 _KIND_OF_STAGE = {"weights": Kind.WEIGHT_LOAD_HANG, "compile": Kind.COMPILE_HANG}
@@ -17,8 +17,8 @@ _OWN_WORK = (Activity.LOADING, Activity.COMPILING, Activity.WAITING_FOR_LOCK)
 
 
 def advanced_at(memory: Memory) -> float:
-    peers = (report for report in peer_reports(memory) if report.state is not State.ABSENT)
-    return max([memory.startup.advanced_at, *(memory.now - report.quiet_for for report in peers)])
+    peers = (at - report.quiet_for for report, at in dated_peer_reports(memory) if report.state is not State.ABSENT)
+    return max([memory.startup.advanced_at, *peers])
 
 
 def find_startup_hang(memory: Memory) -> Case | None:

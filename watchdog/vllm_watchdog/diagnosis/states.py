@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Memory
 from vllm_watchdog.diagnosis.stalls import waits
 from vllm_watchdog.diagnosis.startup_hangs import waits_for_another_node
-from vllm_watchdog.diagnosis.views import all_views, local_views
+from vllm_watchdog.diagnosis.views import all_views, local_views, unreachable_views
 from vllm_watchdog.verdict import HANG_KINDS, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
 _RECENT_SECONDS = 4.0
@@ -16,7 +16,10 @@ _ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
 
 def verdict_of(memory: Memory) -> Verdict:
     state, summary = _with_incident(memory, memory.incident) if memory.incident else _without_incident(memory)
-    views = sorted(all_views(memory), key=lambda view: (_ROLE_ORDER[view.role], view.rank or 0, view.pid))
+    views = sorted(
+        [*all_views(memory), *unreachable_views(memory)],
+        key=lambda view: (_ROLE_ORDER[view.role], view.rank or 0, view.pid),
+    )
     unreachable = (
         Gap("peers", f"{answer.peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
         for answer in memory.peers.values()
@@ -83,7 +86,7 @@ def _ended(memory: Memory) -> tuple[State, str] | None:
         return State.SUSPECT, "A process has exited. Finding out why."
     if ended_cleanly(memory):
         return State.STOPPED, "vLLM was shut down."
-    return State.UNKNOWN, "vLLM has ended, and neither its exit status nor its log could be seen."
+    return State.UNKNOWN, "vLLM has ended, and neither an exit status nor a log shows why."
 
 
 def _serving(memory: Memory) -> tuple[State, str]:

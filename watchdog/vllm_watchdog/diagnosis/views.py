@@ -1,15 +1,17 @@
 """Sums up each process, on this node and its peers, and names it for people."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.frames import Activity
-from vllm_watchdog.diagnosis.inputs import NodeReport, View
+from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Member, Memory
 from vllm_watchdog.verdict import Culprit
 
 # Long enough to cover the slow sampling of a healthy server.
 _SHOWN_SECONDS = 150.0
+_ONE_MISSED_ANSWER_SECONDS = 6.0
 
 
 def view(member: Member, memory: Memory) -> View:
@@ -38,7 +40,25 @@ def local_views(memory: Memory) -> list[View]:
 
 
 def peer_reports(memory: Memory) -> list[NodeReport]:
-    return [each.report for each in memory.peers.values() if each.report and memory.now - each.at <= FRESH_SECONDS]
+    return [report for report, _ in dated_peer_reports(memory)]
+
+
+def dated_peer_reports(memory: Memory) -> list[tuple[NodeReport, float]]:
+    """A report's ages count back from the time that it was received."""
+    return [
+        (each.report, each.at) for each in memory.last_answers.values() if each.report and _is_current(each, memory)
+    ]
+
+
+def unreachable_views(memory: Memory) -> list[View]:
+    """For people only: the rules treat these ranks as out of sight."""
+    reports = (each.report for each in memory.last_answers.values() if each.report and not _is_current(each, memory))
+    lost = (each for report in reports for each in report.views)
+    return [each if each.activity is Activity.DEAD else replace(each, activity=Activity.UNKNOWN) for each in lost]
+
+
+def _is_current(answer: PeerAnswer, memory: Memory) -> bool:
+    return memory.now - answer.at <= _ONE_MISSED_ANSWER_SECONDS
 
 
 def all_views(memory: Memory) -> list[View]:

@@ -51,6 +51,6 @@ def serve_in_background(watcher: Watcher, listener: socket.socket) -> None:
         access_log=False,
         log_config=None,
         log_level="error",
-        timeout_keep_alive=1,
+        timeout_keep_alive=30,  # longer than a peer keeps a connection, so that it never uses one as it closes
     )
     threading.Thread(target=_QuietServer(config).run, args=([listener],), name="http", daemon=True).start()
