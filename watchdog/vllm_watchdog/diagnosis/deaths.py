@@ -154,6 +154,8 @@ def _left_with_its_engine(member: Member, ended: Exit, memory: Memory) -> bool:
 def _was_logged_first(logged: Case, ended: Exit) -> bool:
     if logged.finding.kind is Kind.NATIVE_CRASH and ended.status in _NATIVE:  # its own last words
         return False
+    if ended.status in _CLEAN:  # it left in answer to the failure
+        return logged.began_at <= ended.at + _LOG_DELAY_SECONDS
     # A rank that has lost a peer may abort, but never kills itself.
     is_victim = logged.is_consequence and ended.status != _KILLED
     return logged.began_at <= ended.at - (0 if is_victim else _LOG_DELAY_SECONDS)
