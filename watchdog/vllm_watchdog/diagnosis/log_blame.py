@@ -12,6 +12,7 @@ DEVICE_KINDS = frozenset({Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.
 WAITING_KINDS = HANG_KINDS | {Kind.COLLECTIVE_TIMEOUT, Kind.COLLECTIVE_ERROR}
 # These usually strike every rank, so the first to report is only the quickest.
 _SHARED_KINDS = frozenset({Kind.CONFIG_ERROR, Kind.NETWORK_CONFIG, Kind.SHM_EXHAUSTED, Kind.WEIGHT_LOAD_ERROR})
+_V0_WORKERS = ("VllmWorkerProcess", "RayWorkerWrapper")  # never rank 0, which is the driver
 
 
 def subject(ranks: RankMap, event: LogEvent) -> Culprit | None:
@@ -57,7 +58,7 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
     named = subject(ranks, root)
     if root.kind in WAITING_KINDS and not _left_the_others_waiting(story, root):
         return None if root.repeated else named
-    if root.kind in _SHARED_KINDS and not complete:
+    if root.kind in _SHARED_KINDS and (not complete or (root.kind is Kind.CONFIG_ERROR and root.vague)):
         return None
     if named and (named.rank is not None or root.kind is Kind.HOST_OOM):
         return named
@@ -65,7 +66,10 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
     alike = [event for event in story.fatal if event.role is Role.CAUSE and event.kind in family]
     if root.kind is Kind.ENGINE_EXCEPTION:
         alike = [event for event in alike if event.title == root.title]
-    if any(event.repeated for event in alike):
+    if root.kind in DEVICE_KINDS:
+        # NCCL words a fault of its own rank's device this way.
+        alike += [event for event in story.fatal if "own_device" in event.fields]
+    if any(event.repeated for event in alike) or _may_be_several(ranks, alike) or _driver_was_first(story, root):
         return None
     suspects = [suspect for event in alike if (suspect := speaker(ranks, event))]
     if suspects:
@@ -74,6 +78,28 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
     anonymous = not root.speaker.name and not root.frame and root.kind is not Kind.HOST_OOM
     death = next((event for event in story.fatal if event.death), None)
     return _first_to_die(story, death) if anonymous and death and root.count == 1 else None
+
+
+def _may_be_several(ranks: RankMap, alike: list[LogEvent]) -> bool:
+    """A pid with no rank and a rank with no pid are one process only if they tell the same story."""
+    who = [(event, suspect) for event in alike if (suspect := speaker(ranks, event))]
+    unranked = [event for event, suspect in who if suspect.rank is None and suspect.pid is not None]
+    return any(
+        suspect.rank is not None
+        and suspect.pid != other.speaker.pid
+        and (other.signature != event.signature or (suspect.rank == 0 and other.speaker.name in _V0_WORKERS))
+        for event, suspect in who
+        for other in unranked
+    )
+
+
+def _driver_was_first(story: LogStory, root: LogEvent) -> bool:
+    """In a V0 start, rank 0 raises in the engine's own process, which ends the others before they can report."""
+    ranks = story.rank_map
+    starting = story.stage is not None and not story.failed_while_ready
+    own_device = root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
+    driver = ranks.driver_is_rank_zero and (ranks.world_size or 1) > 1 and ranks.of_speaker(root) == 0
+    return starting and driver and not own_device
 
 
 def _first_to_die(story: LogStory, death: LogEvent) -> Culprit | None:
@@ -137,7 +163,7 @@ def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:
 
 def _silent(waiting: set[int], reports: list[LogEvent], ranks: RankMap) -> int | None:
     world, width = ranks.world_size, ranks.size("TP")
-    one_node_of_several = ranks.size("nodes") > 1 and len({event.source for event in reports}) == 1
+    one_node_of_several = (ranks.size("nodes") > 1 or ranks.headless) and len({event.source for event in reports}) == 1
     unnamed = any(event.in_worker and ranks.of_speaker(event) is None for event in reports)
     if not world or one_node_of_several or unnamed:
         return None

@@ -34,6 +34,7 @@ class RankMap:
     world: int | None = None
     driver_is_rank_zero: bool = False  # the V0 engine runs rank 0 itself, with no prefix
     processes: tuple[Process, ...] = ()
+    headless: bool = False  # the log has a node whose engine is on another
 
     def size(self, dimension: str) -> int:
         return self.sizes.get(dimension, 1)
@@ -111,6 +112,8 @@ def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
         known = replace(known, sizes={**known.sizes, **{a: max(n, known.size(a)) for a, n in sizes.items()}})
     if "v0" in event.fields:
         known = replace(known, driver_is_rank_zero=True)
+    if "headless" in event.fields:
+        known = replace(known, headless=True)
     world, rank = event.number("world"), event.number("rank")
     if "local" in event.fields and (known.size("DP") > 1 or world != (known.world_size or world)):
         world = rank = None  # numbered within one engine or one communicator

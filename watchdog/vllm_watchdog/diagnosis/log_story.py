@@ -43,6 +43,8 @@ class LogStory:
     interrupted: LogEvent | None = None
     batch: LogEvent | None = None  # the progress bar of an offline script
     asleep: bool = False
+    request_failed: bool = False
+    engine_seen: bool = False  # otherwise the log may be of workers alone
     time: float | None = None
 
 
@@ -127,6 +129,8 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
     if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
         return story
     story = replace(story, milestones=story.milestones + 1, stage=stage, last_milestone=event.evidence())
+    if event.signature == "engine-start" or event.speaker.name.startswith(("EngineCore", "APIServer")):
+        story = replace(story, engine_seen=True)
     return story if story.fatal else replace(story, clues=(), warnings=())
 
 
@@ -142,6 +146,10 @@ def _activity(story: LogStory, event: LogEvent) -> LogStory:
         return story
     if "percent" in event.fields:
         return replace(forget_failures(story), ready=True, batch=event)
+    if "served" in event.fields:
+        return replace(story, ready=True)
+    if "refused" in event.fields:
+        story = replace(story, request_failed=True)
     if "sleep" in event.fields:
         return replace(forget_failures(story), ready=True, asleep=event.fields["sleep"] == "fall asleep")
     if "post" in event.fields and story.stats is None and story.ready:

@@ -62,7 +62,9 @@ def _judge(story: LogStory) -> Verdict:
         ProcessVerdict(pid=process.pid, role="worker", rank=process.rank, host=process.host)
         for process in sorted(story.rank_map.processes, key=lambda process: process.rank)
     )
-    finding = root_cause(story, complete=True) or _stall(story) or _lone_clue(story) or _unfinished_start(story)
+    finding = root_cause(story, complete=True)
+    if not _loaded_follower(story):
+        finding = finding or _stall(story) or _lone_clue(story) or _unfinished_start(story)
     if finding is None:
         state, summary = _without_fault(story)
         return Verdict(state=state, summary=summary, processes=processes)
@@ -73,6 +75,13 @@ def _judge(story: LogStory) -> Verdict:
         processes=processes,
         incident=Incident(id=f"log-{finding.digest()}", fingerprint=finding.digest(), **parts),
     )
+
+
+def _loaded_follower(story: LogStory) -> bool:
+    """A node of workers alone. Once it has its weights, the head may print every further milestone."""
+    loaded = story.stage in (Stage.COMPILE, Stage.WARMUP, Stage.SERVE)
+    waits = any(warning.signature != "broadcast-wait" for warning in story.warnings)
+    return story.rank_map.headless and not story.engine_seen and loaded and not waits
 
 
 def _without_fault(story: LogStory) -> tuple[State, str]:
@@ -86,6 +95,10 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
         return State.SUSPECT, "The log ends in the middle of a batch. If it does not grow, run vllm-watchdog dump."
     if story.stats and (story.stats.number("running") or story.stats.number("waiting")):
         return State.SERVING, "No fault: vLLM is serving when the log ends."
+    if _loaded_follower(story):
+        return State.IDLE, "No fault on this headless node. A hang would show only in the head node's log: pass it too."
+    if story.ready and story.request_failed:
+        return State.IDLE, "No fault in the engine: the log shows only the errors of single requests."
     if story.ready or story.stage is Stage.SERVE:
         return State.IDLE, "No fault: vLLM started, and the log shows no work left undone."
     return State.UNKNOWN, "The log shows neither a fault nor a running server. Pass more of it, from its start."
@@ -137,9 +150,10 @@ def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
 
 def _lone_clue(story: LogStory) -> Finding | None:
     """In an excerpt, or at the end of a start that got no further, an error that nothing outlived is the fault."""
-    if story.ready or story.stop_requested or story.stage is Stage.SERVE or not story.clues:
+    clues = [clue for clue in story.clues if clue.signature or story.stage or "foreign" not in clue.fields]
+    if story.ready or story.stop_requested or story.stage is Stage.SERVE or not clues:
         return None
-    clue = min(story.clues, key=lambda event: (not event.signature, event.vague))
+    clue = min(clues, key=lambda event: (not event.signature, event.vague))
     if story.warnings and not clue.signature:
         return None
     finding = root_cause(replace(story, fatal=(replace(clue, role=Role.CAUSE),), clues=()), complete=True)

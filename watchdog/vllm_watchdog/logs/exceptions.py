@@ -25,6 +25,8 @@ _DEAD_ACTOR = re.compile(
 )
 _RELAYS = ("Worker failed with error", "RayTaskError", "Call to ")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
+# Anchored, because a client's text can stand later in a message.
+_DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|HIP) error: ")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,7 +50,7 @@ def _meanings() -> dict[str, re.Pattern[str]]:
 
 
 def _spell(frames: Iterable[Frame]) -> str:
-    return "\n".join(f"{frame.file[-100:]}:{frame.function}" for frame in frames).replace("\\", "/")
+    return "".join(f"{frame.file[-100:]}:{frame.function}\n" for frame in frames).replace("\\", "/")
 
 
 def _has(meaning: str, stack: str) -> bool:
@@ -68,37 +70,67 @@ def strongest(matches: Iterable[tuple[Line, Match]]) -> tuple[Line, Match] | Non
 
 def read_traceback(traceback: Traceback) -> Reading | None:
     """None for one that harms nothing."""
-    if traceback.first.level in QUIET_LEVELS or traceback.lead_in.startswith(_SWALLOWED):
+    if traceback.first.level in QUIET_LEVELS:
         return None
     frames = [frame for raised in traceback.raised for frame in raised.frames] + traceback.frames
     stack = _spell(frames)
-    if _has("survivable", stack) and ":execute_model" not in stack:
+    if _has("client", stack):
         return None
+    uncaught = _uncaught(traceback, frames)
+    survived = _has("survivable", stack) and ":execute_model" not in stack and not uncaught
+    if survived or traceback.lead_in.startswith(_SWALLOWED):
+        return _lost_device(traceback, stack)
     if not traceback.raised:
         return _cut_short(traceback)
     raised, found = _root(traceback)
     if ending := _asked_to_end(traceback, found):
         stop = Reading(role=Role.STOP, line=ending.line, text=ending.message[0], frame=_where(ending))
-        return stop if ending.type == "KeyboardInterrupt" else None
-    fatal = traceback.announcement is not None or _has("fatal", stack)
+        return stop if ending.type == "KeyboardInterrupt" else _lost_device(traceback, stack)
+    fatal = traceback.announcement is not None or _has("fatal", stack) or uncaught
     if not fatal and (_has("request", stack) or REQUEST_ORIGIN.search(traceback.first.origin)):
         # Its message may quote the client, so only the exception's type counts.
         dead = [(one, m) for one in traceback.raised if one.type.endswith("EngineDeadError") for m in one.matches[:1]]
         if not dead or dead[0][1][1].signature.role is not Role.CONSEQUENCE:
-            return None
+            return _one_request(traceback, stack)
         raised, found = dead[0]
-    elif not fatal and not traceback.first.origin and any("vllm" in frame.file for frame in frames):
-        fatal = any(_ends_the_process(one) for one in traceback.raised)
     if not fatal and found and found[1].signature.id == "channel-closed":
         return None  # any thread can lose a connection
     relayed = any(part in one.message[0] for one in traceback.raised for part in _RELAYS)
-    return _reading(raised, found, stack, fatal=fatal, relayed=relayed)
+    reading = _reading(raised, found, stack, fatal=fatal, relayed=relayed)
+    if frames and traceback.first.bare and not any("vllm" in frame.file for frame in frames):
+        reading.fields["foreign"] = "1"  # a client's or a harness's, pasted with the log
+    return reading
+
+
+def _lost_device(traceback: Traceback, stack: str) -> Reading | None:
+    """Catching these does not bring the device's context back."""
+    for raised in traceback.raised:
+        found = strongest(raised.matches)
+        if found and found[1].signature.kind in _NO_RETURN and _DEVICE_SPEAKS.match(raised.message[0]):
+            return _reading(raised, found, stack, fatal=True, relayed=False)
+    return None
+
+
+def _one_request(traceback: Traceback, stack: str) -> Reading | None:
+    """A request that fails shows a running server. Nothing of its text is kept."""
+    if _has("background", stack):
+        return None
+    return Reading(role=Role.ACTIVITY, line=traceback.first, text="", fields={"refused": "1"})
+
+
+def _uncaught(traceback: Traceback, frames: list[Frame]) -> bool:
+    """Printed by the interpreter as the process ends, even if it began in code that also serves requests."""
+    ours = any("vllm" in frame.file for frame in frames)
+    return ours and not traceback.first.origin and any(map(_ends_the_process, traceback.raised))
 
 
 def _ends_the_process(raised: Raised) -> bool:
-    return any(
-        frame.function in _ENTRY_POINTS and not frame.file.endswith("threading.py") for frame in raised.frames[:1]
-    )
+    """A caught traceback begins where it was caught, which for an optional import is a library's own module."""
+    if not raised.frames:
+        return False
+    first = raised.frames[0]
+    library = first.file.endswith("threading.py") or (first.function == "<module>" and "-packages" in first.file)
+    return first.function in _ENTRY_POINTS and not library
 
 
 def _asked_to_end(traceback: Traceback, found: tuple[Line, Match] | None) -> Raised | None:

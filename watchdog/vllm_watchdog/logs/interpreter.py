@@ -23,6 +23,7 @@ _GLUE = re.compile(
     r"\r|\^M|(?:(?<=it/s\])|(?<=s/it\])|(?<=B/s\])|(?<=toks/s\]))(?=.)"
     r"|(?<=\S)(?=\([A-Z]\w{1,40}(?: rank=\d{1,6})? pid=\d{1,9}\) [A-Z]{4,8} \d|\[rank\d{1,6}\]:\[E)"
 )
+_REPR = re.compile(r"""\w{1,60}Error\(['"]""")  # the V0 engine and its client log a fatal exception this way
 _BAR = re.compile(r"\d%[| ]")
 _MAY_BE_GLUED = ("\r", "^M", "/s]", "/it]", " pid=", "]:[E")
 _ACCESS = re.compile(r'\S{0,64} - "[A-Z]{3,7} ')
@@ -72,6 +73,8 @@ def _announces(line: Line, match: Match) -> bool:
 
 
 def _in_quotes(before: str) -> bool:
+    if _REPR.fullmatch(before):
+        return False
     return before.count('"') % 2 == 1 or len(re.findall(r"(?<![a-z])'|'(?![a-z])", before)) % 2 == 1
 
 
@@ -119,7 +122,7 @@ class Interpreter:
 
     def read_frame(self, number: int, text: str) -> bool:
         """Takes an indented line with the prefix of the traceback line before it, which needs no peeling."""
-        if self._latest is None or self._client.open:
+        if self._latest is None or self._client.open or not self._recognised:
             return False
         prefix, slot = self._latest
         indented = text.startswith(prefix) and text.startswith("  ", len(prefix))
@@ -216,6 +219,8 @@ class Interpreter:
         traceback = Traceback(line, announcement=announcement)
         if line.text.lstrip().startswith(HEADING):
             traceback.margin = line.text[: line.text.index(HEADING)]
+        elif line.text.lstrip(" ").startswith('File "'):
+            traceback.margin = line.text[2 : line.text.index("F")]
         if previous and HEADING in line.text and (previous.speaker == line.speaker or line.bare):
             traceback.lead_in = previous.text[:80]
             if line.bare and previous.level == "WARNING" and previous.origin and previous.text.endswith(":"):

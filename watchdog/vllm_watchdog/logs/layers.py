@@ -12,6 +12,7 @@ _ISO = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d| UTC)?"
 _SYSLOG = rf"(?:{'|'.join(_MONTHS)}) [ \d]?\d {_CLOCK}"
 _LEVEL = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
 _MAX_LAYERS = 10
+_HEADING = "Traceback (most recent call last):"
 
 _LAYER = re.compile(
     "|".join(
@@ -55,6 +56,7 @@ class Line:
     outer_stamp: str = ""
     native_pid: int | None = None
     repeated: bool = False
+    wrapper: str = ""  # unknown text before a known prefix or a traceback's heading
 
     @property
     def bare(self) -> bool:
@@ -86,6 +88,7 @@ def peel(number: int, text: str) -> Line:
         if not match and line.bare and (inner := _INNER.search(text, position, position + 160)):
             quoted = any(quote in text[position : inner.start()] for quote in "'\"`")
             match = None if quoted else _LAYER.match(text, inner.start())
+            line.wrapper = line.wrapper or (text[position : inner.start()] if match else "")
         if not match:
             break
         position = match.end()
@@ -93,6 +96,8 @@ def peel(number: int, text: str) -> Line:
         if line.level:
             break  # what follows a record's header is its message, whatever it looks like
     line.prefix, line.text = text[:position], text[position:]
+    if line.bare and len(line.text) < 200 and line.text.rstrip().endswith(_HEADING):
+        line.wrapper = line.text.rstrip().removesuffix(_HEADING)
     if "x across cluster]" in line.text:
         line.text, line.repeated = _REPEATED.sub("", line.text), True
     return line
