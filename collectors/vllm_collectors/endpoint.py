@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass
 
 import psutil
 
+from vllm_collectors import procfs
 from vllm_collectors.observations import ProcessTable, Role
 
 _DEFAULT_PORT = 8000
@@ -16,6 +18,7 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 class Endpoint:
     url: str
     unix_socket: str | None = None
+    is_guess: bool = False  # the port of a program that embeds vLLM, which may serve something else
 
 
 def endpoint_from_url(url: str) -> Endpoint:
@@ -42,12 +45,21 @@ def find_endpoint(table: ProcessTable) -> Endpoint | None:
     port = launch.port or _DEFAULT_PORT
     # A port from a configuration file. A process that also runs the model listens for its collectives too.
     has_own_engine = any(process.role is Role.ENGINE for process in table.processes)
-    if not launch.port and launch.serves_http and has_own_engine and len(owned) == 1:
+    is_guess = not launch.port and not launch.serves_http
+    if not launch.port and has_own_engine and len(owned) == 1:
         [port] = owned
     if port not in owned:
         return None
     host = _WILDCARDS.get(owned[port], owned[port])
-    return Endpoint(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}")
+    return Endpoint(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}", is_guess=is_guess)
+
+
+def is_listening(table: ProcessTable) -> bool:
+    """Whether the port on its command line is open in the server's own network namespace. This needs no rights."""
+    if table.life is None or not table.launch.port:
+        return False
+    listener = re.compile(rf":{table.launch.port:04X} 0+:0000 0A ".encode())
+    return any(listener.search(procfs.read(table.life.pid, f"net/{name}", 1 << 16) or b"") for name in ("tcp", "tcp6"))
 
 
 def _listening(pids: set[int]) -> dict[int, str]:

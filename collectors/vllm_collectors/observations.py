@@ -73,6 +73,7 @@ class ProcessTable:
     at: float
     host: str = ""
     life: Life | None = None
+    life_age: float = 0.0
     launch: Launch = Launch()
     processes: tuple[Process, ...] = ()
     candidates: tuple[int, ...] = ()  # several servers, none of them chosen

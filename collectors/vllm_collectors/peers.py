@@ -37,6 +37,8 @@ class PeerCollector:
         self.interval = USUAL_INTERVAL
         self.wants_samples = False
         self.stall: str | None = None
+        self.ages: dict[str, float] = {}  # of the engines' progress, when they were measured
+        self.ages_at = 0.0
         self._peers = [peer.rstrip("/") if "://" in peer else f"http://{peer.rstrip('/')}" for peer in peers]
         self._default_port = default_port
         self._headers = headers
@@ -69,7 +71,8 @@ class PeerCollector:
             yield Problem(text=f"{len(failures)} of {len(urls)} peers are unreachable. {url}: {reason}.")
 
     def _fetch(self, url: str, headers: Mapping[str, str]) -> bytes | str:
-        address = f"{url}/observations?{urlencode({'sample': self.wants_samples, 'stall': self.stall or ''})}"
+        ages = {name: round(age + clock.now() - self.ages_at, 1) for name, age in self.ages.items()}
+        address = f"{url}/observations?{urlencode({'sample': self.wants_samples, 'stall': self.stall or '', **ages})}"
         try:
             status, body = bounded_get(self._client, address, seconds=SECONDS, max_bytes=_MAX_BYTES, headers=headers)
         except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -56,6 +56,7 @@ class ProcessCollector:
             at=at,
             host=self._host,
             life=choice.life,
+            life_age=procfs.seconds_since(choice.life.start_ticks) if choice.life else 0.0,
             launch=self._launch,
             processes=tuple(process for process in processes if process is not None),
             candidates=choice.candidates,

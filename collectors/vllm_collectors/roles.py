@@ -37,7 +37,10 @@ def titled_role(entry: Entry) -> Role | None:
 
 def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
     """The tree lists parents first. A rank is None unless the titles prove it."""
-    roles = {entry.pid: titled_role(entry) for entry in tree}
+    titled = {entry.pid: titled_role(entry) for entry in tree}
+    # A fork keeps its parent's title until it takes one of its own.
+    forks = {entry.pid for entry in tree if titled[entry.pid] and titled[entry.pid] is titled.get(entry.parent)}
+    roles = {pid: None if pid in forks else role for pid, role in titled.items()}
     workers = [entry for entry in tree if roles[entry.pid] is Role.WORKER]
     engine_parents = {entry.parent for entry in tree if roles[entry.pid] is Role.ENGINE}
     has_titled_api = Role.API in roles.values()

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socketserver
 import ssl
 import subprocess
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from tests.support.waiting import free_port, need_program
 from vllm_collectors.endpoint import Endpoint, find_endpoint
 from vllm_collectors.launch import parse_launch
-from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable
+from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable, Role
 from vllm_collectors.probe import ProbeCollector
 from vllm_collectors.vllm_metrics import parse_metrics
 
@@ -107,6 +108,24 @@ def test_a_bad_port_is_a_bounded_call_and_a_problem(answer, outcome):
 
 def test_a_closed_port_is_closed():
     assert probe(f"http://127.0.0.1:{free_port()}")[0].answer == "closed"
+
+
+def test_a_wrong_url_for_a_server_that_listens_is_no_sign_of_start_up(server):
+    launch = parse_launch(["vllm", "serve", "--port", server.url.rpartition(":")[2]])
+    table = ProcessTable(at=0, life=Life(server.pid, 0), launch=launch)
+    result, _ = ProbeCollector(lambda: table, f"http://127.0.0.1:{free_port()}", 10).collect()
+    assert result.answer == "unusable"
+
+
+@pytest.mark.parametrize("page", [PAGE, b"hello"])
+def test_the_only_port_of_a_program_that_embeds_vllm_is_kept_only_if_it_has_vllms_series(page):
+    asked = []
+    engine = Process(pid=1, role=Role.ENGINE)
+    table = ProcessTable(at=0, life=Life(os.getpid(), 0), processes=(engine,))
+    with serving(lambda connection: (asked.append(1), connection.sendall(HEAD + page))):
+        collector = ProbeCollector(lambda: table, None, 10)
+        answers = [getattr(item, "answer", None) for _ in range(3) for item in collector.collect()]
+    assert answers == ["ok"] * 3 if page is PAGE else (len(asked), "ok" in answers) == (1, False)
 
 
 def test_a_unix_socket_is_found_through_the_servers_root_and_read(tmp_path, server):

@@ -78,6 +78,11 @@ def test_workers_that_have_no_suffix_yet_have_no_rank(command):
     )
 
 
+def test_a_fork_that_keeps_its_parents_title_is_neither_a_rank_nor_an_engine():
+    family = [(0, "VLLM::EngineCore"), (1, "VLLM::Worker_TP1"), (2, "VLLM::Worker_TP1"), (1, "VLLM::EngineCore")]
+    assert placed("vllm serve m -tp 2", *family)[2:] == [("worker", 1), ("other", None), ("other", None)]
+
+
 def test_a_script_shows_its_sizes_only_in_titles_whose_prefix_may_differ():
     family = [(0, "job::EngineCore"), *((1, f"job::Worker_PP{pp}_TP{tp}") for pp in (0, 1) for tp in (0, 1))]
     assert [rank for _, rank in placed("python script.py", *family)[2:]] == [0, 1, 2, 3]

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, raised, starting
-from vllm_collectors.observations import Answer, Life, OomKill, Xid
+from vllm_collectors.observations import Answer, Life, OomKill, Role, Xid
 from vllm_watchdog.diagnosis.platform_faults import platform_fault
 
 RANK_0, RANK_1 = FIRST_WORKER, FIRST_WORKER + 1
@@ -83,6 +83,32 @@ def test_errors_printed_while_shutting_down_are_no_incident():
     assert not end_the_rest(world.run(4), 1).run(10).incidents
 
 
+@pytest.mark.parametrize("status", [-15, None])
+def test_a_rank_that_aborts_just_after_another_went_is_not_named(status):
+    world = serving()
+    world.end(RANK_1, status)
+    world.end(RANK_0, -6, delay=0.3)
+    assert RANK_0 not in end_the_rest(world.run(1)).run(10).named
+
+
+@pytest.mark.parametrize("status", [0, None])
+def test_a_script_that_builds_a_second_engine_has_not_crashed_and_is_still_watched(status):
+    world = World(has_metrics=False, serves_http=False).run(10)
+    for pid in (RANK_0, RANK_1, ENGINE):
+        world.end(pid, status)
+    world.run(3).add(ENGINE + 5, Role.ENGINE, engine=0)
+    for rank in (0, 1):
+        world.add(FIRST_WORKER + 5 + rank, Role.WORKER, engine=0, rank=rank)
+    assert not world.show("0.32-idle").run(60).incidents
+    assert world.show("0.32-rank1-stuck").run(30).incident.culprit.rank == 1
+
+
+def test_a_workers_error_that_its_engine_survives_in_idleness_is_no_incident():
+    world = World().run(10)
+    world.log(BUG)
+    assert not world.run(60).incidents
+
+
 def test_an_end_with_no_visible_status_is_unknown():
     assert end_the_rest(serving(), None).run(10).verdict.state == "unknown"
 
@@ -141,7 +167,7 @@ def test_a_fatal_line_with_progress_after_it_is_no_incident(has_metrics):
 
 
 def test_another_engines_progress_does_not_excuse_a_rank_that_raised():
-    world = World(1, 2).run(5).decode(0).run(5)
+    world = World(1, 2).run(5).decode(0).run(5).show("0.32-rank1-raised", engine=1)
     world.log(raised(RANK_1, "Worker", "IndexError: list index out of range"))
     assert world.run(30).named == {RANK_1}
 

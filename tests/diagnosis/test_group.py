@@ -63,6 +63,25 @@ def test_a_stopped_rank_on_another_node_is_named_until_it_resumes():
     assert (leader.run(6).incident, leader.named) == (None, {REMOTE})
 
 
+def test_a_new_leader_does_not_adopt_the_crash_that_a_peer_still_shows():
+    _, peer = two_nodes()
+    peer.run(5).end(REMOTE, -9)
+    leader = starting(ranks=1, tensor_parallel=2, nodes=2)
+    leader.worker(0).threads, leader.peers["b"] = RENDEZVOUS, peer.run(600)
+    assert leader.run(200).states == {"starting"}
+
+
+@pytest.mark.parametrize("carries_on", ["serving", "idle", None])
+def test_an_error_on_a_node_of_workers_is_an_incident_only_if_the_group_does_not_carry_on(carries_on):
+    leader, peer = two_nodes()
+    leader.run(5).decode().run(10)
+    peer.log(raised(REMOTE, "Worker_TP1", "IndexError: list index out of range"))
+    if carries_on != "serving":
+        leader.show("0.32-idle" if carries_on else "0.32-rank1-raised").gauges(running=not carries_on)
+    leader.run(15)
+    assert (leader.named, len(peer.incidents)) == ((set(), 0) if carries_on else ({REMOTE}, 1))
+
+
 def test_an_unreachable_peer_is_reported_and_not_blamed():
     leader, _ = two_nodes()
     leader.run(10).peers["b"] = None

@@ -89,6 +89,22 @@ def test_a_stopped_process_is_named_within_5_seconds(situation, pid, phase):
     assert (world.incident, len(world.incidents)) == (None, 1)
 
 
+@pytest.mark.parametrize("phase", PHASES[:4])
+def test_resuming_a_stopped_rank_moves_no_blame(phase):
+    world = stuck(IN_FORWARD, ON_DEVICE)
+    world.change(RANK_1, state="T")
+    world.run(40 + phase).change(RANK_1, state="S")
+    world.run(2).decode().run(5)
+    assert (world.named, len(world.incidents), world.memory.resolved.culprit.pid) == ({RANK_1}, 1, RANK_1)
+
+
+def test_stopping_another_rank_during_a_stall_moves_no_blame():
+    world = stuck(IN_ALL_REDUCE, IN_FORWARD).run(30)
+    world.change(FIRST_WORKER, state="T")
+    world.run(10).change(FIRST_WORKER, state="S")
+    assert (world.run(40).named, len(world.incidents), world.verdict.state) == ({RANK_1}, 1, "stalled")
+
+
 def test_a_momentary_stop_is_no_incident():
     world = World().run(10)
     world.change(RANK_1, state="T")

@@ -200,8 +200,8 @@ class World:
             if peer:
                 peer.tick()
             if self._ticks % (2 if self.wanted.is_urgent else 4) == 0:
-                if peer and self.wanted.peer_stacks:
-                    peer.observe(peer_wants_samples=True)
+                if peer:
+                    peer.observe(peer_wants_samples=self.wanted.peer_stacks, group_progress=self.wanted.group_progress)
                 report = node_report(peer.memory, peer.verdict) if peer else None
                 self.observe(peers=(PeerAnswer(at=self.now, peer=name, report=report),))
 

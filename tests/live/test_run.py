@@ -56,6 +56,15 @@ def test_sigterm_is_passed_on_and_a_clean_stop_is_no_incident(running):
     assert not list(running.state_dir.glob("incidents/*"))
 
 
+def test_under_nohup_a_hangup_hides_no_later_crash(tmp_path, cleanup):
+    running = cleanup(Watchdog(tmp_path / "run", command=stand_in_command(tmp_path / "faults"), prefix=["nohup"]))
+    running.reaches("idle")
+    running.process.send_signal(signal.SIGHUP)
+    running.dump()
+    os.kill(running.titled("VLLM::Worker_TP1"), signal.SIGKILL)
+    assert running.process.wait(60) == 1
+
+
 def test_a_crash_that_the_server_exits_0_from_is_a_failure_with_a_report_and_a_bundle(running):
     os.kill(running.titled("VLLM::Worker_TP1"), signal.SIGKILL)
     assert running.process.wait(60) == 1

@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 def test_a_dead_worker_is_named_and_its_evidence_outlives_the_server(watched, number, kind, rank, has_log):
     server, watchdog = watched(watch_options=() if has_log else ("--log", "/nonexistent"))
     pid = server.titled(f"VLLM::Worker_TP{rank}")
-    with server.load():
+    with server.load(timeout=30):
         watchdog.reaches("serving")
         os.kill(pid, number)
         incident = caught(watchdog, kind, rank=rank, pid=pid, within=5)

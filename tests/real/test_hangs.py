@@ -135,7 +135,7 @@ def test_saturation_and_idleness_are_no_incident(pair):
 def test_a_clean_shutdown_under_load_is_no_incident(pair):
     server, watchdog = pair
     before = watchdog.incidents()
-    with server.load():
+    with server.load(tokens=20, timeout=15):  # vLLM leaves them unanswered, and waits for the client to give up
         watchdog.reaches("serving")
         server.process.terminate()
         server.process.wait(120)

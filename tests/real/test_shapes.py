@@ -74,7 +74,7 @@ def test_a_cold_compile_while_serving_is_no_incident(watched, tmp_path):
 def test_release_0_11_is_judged_alike_although_its_idle_workers_spin(watched):
     server, watchdog = watched(release="0.11")
     assert stays_quiet(watchdog, 30) == {"idle"}
-    with server.load():
+    with server.load(tokens=20, timeout=40):
         assert "serving" in stays_quiet(watchdog, 40)
         with server.fault("rank1"):
             incident = caught(watchdog, "engine_stall", rank=1, within=25)

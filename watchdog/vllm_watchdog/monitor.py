@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import Any
 
 from vllm_collectors import clock
 from vllm_collectors.environment import Environment
 from vllm_collectors.observations import Life, Role
 from vllm_collectors.runner import Health
 from vllm_watchdog.diagnosis.fold import step
+from vllm_watchdog.diagnosis.inputs import GroupProgress
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.states import verdict_of
 from vllm_watchdog.evidence.capture import Capture, HostStack, Tick
@@ -59,7 +61,7 @@ class Monitor:
         self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._requests: list[_Request] = []
         self._wake = threading.Event()
-        self._peer_wants_samples = False
+        self._from_peers: dict[str, Any] = {}
         self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
         self._page_logs: tuple[object, LogEnds] = None, LogEnds()
 
@@ -71,7 +73,10 @@ class Monitor:
         return request.answer
 
     def note_peer_wants_samples(self) -> None:
-        self._peer_wants_samples = True
+        self._from_peers["peer_wants_samples"] = True
+
+    def note_group_progress(self, progress: GroupProgress) -> None:
+        self._from_peers["group_progress"] = progress
 
     def pause(self) -> None:
         self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
@@ -82,10 +87,8 @@ class Monitor:
         self._collect(before.memory.life)
         health = (*self._sources.health(), *self.other_health())
         gaps = tuple(Gap(each.collector, self._intake.redactor.line(each.problem)) for each in health if each.problem)
-        wants_samples, self._peer_wants_samples = self._peer_wants_samples, False
-        seen = replace(
-            self._intake.take(), gaps=None if gaps == before.memory.gaps else gaps, peer_wants_samples=wants_samples
-        )
+        from_peers, self._from_peers = self._from_peers, {}
+        seen = replace(self._intake.take(), gaps=None if gaps == before.memory.gaps else gaps, **from_peers)
         tick = Tick(clock.now(), seen)
         memory, verdict, wanted = step(before.memory, tick.seen, tick.now)
         self._record(before.memory, tick, memory, verdict)

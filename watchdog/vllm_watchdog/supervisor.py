@@ -16,7 +16,9 @@ SETTINGS_VARIABLE = "_VLLM_WATCHDOG_SETTINGS"
 SOCKET_VARIABLE = "_VLLM_WATCHDOG_SOCKET"
 CONTROL_FD, LISTEN_FD, OUTPUT_FD = 3, 4, 5
 
-_STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+# A blocked signal is delivered even when ignored, so under nohup a hangup is left alone.
+_HANGUP = set() if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else {signal.SIGHUP}
+_STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, *_HANGUP}
 _HANDLED = {*_STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
 _FROM_TERMINAL = 0x80  # SI_KERNEL: the whole process group has it already
 _FINISH_SECONDS = 12.0

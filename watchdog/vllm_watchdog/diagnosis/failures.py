@@ -6,12 +6,13 @@ from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.log_cause import only_consequences, root_cause
 from vllm_watchdog.diagnosis.log_story import absorb, forget_failures
-from vllm_watchdog.diagnosis.memory import Basis, Case, Engine, Member, Memory
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Case, Engine, Member, Memory
 from vllm_watchdog.diagnosis.stalls import has_recovered
-from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Phase
+from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Kind, Phase
 
 # Two looks at the metrics fit in this, so a server that carries on is seen to.
 _PROOF_SECONDS = 2.5
+_PROOF_SECONDS_ON_HEARSAY = 9.0  # a node of workers learns of progress from the engine's node
 # A server that still answers this long after a request to stop was not stopping.
 _LONGEST_DRAIN = 900.0
 
@@ -52,6 +53,8 @@ def forget_what_it_survived(before: Memory, memory: Memory) -> Memory:
         has_recovered(replace(each, idle_at=0, delivered_at=each.delivered_after), memory.failed_at)
         for each in engines
     )
+    has_served = has_served or (not memory.engines and memory.group_delivered_at > memory.failed_at)
+    has_served = has_served or (case is not None and _was_answered_as_an_error(case.finding, memory, memory.failed_at))
     # Attaching to a running server also makes it ready, which is no progress.
     has_started = memory.startup.is_ready and not before.startup.is_ready and before.startup.was_seen
     if not (has_served or (has_started and before.failed_at is not None)):
@@ -61,11 +64,9 @@ def forget_what_it_survived(before: Memory, memory: Memory) -> Memory:
 
 def find_failure(memory: Memory, *, at_once: bool = False) -> Case | None:
     finding = memory.platform_fault or memory.log_cause
-    if (
-        finding is None
-        or memory.failed_at is None
-        or not (at_once or memory.waited(memory.failed_at) >= _PROOF_SECONDS)
-    ):
+    hears_of_progress = not memory.engines and memory.now - memory.group_heard_at <= FRESH_SECONDS
+    seconds = _PROOF_SECONDS_ON_HEARSAY if hears_of_progress else _PROOF_SECONDS
+    if finding is None or memory.failed_at is None or not (at_once or memory.waited(memory.failed_at) >= seconds):
         return None
     if not at_once and memory.incident is None and _is_still_turning(memory, _placed(finding, memory)):
         return None
@@ -91,6 +92,14 @@ def explain_from_backlog(case: Case, memory: Memory) -> Case:
         return case
     cause = _placed(cause, memory)
     return replace(case, finding=replace(cause, evidence=(*cause.evidence, *case.finding.evidence)))
+
+
+def _was_answered_as_an_error(finding: Finding, memory: Memory, failed_at: float) -> bool:
+    """A worker may refuse a utility call, such as a bad adapter. Had it raised in a step, its engine would not be idle."""
+    member = memory.members.get(finding.culprit.pid or 0) if finding.culprit else None
+    if finding.kind is not Kind.ENGINE_EXCEPTION or member is None or member.role is not Role.WORKER:
+        return False
+    return (memory.seen_idle_at(member.engine_key) if memory.engines else memory.group_idle_at) > failed_at
 
 
 def _engines_concerned(memory: Memory, culprit: Culprit | None) -> list[Engine]:

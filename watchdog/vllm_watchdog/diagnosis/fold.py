@@ -3,7 +3,17 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import ProcessTable, Role
-from vllm_watchdog.diagnosis import deaths, failures, frontend, incidents, members, progress, sampling, startup_progress
+from vllm_watchdog.diagnosis import (
+    deaths,
+    endings,
+    failures,
+    frontend,
+    incidents,
+    members,
+    progress,
+    sampling,
+    startup_progress,
+)
 from vllm_watchdog.diagnosis.collectives import add_flight_records
 from vllm_watchdog.diagnosis.group import earliest_proof
 from vllm_watchdog.diagnosis.inputs import Observations, Wanted
@@ -17,6 +27,7 @@ from vllm_watchdog.verdict import Verdict
 # A longer gap between steps means that the watchdog was frozen or starved.
 _LOST_SECONDS = 3.0
 _CONCLUDED_SECONDS = 4.0  # the kubelet takes this long to publish an exit
+_ON_THE_WAY_SECONDS = 1.0
 _MAX_BLOCKERS = 256
 
 
@@ -26,7 +37,7 @@ def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Verdic
     memory = replace(memory, now=now, watching_since=now if has_lost_time else memory.watching_since)
     memory = _absorb(memory, seen)
     memory = progress.judge_pending(startup_progress.judge_readiness(members.assign_ranks(memory)))
-    memory = deaths.forget_scale_down(failures.forget_what_it_survived(before, memory))
+    memory = endings.forget_scale_down(failures.forget_what_it_survived(before, memory))
     memory = incidents.follow(memory, _strongest_case(memory))
     verdict = verdict_of(memory)
     memory, wanted = sampling.plan(memory, verdict.state)
@@ -47,6 +58,10 @@ def _absorb(memory: Memory, seen: Observations) -> Memory:
     asked = {**memory.peers, **{answer.peer: answer for answer in seen.peers}}
     peers = {peer: answer for peer, answer in asked.items() if memory.now - answer.at <= 5 * FRESH_SECONDS}
     answered = {**memory.last_answers, **{answer.peer: answer for answer in seen.peers if answer.report}}
+    if progress_seen := seen.group_progress:
+        asked_at = memory.now - _ON_THE_WAY_SECONDS
+        delivered_at, idle_at = asked_at - progress_seen.delivered, asked_at - progress_seen.idle
+        memory = replace(memory, group_heard_at=memory.now, group_delivered_at=delivered_at, group_idle_at=idle_at)
     # A dump describes one stall, here or on the node that asks.
     is_stalled = memory.incident is not None or memory.now - memory.peer_asked_at <= FRESH_SECONDS
     records = {record.rank: record for record in (*memory.flight_records, *seen.flight_records) if is_stalled}
@@ -92,6 +107,7 @@ def _new_life(memory: Memory, table: ProcessTable) -> Memory:
         inherited=old.inherited,
         backlog=old.backlog if is_first else Memory().backlog,
         life=table.life,
+        born_at=table.at - table.life_age,
         life_seen_at=table.at,
         is_first_life=is_first,
     )

@@ -18,7 +18,7 @@ def earliest_proof(memory: Memory, own: Case | None) -> Case | None:
     for report, received_at in dated_peer_reports(memory):
         began_at = received_at - report.proof_age
         # A peer still shows the fault of the group's previous life until its own server restarts.
-        is_of_this_life = began_at >= memory.life_seen_at or memory.is_first_life
+        is_of_this_life = began_at >= memory.born_at
         is_shutdown = memory.stop_at is not None and memory.stop_at <= began_at + _CLEARLY_EARLIER
         if report.proof and is_of_this_life and not is_shutdown and not (report.proof_is_consequence and own is None):
             finding = replace(report.proof, summary=f"On {report.host}: {capitalised(report.proof.summary)}")

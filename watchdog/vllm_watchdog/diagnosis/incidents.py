@@ -61,9 +61,10 @@ def _refined(case: Case, found: Case, memory: Memory) -> Case:
     if case.basis in _HANGS and not case.is_consequence:
         # Timeouts and kills follow a hang. Only a cause of its own, seen while all still live, says more.
         is_timeout = found.is_consequence or new.kind in HANG_KINDS or new.kind is Kind.COLLECTIVE_TIMEOUT
-        if is_ending or (found.basis not in _HANGS and is_timeout):
+        is_later_pause = found.basis in (Basis.PAUSE, Basis.PEER) and case.basis is not Basis.PAUSE and old.culprit
+        if is_ending or is_later_pause or (found.basis not in _HANGS and is_timeout):
             return case
-    elif (found.basis in _HANGS and is_ending) or (found.is_consequence and not case.is_consequence):
+    elif (found.basis in _HANGS and (is_ending or old.culprit)) or (found.is_consequence and not case.is_consequence):
         return case
     if (found.basis, new.kind) == (case.basis, old.kind):
         if new.culprit is None and old.culprit is not None and case.basis in _HANGS:  # a sample was missed

@@ -55,6 +55,14 @@ class PeerAnswer:
     report: NodeReport | None  # None: unreachable
 
 
+@dataclass(frozen=True, slots=True)
+class GroupProgress:
+    """For a node that has only workers: how many seconds ago the engine's node last saw output, and idleness."""
+
+    delivered: float
+    idle: float
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Observations:
     """Everything that arrived since the last step."""
@@ -72,6 +80,7 @@ class Observations:
     interfaces: tuple[str, ...] = ()
     stop_announced: bool = False  # a forwarded SIGTERM, or the pod's deletion
     peer_wants_samples: bool = False
+    group_progress: GroupProgress | None = None
     gaps: tuple[Gap, ...] | None = None  # None: unchanged
 
 
@@ -81,4 +90,5 @@ class Wanted:
     blockers: tuple[int, ...] = ()
     output_threads: dict[int, int] = field(default_factory=dict)
     peer_stacks: bool = False
+    group_progress: GroupProgress | None = None
     is_urgent: bool = False

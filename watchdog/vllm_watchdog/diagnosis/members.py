@@ -122,6 +122,7 @@ def _updated(known: Member | None, process: Process, at: float) -> Member:
         engine=member.engine if process.engine is None else process.engine,
         # A tracer's stop ("t") is left out: profilers, py-spy included, pause for a moment.
         stopped_since=(member.stopped_since or at) if process.state == "T" else None,
+        resumed_at=at if member.stopped_since else member.resumed_at,
     )
 
 

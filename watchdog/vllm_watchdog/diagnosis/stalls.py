@@ -59,7 +59,8 @@ def _wait(memory: Memory, key: int, engine: Engine) -> Wait | None:
     has_table = process is not None and now - memory.table_at <= _CURRENT_SECONDS
     if engine.pending_since is None or now - engine.pending_seen_at > FRESH_SECONDS or not (has_metrics or has_table):
         return None
-    undelivered_since = max(engine.pending_since, engine.delivered_at, _compiled_at(memory))
+    resumed_at = max((member.resumed_at for member in memory.living() if not member.stopped_since), default=0.0)
+    undelivered_since = max(engine.pending_since, engine.delivered_at, _compiled_at(memory), resumed_at)
     since = max(undelivered_since, engine.turned_at)
     reading = process.reading(now) if process else None
     slow = max(limits.startup_stall_after, limits.stall_after)

@@ -56,7 +56,8 @@ def waits_for_another_node(memory: Memory) -> bool:
     is_spread = launch.nodes > 1 or launch.uses_ray or bool(memory.peers) or 0 < engines < launch.data_parallel
     if not is_spread or any(view.activity in _OWN_WORK for view in local_views(memory)):
         return False
-    return sum(view.runs_model for view in all_views(memory)) < launch.ranks_per_engine * launch.data_parallel
+    present = sum(view.runs_model and view.activity is not Activity.DEAD for view in all_views(memory))
+    return present < launch.ranks_per_engine * launch.data_parallel
 
 
 def _kind(views: Sequence[View], stage: str | None) -> Kind:

@@ -1,7 +1,7 @@
 """Puts the memory into words: the state, one sentence, and what each process is doing."""
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.deaths import SETTLE_SECONDS, ended_cleanly, is_settling
+from vllm_watchdog.diagnosis.endings import SETTLE_SECONDS, ended_cleanly, is_settling
 from vllm_watchdog.diagnosis.frames import Activity, describe
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Memory
@@ -37,7 +37,7 @@ def verdict_of(memory: Memory) -> Verdict:
 def _is_missed(gap: Gap, state: State, memory: Memory) -> bool:
     if gap.source == "metrics":
         has_port = memory.launch.serves_http or memory.life is None
-        return has_port and memory.startup.is_ready and not memory.exits()
+        return ((has_port and memory.startup.is_ready) or state is State.UNKNOWN) and not memory.exits()
     return gap.source != "log" or state is not State.ABSENT
 
 

@@ -1,6 +1,7 @@
 """The routes. Each is asynchronous and short, so that nothing can keep /metrics and /healthz waiting."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from vllm_collectors import clock
 from vllm_collectors.environment import Environment
 from vllm_watchdog.codec import to_json
 from vllm_watchdog.diagnosis.group import node_report
+from vllm_watchdog.diagnosis.inputs import GroupProgress
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.bundle import Bundle, build_bundle
@@ -117,10 +119,14 @@ class _Routes:
             return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
         return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
 
-    async def observations(self, sample: bool = False, stall: str = "") -> Response:
+    async def observations(
+        self, sample: bool = False, stall: str = "", delivered: float | None = None, idle: float | None = None
+    ) -> Response:
         """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
         if sample:
             self._monitor.note_peer_wants_samples()
+        if delivered is not None and idle is not None and math.isfinite(delivered + idle):
+            self._monitor.note_group_progress(GroupProgress(delivered, idle))
         if stall:  # it has confirmed one, and saved the stacks
             self._watcher.gather_extras(stall, is_stall=True)
         snapshot = self._monitor.snapshot
