@@ -91,7 +91,7 @@ class WatcherProcess:
                 [sys.executable, "-P", "-m", "vllm_watchdog.watcher_main", *map(str, moved)],
                 {**os.environ, SETTINGS_VARIABLE: json.dumps(self._settings), "MALLOC_ARENA_MAX": "2"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in moved.items()],
-                setpgroup=0,  # Ctrl-C is for vLLM: the watcher has to see how it ends. Not every Python has setsid here.
+                setpgroup=0,  # Ctrl-C is for vLLM: the watcher has to see how it ends
                 setsigmask=(),
             )
         finally:

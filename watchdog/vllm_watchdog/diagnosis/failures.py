@@ -95,7 +95,7 @@ def explain_from_backlog(case: Case, memory: Memory) -> Case:
 
 
 def _was_answered_as_an_error(finding: Finding, memory: Memory, failed_at: float) -> bool:
-    """A worker may refuse a utility call, such as a bad adapter. Had it raised in a step, its engine would not be idle."""
+    """A worker may refuse a utility call, such as a bad adapter. After one in a step, no engine is idle."""
     member = memory.members.get(finding.culprit.pid or 0) if finding.culprit else None
     if finding.kind is not Kind.ENGINE_EXCEPTION or member is None or member.role is not Role.WORKER:
         return False
