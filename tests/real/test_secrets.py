@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import threading
 
@@ -14,7 +15,7 @@ from tests.support.programs import bundle_files, cli
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
-# None has a shape that would give it away.
+# None has a shape that would give it away. The test's name, and so its folder, must not hold "planted".
 API_KEY, HF_TOKEN, PASSWORD = "plantedapikey", "plantedhubtoken", "plantedpassword"
 PROMPT = "plantedfirstline 'quoted' \"twice\"\nplantedsecondline\nRuntimeError: CUDA error: plantedthirdline"
 TOKEN_IDS = [101, 57, 88, 23, 99, 71]
@@ -73,7 +74,7 @@ def ask_in_every_way(server):
 
 
 @pytest.mark.parametrize("release", [pytest.param("0.32", marks=pytest.mark.short), "0.11"])
-def test_planted_secrets_and_prompts_appear_in_nothing_that_the_watchdog_gives_out(tmp_path, cleanup, watch, release):
+def test_secrets_and_prompts_appear_in_nothing_that_the_watchdog_gives_out(tmp_path, cleanup, watch, release):
     options = ("--api-key", API_KEY, "--enable-log-requests", "--enable-log-outputs", "--chat-template", CHAT_TEMPLATE)
     server = cleanup(Vllm(tmp_path / "vllm", *options, env=ENVIRON, release=release))
     server.http.headers["Authorization"] = f"Bearer {API_KEY}"
@@ -111,10 +112,11 @@ def test_planted_secrets_and_prompts_appear_in_nothing_that_the_watchdog_gives_o
     ids = ", ".join(map(str, TOKEN_IDS))
     logged = server.output()
     assert "plantedsecondline" in logged
-    assert ids in logged
+    assert "token_ids: [" in logged
     assert any(output in logged for output in outputs)
-    assert API_KEY in logged or release != "0.11"
+    assert (API_KEY if release == "0.11" else ids) in logged
     assert all(seen.values())
+    assert not [name for name, content in seen.items() if re.search(rb"(prompt|output)_token_ids\W+\[\d", content)]
     assert b"Received request" in seen["crashed /dump:logs/vllm.log"]
     for secret in ("planted", ids, ids.replace(" ", ""), *outputs):
         assert leaks(secret, seen) == []
