@@ -2,13 +2,15 @@
 
 import json
 import os
+import shlex
 import signal
 import socket
+import subprocess
 
 import pytest
 
-from tests.support.programs import Program, StandIn, bundle_files, cli
-from tests.support.waiting import wait_for
+from tests.support.programs import Program, StandIn, Watchdog, bundle_files, cli, stand_in_command
+from tests.support.waiting import free_port, need, wait_for
 from vllm_watchdog.verdict import Kind
 
 QUICK = ("--stall-after", "4s")
@@ -129,3 +131,18 @@ def test_a_taken_port_ends_watch_but_only_warns_run(tmp_path):
     assert (ran.returncode, ran.stdout) == (0, "done\n")
     assert "already in use" in watched.stderr
     assert "without HTTP" in ran.stderr
+
+
+def test_with_no_pid_it_waits_for_a_server_and_finds_its_port_and_log(tmp_path, cleanup):
+    private = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]  # so that it can find no other server
+    need(os.geteuid() == 0 and subprocess.run([*private, "true"]).returncode == 0, "needs a pid namespace")
+    os.mkfifo(go := tmp_path / "go")
+    server = shlex.join(map(str, stand_in_command(tmp_path / "server", "--port", free_port())))
+    script = f'"$@" & read _ <{go}; {server} >{tmp_path}/server.log; wait'
+    env = {"VLLM_WATCHDOG_NODE_NAME": "from-a-variable"}
+    watchdog = cleanup(Watchdog(tmp_path / "watchdog", prefix=[*private, "sh", "-c", script, "sh"], env=env))
+    watchdog.reaches("absent")
+    go.write_text("\n")
+    assert watchdog.reaches("idle")["processes"][0]["host"] == "from-a-variable"
+    wait_for(lambda: not watchdog.status()["gaps"], "every source")
+    assert "logs/server.log" in watchdog.dump()
