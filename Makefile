@@ -10,7 +10,7 @@ demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/dev
 	$(BIN)/ruff check .
