@@ -37,8 +37,7 @@ class PeerCollector:
         self.interval = USUAL_INTERVAL
         self.wants_samples = False
         self.stall: str | None = None
-        self.ages: dict[str, float] = {}  # of the engines' progress, when they were measured
-        self.ages_at = 0.0
+        self.output_at: float | None = None
         self._peers = [peer.rstrip("/") if "://" in peer else f"http://{peer.rstrip('/')}" for peer in peers]
         self._default_port = default_port
         self._headers = headers
@@ -71,8 +70,8 @@ class PeerCollector:
             yield Problem(text=f"{len(failures)} of {len(urls)} peers are unreachable. {url}: {reason}.")
 
     def _fetch(self, url: str, headers: Mapping[str, str]) -> bytes | str:
-        ages = {name: round(age + clock.now() - self.ages_at, 1) for name, age in self.ages.items()}
-        address = f"{url}/observations?{urlencode({'sample': self.wants_samples, 'stall': self.stall or '', **ages})}"
+        age = {} if self.output_at is None else {"output_age": round(clock.now() - self.output_at, 1)}
+        address = f"{url}/observations?{urlencode({'sample': self.wants_samples, 'stall': self.stall or '', **age})}"
         try:
             status, body = bounded_get(self._client, address, seconds=SECONDS, max_bytes=_MAX_BYTES, headers=headers)
         except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -103,9 +103,9 @@ def test_a_script_that_builds_a_second_engine_has_not_crashed_and_is_still_watch
     assert world.show("0.32-rank1-stuck").run(30).incident.culprit.rank == 1
 
 
-def test_a_workers_error_that_its_engine_survives_in_idleness_is_no_incident():
+def test_a_refused_adapter_on_an_idle_server_is_no_incident():
     world = World().run(10)
-    world.log(BUG)
+    world.log(BUG.replace("in forward", "in add_lora"))
     assert not world.run(60).incidents
 
 

@@ -71,13 +71,13 @@ def test_a_new_leader_does_not_adopt_the_crash_that_a_peer_still_shows():
     assert leader.run(200).states == {"starting"}
 
 
-@pytest.mark.parametrize("carries_on", ["serving", "idle", None])
+@pytest.mark.parametrize("carries_on", [True, False])
 def test_an_error_on_a_node_of_workers_is_an_incident_only_if_the_group_does_not_carry_on(carries_on):
     leader, peer = two_nodes()
     leader.run(5).decode().run(10)
     peer.log(raised(REMOTE, "Worker_TP1", "IndexError: list index out of range"))
-    if carries_on != "serving":
-        leader.show("0.32-idle" if carries_on else "0.32-rank1-raised").gauges(running=not carries_on)
+    if not carries_on:
+        leader.show("0.32-rank1-raised")
     leader.run(15)
     assert (leader.named, len(peer.incidents)) == ((set(), 0) if carries_on else ({REMOTE}, 1))
 

@@ -201,7 +201,8 @@ class World:
                 peer.tick()
             if self._ticks % (2 if self.wanted.is_urgent else 4) == 0:
                 if peer:
-                    peer.observe(peer_wants_samples=self.wanted.peer_stacks, group_progress=self.wanted.group_progress)
+                    age = None if self.wanted.output_at is None else self.now - self.wanted.output_at
+                    peer.observe(peer_wants_samples=self.wanted.peer_stacks, group_output_age=age)
                 report = node_report(peer.memory, peer.verdict) if peer else None
                 self.observe(peers=(PeerAnswer(at=self.now, peer=name, report=report),))
 

@@ -14,7 +14,6 @@ from vllm_collectors.environment import Environment
 from vllm_collectors.observations import Life, Role
 from vllm_collectors.runner import Health
 from vllm_watchdog.diagnosis.fold import step
-from vllm_watchdog.diagnosis.inputs import GroupProgress
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.states import verdict_of
 from vllm_watchdog.evidence.capture import Capture, HostStack, Tick
@@ -75,8 +74,8 @@ class Monitor:
     def note_peer_wants_samples(self) -> None:
         self._from_peers["peer_wants_samples"] = True
 
-    def note_group_progress(self, progress: GroupProgress) -> None:
-        self._from_peers["group_progress"] = progress
+    def note_group_output(self, age: float) -> None:
+        self._from_peers["group_output_age"] = age
 
     def pause(self) -> None:
         self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)

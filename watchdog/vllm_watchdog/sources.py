@@ -3,9 +3,8 @@
 import os
 import queue
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 
-from vllm_collectors import clock, peers, probe
+from vllm_collectors import peers, probe
 from vllm_collectors.blockers import BlockerCollector
 from vllm_collectors.discovery import Discovery
 from vllm_collectors.environment import EnvironmentCollector
@@ -115,8 +114,7 @@ class Sources:
             is_news = is_wanted and not self._peers.wants_samples
             is_awaited = is_capturing and not wanted.peer_stacks
             self._peers.wants_samples = is_wanted
-            self._peers.ages = asdict(wanted.group_progress) if wanted.group_progress else {}
-            self._peers.ages_at = clock.now()
+            self._peers.output_at = wanted.output_at
             self._peers.interval = (
                 0.5 if is_awaited else peers.URGENT_INTERVAL if wanted.is_urgent else peers.USUAL_INTERVAL
             )

@@ -8,7 +8,7 @@ from vllm_watchdog.diagnosis.log_cause import only_consequences, root_cause
 from vllm_watchdog.diagnosis.log_story import absorb, forget_failures
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Case, Engine, Member, Memory
 from vllm_watchdog.diagnosis.stalls import has_recovered
-from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Kind, Phase
+from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Phase
 
 # Two looks at the metrics fit in this, so a server that carries on is seen to.
 _PROOF_SECONDS = 2.5
@@ -54,7 +54,6 @@ def forget_what_it_survived(before: Memory, memory: Memory) -> Memory:
         for each in engines
     )
     has_served = has_served or (not memory.engines and memory.group_delivered_at > memory.failed_at)
-    has_served = has_served or (case is not None and _was_answered_as_an_error(case.finding, memory, memory.failed_at))
     # Attaching to a running server also makes it ready, which is no progress.
     has_started = memory.startup.is_ready and not before.startup.is_ready and before.startup.was_seen
     if not (has_served or (has_started and before.failed_at is not None)):
@@ -92,14 +91,6 @@ def explain_from_backlog(case: Case, memory: Memory) -> Case:
         return case
     cause = _placed(cause, memory)
     return replace(case, finding=replace(cause, evidence=(*cause.evidence, *case.finding.evidence)))
-
-
-def _was_answered_as_an_error(finding: Finding, memory: Memory, failed_at: float) -> bool:
-    """A worker may refuse a utility call, such as a bad adapter. After one in a step, no engine is idle."""
-    member = memory.members.get(finding.culprit.pid or 0) if finding.culprit else None
-    if finding.kind is not Kind.ENGINE_EXCEPTION or member is None or member.role is not Role.WORKER:
-        return False
-    return (memory.seen_idle_at(member.engine_key) if memory.engines else memory.group_idle_at) > failed_at
 
 
 def _engines_concerned(memory: Memory, culprit: Culprit | None) -> list[Engine]:

@@ -58,10 +58,9 @@ def _absorb(memory: Memory, seen: Observations) -> Memory:
     asked = {**memory.peers, **{answer.peer: answer for answer in seen.peers}}
     peers = {peer: answer for peer, answer in asked.items() if memory.now - answer.at <= 5 * FRESH_SECONDS}
     answered = {**memory.last_answers, **{answer.peer: answer for answer in seen.peers if answer.report}}
-    if progress_seen := seen.group_progress:
-        asked_at = memory.now - _ON_THE_WAY_SECONDS
-        delivered_at, idle_at = asked_at - progress_seen.delivered, asked_at - progress_seen.idle
-        memory = replace(memory, group_heard_at=memory.now, group_delivered_at=delivered_at, group_idle_at=idle_at)
+    if seen.group_output_age is not None:
+        delivered_at = memory.now - _ON_THE_WAY_SECONDS - seen.group_output_age
+        memory = replace(memory, group_heard_at=memory.now, group_delivered_at=delivered_at)
     # A dump describes one stall, here or on the node that asks.
     is_stalled = memory.incident is not None or memory.now - memory.peer_asked_at <= FRESH_SECONDS
     records = {record.rank: record for record in (*memory.flight_records, *seen.flight_records) if is_stalled}

@@ -55,14 +55,6 @@ class PeerAnswer:
     report: NodeReport | None  # None: unreachable
 
 
-@dataclass(frozen=True, slots=True)
-class GroupProgress:
-    """For a node that has only workers: how many seconds ago the engine's node last saw output, and idleness."""
-
-    delivered: float
-    idle: float
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Observations:
     """Everything that arrived since the last step."""
@@ -80,7 +72,7 @@ class Observations:
     interfaces: tuple[str, ...] = ()
     stop_announced: bool = False  # a forwarded SIGTERM, or the pod's deletion
     peer_wants_samples: bool = False
-    group_progress: GroupProgress | None = None
+    group_output_age: float | None = None  # for a node of workers: since the engine's node last saw output
     gaps: tuple[Gap, ...] | None = None  # None: unchanged
 
 
@@ -90,5 +82,5 @@ class Wanted:
     blockers: tuple[int, ...] = ()
     output_threads: dict[int, int] = field(default_factory=dict)
     peer_stacks: bool = False
-    group_progress: GroupProgress | None = None
+    output_at: float | None = None  # for the peers
     is_urgent: bool = False

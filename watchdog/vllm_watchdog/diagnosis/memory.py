@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from vllm_collectors.observations import Blocker, EngineMetrics, Exit, FlightRecord, Launch, Life, Process, Role
-from vllm_watchdog.diagnosis.frames import Reading, Task
+from vllm_watchdog.diagnosis.frames import Reading
 from vllm_watchdog.diagnosis.inputs import Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
 from vllm_watchdog.verdict import Finding, Gap, Incident
@@ -124,7 +124,6 @@ class Memory:
     peer_asked_at: float = 0.0
     group_heard_at: float = 0.0
     group_delivered_at: float = 0.0
-    group_idle_at: float = 0.0
     resolved: Incident | None = None  # the latest one to end
     inherited: Inherited | None = None
 
@@ -161,13 +160,6 @@ class Memory:
 
     def engine_process(self, key: int) -> Member | None:
         return next((member for member in self.living(Role.ENGINE) if member.engine_key == key), None)
-
-    def seen_idle_at(self, key: int) -> float:
-        """By its stack. Gauges of zero also show in a hang from idle."""
-        process = self.engine_process(key)
-        return (
-            process.readings[-1].at if process and process.readings and process.readings[-1].task is Task.IDLE else 0.0
-        )
 
     def waited(self, since: float) -> float:
         """Time that the watchdog itself lost is not stall time."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Life, Role
-from vllm_watchdog.diagnosis.inputs import GroupProgress, Wanted
+from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.memory import Member, Memory
 from vllm_watchdog.verdict import State
 
@@ -34,19 +34,12 @@ def plan(memory: Memory, state: State) -> tuple[Memory, Wanted]:
         blockers=tuple(member.pid for member in candidates) if wants_blockers else (),
         output_threads={member.pid: member.output_thread for member in living if member.output_thread},
         peer_stacks=is_worried or quiet_start,
-        group_progress=_group_progress(memory),
+        output_at=min((engine.delivered_after for engine in memory.engines.values()), default=None),
         is_urgent=state is State.SUSPECT or memory.failed_at is not None or (is_alarmed and _is_young(memory)),
     )
     return replace(
         memory, members=members, blockers_asked_at=now if wants_blockers else memory.blockers_asked_at
     ), wanted
-
-
-def _group_progress(memory: Memory) -> GroupProgress | None:
-    if not memory.engines or not memory.startup.is_ready:
-        return None
-    delivered_at = min(engine.delivered_after for engine in memory.engines.values())
-    return GroupProgress(memory.now - delivered_at, memory.now - min(map(memory.seen_idle_at, memory.engines)))
 
 
 def _interval(memory: Memory, processes: int, *, is_alarmed: bool, quiet_start: bool) -> float:

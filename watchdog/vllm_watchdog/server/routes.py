@@ -14,7 +14,6 @@ from vllm_collectors import clock
 from vllm_collectors.environment import Environment
 from vllm_watchdog.codec import to_json
 from vllm_watchdog.diagnosis.group import node_report
-from vllm_watchdog.diagnosis.inputs import GroupProgress
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.bundle import Bundle, build_bundle
@@ -119,14 +118,12 @@ class _Routes:
             return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
         return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
 
-    async def observations(
-        self, sample: bool = False, stall: str = "", delivered: float | None = None, idle: float | None = None
-    ) -> Response:
+    async def observations(self, sample: bool = False, stall: str = "", output_age: float | None = None) -> Response:
         """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
         if sample:
             self._monitor.note_peer_wants_samples()
-        if delivered is not None and idle is not None and math.isfinite(delivered + idle):
-            self._monitor.note_group_progress(GroupProgress(delivered, idle))
+        if output_age is not None and math.isfinite(output_age):
+            self._monitor.note_group_output(output_age)
         if stall:  # it has confirmed one, and saved the stacks
             self._watcher.gather_extras(stall, is_stall=True)
         snapshot = self._monitor.snapshot
