@@ -103,7 +103,7 @@ class Engine:
         self.workers = [ours for ours, _ in links]
 
     def monitor_worker(self, worker: "subprocess.Popen[bytes]") -> None:
-        worker.wait()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)  # as under vLLM, it is a zombie for a moment
         time.sleep(0.5)
         os._exit(0)
 
