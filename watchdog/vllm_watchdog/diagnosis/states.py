@@ -11,6 +11,7 @@ from vllm_watchdog.diagnosis.views import all_views, local_views, unreachable_vi
 from vllm_watchdog.verdict import HANG_KINDS, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
 _RECENT_SECONDS = 4.0
+_NO_SERVER_IS_READY_SOONER = 30.0
 _ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
 
 
@@ -67,7 +68,7 @@ def _without_incident(memory: Memory) -> tuple[State, str]:
     if memory.startup.is_ready:
         return _serving(memory)
     if not memory.startup.was_seen:
-        if memory.launch.serves_http and memory.now - memory.life_seen_at < FRESH_SECONDS and frontend.closed_since:
+        if memory.launch.serves_http and memory.now - memory.born_at < _NO_SERVER_IS_READY_SOONER:
             return State.STARTING, "vLLM is starting."
         return State.UNKNOWN, "The process is running, but nothing shows what vLLM is doing."
     if waits_for_another_node(memory):
