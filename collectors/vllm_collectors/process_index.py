@@ -69,7 +69,9 @@ class ProcessIndex:
     def _is_due(self, entry: Entry, in_turns: bool) -> bool:
         is_young = entry.first_scan > 1 and self._scan - entry.first_scan < _YOUNG_SCANS
         is_its_turn = in_turns and (len(self.entries) < 200 or entry.pid % _TURNS == self._scan % _TURNS)
-        return (is_young and in_turns) or is_its_turn or entry.name.startswith(("ray::", "raylet"))
+        # A raylet's child takes a new title with each task, at any age.
+        parent = self.entries.get(entry.parent)
+        return (is_young and in_turns) or is_its_turn or (parent is not None and parent.name == "raylet")
 
     def _read(self, pid: int, known: Entry | None) -> Entry | None:
         stat = procfs.stat(pid)
