@@ -57,3 +57,15 @@ def test_a_utility_call_is_pending_work_although_it_runs_under_the_input_queue()
 def test_running_the_model_while_the_engine_is_built_is_start_up():
     stack = "run_mp_engine > LLMEngine.__init__@vllm/engine/llm_engine.py > profile_run > execute_model"
     assert read(constructed(stack)).task == "start"
+
+
+@pytest.mark.parametrize(
+    ("stack", "activity"),
+    [
+        ("RayWorkerProc.run@vllm/v1/executor/ray_executor_v2.py > worker_busy_loop > forward", "working"),
+        ("execute_model_ray@vllm/v1/executor/ray_utils.py > forward", "working"),
+        (f"{ENGINE} > _process_engine_step > execute_model@vllm/v1/executor/ray_executor.py", "waiting_for_workers"),
+    ],
+)
+def test_a_ray_worker_is_not_taken_for_the_executor_that_shares_its_file(stack, activity):
+    assert read(constructed(stack)).activity == activity
