@@ -73,7 +73,7 @@ def ask_in_every_way(server):
     return [output, repr(output)[1:-1], json.dumps(output)[1:-1]]
 
 
-@pytest.mark.parametrize("release", [pytest.param("0.32", marks=pytest.mark.short), "0.11"])
+@pytest.mark.parametrize("release", ["0.32", "0.11"])
 def test_secrets_and_prompts_appear_in_nothing_that_the_watchdog_gives_out(tmp_path, cleanup, watch, release):
     options = ("--api-key", API_KEY, "--enable-log-requests", "--enable-log-outputs", "--chat-template", CHAT_TEMPLATE)
     server = cleanup(Vllm(tmp_path / "vllm", *options, env=ENVIRON, release=release))
