@@ -1,28 +1,35 @@
-"""The usual ways to notice that vLLM is stuck, each reduced to "when did it first raise an alarm?"."""
+"""The usual ways to notice that vLLM is stuck, each reduced to when it first raised an alarm and whom it named."""
 
 import re
 import threading
 import time
+from dataclasses import dataclass
 
 import httpx
 
-from vllm_collectors.vllm_metrics import parse_metrics
+NAMES = WATCHDOG, PROBE, VLLM_ITSELF, NO_TOKENS = ("watchdog", "/health probe", "vLLM itself", "no-tokens rule")
+NOBODY = "nobody"
+_GIVES_UP = re.compile(r"RPC call to \w+ timed out|Timed out waiting for engine|died unexpectedly|EngineDeadError")
 
-NAMES = ("watchdog", "/health probe", "vLLM's timeout", "no-tokens rule")
-_OWN_TIMEOUT = re.compile(r"RPC call to \w+ timed out|Timed out waiting for engine")
+
+@dataclass(frozen=True)
+class Alarm:
+    after_seconds: float
+    named: str
 
 
 class Rivals:
-    """The probe has Kubernetes's defaults (every 10 s, 1 s to answer, three failures) and starts once vLLM is up."""
+    """Each look returns whom it blames, or None while it sees nothing wrong."""
 
     def __init__(self, server, watchdog):
         self._server, self._watchdog = server, watchdog
         self._client = httpx.Client(base_url=server.url, trust_env=False, timeout=1)
         self._is_over = threading.Event()
         self._failures, self._was_up = 0, False
-        self._tokens = {}
+        self._last_tokens = {}
+        self.is_exit_expected = False
         self.reset()
-        looks = [(self._own, 0.1), (self._probe, 10), (self._timeout, 1), (self._rule, 1)]
+        looks = [(self._watchdogs_verdict, 0.1), (self._probe, 10), (self._own_checks, 0.25), (self._no_tokens, 1)]
         for name, (look, interval) in zip(NAMES, looks, strict=True):
             threading.Thread(target=self._repeat, args=(name, look, interval), daemon=True).start()
 
@@ -33,39 +40,52 @@ class Rivals:
         self._is_over.set()
 
     def reset(self):
-        self.alarms, self.culprit, self.since = {}, None, time.time()
+        self.alarms, self._since = {}, time.monotonic()
+
+    def elapsed(self):
+        return time.monotonic() - self._since
 
     def _repeat(self, name, look, interval):
         while not self._is_over.wait(interval):
             try:
-                if look():
-                    self.alarms.setdefault(name, time.time())
+                if named := look():
+                    self.alarms.setdefault(name, Alarm(self.elapsed(), named))
             except httpx.HTTPError:
-                continue
+                pass
 
-    def _own(self):
-        incident = self._watchdog.status()["incident"]
-        self.culprit = incident["culprit"] if incident else self.culprit
-        return incident
+    def _watchdogs_verdict(self):
+        if not (incident := self._watchdog.status()["incident"]):
+            return None
+        culprit = incident["culprit"] or {}
+        if culprit.get("rank") is not None:
+            return f"rank {culprit['rank']}"
+        return "the process" if culprit.get("pid") else NOBODY
 
     def _probe(self):
+        """Kubernetes's defaults (every 10 s, 1 s to answer, three failures), behind a start-up probe."""
         try:
             is_up = self._client.get("/health").is_success
         except httpx.HTTPError:
             is_up = False
         self._was_up |= is_up
         self._failures = 0 if is_up else self._failures + self._was_up
-        return self._failures >= 3
+        return NOBODY if self._failures >= 3 and not self.is_exit_expected else None
 
-    def _timeout(self):
-        """An exit counts too: then vLLM has noticed by itself."""
-        return self._server.process.poll() is not None or _OWN_TIMEOUT.search(self._server.output())
+    def _own_checks(self):
+        """Its timeouts, its watch on its workers, or its exit."""
+        if self.is_exit_expected:
+            return None
+        output = self._server.output()
+        if dead := re.search(r"VllmWorker-(\d+) died unexpectedly", output):
+            return f"rank {dead[1]}"
+        return NOBODY if self._server.process.poll() is not None or _GIVES_UP.search(output) else None
 
-    def _rule(self):
-        """Requests running, and no token generated for 20 s."""
-        lines = self._client.get("/metrics", timeout=5).content.splitlines()
-        wanted = (b"vllm:generation_tokens_total", b"vllm:num_requests_running")
-        for engine in parse_metrics(b"\n".join(line for line in lines if line.startswith(wanted))):
-            if not engine.running or engine.tokens != self._tokens.get(engine.engine, (None,))[0]:
-                self._tokens[engine.engine] = engine.tokens, time.monotonic()
-        return any(time.monotonic() - since >= 20 for _, since in self._tokens.values())
+    def _no_tokens(self):
+        """Requests running, and no token generated for 20 s, engine by engine."""
+        engines = self._server.generation(timeout=5)
+        for engine in engines:
+            tokens, _ = self._last_tokens.get(engine.engine, (None, None))
+            if not engine.running or engine.tokens != tokens:
+                self._last_tokens[engine.engine] = engine.tokens, time.monotonic()
+        silent = [index for index, (_, since) in self._last_tokens.items() if time.monotonic() - since >= 20]
+        return (f"engine {silent[0]}" if len(engines) > 1 else NOBODY) if silent else None

@@ -1,93 +1,90 @@
 """Each fault and each healthy case on real vLLM, seen by the watchdog and by its rivals in the same run.
 
-Usage: python -m benchmarks.side_by_side [--patience SECONDS] [WORD...], where a word picks cases by name.
+Usage: python -m benchmarks.side_by_side [WORD...], where a word picks cases by name.
 """
 
-import argparse
 import contextlib
+import functools
 import os
-import shutil
 import signal
+import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.rivals import NAMES, Rivals
+from benchmarks.rivals import NAMES, NOBODY, VLLM_ITSELF, Rivals
+from tests.real import weights
 from tests.real.test_hangs import ILLEGAL_ACCESS
 from tests.real.test_shapes import TINY_BATCHES
-from tests.real.vllm import MODEL, ONE_PROCESS, Vllm
+from tests.real.vllm import ONE_PROCESS, Vllm
 from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
 
+PROBE_SECONDS = 35  # three tries, ten seconds apart
+PAST_VLLMS_TIMEOUT = 310 + PROBE_SECONDS
+PAST_STARTUP_ALLOWANCE = 150
+ONE_GPU = {"ranks": 1, "env": ONE_PROCESS}
+
+
+@dataclass(frozen=True)
+class Fault:
+    inject: Callable
+    clients: int = 0
+    patience: float = PAST_VLLMS_TIMEOUT  # shorter where no call to a worker is waiting, as only those time out
+    arguments: tuple = ()
+    shape: dict = field(default_factory=dict)
+
 
 def switch(name, order="sleep"):
-    def inject(server, _):
-        (server.faults / name).write_text(order)
-        server.send_and_forget()
+    def inject(server, watchdog, stack):
+        stack.enter_context(server.fault(name, order))
+        server.send_and_forget(timeout=600)
 
     return inject
 
 
+def stick_amid_cancellations(server, watchdog, stack):
+    stack.enter_context(server.fault("rank1"))
+    stack.enter_context(server.load(clients=5, timeout=0.95))
+
+
 def kill(title, number):
-    return lambda server, _: os.kill(server.titled(title), number)
+    return lambda server, watchdog, stack: os.kill(server.titled(title), number)
 
 
-def stick_engine_1(server, watchdog):
+def stick_engine_1(server, watchdog, stack):
     [pid] = (each["pid"] for each in watchdog.status()["processes"] if (each["role"], each["engine"]) == ("worker", 1))
-    (server.faults / f"pid{pid}").write_text("sleep")
+    stack.enter_context(server.fault(f"pid{pid}"))
 
 
-def log_an_illegal_access(server, _):
+def log_an_illegal_access(server, watchdog, stack):
     with server.log.open("a") as log:
         log.write(ILLEGAL_ACCESS)
 
 
-def weights_that_never_open(folder):
-    model = shutil.copytree(MODEL, folder / "model", ignore=shutil.ignore_patterns("*.safetensors", ".cache"))
-    os.mkfifo(model / "model.safetensors")
-    return model
-
-
-def long_prefill(server):
-    server.complete(prompt=list(range(100, 1100)), tokens=1)
-
-
-def saturate(server):
-    with server.load(clients=40, tokens=40):
-        time.sleep(40)
-
-
-SINGLE = {"ranks": 1, "env": ONE_PROCESS}
-# Name: (the fault, the clients that keep it busy, vLLM's arguments, its shape).
 SERVING_FAULTS = {
-    "rank stuck from idle": (switch("rank1"), 0, (), {}),
-    "rank stuck mid-generation": (switch("rank1"), 1, (), {}),
-    "rank spinning": (switch("rank1", "spin"), 1, (), {}),
-    "worker stopped": (kill("VLLM::Worker_TP1", signal.SIGSTOP), 1, (), {}),
-    "engine stopped": (kill("VLLM::EngineCore", signal.SIGSTOP), 1, (), {}),
-    "rank raises": (switch("rank1", "raise"), 0, (), {}),
-    "worker killed": (kill("VLLM::Worker_TP1", signal.SIGKILL), 1, (), {}),
-    "worker aborted": (kill("VLLM::Worker_TP1", signal.SIGABRT), 1, (), {}),
-    "fatal line only": (log_an_illegal_access, 0, (), {}),
-    "API loop blocked": (switch("api"), 0, (), {}),
-    "single-GPU shape stuck": (switch("rank0"), 0, (), SINGLE),
-    "one engine of two stuck": (stick_engine_1, 4, ("--data-parallel-size", "2"), {"ranks": 1}),
-}
-# Name: (the line from which time counts, the shape).
-STARTUP_FAULTS = {
-    "weights never open": ("Starting to load model", lambda folder: {"model": weights_that_never_open(folder)}),
-    "bad interface": ("Unable to find address for", lambda _: {"env": {"GLOO_SOCKET_IFNAME": "nope0"}}),
-}
-HEALTHY = {
-    "healthy: start-up, idleness, saturation": (lambda server: (time.sleep(30), saturate(server)), (), {}),
-    "healthy: long prefill": (long_prefill, TINY_BATCHES, {}),
-    "healthy: long prefill, single-GPU shape": (long_prefill, TINY_BATCHES, SINGLE),
-    "healthy: no metrics": (saturate, ("--disable-log-stats",), {}),
+    "worker killed": Fault(kill("VLLM::Worker_TP1", signal.SIGKILL), clients=1),
+    "worker aborted": Fault(kill("VLLM::Worker_TP1", signal.SIGABRT), clients=1),
+    "rank stuck from idle": Fault(switch("rank1")),
+    "rank stuck mid-generation": Fault(switch("rank1"), clients=1),
+    "rank spinning": Fault(switch("rank1", "spin"), clients=1),
+    "rank stuck, requests cancelled": Fault(stick_amid_cancellations),
+    "rank raises": Fault(switch("rank1", "raise")),
+    "worker stopped": Fault(kill("VLLM::Worker_TP1", signal.SIGSTOP), clients=1),
+    "engine stopped": Fault(kill("VLLM::EngineCore", signal.SIGSTOP), clients=1, patience=60),
+    "fatal line only": Fault(log_an_illegal_access, patience=60),
+    "API loop blocked": Fault(switch("api"), patience=60),
+    "single-GPU shape stuck": Fault(switch("rank0"), clients=1, shape=ONE_GPU),
+    "one engine of two stuck": Fault(
+        stick_engine_1, clients=4, arguments=("--data-parallel-size", "2"), shape={"ranks": 1}
+    ),
 }
 
 
 @contextlib.contextmanager
-def contest(folder, arguments, shape):
+def contest(folder, *arguments, **shape):
     with (
         Vllm(folder / "vllm", *arguments, **shape) as server,
         Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
@@ -97,49 +94,118 @@ def contest(folder, arguments, shape):
 
 
 def outcome(rivals, patience):
-    while time.time() - rivals.since < patience and len(rivals.alarms) < len(NAMES):
-        ended_at = rivals.alarms.get("vLLM's timeout")
-        if ended_at and time.time() - ended_at > 35:  # the probe has had its three tries
-            break
+    while rivals.elapsed() < patience and len(rivals.alarms) < len(NAMES):
+        if gave_up := rivals.alarms.get(VLLM_ITSELF):
+            patience = gave_up.after_seconds + PROBE_SECONDS
         time.sleep(0.5)
-    waited = time.time() - rivals.since
-    cells = [
-        f"{rivals.alarms[name] - rivals.since:.1f} s" if name in rivals.alarms else f"not in {waited:.0f} s"
-        for name in NAMES
-    ]
-    named = {
-        key: value for key, value in (rivals.culprit or {}).items() if key in ("rank", "pid") and value is not None
-    }
-    return [*cells, f"rank {named['rank']}" if "rank" in named else "the process" if named else "nobody"]
+
+    def cell(alarm):
+        if not alarm:
+            return f"not in {rivals.elapsed():.0f} s"
+        return f"{alarm.after_seconds:.1f} s" + ("" if alarm.named == NOBODY else f", {alarm.named}")
+
+    return [cell(rivals.alarms.get(name)) for name in NAMES]
 
 
-def run_case(name, folder, patience):
-    if name in HEALTHY:
-        exercise, arguments, shape = HEALTHY[name]
-        with contest(folder, arguments, shape) as (server, _, rivals):
-            exercise(server.wait_until_ready())
-            return [*("FALSE ALARM" if each in rivals.alarms else "quiet" for each in NAMES), ""]
-    if name in STARTUP_FAULTS:
-        line, shape = STARTUP_FAULTS[name]
-        with contest(folder, (), shape(folder)) as (server, _, rivals):
-            wait_for(lambda: line in server.output(), line, 300)
-            rivals.reset()
-            return outcome(rivals, patience)
-    inject, clients, arguments, shape = SERVING_FAULTS[name]
-    with contest(folder, arguments, shape) as (server, watchdog, rivals), server.wait_until_ready().load(clients):
+def serving_fault(name, folder):
+    fault = SERVING_FAULTS[name]
+    with (
+        contest(folder, *fault.arguments, **fault.shape) as (server, watchdog, rivals),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.enter_context(server.wait_until_ready().load(fault.clients, timeout=600))
         time.sleep(11)  # the probe has seen it up
         rivals.reset()
-        inject(server, watchdog)
-        return outcome(rivals, patience)
+        fault.inject(server, watchdog, stack)
+        yield name, outcome(rivals, fault.patience)
 
+
+def startup_fault(folder, *arguments, first_line="Starting to load model", **shape):
+    with contest(folder, *arguments, **shape) as (server, _, rivals):
+        wait_for(lambda: first_line in server.output(), first_line, 300)
+        rivals.reset()
+        return outcome(rivals, PAST_STARTUP_ALLOWANCE)
+
+
+def weights_never_open(name, folder):
+    yield name, startup_fault(folder, model=weights.never_opening(folder))
+
+
+def weights_stall(name, folder):
+    with weights.throttled(folder) as (model, _):
+        yield name, startup_fault(folder, model=model)
+
+
+def download_lock_held(name, folder):
+    with weights.download_lock_held(folder) as (_, online):
+        yield name, startup_fault(folder, "--download-dir", folder, **online)
+
+
+def bad_interface(name, folder):
+    yield name, startup_fault(folder, first_line="Unable to find address for", env={"GLOO_SOCKET_IFNAME": "nope0"})
+
+
+def scene(name, rivals):
+    """The row for what has happened since the last one."""
+    row = f"{name} ({rivals.elapsed():.0f} s)", ["FALSE ALARM" if each in rivals.alarms else "quiet" for each in NAMES]
+    rivals.reset()
+    return row
+
+
+def saturate(server):
+    with server.load(clients=40, tokens=40):
+        time.sleep(40)
+
+
+def a_healthy_life(name, folder):
+    cold = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "cold")}
+    with weights.throttled(folder, 2.7) as (model, _), contest(folder, model=model, env=cold) as (server, _, rivals):
+        wait_for(lambda: server.http.get("/health").is_success, "vLLM to start", 600)
+        yield scene("start-up with slow weights", rivals)
+        server.complete(temperature=0.8).raise_for_status()
+        yield scene("cold compile while serving", rivals)
+        time.sleep(30)
+        yield scene("idleness", rivals)
+        saturate(server)
+        yield scene("saturation", rivals)
+        rivals.is_exit_expected = True
+        server.process.terminate()
+        server.process.wait(400)
+        time.sleep(5)
+        yield scene("clean SIGTERM", rivals)
+
+
+def long_prefill(name, folder, **shape):
+    with contest(folder, *TINY_BATCHES, **shape) as (server, _, rivals):
+        server.wait_until_ready()
+        yield scene("start-up", rivals)
+        server.complete(prompt=list(range(100, 1100)), tokens=1).raise_for_status()
+        yield scene(name, rivals)
+
+
+def without_metrics(name, folder):
+    with contest(folder, "--disable-log-stats") as (server, _, rivals):
+        saturate(server.wait_until_ready())
+        yield scene(name, rivals)
+
+
+# Each starts one server, and yields rows.
+CASES = {
+    **dict.fromkeys(SERVING_FAULTS, serving_fault),
+    "weights never open": weights_never_open,
+    "weights stall": weights_stall,
+    "download lock held": download_lock_held,
+    "bad interface": bad_interface,
+    "healthy life": a_healthy_life,
+    "long prefill": long_prefill,
+    "long prefill, single-GPU shape": functools.partial(long_prefill, **ONE_GPU),
+    "--disable-log-stats": without_metrics,
+}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--patience", type=float, default=345, help="how long to wait for the slowest rival")
-    parser.add_argument("words", nargs="*")
-    options = parser.parse_args()
-    print("| Case |", " | ".join(NAMES), "| Named |\n|" + "---|" * (len(NAMES) + 2))
-    for case in [*SERVING_FAULTS, *STARTUP_FAULTS, *HEALTHY]:
-        if not options.words or any(word in case for word in options.words):
+    print("| Case |", " | ".join(NAMES), "|\n|" + "---|" * (len(NAMES) + 1))
+    for case, play in CASES.items():
+        if not sys.argv[1:] or any(word in case for word in sys.argv[1:]):
             with tempfile.TemporaryDirectory() as temporary:
-                print(f"| {case} |", " | ".join(run_case(case, Path(temporary), options.patience)), "|", flush=True)
+                for label, cells in play(case, Path(temporary)):
+                    print(f"| {label} |", " | ".join(cells), "|", flush=True)

@@ -1,18 +1,12 @@
-import fcntl
-import hashlib
 import os
 import re
-import shutil
-import subprocess
-import sys
 import time
 
 import pytest
 
+from tests.real import weights
 from tests.real.judging import caught, resolves, stays
-from tests.real.vllm import FAULT_CODE, MODEL
-from tests.support.programs import Program
-from tests.support.waiting import need, wait_for
+from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -38,34 +32,16 @@ def caught_loading(server, watchdog):
     return caught(watchdog, "weight_load_hang", within=ALLOWANCE + 5, since=incident["began_at"])
 
 
-@pytest.fixture
-def small_files(tmp_path):
-    return shutil.copytree(MODEL, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", ".cache"))
-
-
-@pytest.fixture
-def throttled(tmp_path, cleanup):
-    need(shutil.which("fusermount") and os.path.exists("/dev/fuse"), "needs FUSE 2: Debian's fuse and libfuse2")
-    mount, pace = tmp_path / "mount", tmp_path / "pace"
-    mount.mkdir()
-    pace.write_text("0")
-    cleanup(Program([sys.executable, FAULT_CODE / "throttled_folder.py", MODEL, mount, pace], tmp_path / "fuse.log"))
-    wait_for((mount / "config.json").exists, "the mount")
-    yield mount, pace
-    pace.write_text("1000")
-    subprocess.run(["fusermount", "-uz", mount], check=True)
-
-
-def test_weights_that_never_open_are_named(watched, small_files):
-    os.mkfifo(small_files / "model.safetensors")
-    server, watchdog = watched(model=small_files, watch_options=IMPATIENT, is_ready=False)
+def test_weights_that_never_open_are_named(watched, tmp_path):
+    model = weights.never_opening(tmp_path)
+    server, watchdog = watched(model=model, watch_options=IMPATIENT, is_ready=False)
     incident = caught_loading(server, watchdog)
-    assert str(small_files / "model.safetensors") in incident["summary"]
+    assert str(model / "model.safetensors") in incident["summary"]
     stays(watchdog, incident, 15)
 
 
-def test_stalled_weights_are_an_incident_and_slow_ones_are_not(watched, throttled):
-    mount, pace = throttled
+def test_stalled_weights_are_an_incident_and_slow_ones_are_not(tmp_path, cleanup, watched):
+    mount, pace = cleanup(weights.throttled(tmp_path))
     server, watchdog = watched(model=mount, watch_options=IMPATIENT, is_ready=False)
     incident = caught_loading(server, watchdog)
     assert str(mount / "model.safetensors") in incident["summary"]
@@ -79,12 +55,7 @@ def test_stalled_weights_are_an_incident_and_slow_ones_are_not(watched, throttle
 
 
 def test_a_held_download_lock_is_named_with_its_holder(watched, tmp_path):
-    # vLLM takes this lock only for a model that it may download, so this test needs the hub.
-    name = "distilbert-distilgpt2"
-    lock = tmp_path / f"{hashlib.sha256(name.encode()).hexdigest()}{name}.lock"
-    online = {"model": "distilbert/distilgpt2", "env": {"HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hub")}}
-    with lock.open("w") as held:
-        fcntl.flock(held, fcntl.LOCK_EX)
+    with weights.download_lock_held(tmp_path) as (lock, online):
         server, watchdog = watched("--download-dir", tmp_path, watch_options=IMPATIENT, is_ready=False, **online)
         incident = caught_loading(server, watchdog)
     assert f"Process {os.getpid()} holds the lock {lock}" in incident["summary"]

@@ -10,6 +10,7 @@ import httpx
 
 from tests.support.programs import Program
 from tests.support.waiting import free_port, need, wait_for
+from vllm_collectors.vllm_metrics import parse_metrics
 
 RIG = Path(os.environ.get("VLLM_RIG", Path.home() / ".cache/vllm-watchdog-rig"))
 MODEL = RIG / "model"
@@ -71,6 +72,12 @@ class Client:
     def complete(self, prompt="Once upon a time", tokens=8, timeout=300, **options):
         body = {"model": "m", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, **options}
         return self.http.post("/v1/completions", json=body, timeout=timeout)
+
+    def generation(self, timeout=300):
+        """Each engine's running requests and generated tokens; its `tokens` leaves prompts out."""
+        lines = self.http.get("/metrics", timeout=timeout).content.splitlines()
+        wanted = (b"vllm:generation_tokens_total", b"vllm:num_requests_running")
+        return parse_metrics(b"\n".join(line for line in lines if line.startswith(wanted)))
 
     def send_and_forget(self, **options):
         threading.Thread(target=self.attempt, kwargs=options, daemon=True).start()

@@ -1,4 +1,7 @@
-"""throttled_folder.py FOLDER MOUNT PACE: mounts a model whose weights arrive at the MB/s in the file PACE."""
+"""throttled_folder.py FOLDER MOUNT PACE FREE SUFFIX: mounts FOLDER.
+
+Past their first FREE bytes, files that end in SUFFIX arrive at the MB/s in the file PACE.
+"""
 
 import os
 import sys
@@ -7,12 +10,10 @@ from pathlib import Path
 
 import fuse
 
-HEADER_BYTES = 1 << 20
-
 
 class Throttled(fuse.Operations):
-    def __init__(self, folder, pace):
-        self.folder, self.pace = folder, Path(pace)
+    def __init__(self, folder, pace, free_bytes, suffix):
+        self.folder, self.pace, self.free_bytes, self.suffix = folder, Path(pace), int(free_bytes), suffix
 
     def readdir(self, path, handle):
         return os.listdir(self.folder + path)
@@ -28,7 +29,7 @@ class Throttled(fuse.Operations):
         os.close(handle)
 
     def read(self, path, size, offset, handle):
-        while path.endswith(".safetensors") and offset >= HEADER_BYTES:
+        while path.endswith(self.suffix) and offset >= self.free_bytes:
             speed = float(self.pace.read_text() or 0) * 1e6
             time.sleep(size / speed if speed else 0.2)
             if speed:
@@ -37,5 +38,5 @@ class Throttled(fuse.Operations):
 
 
 if __name__ == "__main__":
-    folder, mount, pace = sys.argv[1:]
-    fuse.FUSE(Throttled(folder, pace), mount, foreground=True, ro=True, nothreads=True, kernel_cache=True)
+    folder, mount, *throttle = sys.argv[1:]
+    fuse.FUSE(Throttled(folder, *throttle), mount, foreground=True, ro=True, nothreads=True, kernel_cache=True)
