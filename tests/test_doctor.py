@@ -63,9 +63,8 @@ def test_with_everything_in_reach_there_is_nothing_to_fix(doctor, server, watch,
     api.write("a line\n")
     peer = watch(server, "--node-name", "node-b")
     peer.reaches("idle")
-    code, lines = doctor(
-        "--pid", server.pid, "--peer", peer.url, "--restart-after", "1m", *api.options, env=api.environ
-    )
+    as_for_watch = "--peer", peer.url, "--restart-after", "1m", "--listen", "127.0.0.1:0", *api.options
+    code, lines = doctor("--pid", server.pid, *as_for_watch, env=api.environ)
     for source in (
         "pod_log",
         "pod_status",

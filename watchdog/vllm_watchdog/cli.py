@@ -13,7 +13,7 @@ from vllm_watchdog.options import with_settings
 from vllm_watchdog.settings import Settings
 
 _ALL = tuple(Settings.model_fields)
-_SOURCES = (
+_DUMP_OPTIONS = (
     "pid",
     "log",
     "url",
@@ -67,7 +67,7 @@ app.command()(diagnose)
 
 
 @app.command()
-@with_settings(_SOURCES)
+@with_settings(_DUMP_OPTIONS)
 def dump(
     settings: Settings,
     output: _Output = Path(),
@@ -84,8 +84,7 @@ def dump(
 @app.command()
 def anonymize(bundle: Annotated[Path, typer.Argument(help="A saved bundle.")], output: _Output = Path()) -> None:
     """Copy a saved bundle, masking its hosts, addresses and model names."""
-    _require_linux()
-    from vllm_watchdog.dump import save_anonymized_copy
+    from vllm_watchdog.evidence.export import save_anonymized_copy
 
     save_anonymized_copy(bundle, output)
 
@@ -104,7 +103,7 @@ def status(
 
 
 @app.command()
-@with_settings((*_SOURCES, "state_dir", "restart_after"))
+@with_settings(_ALL)
 def doctor(settings: Settings) -> None:
     """Try each source, with the options that `watch` would get, and say how to fix each gap. Exits 1 for a gap."""
     _require_linux()
@@ -124,7 +123,7 @@ def demo() -> None:
 
 def _require_linux() -> None:
     if sys.platform != "linux":
-        raise WatchdogError("This command reads /proc and needs Linux. `diagnose` works here.")
+        raise WatchdogError("This command reads /proc and needs Linux. `diagnose`, `anonymize` and `status` work here.")
 
 
 def main() -> None:

@@ -1,15 +1,13 @@
-"""The `dump` and `anonymize` commands."""
+"""The `dump` command: one bundle, with no watchdog running."""
 
-import sys
 from pathlib import Path
 
 from rich.console import Console
 
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized
-from vllm_watchdog.evidence.bundle import Bundle, build_bundle
-from vllm_watchdog.evidence.replay import read_capture
-from vllm_watchdog.evidence.store import write_whole
+from vllm_watchdog.evidence.bundle import build_bundle
+from vllm_watchdog.evidence.export import refuse_a_terminal, write_bundle
 from vllm_watchdog.evidence.terminal import print_verdict
 from vllm_watchdog.launcher import check_settings
 from vllm_watchdog.oneshot import look_once
@@ -17,9 +15,9 @@ from vllm_watchdog.settings import Settings
 from vllm_watchdog.verdict import State
 
 
-def save_bundle(settings: Settings, output: Path, *, until_judged: bool, anonymize: bool = False) -> None:
+def save_bundle(settings: Settings, output: Path, *, until_judged: bool, anonymize: bool) -> None:
     check_settings(settings)
-    _refuse_a_terminal(output)
+    refuse_a_terminal(output)
     capture = look_once(settings, until_judged=until_judged)
     verdict = capture.verdict
     if verdict.state is State.ABSENT:
@@ -27,31 +25,4 @@ def save_bundle(settings: Settings, output: Path, *, until_judged: bool, anonymi
     if verdict.state is State.UNKNOWN and not capture.processes:
         raise WatchdogError(verdict.summary)
     print_verdict(verdict, Console(stderr=True))
-    _write(build_bundle(anonymized(capture) if anonymize else capture), output)
-
-
-def save_anonymized_copy(path: Path, output: Path) -> None:
-    _refuse_a_terminal(output)
-    _write(build_bundle(anonymized(read_capture(path))), output)
-
-
-def _refuse_a_terminal(output: Path) -> None:
-    if str(output) == "-" and sys.stdout.isatty():
-        raise WatchdogError("A bundle is binary. Redirect stdout to a file, or give --output FILE.")
-
-
-def _write(bundle: Bundle, output: Path) -> None:
-    if str(output) == "-":
-        sys.stdout.buffer.write(bundle.data)
-        return
-    path = output / bundle.name if output.is_dir() else output
-    try:
-        if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-            path.write_bytes(bundle.data)
-        else:
-            write_whole(path, bundle.data)
-    except OSError as error:
-        raise WatchdogError(
-            f"{path} cannot be written: {error.strerror}. Choose another place with --output."
-        ) from None
-    print(path)
+    write_bundle(build_bundle(anonymized(capture) if anonymize else capture), output)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.restart_rule import calls_for_withdrawal
-from vllm_watchdog.evidence.store import write_whole
+from vllm_watchdog.whole_files import write_whole
 
 VALID_SECONDS = 10
 _STALE_SECONDS = 3.0

@@ -13,8 +13,8 @@ from vllm_collectors import pidfd, procfs
 from vllm_collectors.observations import Life
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.restart_rule import calls_for_restart
-from vllm_watchdog.evidence.store import write_whole
 from vllm_watchdog.settings import Settings
+from vllm_watchdog.whole_files import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,9 @@
-"""The state folder: a record and a bundle for each incident, written whole or not at all."""
+"""The state folder: a record and a bundle for each incident."""
 
 import contextlib
 import logging
-import os
 import re
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +11,12 @@ from vllm_collectors.observations import Life
 from vllm_watchdog.codec import from_json, to_json
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.verdict import Incident, State
+from vllm_watchdog.whole_files import remove_abandoned_writes, write_whole
 
 log = logging.getLogger(__name__)
 
 MAX_INCIDENTS = 20
 MAX_BYTES = 200 << 20
-_PARTIAL = ".partial"
 _ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
@@ -28,19 +26,6 @@ class Record:
     state: State  # the last one while it was open
     life: Life | None = None
     format_version: int = 1
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    descriptor, partial = tempfile.mkstemp(_PARTIAL, ".", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(partial, path)
-    except OSError:
-        Path(partial).unlink(missing_ok=True)
-        raise
 
 
 class Store:
@@ -93,10 +78,7 @@ class Store:
             with contextlib.suppress(OSError):
                 (self._folder / f"{victim.incident.id}.json").unlink(missing_ok=True)
                 self.bundle_path(victim.incident.id).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            for partial in self._folder.glob(f".*{_PARTIAL}"):
-                if time.time() - partial.stat().st_mtime > 600:  # another watchdog may share the folder
-                    partial.unlink()
+        remove_abandoned_writes(self._folder)
         return kept
 
     def _make_folders(self) -> None:
