@@ -6,13 +6,13 @@ from typing import Any
 
 from vllm_watchdog.logs.decoding import LINE_LIMIT
 from vllm_watchdog.logs.escapes import strip_escapes
-from vllm_watchdog.logs.layers import Line, peel
+from vllm_watchdog.logs.layers import LEVELS, Line, peel
 
 _CRI = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.+Z-]{8,32} (std(?:out|err)) )([FP])(?: |$)")
 _JSON_TEXT = re.compile(r'"(?:log|message|MESSAGE|msg|textPayload)": ?"')
 _MESSAGE_KEYS = ("message", "msg", "MESSAGE", "textPayload", "log")
 _TRACEBACK_KEYS = ("exc_info", "exception", "exc_text", "stack_info")
-_LEVELS = {"WARN": "WARNING", "FATAL": "CRITICAL"}
+_LEVEL_ALIASES = {"WARN": "WARNING", "FATAL": "CRITICAL"}
 _DOCKER_PART = 4096  # Docker splits at 16 KiB; a short record with no newline is merely the last one
 
 
@@ -89,8 +89,8 @@ def _header(record: dict[str, Any]) -> str:
     if (pid := first("process", "pid")).isdecimal():
         header = f"({first('vllm_process_name', 'process_name', 'processName')} pid={pid}) "
     level = first("levelname", "level", "severity").upper()
-    level = _LEVELS.get(level, level)
-    if level not in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL") or "textPayload" in record:
+    level = _LEVEL_ALIASES.get(level, level)
+    if level not in LEVELS or "textPayload" in record:
         return header
     when = re.search(r"(\d\d-\d\d)[T ](\d\d:\d\d:\d\d)", first("asctime", "timestamp", "time", "ts"))
     stamp = f"{when[1]} {when[2]}" if when else "00-00 00:00:00"

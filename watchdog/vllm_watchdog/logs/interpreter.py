@@ -9,8 +9,8 @@ from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
 from vllm_watchdog.logs.events import FAILURE_ROLES, LogEvent, Role, Speaker
 from vllm_watchdog.logs.exceptions import QUIET_LEVELS, REQUEST_ORIGIN, Reading, read_traceback, strongest
-from vllm_watchdog.logs.layers import Line, peel, seconds
-from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, HEADING, Traceback
+from vllm_watchdog.logs.layers import HEADING, Line, peel, seconds
+from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Traceback
 from vllm_watchdog.redaction import Redactor
 from vllm_watchdog.verdict import Kind
 

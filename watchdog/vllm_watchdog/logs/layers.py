@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 
 from vllm_watchdog.logs.events import Speaker
 
+HEADING = "Traceback (most recent call last)"
+LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _DAYS_BEFORE = (0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335)
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _ISO = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d| UTC)?"
 _SYSLOG = rf"(?:{'|'.join(_MONTHS)}) [ \d]?\d {_CLOCK}"
-_LEVEL = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
+_LEVEL = "|".join(LEVELS)
 _MAX_LAYERS = 10
-_HEADING = "Traceback (most recent call last):"
 
 _LAYER = re.compile(
     "|".join(
@@ -36,7 +38,7 @@ _LAYER = re.compile(
         )
     )
 )
-# A wrapper that this module does not know may stand before vLLM's own prefixes.
+# A prefix that this module does not know may stand before vLLM's own prefixes.
 _INNER = re.compile(rf"\([\w =-]{{1,60}} pid=\d|(?:{_LEVEL}) \d\d-\d\d \d\d:|\[rank\d{{1,6}}\]:")
 _STAMP = re.compile(r"(?:\d{4}[-/])?(\d\d|[A-Z][a-z]{2})[-/ ] ?(\d\d?)[T ](\d\d):(\d\d):(\d\d)")
 _REPEATED = re.compile(r" ?\[repeated \d{1,9}x across cluster\].*")
@@ -53,10 +55,10 @@ class Line:
     level: str = ""
     origin: str = ""  # file:line of the logging call, for vLLM's own records
     stamp: str = ""
-    outer_stamp: str = ""
-    native_pid: int | None = None
-    repeated: bool = False
-    wrapper: str = ""  # unknown text before a known prefix or a traceback's heading
+    outer_stamp: str = ""  # from a container runtime or the journal
+    native_pid: int | None = None  # from NCCL's own prefix
+    repeated: bool = False  # Ray folded other workers' copies into it
+    unknown_prefix: str = ""  # text before a known prefix or a traceback's heading
 
     @property
     def bare(self) -> bool:
@@ -88,7 +90,7 @@ def peel(number: int, text: str) -> Line:
         if not match and line.bare and (inner := _INNER.search(text, position, position + 160)):
             quoted = any(quote in text[position : inner.start()] for quote in "'\"`")
             match = None if quoted else _LAYER.match(text, inner.start())
-            line.wrapper = line.wrapper or (text[position : inner.start()] if match else "")
+            line.unknown_prefix = line.unknown_prefix or (text[position : inner.start()] if match else "")
         if not match:
             break
         position = match.end()
@@ -96,8 +98,8 @@ def peel(number: int, text: str) -> Line:
         if line.level:
             break  # what follows a record's header is its message, whatever it looks like
     line.prefix, line.text = text[:position], text[position:]
-    if line.bare and len(line.text) < 200 and line.text.rstrip().endswith(_HEADING):
-        line.wrapper = line.text.rstrip().removesuffix(_HEADING)
+    if line.bare and len(line.text) < 200 and line.text.rstrip().endswith(f"{HEADING}:"):
+        line.unknown_prefix = line.text.rstrip().removesuffix(f"{HEADING}:")
     if "x across cluster]" in line.text:
         line.text, line.repeated = _REPEATED.sub("", line.text), True
     return line

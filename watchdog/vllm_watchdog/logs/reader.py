@@ -7,8 +7,8 @@ from vllm_watchdog.logs.decoding import Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.interpreter import Interpreter
-from vllm_watchdog.logs.wrappers import UnknownWrapper
-from vllm_watchdog.logs.wraps import Numbered, Unwrapper
+from vllm_watchdog.logs.terminal_wraps import Numbered, Unwrapper
+from vllm_watchdog.logs.unknown_prefix import UnknownPrefix
 from vllm_watchdog.redaction import Redactor
 
 # Lines read in full at the start, where the layout, the ranks and any wrapping show, and after each trouble.
@@ -27,7 +27,7 @@ class LogReader:
         self._decoder = Decoder()
         self._unwrapper = Unwrapper()
         self._envelopes = Envelopes()
-        self._wrapper = UnknownWrapper()
+        self._unknown_prefix = UnknownPrefix()
         self._interpreter = Interpreter(catalogue, source, redactor or Redactor())
         self._number = first_line
         self._opening_ends = first_line + _OPENING_LINES
@@ -53,7 +53,7 @@ class LogReader:
             self._last_skipped = None
         self._pass_on(self._unwrapper.flush())
         for line in self._envelopes.flush():
-            self._interpreter.read(self._wrapper.remove(line))
+            self._interpreter.read(self._unknown_prefix.remove(line))
         self._interpreter.close(everything=True)
         self._interpreter.mark_end(self._number - 1)
         return self._interpreter.drain()
@@ -101,4 +101,4 @@ class LogReader:
             if self._interpreter.read_frame(number, text):
                 continue
             for line in self._envelopes.open(number, text):
-                self._interpreter.read(self._wrapper.remove(line))
+                self._interpreter.read(self._unknown_prefix.remove(line))

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm_watchdog.logs.catalogue import Match
-from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.layers import HEADING, Line
 
 FRAME_LIMIT = 400  # of a longer stack, the outermost and innermost halves are kept
-HEADING = "Traceback (most recent call last)"
 _MESSAGE_LIMIT = 24
 _CHAIN_LIMIT = 8
 
@@ -42,7 +41,7 @@ class Traceback:
     first: Line
     lead_in: str = ""  # what the process printed just before
     margin: str = ""  # where the whole paste is indented
-    announcement: Match | None = None
+    announcement: Match | None = None  # the line that says a fatal traceback follows
     announced: list[tuple[Line, Match]] = field(default_factory=list)  # matches before the first frame
     raised: list[Raised] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)

@@ -1,14 +1,14 @@
-"""Learns the prefix of a wrapper that no layer knows, from the lines where a known prefix or a traceback follows it."""
+"""Learns a prefix that no layer knows, from the lines where a known prefix or a traceback follows it."""
 
 import re
 
 from vllm_watchdog.logs.layers import Line, peel
 
-_LESSONS = 16
+_MAX_LESSONS = 16
 _NUMBER = re.compile(r"\d+")
 
 
-class UnknownWrapper:
+class UnknownPrefix:
     """Without this, a process that prints no prefix of its own would be silent, and another would take the blame."""
 
     def __init__(self) -> None:
@@ -17,10 +17,12 @@ class UnknownWrapper:
         self._lessons = 0
 
     def remove(self, line: Line) -> Line:
-        if self._candidate and self._lessons < _LESSONS:
-            self._learn(line.wrapper or line.text)
+        if self._candidate and self._lessons < _MAX_LESSONS:
+            self._learn(line.unknown_prefix or line.text)
         # Two lines in a row must agree: one message without a newline can stand before another, too.
-        self._candidate = line.wrapper if line.wrapper.strip(" |+") and "%" not in line.wrapper else ""
+        self._candidate = (
+            line.unknown_prefix if line.unknown_prefix.strip(" |+") and "%" not in line.unknown_prefix else ""
+        )
         if not (self._shape and line.bare and (found := self._shape.match(line.text))):
             return line
         inner = peel(line.number, line.prefix + line.text[found.end() :])
