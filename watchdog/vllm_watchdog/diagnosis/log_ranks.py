@@ -4,16 +4,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent
 
 _MAX_PROCESSES = 1024
-_SIZES = {
-    "data_parallel_size": "DP",
-    "pipeline_parallel_size": "PP",
-    "prefill_context_parallel_size": "PCP",
-    "tensor_parallel_size": "TP",
-    "nnodes": "nodes",
-}
+_AXES = ("DP", "PP", "PCP", "TP")  # outermost first, as vLLM numbers its ranks
 _COORDINATE = re.compile(r"[_ ](DP|PP|PCP|TP)(\d{1,5})")
 _INDEX = re.compile(r"VllmWorker(?: rank=|-)(\d{1,5})$")
 _ENGINE = re.compile(r"EngineCore_(?:DP)?(\d{1,5})$")
@@ -94,10 +88,10 @@ class RankMap:
         if index := _INDEX.match(name):
             return self.of_worker_index(int(index[1]), "")
         place = {axis: int(value) for axis, value in _COORDINATE.findall(name)} if "Worker" in name else {}
-        if not place or any(self.size(axis) > 1 and axis not in place for axis in ("DP", "PP", "PCP", "TP")):
+        if not place or any(self.size(axis) > 1 and axis not in place for axis in _AXES):
             return None
         rank = 0
-        for axis in ("DP", "PP", "PCP", "TP"):
+        for axis in _AXES:
             if axis in place:
                 if rank and self.size(axis) <= max(place[axis], 1):
                     return None  # the size of this dimension is unknown
@@ -107,7 +101,7 @@ class RankMap:
 
 def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
     """Returns `known` itself when the event adds nothing."""
-    sizes = {axis: size for name, axis in _SIZES.items() if (size := event.number(name))}
+    sizes = {axis: size for name, axis in PARALLEL_SIZES.items() if (size := event.number(name))}
     if sizes:
         known = replace(known, sizes={**known.sizes, **{a: max(n, known.size(a)) for a, n in sizes.items()}})
     if "v0" in event.fields:

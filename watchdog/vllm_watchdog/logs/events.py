@@ -22,6 +22,14 @@ class Role(StrEnum):
 
 
 FAILURE_ROLES = frozenset({Role.CAUSE, Role.CONSEQUENCE, Role.CLUE, Role.WARNING})
+# The settings that a start-up event holds among its fields, and the short name of each.
+PARALLEL_SIZES = {
+    "data_parallel_size": "DP",
+    "pipeline_parallel_size": "PP",
+    "prefill_context_parallel_size": "PCP",
+    "tensor_parallel_size": "TP",
+    "nnodes": "nodes",
+}
 
 
 class Stage(StrEnum):
@@ -58,7 +66,7 @@ class LogEvent:
     stage: Stage | None = None
     title: str = ""
     advice: tuple[str, ...] = ()
-    fields: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, str] = field(default_factory=dict)  # mostly the named groups of the signature's pattern
     frame: str | None = None
     vague: bool = False
     death: bool = False

@@ -3,20 +3,17 @@
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.events import Role
 from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN
+from vllm_watchdog.logs.readings import Reading, strongest
 from vllm_watchdog.logs.tracebacks import Frame, Raised, Traceback
 from vllm_watchdog.verdict import Kind
 
-QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
-REQUEST_ORIGIN = re.compile(
-    r"serving|tool_?parser|reasoning|chat_utils|api_router|protocol|_error\.py|exception_handl|backend_|structured"
-)
 _SWALLOWED = ("Exception ignored", "--- Logging error", "Invocation of ", "Unexpected error pre-processing request")
 # A process cannot catch these and carry on: its device context is gone.
 _NO_RETURN = (Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.HARDWARE_FAULT, Kind.COLLECTIVE_TIMEOUT)
@@ -27,20 +24,6 @@ _RELAYS = ("Worker failed with error", "RayTaskError", "Call to ")
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
 # Anchored, because a client's text can stand later in a message.
 _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|HIP) error: ")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
-    role: Role
-    line: Line
-    text: str
-    match: Match | None = None
-    kind: Kind | None = None
-    exception: str = ""
-    frame: str | None = None
-    in_worker: bool = False
-    relayed: bool = False
-    fields: dict[str, str] = field(default_factory=dict)
 
 
 @cache
@@ -55,17 +38,6 @@ def _spell(frames: Iterable[Frame]) -> str:
 
 def _has(meaning: str, stack: str) -> bool:
     return bool(_meanings()[meaning].search(stack))
-
-
-def strongest(matches: Iterable[tuple[Line, Match]]) -> tuple[Line, Match] | None:
-    """A named cause, else a named consequence, else whatever is left: a wrapper is vague, and its content is not."""
-    order = {Role.CAUSE: 0, Role.CLUE: 0, Role.CONSEQUENCE: 1, Role.WARNING: 4}
-
-    def weakness(found: tuple[Line, Match]) -> int:
-        signature = found[1].signature
-        return order[signature.role] + 2 * signature.vague
-
-    return min((found for found in matches if found[1].signature.role in order), key=weakness, default=None)
 
 
 def read_traceback(traceback: Traceback) -> Reading | None:

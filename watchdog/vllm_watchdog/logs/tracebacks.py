@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.layers import HEADING, Line
@@ -51,6 +51,20 @@ class Traceback:
     _in_frames: bool = False
     _chained: bool = False
     _message_over: bool = False
+
+    @classmethod
+    def beginning_at(cls, line: Line, previous: Line | None, announcement: Match | None) -> Self:
+        """An empty one, which has yet to take `line`."""
+        traceback = cls(line, announcement=announcement)
+        if line.text.lstrip().startswith(HEADING):
+            traceback.margin = line.text[: line.text.index(HEADING)]
+        elif line.text.lstrip(" ").startswith('File "'):
+            traceback.margin = line.text[2 : line.text.index("F")]
+        if previous and HEADING in line.text and (previous.speaker == line.speaker or line.bare):
+            traceback.lead_in = previous.text[:80]
+            if line.bare and previous.level == "WARNING" and previous.origin and previous.text.endswith(":"):
+                traceback.first = previous  # it is the rest of that warning, and as harmless
+        return traceback
 
     @property
     def complete(self) -> bool:

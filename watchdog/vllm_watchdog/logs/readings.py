@@ -1,0 +1,87 @@
+"""What a line or a traceback was found to mean, and the bounded, redacted event that is made of it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from vllm_watchdog.logs.catalogue import Match
+from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent, Role, Speaker
+from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.verdict import Kind
+
+_TEXT_LIMIT = 600
+_FIELD_LIMIT = 200
+# vLLM logs these and tries something else; they are fatal when they are raised.
+_RECOVERABLE = (Kind.CONFIG_ERROR, Kind.WEIGHT_LOAD_ERROR, Kind.NETWORK_CONFIG, Kind.DEVICE_ERROR)
+_PARALLEL_SIZE = re.compile(rf"\b({'|'.join(PARALLEL_SIZES)})'?[=:] ?(\d{{1,5}})\b")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    role: Role
+    line: Line
+    text: str
+    match: Match | None = None
+    kind: Kind | None = None
+    exception: str = ""
+    frame: str | None = None
+    in_worker: bool = False
+    relayed: bool = False
+    fields: dict[str, str] = field(default_factory=dict)
+
+    def event(self, source: str, redactor: Redactor, time: float | None, repeated: bool) -> LogEvent:
+        line, speaker = self.line, self.line.speaker
+        signature = self.match.signature if self.match else None
+        # Cut after redaction, or half of a secret could stay.
+        text = redactor.line(self.text.strip()[: 4 * _TEXT_LIMIT])
+        host = speaker.host and redactor.line(speaker.host)
+        return LogEvent(
+            role=self.role,
+            source=source,
+            line=line.number,
+            text=text if len(text) <= _TEXT_LIMIT else text[: _TEXT_LIMIT - 3] + "...",
+            time=time,
+            speaker=Speaker(speaker.name, speaker.pid or line.native_pid, host, speaker.rank),
+            signature=signature.id if signature else "",
+            kind=self.kind,
+            stage=signature.stage if signature else None,
+            title=signature.title if signature else self.exception,
+            advice=signature.advice if signature else (),
+            fields=_redacted(self.fields | self.match.fields, redactor) if self.match else self.fields,
+            frame=self.frame and redactor.line(self.frame),
+            vague=bool(signature and signature.vague),
+            death=bool(signature and signature.death),
+            in_worker=self.in_worker,
+            relayed=self.relayed,
+            repeated=repeated,
+        )
+
+
+def _redacted(fields: dict[str, str], redactor: Redactor) -> dict[str, str]:
+    """Short numbers stay as they are: the rules need ranks and pids, whatever --redact matches."""
+    return {
+        name: value if value[-1].isdigit() and len(value) < 8 else redactor.line(value[:_FIELD_LIMIT])
+        for name, value in fields.items()
+    }
+
+
+def read_line(line: Line, match: Match) -> Reading:
+    """For a line that is no part of a traceback."""
+    signature = match.signature
+    if signature.stage == "arguments" or "version" in match.fields:
+        match.fields.update(_PARALLEL_SIZE.findall(line.text))
+    recoverable = signature.role is Role.CAUSE and line.origin and signature.kind in _RECOVERABLE
+    role = Role.CLUE if recoverable and not signature.any_level else signature.role
+    return Reading(role=role, line=line, text=line.text, match=match, kind=signature.kind)
+
+
+def strongest(matches: Iterable[tuple[Line, Match]]) -> tuple[Line, Match] | None:
+    """A named cause, else a named consequence, else whatever is left: a wrapper is vague, and its content is not."""
+    order = {Role.CAUSE: 0, Role.CLUE: 0, Role.CONSEQUENCE: 1, Role.WARNING: 4}
+
+    def weakness(found: tuple[Line, Match]) -> int:
+        signature = found[1].signature
+        return order[signature.role] + 2 * signature.vague
+
+    return min((found for found in matches if found[1].signature.role in order), key=weakness, default=None)
