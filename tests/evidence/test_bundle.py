@@ -13,17 +13,17 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence import bundle, replay
 from vllm_watchdog.evidence.bundle import FORMAT_VERSION, build_bundle
 from vllm_watchdog.evidence.capture import LogExcerpt
-from vllm_watchdog.evidence.replay import read_capture, replay_bundle
+from vllm_watchdog.evidence.replay import is_bundle, read_capture, replay_bundle
 
 GOOD = build_bundle(hang()).data
 
 
-def repacked(changes):
+def repacked(changes, folders=("",)):
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         for name, data in {**bundle_files(GOOD), **changes}.items():
-            if data is not None:
-                info = tarfile.TarInfo(name)
+            for folder in folders if data is not None else ():
+                info = tarfile.TarInfo(folder + name)
                 info.size = len(data)
                 tar.addfile(info, io.BytesIO(data))
     return archive.getvalue()
@@ -62,6 +62,21 @@ def test_a_page_that_cannot_be_rendered_costs_no_evidence(monkeypatch):
     assert files["verdict.json"] == bundle_files(GOOD)["verdict.json"]
 
 
+FORMS = {
+    "unzipped": gzip.decompress(GOOD),
+    "packed from inside": repacked({}, ["./"]),
+    "packed with its folder": repacked({}, ["tmp/hang/"]),
+    "with an attachment named like a part": repacked({"attachments/manifest.json": b"?"}),
+}
+
+
+@pytest.mark.parametrize("data", FORMS.values(), ids=FORMS)
+def test_a_bundle_opens_as_browsers_and_people_pass_it_on(tmp_path, data):
+    (path := tmp_path / "download").write_bytes(data)
+    assert is_bundle(path)
+    assert read_capture(path) == hang()
+
+
 REFUSALS = {
     "empty": (b"", "is damaged"),
     "cut short": (GOOD[: len(GOOD) // 2], "is damaged"),
@@ -70,6 +85,8 @@ REFUSALS = {
     "an error page": (b'{"detail": "There is no such incident."}', "is damaged"),
     "not an archive": (gzip.compress(b"some text\n" * 100), "is damaged"),
     "another archive": (repacked({"manifest.json": None}), "is not a watchdog bundle"),
+    "unzipped and cut short": (gzip.decompress(GOOD)[:600], "is damaged"),
+    "two in one": (repacked({}, ["a/", "b/"]), "holds 2 bundles"),
     "bad verdict": (repacked({"verdict.json": b'{"state": "fine"}'}), "its verdict.json is not valid"),
     "deep replay": (repacked({"replay.json": b"[" * 100_000}), "its replay.json is not valid"),
     "newer": (repacked({"manifest.json": b'{"format_version": %d}' % (FORMAT_VERSION + 1)}), "Upgrade"),

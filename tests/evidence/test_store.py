@@ -2,7 +2,14 @@ import multiprocessing
 import os
 import signal
 
+import pytest
+
+from tests.evidence.captures import hang
+from vllm_watchdog.codec import to_json
 from vllm_watchdog.evidence import store as store_module
+from vllm_watchdog.evidence.draft import Draft, LogEnds
+from vllm_watchdog.evidence.keeper import Keeper
+from vllm_watchdog.evidence.replay import read_capture
 from vllm_watchdog.evidence.store import MAX_INCIDENTS, Record, Store
 from vllm_watchdog.verdict import Confidence, Incident, Kind, State
 
@@ -48,9 +55,27 @@ def test_a_kill_in_the_middle_of_a_write_leaves_earlier_bundles_whole_and_lists_
     assert (store.load(), store.bundle_path("i1").read_bytes()) == ([record(1)], b"whole")
 
 
-def test_a_damaged_record_is_skipped_and_left_alone(tmp_path):
+def opened_at(time):
+    return to_json(record(0)).replace(b'"opened_at":0.0', b'"opened_at":' + time)
+
+
+@pytest.mark.parametrize("data", [b"", b"{", bytes(500), opened_at(b"NaN"), opened_at(b"1e300")], ids=range(5))
+def test_a_damaged_record_is_skipped_and_left_alone(tmp_path, data):
     store = Store(tmp_path)
     store.save(record(1), b"bundle")
-    (damaged := tmp_path / "incidents/i0.json").write_text("{")
+    (damaged := tmp_path / "incidents/i0.json").write_bytes(data)
     assert fill(store, [record(2)]) == [2, 1]
     assert damaged.exists()
+
+
+@pytest.mark.parametrize("lose", [os.unlink, lambda path: os.truncate(path, 0)], ids=["deleted", "emptied"])
+def test_a_lost_bundle_does_not_count_as_saved_and_is_saved_again(tmp_path, lose):
+    store = Store(tmp_path)
+    store.save(record(1), b"bundle")
+    lose(store.bundle_path("i1"))
+    keeper = Keeper(store, lambda *_: None)
+    assert not keeper.is_saved("i1")
+    keeper.keep(record(1), Draft(hang(), LogEnds(), LogEnds()))
+    keeper.flush(60)
+    assert keeper.is_saved("i1")
+    assert read_capture(store.bundle_path("i1")).verdict == hang().verdict

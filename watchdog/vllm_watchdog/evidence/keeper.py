@@ -14,6 +14,7 @@ from vllm_watchdog.verdict import Incident, Kind
 
 _RETRY_SECONDS = 10.0
 _MAX_UNSAVED = 3
+_MAX_LISTED = 10 * MAX_INCIDENTS  # reached only while the disk refuses them, since saving prunes
 
 
 class Keeper:
@@ -23,7 +24,7 @@ class Keeper:
         self.opened: Counter[Kind] = Counter()
         self.problem: str | None = None
         self._on_saved = on_saved
-        self._has_bundle = {record.incident.id for record in self.records}
+        self._has_bundle = {each.incident.id for each in self.records if store.has_bundle(each.incident.id)}
         self._inherited = set(self._has_bundle)
         self._unsaved: dict[str, tuple[Record, Draft | None]] = {}
         self._changed = threading.Condition()
@@ -36,12 +37,12 @@ class Keeper:
             if len(others) == len(self.records):
                 self.opened[record.incident.kind] += 1
             newest_first = sorted([record, *others], key=lambda each: each.incident.opened_at or 0, reverse=True)
-            self.records = tuple(newest_first[: 10 * MAX_INCIDENTS])
-            # The previous watcher saw the fault begin, so its bundle is the better one.
+            self.records = tuple(newest_first[:_MAX_LISTED])
             earlier = self._unsaved.get(identity, (record, None))[1]
+            # The previous watcher saw the fault begin, so its bundle is the better one.
             self._unsaved[identity] = record, None if identity in self._inherited else draft or earlier
             while len(self._unsaved) > _MAX_UNSAVED:
-                del self._unsaved[list(self._unsaved)[1]]
+                del self._unsaved[list(self._unsaved)[1]]  # the oldest stays: the rest may be its repeats
         self._wake.set()
 
     def resolve(self, incident: Incident) -> None:

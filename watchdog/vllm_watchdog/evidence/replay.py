@@ -1,10 +1,13 @@
 """Opens a bundle, without extracting anything, and replays its observations through the diagnosis."""
 
+import contextlib
 import gzip
+import io
 import tarfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from vllm_watchdog.codec import from_json
@@ -17,6 +20,7 @@ from vllm_watchdog.verdict import Verdict
 MAX_UNPACKED_BYTES = 256 << 20
 _MAX_PART_BYTES = 64 << 20
 _MAX_MEMBERS = 10_000
+_GZIP_MAGIC = b"\x1f\x8b"
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zlib.error, RecursionError)
 
 T = TypeVar("T")
@@ -30,13 +34,13 @@ class _Format:
 
 
 def is_bundle(path: Path) -> bool:
-    """A gzipped tar, whatever it was named on the way here."""
+    """A tar, gzipped or not, whatever it was named on the way here."""
     if path.name.endswith((".tar.gz", ".tgz")):
         return True
     if not path.is_file():  # a pipe can be read only once
         return False
     try:
-        with gzip.open(path) as file:
+        with _unzipped(path) as file:
             return file.read(512)[257:262] == b"ustar"
     except _DAMAGE:
         return False
@@ -63,29 +67,46 @@ def read_capture(path: Path) -> Capture:
     return replace(_parse(Capture, parts, "capture.json", path), recording=recording)
 
 
+@contextlib.contextmanager
+def _unzipped(path: Path) -> Iterator[io.BufferedIOBase]:
+    """Some browsers and mail gateways take the gzip layer off."""
+    with path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
+
+
 def _read(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
-    parts = {}
+    found: dict[PurePosixPath, bytes] = {}
     try:
-        with gzip.open(path) as file:
+        with _unzipped(path) as file:
             unpacked = _Limited(file, path)
             with tarfile.open(fileobj=unpacked, mode="r|") as tar:  # type: ignore[call-overload]
                 for count, member in enumerate(tar):
-                    name = member.name.removeprefix("./")
-                    is_wanted = member.isfile() and name in ("manifest.json", *names)
+                    name = PurePosixPath(member.name)
+                    is_wanted = member.isfile() and name.name in ("manifest.json", *names)
                     if count > _MAX_MEMBERS or (is_wanted and member.size > _MAX_PART_BYTES):
                         raise _too_big(path)
                     if is_wanted:
-                        parts[name] = tar.extractfile(member).read()
+                        found[name] = tar.extractfile(member).read()
             while unpacked.read(1 << 20):  # the checksum is at the very end
                 pass
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise WatchdogError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except _DAMAGE as error:
         raise WatchdogError(f"{path} is damaged ({error}). Download the bundle again.") from None
+    parts = _beside_the_manifest(found, path)
     version = _parse(_Format, parts, "manifest.json", path).format_version
     if version > FORMAT_VERSION:
         raise WatchdogError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
     return parts
+
+
+def _beside_the_manifest(found: dict[PurePosixPath, bytes], path: Path) -> dict[str, bytes]:
+    """Whoever unpacks a bundle to read it and packs it again usually adds a folder."""
+    folders = {name.parent for name in found if name.name == "manifest.json"}
+    outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
+    if len(outermost) > 1:
+        raise WatchdogError(f"{path} holds {len(outermost)} bundles. Pack each one's folder by itself.")
+    return {name.name: data for name, data in found.items() if name.parent in outermost}
 
 
 def _parse(shape: type[T], parts: dict[str, bytes], name: str, path: Path) -> T:
@@ -104,11 +125,14 @@ def _too_big(path: Path) -> WatchdogError:
 class _Limited:
     """Counts what is unpacked, the archive's own headers included."""
 
-    def __init__(self, file: gzip.GzipFile, path: Path) -> None:
+    def __init__(self, file: io.BufferedIOBase, path: Path) -> None:
         self._file = file
         self._path = path
+        self._count = 0
 
     def read(self, size: int) -> bytes:
-        if self._file.tell() > MAX_UNPACKED_BYTES:
+        if self._count > MAX_UNPACKED_BYTES:
             raise _too_big(self._path)
-        return self._file.read(size)
+        data = self._file.read(size)
+        self._count += len(data)
+        return data

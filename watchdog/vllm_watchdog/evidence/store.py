@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 MAX_INCIDENTS = 20
 MAX_BYTES = 200 << 20
+_LAST_TIME = 1e11  # in Unix seconds; a date far beyond it cannot be shown
 _ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
@@ -48,7 +49,7 @@ class Store:
         with contextlib.suppress(OSError):
             for path in self._folder.glob("*.json"):
                 try:
-                    record = from_json(Record, path.read_bytes())
+                    record = _read_record(path)
                 except (OSError, ValueError):
                     log.warning(
                         "%s is not a readable record, so its incident is not listed. Delete it if unwanted.", path
@@ -60,6 +61,9 @@ class Store:
 
     def bundle_path(self, incident_id: str) -> Path:
         return self._folder / f"{incident_id}.tar.gz"
+
+    def has_bundle(self, incident_id: str) -> bool:
+        return self._size(incident_id) > 0
 
     def save(self, record: Record, bundle: bytes | None) -> None:
         """The bundle goes first, so that nothing is listed that is not whole."""
@@ -73,7 +77,7 @@ class Store:
     def prune(self, records: list[Record]) -> list[Record]:
         """Repeats go first, oldest first, so that a crash loop evicts neither its first incident nor other faults."""
         kept = list(records)
-        while len(kept) > MAX_INCIDENTS or (len(kept) > 2 and sum(map(self._size, kept)) > MAX_BYTES):
+        while len(kept) > MAX_INCIDENTS or (len(kept) > 2 and self._total_size(kept) > MAX_BYTES):
             kept.remove(victim := _least_needed(kept))
             with contextlib.suppress(OSError):
                 (self._folder / f"{victim.incident.id}.json").unlink(missing_ok=True)
@@ -85,11 +89,22 @@ class Store:
         self._state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
 
-    def _size(self, record: Record) -> int:
+    def _total_size(self, records: list[Record]) -> int:
+        return sum(self._size(record.incident.id) for record in records)
+
+    def _size(self, incident_id: str) -> int:
         try:
-            return self.bundle_path(record.incident.id).stat().st_size
+            return self.bundle_path(incident_id).stat().st_size
         except OSError:
             return 0
+
+
+def _read_record(path: Path) -> Record:
+    record = from_json(Record, path.read_bytes())
+    times = record.incident.began_at, record.incident.opened_at, record.incident.resolved_at
+    if not all(at is None or 0 <= at <= _LAST_TIME for at in times):
+        raise ValueError("a time is not a date")
+    return record
 
 
 def _least_needed(newest_first: list[Record]) -> Record:
