@@ -3,6 +3,7 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 import pytest
@@ -209,7 +210,26 @@ def test_the_cap_survives_the_watchdogs_restarts_and_lifts_after_an_hour(stuck):
 def test_a_damaged_count_stops_restarts(stuck, caplog):
     (stuck.folder / "restarts.json").write_text("[1, ")
     assert stuck.consider(stuck.recovery()) == {"failed": 1}
-    assert "restarts.json" in caplog.text
+    assert "restarts.json, which counts restarts, is damaged. Delete it." in caplog.text
+    assert stuck.was_spared(stuck.launcher)
+
+
+def test_a_count_that_cannot_be_saved_stops_restarts(stuck, caplog):
+    stuck.folder /= "missing"
+    assert stuck.consider(stuck.recovery()) == {"failed": 1}
+    assert "restarts.json cannot be written" in caplog.text
+    assert stuck.was_spared(stuck.launcher)
+
+
+def test_a_hold_file_that_cannot_be_checked_holds(stuck, caplog, monkeypatch):
+    def refuse(path):
+        raise PermissionError(13, "Permission denied")
+
+    recovery = stuck.recovery()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "exists", refuse)
+        assert stuck.consider(recovery) == {"held": 1}
+    assert "Check --hold-file" in caplog.text
     assert stuck.was_spared(stuck.launcher)
 
 

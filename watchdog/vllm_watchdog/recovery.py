@@ -13,6 +13,7 @@ from vllm_collectors import pidfd, procfs
 from vllm_collectors.observations import Life
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.restart_rule import calls_for_restart
+from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.whole_files import write_whole
 
@@ -46,29 +47,37 @@ class Recovery:
         is_due = calls_for_restart(memory, settings.restart_after, during_startup=settings.restart_during_startup)
         if not is_due or now - memory.now > _STALE_SECONDS or not self._evidence_is_safe(incident.id):
             return
-        if self._hold_file.exists():
-            self._say(incident.id, "held", f"Not restarting: {self._hold_file} exists. Remove it to allow restarts.")
+        if hold := self._hold():
+            self._say(incident.id, "held", f"Not restarting: {hold}")
         elif settings.restart_dry_run:
             self._say(incident.id, "dry_run", "The server would be restarted now, but for --restart-dry-run.")
         else:
             self._restart(memory, incident.id, now)
 
+    def _hold(self) -> str | None:
+        try:
+            return f"{self._hold_file} exists. Remove it to allow restarts." if self._hold_file.exists() else None
+        except OSError as error:
+            return f"{self._hold_file} may exist, and cannot be checked: {error.strerror}. Check --hold-file."
+
     def _restart(self, memory: Memory, incident_id: str, now: float) -> None:
+        targets = _targets(memory)
+        first = [life for life in targets if life == memory.life] or targets
         try:
             recent = self._recent_restarts()
             if len(recent) >= self._settings.max_restarts_per_hour:
-                self._say(
-                    incident_id, "capped", "Not restarting: --max-restarts-per-hour is reached. Look at the fault."
-                )
+                reason = "--max-restarts-per-hour is reached. Look at the fault."
+                self._say(incident_id, "capped", f"Not restarting: {reason}")
                 return
-            targets = _targets(memory)
-            launcher = [life for life in targets if life == memory.life]
-            _signal(launcher or targets, 0)  # a restart that is not permitted must not use up the cap
-            write_whole(self._ledger, json.dumps([*recent, time.time()]).encode())
-            _signal(launcher or targets, signal.SIGTERM)
+            _signal(first, 0)  # a restart that is not permitted must not use up the cap
+            self._save_restarts([*recent, time.time()])
+            _signal(first, signal.SIGTERM)
+        except WatchdogError as error:
+            self._say(incident_id, "failed", f"Not restarting: {error}")
+            return
         except OSError as error:
-            fix = f"Check {self._ledger}, and run as vLLM's user or with the KILL capability."
-            self._say(incident_id, "failed", f"Not restarting: {error.strerror}. {fix}")
+            fix = "Run as vLLM's user or with the KILL capability."
+            self._say(incident_id, "failed", f"Not restarting: vLLM cannot be signalled: {error.strerror}. {fix}")
             return
         self.ended, self._doomed, self._kill_at = memory.life, targets, now + GRACE_SECONDS
         self._say(incident_id, "restarted", f"Sent SIGTERM to the server. SIGKILL follows in {GRACE_SECONDS:g} s.")
@@ -87,8 +96,17 @@ class Recovery:
             return [float(at) for at in json.loads(self._ledger.read_bytes()) if abs(time.time() - at) < _HOUR]
         except FileNotFoundError:
             return []
+        except OSError as error:
+            raise WatchdogError(f"{self._ledger} cannot be read: {error.strerror}. Delete it.") from None
         except (ValueError, TypeError):
-            raise OSError(0, "the count of restarts is damaged") from None
+            raise WatchdogError(f"{self._ledger}, which counts restarts, is damaged. Delete it.") from None
+
+    def _save_restarts(self, times: list[float]) -> None:
+        try:
+            write_whole(self._ledger, json.dumps(times).encode())
+        except OSError as error:
+            fix = "Free or remount the state folder."
+            raise WatchdogError(f"{self._ledger} cannot be written: {error.strerror}. {fix}") from None
 
     def _say(self, incident_id: str, outcome: str, text: str) -> None:
         if (incident_id, outcome) not in self._said:
