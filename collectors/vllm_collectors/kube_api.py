@@ -2,16 +2,13 @@
 
 import contextlib
 import os
-import queue
 import ssl
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import httpx
 
 _SECONDS = 5.0
-_PIECES_AHEAD = 64  # of up to 64 KiB each
 
 
 class KubeError(Exception):
@@ -64,12 +61,16 @@ class KubeApi:
                 method, url, params=query, json=body, headers=headers, timeout=timeout, verify=trust, trust_env=False
             ) as response:
                 if not response.is_success:
-                    raise KubeError(_explain(response.status_code, right), response.status_code)
+                    raise KubeError(_explain_status(response.status_code, right), response.status_code)
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError, ValueError) as error:
-            raise KubeError(
-                f"The Kubernetes API cannot be reached ({type(error).__name__}). Check the pod's egress rules."
-            ) from None
+            raise KubeError(self._explain_no_answer(error)) from None
+
+    def _explain_no_answer(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+            authority = self._credentials / "ca.crt"
+            return f"{authority} does not vouch for the Kubernetes API. Mount the cluster's kube-root-ca.crt there."
+        return f"The Kubernetes API cannot be reached ({type(error).__name__}). Check the pod's egress rules."
 
     def _credential(self, name: str) -> str:
         try:
@@ -81,7 +82,7 @@ class KubeApi:
             ) from None
 
 
-def _explain(status: int, right: str) -> str:
+def _explain_status(status: int, right: str) -> str:
     if status == httpx.codes.FORBIDDEN:
         return f"The pod's service account may not {right}. Bind it to a Role that allows this."
     if status == httpx.codes.UNAUTHORIZED:
@@ -89,51 +90,3 @@ def _explain(status: int, right: str) -> str:
     if status in (httpx.codes.BAD_REQUEST, httpx.codes.NOT_FOUND):
         return f"The Kubernetes API answered {status} when asked to {right}. Check --pod and --container."
     return f"The Kubernetes API answered {status} when asked to {right}. It will be asked again."
-
-
-class Stream:
-    """Reads an answer on a thread of its own, so that its user can notice quiet and can walk away."""
-
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._arrived: queue.Queue[bytes | KubeError | None] = queue.Queue(_PIECES_AHEAD)
-        self._is_abandoned = False
-        self.is_connected = False
-        self.has_ended = False
-        self.is_whole = False  # it was ended by the server, not by silence or a broken connection
-        threading.Thread(target=self._pump, args=(pieces,), name="kube-stream", daemon=True).start()
-
-    def take(self, seconds: float) -> bytes:
-        """All that has arrived, or nothing after `seconds` of quiet."""
-        pieces: list[bytes] = []
-        with contextlib.suppress(queue.Empty):
-            while not self.has_ended and len(pieces) < _PIECES_AHEAD:
-                piece = self._arrived.get(timeout=0 if pieces else seconds)
-                if isinstance(piece, KubeError) and not self.is_connected:
-                    raise piece
-                self.is_connected = True
-                if not isinstance(piece, bytes):
-                    self.has_ended, self.is_whole = True, piece is None
-                elif piece:
-                    pieces.append(piece)
-        return b"".join(pieces)
-
-    def close(self) -> None:
-        """The thread ends with its next piece or its read timeout."""
-        self._is_abandoned = True
-
-    def _pump(self, pieces: Iterator[bytes]) -> None:
-        try:
-            for piece in pieces:
-                if not self._hand_over(piece):
-                    return
-        except KubeError as error:
-            self._hand_over(error)
-        finally:
-            self._hand_over(None)
-
-    def _hand_over(self, piece: bytes | KubeError | None) -> bool:
-        while not self._is_abandoned:
-            with contextlib.suppress(queue.Full):
-                self._arrived.put(piece, timeout=1)
-                return True
-        return False

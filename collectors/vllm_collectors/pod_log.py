@@ -4,8 +4,10 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from http import HTTPStatus
 
-from vllm_collectors.kube_api import KubeApi, KubeError, Stream
+from vllm_collectors.kube_api import KubeApi, KubeError
+from vllm_collectors.kube_stream import Stream
 from vllm_collectors.lifetimes import UNSEEN_SECONDS, Lifetimes
 from vllm_collectors.log_cursor import Line, LogCursor, rfc3339
 from vllm_collectors.observations import Life, LogChunk, Problem, ProcessTable
@@ -75,7 +77,7 @@ class PodLogCollector:
         except KubeError as error:
             is_refused = error.is_refusal
             # 400 is also the answer while the container has yet to start.
-            is_early = error.status == 400 and not self._table().processes
+            is_early = error.status == HTTPStatus.BAD_REQUEST and not self._table().processes
             self._problem = None if is_early else f"{error} Until then, causes that only the log names are missed."
         yield from self._go_quiet()
         ended, pids = time.monotonic(), self._pids()

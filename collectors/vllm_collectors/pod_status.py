@@ -7,7 +7,8 @@ from datetime import datetime
 from typing import Any
 
 from vllm_collectors import clock
-from vllm_collectors.kube_api import KubeApi, KubeError, Stream
+from vllm_collectors.kube_api import KubeApi, KubeError
+from vllm_collectors.kube_stream import Stream
 from vllm_collectors.lifetimes import Lifetimes
 from vllm_collectors.observations import Exit, OomKill, Problem, StopNotice
 

@@ -135,5 +135,5 @@ def test_it_says_what_is_missing_outside_a_pod_and_without_a_token(api, containe
 def test_the_token_goes_to_no_server_that_the_cluster_did_not_sign(api, container):
     make_certificate(api.folder)
     follower = Follower(api.client(), container)
-    assert "cannot be reached" in follower.until(lambda: follower.problem)
+    assert "ca.crt does not vouch" in follower.until(lambda: follower.problem)
     assert api.requests == []
