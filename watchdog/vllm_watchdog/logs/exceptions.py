@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from ahocorasick_rs import AhoCorasick
+
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.events import Role
 from vllm_watchdog.logs.layers import Line
@@ -27,9 +29,9 @@ _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|
 
 
 @cache
-def _meanings() -> dict[str, re.Pattern[str]]:
+def _meanings() -> dict[str, AhoCorasick]:
     groups = tomllib.loads((Path(__file__).parent / "frames.toml").read_text(encoding="utf-8"))
-    return {name: re.compile("|".join(map(re.escape, parts))) for name, parts in groups.items()}
+    return {name: AhoCorasick(parts) for name, parts in groups.items()}
 
 
 def _spell(frames: Iterable[Frame]) -> str:
@@ -37,7 +39,7 @@ def _spell(frames: Iterable[Frame]) -> str:
 
 
 def _has(meaning: str, stack: str) -> bool:
-    return bool(_meanings()[meaning].search(stack))
+    return bool(_meanings()[meaning].find_matches_as_indexes(stack))
 
 
 def read_traceback(traceback: Traceback) -> Reading | None:

@@ -74,7 +74,7 @@ class Interpreter:
         if self._latest is None or self._client.open or not self._recognised:
             return False
         prefix, slot = self._latest
-        indented = text.startswith(prefix) and text.startswith("  ", len(prefix))
+        indented = text.startswith(prefix + "  ")
         return indented and not slot.closed and slot.traceback.take_indented(number, text[len(prefix) :])
 
     def close(self, *, everything: bool) -> None:

@@ -1,7 +1,7 @@
 """Rejoins lines that a terminal wrapped. The width is inferred: many different lines that end at one column."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 
 from vllm_watchdog.logs.decoding import LINE_LIMIT
 from vllm_watchdog.logs.escapes import strip_escapes
@@ -23,23 +23,24 @@ def _layer(text: str) -> str | None:
 class Unwrapper:
     def __init__(self) -> None:
         self.width: int | None = None
-        self._held: list[tuple[int, str, bool]] = []
-        self._proofs: dict[int, set[str]] = {}
-        self._lengths: Counter[int] = Counter()
-        self._doubtful = False
+        self._held: list[tuple[int, str, bool]] = []  # number, text, and whether it may continue the line before
+        self._proofs: dict[int, set[str]] = {}  # by width: the distinct line ends that a shorter remainder followed
+        self._lengths: defaultdict[int, int] = defaultdict(int)
+        self._doubtful = False  # the held lines may be wrapped, so they wait for more to show the width
         self._record = ""  # the first line of the latest record
 
     def feed(self, number: int, text: str) -> list[Numbered]:
-        continues = self._continues(number, text)
         done: list[Numbered] = []
-        if continues:
+        if continues := self._continues(number, text):
             self._observe(self._held[-1][1], text)
-        elif not self._doubtful or len(self._held) >= _WINDOW:
-            done = self.flush()
+        else:
+            self._record = text
+            if not self._doubtful and len(self._held) == 1:
+                done = [self._held.pop()[:2]]  # nearly every line, so it is spared the work of a flush
+            elif not self._doubtful or len(self._held) >= _WINDOW:
+                done = self.flush()
         if len(self._held) >= 4 * _WINDOW:
             done = self.flush()
-        if not continues:
-            self._record = text
         self._lengths[min(len(text), _WIDTHS.stop)] += 1
         self._held.append((number, text, continues))
         return done
