@@ -55,9 +55,18 @@ def test_each_kind_has_advice_and_a_section_in_its_runbook(kind):
     assert f"\n## {anchor}\n" in (DOCS / page).read_text()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_sites_own_signature_is_found_with_its_advice(tmp_path, encoding):
-    (tmp_path / "own.toml").write_text(OWN, encoding=encoding, newline="\r\n")
+@pytest.mark.parametrize(
+    ("encoding", "newline", "space"),
+    [
+        ("utf-8", "\n", " "),
+        ("utf-8-sig", "\r\n", " "),
+        ("utf-16", "\r\n", " "),
+        ("utf-8", "\r", " "),
+        ("utf-8", "\n", "\xa0"),
+    ],
+)
+def test_a_sites_own_signature_is_found_with_its_advice(tmp_path, encoding, newline, space):
+    (tmp_path / "own.toml").write_text(OWN.replace(" ", space), encoding=encoding, newline=newline)
     reader = LogReader(load_catalogue([tmp_path / "own.toml"]), "a.log")
     incident = judge_log(
         reader.feed(savings.plain([*started(), "fabric-agent: link down on p7"])) + reader.finish()
@@ -84,9 +93,18 @@ def test_a_bad_entry_is_refused_by_name(tmp_path, old, new, reason):
         load_catalogue([tmp_path / "own.toml"])
 
 
-@pytest.mark.parametrize(("text", "reason"), [("id = ", "not valid TOML"), ("", "must hold"), (None, "Cannot read")])
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (b"id = ", "not valid TOML"),
+        (b"\n```toml\n", "line 2.*'```toml'"),
+        (b"# caf\xe9\n", "Save it as UTF-8"),
+        (b"", "must hold"),
+        (None, "Cannot read"),
+    ],
+)
 def test_a_file_that_is_not_signatures_is_refused(tmp_path, text, reason):
     if text is not None:
-        (tmp_path / "own.toml").write_text(text)
+        (tmp_path / "own.toml").write_bytes(text)
     with pytest.raises(WatchdogError, match=reason):
         load_catalogue([tmp_path / "own.toml"])

@@ -14,6 +14,7 @@ from tests.logs.reading import (
     EXPECTED,
     ILLEGAL,
     RECORDED,
+    lines_of,
     recorded,
     started,
     worker_raises,
@@ -61,6 +62,35 @@ def test_an_unusable_file_is_refused_with_the_reason(tmp_path, content, reason):
     (tmp_path / "a.log").write_bytes(content)
     with pytest.raises(WatchdogError, match=reason):
         diagnose_logs([tmp_path / "a.log"])
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        json.dumps,
+        lambda rows: json.dumps(rows, indent=2),
+        lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
+    ],
+    ids=["array", "indented array", "indented records"],
+)
+def test_json_that_is_not_one_record_a_line_is_refused_with_the_way_to_convert_it(tmp_path, export):
+    (tmp_path / "a.json").write_text(export([{"textPayload": line} for line in lines_of("rank-raises")]))
+    with pytest.raises(WatchdogError, match="jq -c"):
+        diagnose_logs([tmp_path / "a.json"])
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        [{"State": {"OOMKilled": True}}],
+        {"apiVersion": "v1", "conditions": [{"message": "unready"}] * 3, "terminated": {"reason": "OOMKilled"}},
+    ],
+    ids=["docker inspect", "kubectl get pod"],
+)
+def test_a_containers_description_in_json_is_read_beside_its_log(tmp_path, description):
+    (tmp_path / "a.log").write_bytes(savings.plain(started()))
+    (tmp_path / "b.json").write_text(json.dumps(description, indent=4))
+    assert diagnose_logs([tmp_path]).incident.kind == "host_oom"
 
 
 def test_a_log_rotated_by_truncation_is_read_past_its_zeros(tmp_path):

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import IO, TYPE_CHECKING
 
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.decoding import encoding_of
+from vllm_watchdog.logs.envelopes import JSON_MESSAGE
 from vllm_watchdog.verdict import Gap
 
 if TYPE_CHECKING:
@@ -20,6 +22,9 @@ STDIN = Path("-")
 _MAX_FILES = 200
 _SNIFF = 8192
 _HOLE = bytes(4)
+# An array of objects, or an object that is spread over lines.
+_JSON_DOCUMENT = re.compile(r'[\ufeff\s]*(?:\[\s*\{\s*|\{[ \t]*[\r\n]\s*)"')
+_RECORDS_TO_TELL = 3
 _ARCHIVES = {
     b"PK\x03\x04": "zip",
     b"\xfd7zXZ": "xz",
@@ -59,7 +64,7 @@ def open_log(
         raise WatchdogError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
     except OSError as error:
         raise WatchdogError(f"Cannot read {name}: {error.strerror}. Check its permissions.") from None
-    _refuse_unless_text(head, name)
+    _refuse_unless_log(head, name)
 
     def chunks() -> Iterator[bytes]:
         yield head
@@ -104,7 +109,7 @@ class _Counted(io.RawIOBase):
         return len(data)
 
 
-def _refuse_unless_text(head: bytes, name: str) -> None:
+def _refuse_unless_log(head: bytes, name: str) -> None:
     for magic, form in _ARCHIVES.items():
         if head.startswith(magic):
             raise WatchdogError(f"{name} is a binary {form} file. Unpack or export it, and pass the text.")
@@ -115,3 +120,13 @@ def _refuse_unless_text(head: bytes, name: str) -> None:
     odd = sum(char < " " and char not in "\t\n\r\x1b\b" for char in rest)
     if odd * 20 > len(rest) or not rest:
         raise WatchdogError(f"{name} is a binary file, not a log. Pass vLLM's output as text or .gz.")
+    # Read by lines, such an export gives wrong verdicts. A pod's description has messages too, and does read well.
+    if (
+        _JSON_DOCUMENT.match(text)
+        and len(JSON_MESSAGE.findall(text)) >= _RECORDS_TO_TELL
+        and '"apiVersion"' not in text
+    ):
+        raise WatchdogError(
+            f"{name} holds log records as a JSON array or as indented JSON. Pass one record a line, oldest first: "
+            "jq -c '.[]' unpacks an array, and jq -c . joins indented records."
+        )

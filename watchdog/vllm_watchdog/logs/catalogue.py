@@ -155,13 +155,26 @@ def _read(path: Path) -> list[Signature]:
 
 
 def _parse(path: Path) -> dict[str, Any]:
+    text = _text_of(path)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        row = text.split("\n")[int(place[1]) - 1] if place else ""
+        quote = f", in {row[:80]!r}" if row else ""
+        raise WatchdogError(f"{path} is not valid TOML: {error}{quote}. Correct it; see docs/logs.md.") from None
+
+
+def _text_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_FILE_LIMIT + 1)
         if len(data) > _FILE_LIMIT:
             raise WatchdogError(f"{path} is over 1 MiB, too large for signatures. Check the path, or split the file.")
-        return tomllib.loads(data.decode(encoding_of(data)).removeprefix("\ufeff"))
+        text = data.decode(encoding_of(data))
     except OSError as error:
         raise WatchdogError(f"Cannot read signatures from {path}: {error.strerror}. Check the path.") from None
-    except (tomllib.TOMLDecodeError, UnicodeError) as error:
-        raise WatchdogError(f"{path} is not valid TOML: {error}. Correct it and save it as UTF-8.") from None
+    except UnicodeError as error:
+        raise WatchdogError(f"{path} cannot be decoded: {error}. Save it as UTF-8.") from None
+    # Logs lose their no-break spaces as they are read, so a phrase copied from a web page would never match.
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).replace("\xa0", " ")
