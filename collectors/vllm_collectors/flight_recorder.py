@@ -60,4 +60,5 @@ def _read(path: str, rank: int, commands: Commands) -> FlightRecord | Attachment
         reason = output.stderr.decode(errors="replace")
     except CommandError as error:
         reason = str(error)
-    return Attachment(name=f"flight-recorder-rank{rank}.txt", text=f"The dump could not be read: {reason}")
+    text = f"The dump could not be read: {reason.strip()}\nTry PyTorch's torchfrtrace on it."
+    return Attachment(name=f"flight-recorder-rank{rank}.txt", text=text)

@@ -3,6 +3,7 @@
 import time
 
 from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.monitor import Snapshot
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.sources import Sources
 from vllm_watchdog.verdict import State
@@ -19,18 +20,8 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     monitor = build_monitor(settings, sources)
     sources.start()
     began = time.monotonic()
-
-    def is_undecided() -> bool:
-        memory, waited = monitor.snapshot.memory, time.monotonic() - began
-        if not memory.table_at or (memory.life is None and not settings.url):
-            return not memory.table_at and waited < _MIN_SECONDS
-        quiet = (each for each in memory.engines.values() if not (each.delivered_at or each.turned_at))
-        looks_stuck = monitor.snapshot.verdict.state is State.SUSPECT or any(each.pending_since for each in quiet)
-        is_silent = memory.launch.serves_http and not (memory.frontend.answered_at or memory.frontend.closed_since)
-        may_wait = until_judged and memory.incident is None and waited < settings.stall_after + _CAPTURE_SECONDS
-        return waited < _MIN_SECONDS or (may_wait and (looks_stuck or is_silent))
-
-    while is_undecided():
+    patience = settings.stall_after + _CAPTURE_SECONDS if until_judged else 0.0
+    while _needs_longer(monitor.snapshot, time.monotonic() - began, patience, has_url=bool(settings.url)):
         monitor.pause()
         monitor.cycle()
     sources.gather_extras(is_stall=False)
@@ -42,3 +33,19 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     monitor.cycle()
     sources.nvml.close()
     return monitor.draft().finish()
+
+
+def _needs_longer(snapshot: Snapshot, waited: float, patience: float, *, has_url: bool) -> bool:
+    memory = snapshot.memory
+    if not memory.table_at:
+        return waited < _MIN_SECONDS
+    if memory.life is None and not has_url:  # there is no server to wait for
+        return False
+    return waited < _MIN_SECONDS or (waited < patience and memory.incident is None and _looks_stuck(snapshot))
+
+
+def _looks_stuck(snapshot: Snapshot) -> bool:
+    memory = snapshot.memory
+    unmoved = (each for each in memory.engines.values() if not (each.delivered_at or each.turned_at))
+    is_silent = memory.launch.serves_http and not (memory.frontend.answered_at or memory.frontend.closed_since)
+    return snapshot.verdict.state is State.SUSPECT or any(each.pending_since for each in unmoved) or is_silent

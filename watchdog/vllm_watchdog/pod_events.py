@@ -56,10 +56,10 @@ class PodEvents:
         with self._changed:
             self._changed.wait_for(lambda: not self._waiting or self.problem, seconds)
 
-    def _add(self, news: str, kind: str, reason: str, message: str) -> None:
+    def _add(self, news: str, event_type: str, reason: str, message: str) -> None:
         identity = hashlib.sha256(f"{news} {reason}".encode()).hexdigest()[:16]
         if len(self._waiting) < _MAX_WAITING:
-            self._waiting.append(_Event(identity, kind, reason, message[:_MAX_MESSAGE], time.time()))
+            self._waiting.append(_Event(identity, event_type, reason, message[:_MAX_MESSAGE], time.time()))
         self._wake.set()
 
     def _post_all(self) -> None:

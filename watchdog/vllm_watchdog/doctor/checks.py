@@ -22,9 +22,8 @@ _NO_SERVER = (
     "shareProcessNamespace: true in the pod's spec; Docker: --pid container:NAME; Compose: pid: service:NAME). "
     "If its command is not `vllm serve`, give --pid. Where /proc is mounted with hidepid, run as its user."
 )
-# These have a check of their own below.
-_NOT_LISTED_AS_IS = ("processes", "stacks", "log", "metrics", "versions", "peers")
-# That these report no problem does not show that they can see anything.
+_CHECKED_BELOW = ("processes", "stacks", "log", "metrics", "versions", "peers")
+# These report no problem even when they can see nothing, so "ok" would mislead.
 _LISTED_ONLY_IF_FAILING = ("files", "exits", "extras", "nvml", "kernel_log")
 
 
@@ -59,7 +58,7 @@ def run_checks(settings: Settings, capture: Capture) -> list[Check]:
         *_environment(capture, problems.get("versions")),
         _devices(capture),
         _kernel_log(),
-        *(_as_it_is(each) for each in capture.collectors if _is_listed(each)),
+        *(_from_health(each) for each in capture.collectors if _is_listed(each)),
         *([] if settings.pod else [Check("kubernetes", Outcome.NOT_TRIED, "In a pod, give --pod for its log.")]),
         _peers(capture, "peers" in problems, problems.get("peers")),
         _state_folder(settings),
@@ -162,10 +161,10 @@ def _kernel_log() -> Check:
 
 def _is_listed(health: Health) -> bool:
     is_quiet = health.collector in _LISTED_ONLY_IF_FAILING and not health.problem
-    return not is_quiet and health.collector not in _NOT_LISTED_AS_IS
+    return not is_quiet and health.collector not in _CHECKED_BELOW
 
 
-def _as_it_is(health: Health) -> Check:
+def _from_health(health: Health) -> Check:
     if not health.problem and not health.seconds:
         return Check(health.collector, Outcome.NOT_TRIED, "It had not finished, nor failed, within this check.")
     return _judged(health.collector, health.problem, "No problem.")

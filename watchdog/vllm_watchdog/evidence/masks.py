@@ -34,6 +34,7 @@ _COMMON_WORDS = re.compile(
     r"|latest|final|base|home|tmp|mnt|opt|root|.|[\d._-]*",
     re.I,
 )
+_NOTHING = "(?!)"  # a pattern that never matches
 _MAX_NAMES = 4096
 
 
@@ -100,8 +101,9 @@ class Masks:
     def _names(self) -> re.Pattern[str]:
         """Whole words only, and not a module that shares a model's name, such as gpt2.py."""
         longest_first = sorted(self._stand_ins, key=len, reverse=True)
-        paths, words = ("|".join(re.escape(n) for n in longest_first if (n[0] == "/") is p) for p in (True, False))
-        return re.compile(rf"(?:{paths or '(?!)'}|(?<![^\W_])(?:{words or '(?!)'}))(?![^\W_]|\.py\b)", re.I)
+        paths = "|".join(re.escape(name) for name in longest_first if name.startswith("/")) or _NOTHING
+        words = "|".join(re.escape(name) for name in longest_first if not name.startswith("/")) or _NOTHING
+        return re.compile(rf"(?:{paths}|(?<![^\W_])(?:{words}))(?![^\W_]|\.py\b)", re.I)
 
     def _add(self, kind: str, name: str, *aliases: str) -> None:
         spellings = [each.lower() for each in (name, *aliases) if not _COMMON_WORDS.fullmatch(each.strip("/"))]
