@@ -50,10 +50,12 @@ watchdog:
   runAsGroup: 0
   # The name of vLLM's container.
   container: vllm
-  # Use "[::]" in an IPv6 cluster.
+  # Where the watchdog listens. Use "[::]" in an IPv6 cluster: vLLM then listens on IPv6 too.
   host: 0.0.0.0
   port: 20411
+  # Pending work with no progress for this long is a stall. Keep it above your slowest step.
   stallAfter: 20s
+  # The same, for start-up and compiles.
   startupStallAfter: 120s
   # A command that gets each bundle's path as its last argument.
   onIncident: ""
@@ -70,7 +72,9 @@ watchdog:
 recovery:
   # End a server that has stalled this long, such as 2m. Empty: never.
   restartAfter: ""
+  # Only count and announce the restarts.
   dryRun: false
+  # Also end a server that hangs while starting.
   duringStartup: false
   maxPerHour: 3
 
