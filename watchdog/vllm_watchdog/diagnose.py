@@ -14,6 +14,8 @@ import typer
 
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.log_files import STDIN, find_logs, open_log
+from vllm_watchdog.options import with_settings
+from vllm_watchdog.settings import Settings
 from vllm_watchdog.verdict import Gap, State, Verdict
 
 if TYPE_CHECKING:
@@ -25,13 +27,11 @@ _SMALLEST_CHUNK = 16 * 1024
 _PROGRESS_FROM = 32 * 1024 * 1024
 
 
+@with_settings(("signatures", "redact"))
 def diagnose(
+    settings: Settings,
     paths: Annotated[list[Path], typer.Argument(help="Logs, folders of logs, .gz files, - for stdin, or one bundle.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
-    signatures: Annotated[
-        list[Path] | None, typer.Option(envvar="VLLM_WATCHDOG_SIGNATURES", help="A TOML file of your own signatures.")
-    ] = None,
-    redact: Annotated[list[str] | None, typer.Option(help="Also remove what matches this regular expression.")] = None,
 ) -> None:
     """Name the root cause in logs or a bundle. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
     from vllm_watchdog.evidence.replay import is_bundle, replay_bundle
@@ -41,7 +41,7 @@ def diagnose(
             raise WatchdogError(f"{bundles[0]} is a bundle, which is diagnosed alone. Pass it without other paths.")
         verdict = replay_bundle(bundles[0])
     else:
-        verdict = diagnose_logs(paths, signatures or (), redact or ())
+        verdict = diagnose_logs(paths, settings.signatures, settings.redact)
     if as_json:
         from vllm_watchdog.codec import to_json
 
