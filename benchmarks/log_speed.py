@@ -1,6 +1,8 @@
 """Measures `vllm-watchdog diagnose` on large logs: speed against a plain regular-expression scan, and peak memory.
 
-python benchmarks/log_speed.py [--megabytes 200] [--only chatter] [--no-baseline]
+Times are CPU time, which other work disturbs less than it does the clock.
+
+python -m benchmarks.log_speed [--megabytes 200] [--only chatter] [--no-baseline]
 """
 
 import argparse
@@ -89,23 +91,21 @@ def write(path: Path, name: str, megabytes: int) -> None:
 
 def baseline_seconds(path: Path) -> float:
     search = re.compile("|".join(PHRASES), re.IGNORECASE).search
-    began = time.perf_counter()
+    began = time.process_time()
     with path.open() as file:
         sum(1 for line in file if search(line))
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def diagnose(path: Path) -> tuple[float, float]:
-    """Seconds and peak MiB of the whole command, the interpreter's start included."""
-    command = [sys.executable, "-c", "from vllm_watchdog.cli import main; main()", "diagnose", "--json", str(path)]
-    began = time.perf_counter()
+    """CPU seconds and peak MiB of the whole command, the interpreter's start included."""
+    command = [sys.executable, "-m", "vllm_watchdog", "diagnose", "--json", str(path)]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         output = process.stdout.read() if process.stdout else b""
         usage = os.wait4(process.pid, 0)[2]
-    seconds = time.perf_counter() - began
     if (kind := json.loads(output)["incident"]["kind"]) != "hardware_fault":
         raise SystemExit(f"{path.name} was diagnosed as {kind}, so its timing means nothing.")
-    return seconds, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from vllm_watchdog.verdict import State, Verdict
 
 
 def run(*arguments, stdin=b""):
-    command = [sys.executable, "-c", "from vllm_watchdog.cli import main; main()", "diagnose", *arguments]
+    command = [sys.executable, "-m", "vllm_watchdog", "diagnose", *arguments]
     return subprocess.run(command, input=stdin, capture_output=True, check=False)
 
 

@@ -12,10 +12,11 @@ DEVICE_KINDS = frozenset({Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.
 WAITING_KINDS = HANG_KINDS | {Kind.COLLECTIVE_TIMEOUT, Kind.COLLECTIVE_ERROR}
 # These usually strike every rank, so the first to report is only the quickest.
 _SHARED_KINDS = frozenset({Kind.CONFIG_ERROR, Kind.NETWORK_CONFIG, Kind.SHM_EXHAUSTED, Kind.WEIGHT_LOAD_ERROR})
+_MAX_RANKS = 4096
 _V0_WORKERS = ("VllmWorkerProcess", "RayWorkerWrapper")  # never rank 0, which is the driver
 
 
-def subject(ranks: RankMap, event: LogEvent) -> Culprit | None:
+def _named_in(ranks: RankMap, event: LogEvent) -> Culprit | None:
     """The process that a message names, as against the one that printed it."""
     if (rank := event.number("rank")) is not None:
         return _filled(ranks, Culprit(rank, event.speaker.pid, event.speaker.host))
@@ -30,7 +31,7 @@ def subject(ranks: RankMap, event: LogEvent) -> Culprit | None:
     return None
 
 
-def speaker(ranks: RankMap, event: LogEvent) -> Culprit | None:
+def _printer_of(ranks: RankMap, event: LogEvent) -> Culprit | None:
     # An engine that runs a rank itself also schedules, and a fault there is not the rank's.
     scheduling = event.speaker.name.startswith("EngineCore") and not event.in_worker
     rank = None if scheduling else ranks.of_speaker(event)
@@ -40,7 +41,7 @@ def speaker(ranks: RankMap, event: LogEvent) -> Culprit | None:
 
 
 def victim(ranks: RankMap, death: LogEvent) -> Culprit | None:
-    return subject(ranks, death) or (speaker(ranks, death) if death.kind is Kind.NATIVE_CRASH else None)
+    return _named_in(ranks, death) or (_printer_of(ranks, death) if death.kind is Kind.NATIVE_CRASH else None)
 
 
 def _filled(ranks: RankMap, culprit: Culprit) -> Culprit:
@@ -55,7 +56,7 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
         return _first_to_die(story, root) if root.death else None
     if root.kind is Kind.COLLECTIVE_TIMEOUT:
         return _straggler(story, complete)
-    named = subject(ranks, root)
+    named = _named_in(ranks, root)
     if root.kind in WAITING_KINDS and not _left_the_others_waiting(story, root):
         return None if root.repeated else named
     if root.kind in _SHARED_KINDS and (not complete or (root.kind is Kind.CONFIG_ERROR and root.vague)):
@@ -71,7 +72,7 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
         alike += [event for event in story.fatal if "own_device" in event.fields]
     if any(event.repeated for event in alike) or _may_be_several(ranks, alike) or _driver_was_first(story, root):
         return None
-    suspects = [suspect for event in alike if (suspect := speaker(ranks, event))]
+    suspects = [suspect for event in alike if (suspect := _printer_of(ranks, event))]
     if suspects:
         return _the_only(suspects, ranks)
     # A driver's or the kernel's message has no prefix; the worker that died next is the one it was about.
@@ -82,7 +83,7 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
 
 def _may_be_several(ranks: RankMap, alike: list[LogEvent]) -> bool:
     """A pid with no rank and a rank with no pid are one process only if they tell the same story."""
-    who = [(event, suspect) for event in alike if (suspect := speaker(ranks, event))]
+    who = [(event, suspect) for event in alike if (suspect := _printer_of(ranks, event))]
     unranked = [event for event, suspect in who if suspect.rank is None and suspect.pid is not None]
     return any(
         suspect.rank is not None
@@ -153,7 +154,7 @@ def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:
                 groups.setdefault("", {})[rank] = sequence, 0
     stragglers = set()
     for progress in groups.values():
-        for measure in (0, 1):
+        for measure in (0, 1):  # by work completed and, where that is level, by work enqueued
             counts = Counter(numbers[measure] for numbers in progress.values())
             if len(counts) > 1:
                 stragglers |= {rank for rank, numbers in progress.items() if numbers[measure] == min(counts)}
@@ -167,7 +168,8 @@ def _silent(waiting: set[int], reports: list[LogEvent], ranks: RankMap) -> int |
     unnamed = any(event.in_worker and ranks.of_speaker(event) is None for event in reports)
     if not world or one_node_of_several or unnamed:
         return None
-    missing = set(range(min(world, 4096))) - waiting
+    missing = set(range(min(world, _MAX_RANKS))) - waiting
+    # Only one tensor-parallel group may have been waiting.
     if len(missing) > 1 and width > 2 and len({rank // width for rank in waiting}) == 1:
         missing = {rank for rank in missing if rank // width == min(waiting) // width}
     return missing.pop() if len(missing) == 1 else None

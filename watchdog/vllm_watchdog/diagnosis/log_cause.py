@@ -25,13 +25,10 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
     if root is None or root.kind is None:
         return None
     culprit = blame(story, root, complete=complete)
-    kind = root.kind
-    phase = Phase.SERVING if story.failed_while_ready else Phase.STARTUP if story.stage else _phase_by_frames(story)
-    if (
-        phase is Phase.STARTUP
-        and story.stage
-        and (kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague))
-    ):
+    kind, phase = root.kind, _phase(story)
+    # A timeout says only that something was slow; during start-up, the stage says what.
+    only_a_timeout = kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague)
+    if only_a_timeout and phase is Phase.STARTUP and story.stage:
         kind = HANG_BY_STAGE.get(story.stage, Kind.INIT_HANG)
     if root.role is Role.CONSEQUENCE:
         confidence = Confidence.LIKELY if root.death else Confidence.POSSIBLE
@@ -67,7 +64,12 @@ def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
     return (*fitted, *advice_for(kind)[: 1 if fitted else None])
 
 
-def _phase_by_frames(story: LogStory) -> Phase | None:
+def _phase(story: LogStory) -> Phase | None:
+    if story.failed_while_ready:
+        return Phase.SERVING
+    if story.stage:
+        return Phase.STARTUP
+    # An excerpt has no milestones, but its frames may tell.
     phases = [event.fields["phase"] for event in story.fatal if event.fields.get("phase") in list(Phase)]
     return Phase(phases[0]) if phases else None
 
@@ -90,9 +92,8 @@ def _independent_causes(story: LogStory) -> list[LogEvent]:
         if event.death and event.role is Role.CONSEQUENCE and not causes:
             dead = dead or victim(ranks, event)
         died = died or event.death
-        if event.role is not Role.CAUSE or (
-            died and not event.signature and event.speaker.name.startswith("APIServer")
-        ):
+        front_end_noise = died and not event.signature and event.speaker.name.startswith("APIServer")
+        if event.role is not Role.CAUSE or front_end_noise:
             continue
         rank = ranks.of_speaker(event)
         own = dead is None or (rank is not None and rank == dead.rank) or (dead.pid or -1) == event.speaker.pid
@@ -137,16 +138,15 @@ def _best_consequence(story: LogStory) -> LogEvent:
 
 def _explanation(story: LogStory, root: LogEvent) -> LogEvent | None:
     """A line that was harmless alone, printed just before a failure that says less than it does."""
-    for clue in story.clues:
-        if clue.signature:
-            same = clue.kind is root.kind or (clue.kind in DEVICE_KINDS and root.kind in DEVICE_KINDS and root.vague)
-            fits = (root.vague and not clue.vague) or (same and not clue.vague) or root.role is Role.CONSEQUENCE
-            fits = fits and not (clue.vague and (root.death or not root.vague) and clue.kind is not Kind.HOST_OOM)
-        else:
-            fits = root.vague and not root.death and root.kind not in WAITING_KINDS
-        if fits:
-            return replace(clue, role=Role.CAUSE)
-    return None
+    return next((replace(clue, role=Role.CAUSE) for clue in story.clues if _explains(clue, root)), None)
+
+
+def _explains(clue: LogEvent, root: LogEvent) -> bool:
+    if not clue.signature:
+        return root.vague and not root.death and root.kind not in WAITING_KINDS
+    if not clue.vague:
+        return root.vague or root.role is Role.CONSEQUENCE or clue.kind is root.kind
+    return root.role is Role.CONSEQUENCE and (clue.kind is Kind.HOST_OOM or (root.vague and not root.death))
 
 
 def _summary(root: LogEvent, culprit: Culprit | None) -> str:
@@ -168,7 +168,8 @@ def _summary(root: LogEvent, culprit: Culprit | None) -> str:
     telling = root.frame and not root.relayed and root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
     where = f", in {root.frame}" if telling else ""
     unseen = " The cause is not in this log." if root.role is Role.CONSEQUENCE else ""
-    return f"{f'{who.capitalize()}: ' if who else ''}{title}{where}.{unseen}"
+    lead = f"{who.capitalize()}: " if who else ""
+    return f"{lead}{title}{where}.{unseen}"
 
 
 def _evidence(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:

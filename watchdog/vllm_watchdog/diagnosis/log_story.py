@@ -7,9 +7,10 @@ from vllm_watchdog.diagnosis.log_ranks import RankMap, learn_ranks
 from vllm_watchdog.logs.events import LogEvent, Role, Stage
 from vllm_watchdog.verdict import Evidence, Kind
 
-_PER_ROLE = 96  # distinct fatal events kept of each role, so that consequences cannot crowd out a cause
-_CLUES = 8
-_INTERFACES = 16
+_MAX_PER_ROLE = 96  # distinct fatal events kept of each role, so that consequences cannot crowd out a cause
+_MAX_CLUES = 8
+_MAX_WARNINGS = 8
+_MAX_INTERFACES = 16
 # The first report after a failure covers time before it, so one proves nothing.
 _REPORTS_TO_RECOVER = 3
 _STAGES = list(Stage)
@@ -61,7 +62,8 @@ def forget_failures(story: LogStory) -> LogStory:
     return replace(story, failures=0, fatal=(), clues=(), warnings=(), standstill=None, reports_since_failure=0)
 
 
-def _fold(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogEvent, ...]:
+def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogEvent, ...]:
+    """A repeat of a kept event only raises its count. `limit` is for each role."""
     for index, other in enumerate(kept):
         if (
             other.signature == event.signature
@@ -89,7 +91,7 @@ def _fatal(story: LogStory, event: LogEvent) -> LogStory:
     return replace(
         story,
         failures=story.failures + 1,
-        fatal=_fold(story.fatal, event, _PER_ROLE),
+        fatal=_add_or_count(story.fatal, event, _MAX_PER_ROLE),
         failed_while_ready=story.failed_while_ready if story.fatal else story.ready,
         reports_since_failure=0,
     )
@@ -100,11 +102,13 @@ def _clue(story: LogStory, event: LogEvent) -> LogStory:
         # The kernel's log is often pasted after the server's.
         explains = event.kind is Kind.HOST_OOM and event.signature and any(one.death for one in story.fatal)
         return _fatal(story, replace(event, role=Role.CAUSE)) if explains else story
-    return replace(story, clues=_fold(story.clues, event, _CLUES + 1)[-_CLUES:])
+    return replace(story, clues=_add_or_count(story.clues, event, _MAX_CLUES + 1)[-_MAX_CLUES:])
 
 
 def _warning(story: LogStory, event: LogEvent) -> LogStory:
-    return story if story.stop_requested else replace(story, warnings=_fold(story.warnings, event, _CLUES))
+    return (
+        story if story.stop_requested else replace(story, warnings=_add_or_count(story.warnings, event, _MAX_WARNINGS))
+    )
 
 
 def _fact(story: LogStory, event: LogEvent) -> LogStory:
@@ -112,7 +116,7 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
     rank_map = learn_ranks(story.rank_map, event)
     interfaces = story.interfaces
     if "interface" in fields and fields["interface"] not in interfaces:
-        interfaces = (*interfaces, fields["interface"])[:_INTERFACES]
+        interfaces = (*interfaces, fields["interface"])[:_MAX_INTERFACES]
     return replace(
         story,
         recognised=story.recognised or event.signature == "library",

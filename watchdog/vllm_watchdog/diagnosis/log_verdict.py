@@ -21,7 +21,8 @@ from vllm_watchdog.verdict import (
 
 _STANDSTILL_REPORTS = 3
 _STANDSTILL_SECONDS = 60
-_FIRST_LINES = ("server-version", "arguments")
+_WAITS_FOR_LIKELY = 3
+_FIRST_LINES = ("server-version", "arguments")  # the signatures with which a life of the server begins
 _STAGE_WORDS = {
     Stage.ARGUMENTS: "reading its configuration",
     Stage.RENDEZVOUS: "connecting its ranks",
@@ -173,7 +174,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
     return Finding(
         kind=kind,
         phase=Phase.STARTUP,
-        confidence=Confidence.LIKELY if waits >= _STANDSTILL_REPORTS else Confidence.POSSIBLE,
+        confidence=Confidence.LIKELY if waits >= _WAITS_FOR_LIKELY else Confidence.POSSIBLE,
         summary=f"vLLM got no further than {_STAGE_WORDS[story.stage]}. {ending}",
         evidence=(story.last_milestone, *(sign.evidence() for sign in filter(None, (*story.warnings, interrupted)))),
         advice=advice_on(story, telling, kind) if telling else advice_for(kind),

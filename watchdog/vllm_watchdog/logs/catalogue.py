@@ -18,7 +18,7 @@ from vllm_watchdog.logs.events import FAILURE_ROLES, Role, Stage
 from vllm_watchdog.logs.patterns import compile_bounded
 from vllm_watchdog.verdict import Kind
 
-MATCH_LIMIT = 2000  # characters around a phrase that a failure's pattern sees
+_MATCH_LIMIT = 2000  # characters around a phrase that a pattern sees
 _FILE_LIMIT = 1024 * 1024
 _SHIPPED = Path(__file__).parent / "signatures"
 # Lines that no signature knows, but that the reader must not skip.
@@ -71,8 +71,8 @@ class Signature(BaseModel):
         """The pattern's named groups, or None if it does not match."""
         if self.pattern is None:
             return {}
-        begin = max(0, start - MATCH_LIMIT // 4)
-        match = self.pattern.search(text, begin, begin + MATCH_LIMIT)
+        begin = max(0, start - _MATCH_LIMIT // 4)
+        match = self.pattern.search(text, begin, begin + _MATCH_LIMIT)
         return {name: value for name, value in match.groupdict().items() if value} if match else None
 
 

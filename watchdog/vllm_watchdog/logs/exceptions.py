@@ -8,12 +8,10 @@ from pathlib import Path
 
 from ahocorasick_rs import AhoCorasick
 
-from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.events import Role
-from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN
 from vllm_watchdog.logs.readings import Reading, strongest
-from vllm_watchdog.logs.tracebacks import Frame, Raised, Traceback
+from vllm_watchdog.logs.tracebacks import Found, Frame, Raised, Traceback
 from vllm_watchdog.verdict import Kind
 
 _SWALLOWED = ("Exception ignored", "--- Logging error", "Invocation of ", "Unexpected error pre-processing request")
@@ -63,11 +61,11 @@ def read_traceback(traceback: Traceback) -> Reading | None:
     fatal = traceback.announcement is not None or _has("fatal", stack) or uncaught
     if not fatal and (_has("request", stack) or REQUEST_ORIGIN.search(traceback.first.origin)):
         # Its message may quote the client, so only the exception's type counts.
-        dead = [(one, m) for one in traceback.raised if one.type.endswith("EngineDeadError") for m in one.matches[:1]]
-        if not dead or dead[0][1][1].signature.role is not Role.CONSEQUENCE:
+        dead = next((one for one in traceback.raised if one.type.endswith("EngineDeadError") and one.matches), None)
+        if not dead or dead.matches[0].match.signature.role is not Role.CONSEQUENCE:
             return _one_request(traceback, stack)
-        raised, found = dead[0]
-    if not fatal and found and found[1].signature.id == "channel-closed":
+        raised, found = dead, dead.matches[0]
+    if not fatal and found and found.match.signature.id == "channel-closed":
         return None  # any thread can lose a connection
     relayed = any(part in one.message[0] for one in traceback.raised for part in _RELAYS)
     reading = _reading(raised, found, stack, fatal=fatal, relayed=relayed)
@@ -80,7 +78,7 @@ def _lost_device(traceback: Traceback, stack: str) -> Reading | None:
     """Catching these does not bring the device's context back."""
     for raised in traceback.raised:
         found = strongest(raised.matches)
-        if found and found[1].signature.kind in _NO_RETURN and _DEVICE_SPEAKS.match(raised.message[0]):
+        if found and found.match.signature.kind in _NO_RETURN and _DEVICE_SPEAKS.match(raised.message[0]):
             return _reading(raised, found, stack, fatal=True, relayed=False)
     return None
 
@@ -107,29 +105,31 @@ def _ends_the_process(raised: Raised) -> bool:
     return first.function in _ENTRY_POINTS and not library
 
 
-def _asked_to_end(traceback: Traceback, found: tuple[Line, Match] | None) -> Raised | None:
+def _asked_to_end(traceback: Traceback, found: Found | None) -> Raised | None:
     first, last = traceback.raised[0], traceback.raised[-1]
     if first.type in ("KeyboardInterrupt", "SystemExit"):
         return first
-    explained = found is not None and found[1].signature.role is Role.CAUSE
+    explained = found is not None and found.match.signature.role is Role.CAUSE
     return last if last.type == "KeyboardInterrupt" and not explained else None
 
 
-def _root(traceback: Traceback) -> tuple[Raised, tuple[Line, Match] | None]:
+def _root(traceback: Traceback) -> tuple[Raised, Found | None]:
     """The first exception with a known cause; else the first that is no mere consequence; else the best known."""
     chain = [(raised, strongest(raised.matches)) for raised in traceback.raised]
     chain = [(raised, found) for raised, found in chain if found or "RayTaskError" not in raised.type] or chain
-    causes = [(raised, found) for raised, found in chain if found and found[1].signature.role is not Role.CONSEQUENCE]
+    causes = [
+        (raised, found) for raised, found in chain if found and found.match.signature.role is not Role.CONSEQUENCE
+    ]
     if causes:
-        return min(causes, key=lambda pair: pair[1][1].signature.vague)
-    named = [(raised, found) for raised, found in chain if found and not found[1].signature.vague]
+        return min(causes, key=lambda pair: pair[1].match.signature.vague)
+    named = [(raised, found) for raised, found in chain if found and not found.match.signature.vague]
     unknown = [(raised, None) for raised, found in chain if not found]
     if unknown and not (named and named[0][0] is chain[0][0]):
         return unknown[0]
     return (named or chain)[0]
 
 
-def _reading(raised: Raised, found: tuple[Line, Match] | None, stack: str, *, fatal: bool, relayed: bool) -> Reading:
+def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, relayed: bool) -> Reading:
     line, match = found or (raised.line, None)
     kind = match.signature.kind if match else None
     role = match.signature.role if match else Role.CAUSE

@@ -12,7 +12,7 @@ from vllm_watchdog.logs.glued import split_glued
 from vllm_watchdog.logs.layers import HEADING, Line, seconds
 from vllm_watchdog.logs.mentions import REQUEST_ORIGIN, announces_traceback, in_quotes, reports_failure
 from vllm_watchdog.logs.readings import read_line, strongest
-from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Traceback
+from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Found, Traceback
 from vllm_watchdog.redaction import Redactor
 
 _OPEN_LIMIT = 128
@@ -184,8 +184,8 @@ class Interpreter:
             self._read_wrapped(previous, line)
         if REQUEST_ORIGIN.search(line.origin):
             return
-        if found := strongest((line, match) for match in failures):
-            self._emit(line, found[1])
+        if found := strongest(Found(line, match) for match in failures):
+            self._emit(line, found.match)
             self.last_trouble = line.number
 
     def _read_wrapped(self, first: Line, second: Line) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent, Role, Speaker
 from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.tracebacks import Found
 from vllm_watchdog.redaction import Redactor
 from vllm_watchdog.verdict import Kind
 
@@ -76,12 +77,12 @@ def read_line(line: Line, match: Match) -> Reading:
     return Reading(role=role, line=line, text=line.text, match=match, kind=signature.kind)
 
 
-def strongest(matches: Iterable[tuple[Line, Match]]) -> tuple[Line, Match] | None:
+def strongest(matches: Iterable[Found]) -> Found | None:
     """A named cause, else a named consequence, else whatever is left: a wrapper is vague, and its content is not."""
     order = {Role.CAUSE: 0, Role.CLUE: 0, Role.CONSEQUENCE: 1, Role.WARNING: 4}
 
-    def weakness(found: tuple[Line, Match]) -> int:
-        signature = found[1].signature
+    def weakness(found: Found) -> int:
+        signature = found.match.signature
         return order[signature.role] + 2 * signature.vague
 
-    return min((found for found in matches if found[1].signature.role in order), key=weakness, default=None)
+    return min((found for found in matches if found.match.signature.role in order), key=weakness, default=None)

@@ -27,12 +27,17 @@ class Frame(NamedTuple):
     function: str
 
 
+class Found(NamedTuple):
+    line: Line
+    match: Match
+
+
 @dataclass(slots=True)
 class Raised:
     type: str
     line: Line
     frames: list[Frame]
-    matches: list[tuple[Line, Match]]
+    matches: list[Found]
     message: list[str] = field(default_factory=list)
 
 
@@ -42,7 +47,7 @@ class Traceback:
     lead_in: str = ""  # what the process printed just before
     margin: str = ""  # where the whole paste is indented
     announcement: Match | None = None  # the line that says a fatal traceback follows
-    announced: list[tuple[Line, Match]] = field(default_factory=list)  # matches before the first frame
+    announced: list[Found] = field(default_factory=list)  # matches before the first frame
     raised: list[Raised] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
     last_number: int = 0
@@ -106,7 +111,7 @@ class Traceback:
         elif HEADING in text:
             if self.frames or (self.complete and (self._message_over or "RayTask" not in self.raised[-1].type)):
                 return False
-            self.announced += [(line, match) for match in matches]
+            self.announced += [Found(line, match) for match in matches]
             self._in_frames, self._chained = True, False
         elif text.startswith(_CHAIN):
             self._chained = True
@@ -115,10 +120,12 @@ class Traceback:
         elif self.complete:
             return self._take_message(line, matches)
         elif found := EXCEPTION.match(text) or (self.frames and _ANY_EXCEPTION.match(text)):
-            self.raised.append(Raised(found["type"], line, self.frames, [(line, match) for match in matches], [text]))
+            self.raised.append(
+                Raised(found["type"], line, self.frames, [Found(line, match) for match in matches], [text])
+            )
             self.frames, self._in_frames, self._chained, self._message_over = [], False, False, False
         elif not self._in_frames:
-            self.announced += [(line, match) for match in matches]
+            self.announced += [Found(line, match) for match in matches]
         elif matches and not text.startswith((" ", "\t")):
             # Either source code that lost its indentation, or another writer on the same stream.
             return text.startswith(("raise ", "assert ", "return ", "logger."))
@@ -131,5 +138,5 @@ class Traceback:
         if not line.origin and (self._message_over or EXCEPTION.match(line.text)):
             return False
         last.message.append(line.text[:1000])
-        last.matches += [(line, match) for match in matches]
+        last.matches += [Found(line, match) for match in matches]
         return True
