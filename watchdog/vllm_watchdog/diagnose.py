@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.log_files import STDIN, find_logs, open_log
 from vllm_watchdog.options import with_settings
+from vllm_watchdog.saved_logs import STDIN, find_logs, open_log
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.verdict import Gap, State, Verdict
 
