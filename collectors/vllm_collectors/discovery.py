@@ -46,7 +46,7 @@ class Discovery:
         root = self._entry(life)
         if root:
             self._last_alive = time.monotonic()
-        orphans = [entry.pid for entry in known.tree if life == known.life and self._entry(_life(entry))]
+        orphans = [entry.pid for entry in known.tree if life == known.life and self._entry(entry.life)]
         roots = [*([root.pid] if root else []), *self._ray_workers(root), *orphans]
         self._choice = Choice(life, root.argv if root else known.argv, self._tree(roots), candidates)
         return self._choice
@@ -65,8 +65,8 @@ class Discovery:
             return current, tuple(sorted(entry.pid for entry in found))
         self._is_recognised = True
         self._index.refresh(self._index.entries if self._pid else ())
-        self._bystanders = {_life(entry) for entry in self._servers(self._index.entries.values())}
-        return _life(found[0]), ()
+        self._bystanders = {entry.life for entry in self._servers(self._index.entries.values())}
+        return found[0].life, ()
 
     def _successors(self) -> list[Entry]:
         """Servers that may be the restarted one: never one that ran beside it, unless to take over its port."""
@@ -75,7 +75,7 @@ class Discovery:
         fresh = [
             entry
             for entry in self._servers(self._index.entries.values())
-            if _life(entry) not in self._bystanders and entry.pid not in remains
+            if entry.life not in self._bystanders and entry.pid not in remains
         ]
         alike = [entry for entry in fresh if entry.argv == self._choice.argv]
         on_its_port = [entry for entry in fresh if port and parse_launch(entry.argv).port == port]
@@ -93,7 +93,7 @@ class Discovery:
             if server_arguments(entry.argv) is not None:
                 roots[entry.pid] = entry
             elif parent and titled_role(entry) in (Role.ENGINE, Role.WORKER):
-                if parent.name == "raylet":
+                if parent.pid in self._index.raylets:
                     ray_nodes[parent.pid] = parent
                 elif is_python(parent.argv) and parent.pid != 1 and not _is_watchdog(parent):
                     roots[parent.pid] = parent
@@ -102,8 +102,7 @@ class Discovery:
 
     def _ray_workers(self, root: Entry | None) -> list[int]:
         """Ray's workers descend from the raylet. They are adopted only when no other server could own them."""
-        entries = self._index.entries
-        raylets = {entry.pid for entry in entries.values() if entry.name == "raylet"}
+        entries, raylets = self._index.entries, self._index.raylets
         if root is None or not raylets or root.pid in raylets:
             return []
         tree = self._index.descendants([root.pid])
@@ -113,7 +112,7 @@ class Discovery:
             return []
         if any(server.pid != root.pid and server.pid not in raylets for server in self._servers(entries.values())):
             return []
-        return [entry.pid for entry in entries.values() if entry.parent in raylets and titled_role(entry)]
+        return [entry.pid for raylet in sorted(raylets) for entry in self._index.children(raylet) if titled_role(entry)]
 
     def _tree(self, roots: list[int]) -> tuple[Entry, ...]:
         everything = self._index.descendants(roots)
@@ -122,11 +121,7 @@ class Discovery:
 
     def _entry(self, life: Life | None) -> Entry | None:
         entry = self._index.entries.get(life.pid) if life else None
-        return entry if entry and _life(entry) == life else None
-
-
-def _life(entry: Entry) -> Life:
-    return Life(entry.pid, entry.start_ticks)
+        return entry if entry and entry.life == life else None
 
 
 def _is_watchdog(entry: Entry) -> bool:

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import psutil
-
 from vllm_collectors import procfs
+from vllm_collectors.observations import Life
 
 # A young process may still exec or take a title. An old one rarely does, so it is re-read in turns.
 _YOUNG_SCANS = 60
 _TURNS = 20
+_FEW_PROCESSES = 200  # so few are all re-read each time
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,38 +23,49 @@ class Entry:
     first_scan: int
 
     @property
+    def life(self) -> Life:
+        return Life(self.pid, self.start_ticks)
+
+    @property
     def title(self) -> str:
         return self.argv[0] if self.argv else self.name
 
 
 class ProcessIndex:
-    def __init__(self, list_pids: Callable[[], Iterable[int]] = psutil.pids) -> None:
+    def __init__(self, list_pids: Callable[[], Iterable[int]] = procfs.pids) -> None:
         self._list_pids = list_pids
         self._scan = 0
+        self._children: dict[int, set[int]] = {}
         self.entries: dict[int, Entry] = {}
+        self.raylets: set[int] = set()
 
     def refresh(self, always: Iterable[int] = (), *, in_turns: bool = True) -> None:
+        """Without `in_turns`, a process that is known and of no interest is not even visited."""
         self._scan += 1
-        urgent = set(always)
-        entries = {}
-        for pid in self._list_pids():
-            entry = self.entries.get(pid)
-            if entry is None or pid in urgent or self._is_due(entry, in_turns):
-                entry = self._read(pid, entry)
-            if entry is not None:
-                entries[pid] = entry
-        entries.pop(os.getpid(), None)
-        self.entries = entries
+        listed = set(self._list_pids()) - {os.getpid()}
+        for pid in self.entries.keys() - listed:
+            self._remove(pid)
+        due = (listed - self.entries.keys()).union(always)
+        # A raylet's child takes a new title with each task, at any age.
+        due.update(*(self._children.get(raylet, ()) for raylet in self.raylets))
+        if in_turns:
+            due.update(entry.pid for entry in self.entries.values() if self._is_due(entry))
+        for pid in sorted(due & listed):
+            entry = self._read(pid, self.entries.get(pid))
+            if entry != self.entries.get(pid):
+                self._remove(pid)
+                if entry:
+                    self._add(entry)
+
+    def children(self, pid: int) -> list[Entry]:
+        return [self.entries[child] for child in sorted(self._children.get(pid, ()))]
 
     def descendants(self, roots: Iterable[int]) -> list[Entry]:
         """The roots and everything below them, parents first."""
-        children: dict[int, list[Entry]] = {}
-        for entry in self.entries.values():
-            children.setdefault(entry.parent, []).append(entry)
         found = [self.entries[pid] for pid in dict.fromkeys(roots) if pid in self.entries]
         seen = {entry.pid for entry in found}
         for entry in found:  # grows as it is walked
-            below = [child for child in children.get(entry.pid, ()) if child.pid not in seen]
+            below = [child for child in self.children(entry.pid) if child.pid not in seen]
             seen.update(child.pid for child in below)
             found.extend(below)
         return found
@@ -66,12 +77,22 @@ class ProcessIndex:
             found.append(pid)
         return found
 
-    def _is_due(self, entry: Entry, in_turns: bool) -> bool:
+    def _add(self, entry: Entry) -> None:
+        self.entries[entry.pid] = entry
+        self._children.setdefault(entry.parent, set()).add(entry.pid)
+        if entry.name == "raylet":
+            self.raylets.add(entry.pid)
+
+    def _remove(self, pid: int) -> None:
+        if entry := self.entries.pop(pid, None):
+            self.raylets.discard(pid)
+            self._children[entry.parent].remove(pid)
+            if not self._children[entry.parent]:
+                del self._children[entry.parent]
+
+    def _is_due(self, entry: Entry) -> bool:
         is_young = entry.first_scan > 1 and self._scan - entry.first_scan < _YOUNG_SCANS
-        is_its_turn = in_turns and (len(self.entries) < 200 or entry.pid % _TURNS == self._scan % _TURNS)
-        # A raylet's child takes a new title with each task, at any age.
-        parent = self.entries.get(entry.parent)
-        return (is_young and in_turns) or is_its_turn or (parent is not None and parent.name == "raylet")
+        return is_young or len(self.entries) < _FEW_PROCESSES or entry.pid % _TURNS == self._scan % _TURNS
 
     def _read(self, pid: int, known: Entry | None) -> Entry | None:
         stat = procfs.stat(pid)

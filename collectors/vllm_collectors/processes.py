@@ -34,6 +34,8 @@ class ProcessCollector:
         self._discovery = discovery
         self._on_new_process = on_new_process
         self._host = host or socket.gethostname()
+        self._tree: tuple[Entry, ...] = ()
+        self._placements: dict[int, Placement] = {}
         self._own_pids: dict[Life, int] = {}
         self.invocation: Invocation | None = None
         self._launch = Launch()
@@ -45,13 +47,15 @@ class ProcessCollector:
         known = self.invocation
         if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
             self.invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid))
-            self._launch = parse_launch(choice.argv)
+            self._launch, self._tree = parse_launch(choice.argv), ()
             yield self.invocation
         tree = choice.tree[:MAX_PROCESSES]
-        placements = place(tree, self._launch)
-        self._own_pids = {life: self._meet(life) for life in (Life(entry.pid, entry.start_ticks) for entry in tree)}
+        if tree != self._tree:
+            self._placements = place(tree, self._launch)
+            self._own_pids = {entry.life: self._meet(entry.life) for entry in tree}
+            self._tree = tree
         at = clock.now()
-        processes = (self._measure(entry, placements[entry.pid]) for entry in tree)
+        processes = (self._measure(entry, self._placements[entry.pid]) for entry in tree)
         self.latest = ProcessTable(
             at=at,
             host=self._host,
@@ -84,7 +88,7 @@ class ProcessCollector:
             pid=pid,
             parent=stat.parent,
             start_ticks=stat.start_ticks,
-            own_pid=self._own_pids[Life(pid, stat.start_ticks)],
+            own_pid=self._own_pids[entry.life],
             title=placement.title,
             role=placement.role,
             rank=placement.rank,

@@ -29,6 +29,10 @@ class Stat:
         return self.state in "ZX"
 
 
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def read(pid: int, name: str, limit: int = 8192) -> bytes | None:
     """None when the process has gone or access is denied."""
     try:

@@ -62,5 +62,4 @@ def end_orphans() -> None:
 
 
 def _children() -> list[int]:
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return [pid for pid in pids if (stat := procfs.stat(pid)) and stat.parent == os.getpid()]
+    return [pid for pid in procfs.pids() if (stat := procfs.stat(pid)) and stat.parent == os.getpid()]
