@@ -30,6 +30,8 @@ class LogFileCollector:
         self._table = table
         self._followers: dict[_FileId, LogFollower] = {}
         self._needed_at: dict[_FileId, float] = {}
+        # After a remount such a file comes back as another, and its old lines must not pass for new ones.
+        self._lost: dict[str, None] = {}
         self._searched_at: float | None = None
         self._started_at = time.time()
         self._problem: str | None = None
@@ -39,9 +41,14 @@ class LogFileCollector:
         if self._searched_at is None or now - self._searched_at >= _SEARCH_INTERVAL:
             self._search(now)
         for identity, follower in list(self._followers.items()):
-            for chunk in follower.read():
-                self._needed_at[identity] = now
-                yield chunk
+            try:
+                for chunk in follower.read():
+                    self._needed_at[identity] = now
+                    yield chunk
+            except OSError as error:
+                self._lost = dict.fromkeys([*self._lost, follower.source][-MAX_FILES:])
+                if self._needed_at[identity] == self._searched_at:
+                    yield Problem(text=f"{follower.source} cannot be read: {error.strerror}. Check its mount.")
             if now - self._needed_at[identity] > _KEEP_ROTATED_SECONDS and self._searched_at == now:
                 self._followers.pop(identity).close()
                 del self._needed_at[identity]
@@ -93,9 +100,10 @@ class LogFileCollector:
             if identity not in self._followers:
                 if len(self._followers) >= MAX_FILES:
                     raise OSError(0, f"{MAX_FILES} files are followed already")
-                is_old = has_backlog or found.st_mtime < self._started_at - 1
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                self._followers[identity] = LogFollower(descriptor, source, has_backlog=is_old)
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # it may be unreadable
+                is_old = has_backlog or source in self._lost or found.st_mtime < self._started_at - 1
+                self._followers[identity] = LogFollower(path, source, backlog_bytes=found.st_size if is_old else 0)
+                self._lost.pop(source, None)
             self._needed_at[identity] = now
         except OSError as error:
             if not quietly:

@@ -1,4 +1,4 @@
-"""Follows one open file through growth and truncation."""
+"""Follows one file, under whatever name, through growth and truncation."""
 
 import os
 from collections.abc import Iterator
@@ -14,10 +14,13 @@ _ANCHOR_BYTES = 64
 
 
 class LogFollower:
-    def __init__(self, descriptor: int, source: str, *, has_backlog: bool) -> None:
-        self._descriptor = descriptor
+    def __init__(self, path: str, source: str, *, backlog_bytes: int) -> None:
+        # Between reads it holds only a handle. A child closes each descriptor that it inherits, and on a dead FUSE
+        # mount closing a readable one blocks, so py-spy would never start.
+        self._handle = os.open(path, os.O_PATH)
+        self._descriptor = -1
         self.source = source
-        self._backlog_end = os.fstat(descriptor).st_size if has_backlog else 0
+        self._backlog_end = backlog_bytes
         self._offset = 0
         self._lines = 0
         self._anchor = b""  # the last bytes read: they change when the file is rewritten, even to a greater length
@@ -25,9 +28,16 @@ class LogFollower:
         self._is_quiet = True
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self._handle)
 
     def read(self) -> Iterator[LogChunk]:
+        self._descriptor = os.open(f"/proc/self/fd/{self._handle}", os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            yield from self._catch_up()
+        finally:
+            os.close(self._descriptor)
+
+    def _catch_up(self) -> Iterator[LogChunk]:
         size = os.fstat(self._descriptor).st_size
         if os.pread(self._descriptor, len(self._anchor), self._offset - len(self._anchor)) != self._anchor:
             self._offset, self._lines, self._anchor, self._backlog_end, self._restarts = 0, 0, b"", 0, True
