@@ -2,8 +2,14 @@
 
 import time
 
-_OFFSET = time.time() - time.monotonic()
+_STARTED_AT = time.time()
+_OFFSET = _STARTED_AT - time.monotonic()
 
 
 def now() -> float:
     return _OFFSET + time.monotonic()
+
+
+def on_system_clock(at: float) -> float:
+    """A time from `now()` as the system's clock would give it today. One from before this process is left alone."""
+    return at + round(time.time() - now()) if at >= _STARTED_AT else at

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from vllm_collectors import clock
 from vllm_watchdog import __version__
 from vllm_watchdog.recovery import OUTCOMES
 from vllm_watchdog.verdict import Incident, Kind, State
@@ -42,7 +43,7 @@ class _WatcherMetrics(Collector):
         )
         moments = [at for engine in memory.engines.values() for at in (engine.delivered_at, engine.turned_at)]
         progress = max([memory.startup.ready_at or memory.startup.advanced_at, *moments])
-        yield _gauge("last_progress_timestamp_seconds", "When the server last advanced, or 0.", [], {(): progress})
+        yield _timestamp("last_progress", "When the server last advanced, or 0.", [], {(): progress})
         doing = Counter((process.role, process.activity) for process in verdict.processes)
         yield _gauge(
             "processes", "Processes by role and activity.", ["role", "activity"], {(*k,): v for k, v in doing.items()}
@@ -58,8 +59,8 @@ class _WatcherMetrics(Collector):
         yield _gauge(
             "incident_info", "1 for the open incident.", _INCIDENT_LABELS, {_labels(incident): 1} if incident else {}
         )
-        yield _gauge(
-            "last_incident_timestamp_seconds",
+        yield _timestamp(
+            "last_incident",
             "When the latest incident opened, and the last state while it was open. It survives restarts.",
             [*_INCIDENT_LABELS, "state"],
             {
@@ -75,7 +76,7 @@ class _WatcherMetrics(Collector):
         snapshot = self._watcher.monitor.snapshot
         up: _Samples = {(each.collector,): each.problem is None for each in snapshot.health}
         yield _gauge("collector_up", "1 when a source can be read.", ["collector"], up)
-        yield _gauge("loop_timestamp_seconds", "When the watchdog last judged.", [], {(): snapshot.memory.now})
+        yield _timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.memory.now})
         yield _counter("log_skipped_bytes", "Log bytes left unread in a flood.", [], {(): snapshot.skipped_log_bytes})
         yield _gauge("build_info", "The watchdog's version.", ["version"], {(__version__,): 1})
 
@@ -88,6 +89,12 @@ def _labels(incident: Incident) -> tuple[str, ...]:
 
 def _gauge(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
     return _filled(GaugeMetricFamily(_PREFIX + name, meaning, labels=labels), samples)
+
+
+def _timestamp(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
+    """Alert rules compare these with Prometheus's time, so they follow the system's clock when it is set."""
+    times = {values: clock.on_system_clock(at) for values, at in samples.items()}
+    return _gauge(f"{name}_timestamp_seconds", meaning, labels, times)
 
 
 def _counter(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
