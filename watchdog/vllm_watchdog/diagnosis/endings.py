@@ -86,13 +86,15 @@ def _is_fatal(member: Member, ended: Exit, memory: Memory) -> bool:
             and memory.stop_at is None
             and not _left_with_its_engine(member, ended, memory)
         )
-    if ended.status == KILLED and _is_teardown(member, ended, memory):
-        return False
+    return ended.status != KILLED or not (_is_teardown(member, ended, memory) or _follows_a_shutdown(ended, memory))
+
+
+def _follows_a_shutdown(ended: Exit, memory: Memory) -> bool:
+    """vLLM kills whatever is slow to leave once a process has left in order, or the port has closed."""
     first = memory.exits()[0][1]
-    # vLLM kills the workers that are slow to follow its shutdown.
-    is_late = first.status in CLEAN and first.at < ended.at - TOGETHER_SECONDS
     closed_since = memory.frontend.closed_since if memory.frontend.answered_at else None
-    return not (ended.status == KILLED and (is_late or (closed_since is not None and closed_since < ended.at)))
+    has_closed = closed_since is not None and closed_since < ended.at
+    return has_closed or (first.status in CLEAN and first.at < ended.at - TOGETHER_SECONDS)
 
 
 def _is_teardown(member: Member, ended: Exit, memory: Memory) -> bool:
