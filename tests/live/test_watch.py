@@ -79,7 +79,7 @@ def test_a_restarted_watcher_carries_on_with_the_open_incident(server, watch):
 
 
 def test_a_second_nodes_stuck_rank_reaches_the_first_with_its_stack_over_the_token(tmp_path, server, watch, cleanup):
-    (token := tmp_path / "token").write_text("sesame\n")
+    (token := tmp_path / "token").write_text("sesame\r\n", encoding="utf-8-sig")  # as Notepad saves it
     other = cleanup(StandIn(tmp_path / "other"))
     peer = watch(other, "--token-file", token, "--node-name", "b", name="peer")
     leader = watch(server, "--token-file", token, "--node-name", "a", "--peer", peer.url)

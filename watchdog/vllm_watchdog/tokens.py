@@ -1,5 +1,6 @@
 """The bearer token. It is read at each use, so that a rotated Secret takes effect."""
 
+import codecs
 import re
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from vllm_watchdog.errors import WatchdogError
 def read_token(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            token = file.read(4096).strip()
+            token = file.read(4096).removeprefix(codecs.BOM_UTF8).strip()
     except OSError as error:
         raise WatchdogError(f"The token file {path} cannot be read: {error.strerror}. Check --token-file.") from None
     if not re.fullmatch(rb"[!-~]+", token):
