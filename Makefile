@@ -32,6 +32,7 @@ test-cluster: .venv/dev
 
 bench: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)
+	REAL_TIME=1 $(BIN)/pytest tests/self_faults -v -s --timeout 300
 	for name in log_speed week peers cost throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 .venv/runtime: pyproject.toml requirements.txt

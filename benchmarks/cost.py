@@ -9,13 +9,20 @@ from benchmarks.usage import measure
 from tests.real.vllm import Vllm
 from tests.support.programs import Program, StandIn, Watchdog
 
-SECONDS = 60
+SECONDS = 120  # the longest time between two routine samples
 
 
-def report(label, watchdog, *states):
-    watchdog.reaches(*states, seconds=400)
+def report(label, watchdog, state, seconds=SECONDS):
+    watchdog.reaches(state, seconds=400)
     time.sleep(5)
-    print(f"{label}: {measure(watchdog, SECONDS)}", flush=True)
+    print(f"{label}: {measure(watchdog, seconds)}", flush=True)
+
+
+def report_a_hang(label, server, watchdog):
+    (server.faults / "rank1").touch()
+    watchdog.reaches("suspect")
+    print(f"{label}, while suspect: {measure(watchdog, 14)}", flush=True)
+    report(f"{label}, during an incident", watchdog, "stalled", seconds=40)
 
 
 def on_the_stand_in(folder, ranks):
@@ -23,10 +30,7 @@ def on_the_stand_in(folder, ranks):
         report(f"{ranks} workers, idle", watchdog, "idle")
         server.generate()
         report(f"{ranks} workers, busy", watchdog, "serving")
-        (server.faults / "rank1").touch()
-        watchdog.reaches("suspect")
-        print(f"{ranks} workers, while suspect: {measure(watchdog, 14)}", flush=True)
-        report(f"{ranks} workers, during an incident", watchdog, "stalled")
+        report_a_hang(f"{ranks} workers", server, watchdog)
 
 
 def on_a_crowded_host(folder):
@@ -43,6 +47,7 @@ def on_vllm(folder):
         report("vLLM, idle", watchdog, "idle")
         with server.load(clients=4):
             report("vLLM, busy", watchdog, "serving")
+            report_a_hang("vLLM", server, watchdog)
 
 
 if __name__ == "__main__":

@@ -132,8 +132,8 @@ def weights_never_open(name, folder):
 
 
 def weights_stall(name, folder):
-    with weights.throttled(folder) as (model, _):
-        yield name, startup_fault(folder, model=model)
+    with weights.throttled(folder) as mount:
+        yield name, startup_fault(folder, model=mount.path)
 
 
 def download_lock_held(name, folder):
@@ -159,7 +159,7 @@ def saturate(server):
 
 def a_healthy_life(name, folder):
     cold = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "cold")}
-    with weights.throttled(folder, 2.7) as (model, _), contest(folder, model=model, env=cold) as (server, _, rivals):
+    with weights.throttled(folder, 2.7) as mount, contest(folder, model=mount.path, env=cold) as (server, _, rivals):
         wait_for(lambda: server.http.get("/health").is_success, "vLLM to start", 600)
         yield scene("start-up with slow weights", rivals)
         server.complete(temperature=0.8).raise_for_status()

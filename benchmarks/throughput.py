@@ -8,17 +8,15 @@ from pathlib import Path
 
 from tests.real.vllm import Vllm
 from tests.support.programs import Watchdog
-from vllm_collectors.vllm_metrics import parse_metrics
 
-PAIRS = 6
-SECONDS = 15
+PAIRS = 10
+SECONDS = 12
+T_95 = 2.262  # Student's t, for PAIRS - 1 degrees of freedom
 
 
 def tokens_per_second(server):
     def reading():
-        lines = server.http.get("/metrics").content.splitlines()
-        generated = b"\n".join(line for line in lines if line.startswith(b"vllm:generation_tokens_total"))
-        return parse_metrics(generated)[0].tokens, time.monotonic()
+        return server.generation()[0].tokens, time.monotonic()
 
     tokens_before, began = reading()
     time.sleep(SECONDS)
@@ -39,6 +37,9 @@ def main(folder):
     for is_watched, runs in rates.items():
         spread = f"standard deviation {statistics.stdev(runs):.1f}, from {min(runs):.1f} to {max(runs):.1f}"
         print(f"{'with' if is_watched else 'without'} the watchdog: {statistics.mean(runs):.1f} tokens/s, {spread}")
+    changes = [100 * (watched / alone - 1) for watched, alone in zip(rates[True], rates[False], strict=True)]
+    margin = T_95 * statistics.stdev(changes) / PAIRS**0.5
+    print(f"change within a pair: {statistics.mean(changes):+.1f} %, give or take {margin:.1f} at 95 % confidence")
 
 
 if __name__ == "__main__":

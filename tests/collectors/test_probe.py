@@ -1,16 +1,11 @@
-import contextlib
 import os
-import socketserver
-import ssl
-import subprocess
-import threading
-import time
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.waiting import free_port, need_program
+from tests.support.ports import HEAD, endless, garbage, self_signed, serving, silence, trickle
+from tests.support.waiting import free_port
 from vllm_collectors.endpoint import Endpoint, find_endpoint
 from vllm_collectors.launch import parse_launch
 from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable, Role
@@ -29,27 +24,6 @@ vllm:prompt_tokens_total{engine="1",model_name="a b"} 5.0
 vllm:engine_sleep_state{engine="1",model_name="a b",sleep_state="discard_all"} 1.0
 vllm:kv_cache_usage_perc{engine="1",model_name="a b"} NaN
 """
-HEAD = b"HTTP/1.0 200 OK\r\n\r\n"
-
-
-@contextlib.contextmanager
-def serving(answer, address=("127.0.0.1", 0), certificate=None):
-    class Handler(socketserver.BaseRequestHandler):
-        def handle(self):
-            with contextlib.suppress(OSError):
-                self.request.recv(4096)
-                answer(self.request)
-
-    kind = socketserver.ThreadingUnixStreamServer if isinstance(address, str) else socketserver.ThreadingTCPServer
-    with kind(address, Handler) as server:
-        server.daemon_threads, server.block_on_close = True, False
-        if certificate:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate)
-            server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server.server_address
-        server.shutdown()
 
 
 def probe(url, timeout=10.0):
@@ -58,19 +32,6 @@ def probe(url, timeout=10.0):
 
 def metrics(connection):
     connection.sendall(HEAD + PAGE)
-
-
-def endless(connection):
-    connection.sendall(HEAD)
-    while True:
-        connection.sendall(b"x" * 65536)
-
-
-def trickle(connection):
-    connection.sendall(HEAD)
-    while True:
-        connection.sendall(b"x")
-        time.sleep(0.01)
 
 
 def test_each_engines_series_are_read():
@@ -95,8 +56,8 @@ def test_a_damaged_page_never_breaks_the_parser(position, noise):
     [
         (endless, "unusable"),
         (trickle, "unusable"),
-        (lambda connection: connection.sendall(b"\x00\xffnot http"), "unusable"),
-        (lambda connection: connection.recv(1), "timeout"),
+        (garbage, "unusable"),
+        (silence, "timeout"),
     ],
 )
 def test_a_bad_port_is_a_bounded_call_and_a_problem(answer, outcome):
@@ -138,9 +99,5 @@ def test_a_unix_socket_is_found_through_the_servers_root_and_read(tmp_path, serv
 
 
 def test_tls_with_a_certificate_of_its_own_is_read(tmp_path):
-    need_program("openssl")
-    pem = tmp_path / "server.pem"
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=vllm"]
-    subprocess.run([*request, "-keyout", pem, "-out", pem], check=True, capture_output=True)
-    with serving(metrics, certificate=pem) as (host, port):
+    with serving(metrics, certificate=self_signed(tmp_path)) as (host, port):
         assert len(probe(f"https://{host}:{port}")[0].engines) == 2

@@ -2,13 +2,11 @@ import os
 import random
 import signal
 import subprocess
-import sys
 
 import psutil
 import pytest
 
 from tests.support.programs import WATCHDOG, Watchdog, clean_environ, stand_in_command
-from tests.support.waiting import wait_for
 
 
 def run(tmp_path, *command, **options):
@@ -69,18 +67,3 @@ def test_a_crash_that_the_server_exits_0_from_is_a_failure_with_a_report_and_a_b
     os.kill(running.titled("VLLM::Worker_TP1"), signal.SIGKILL)
     assert running.process.wait(60) == 1
     assert str(running.saved_bundle()) in running.output()
-
-
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_frozen_or_dead_watcher_neither_blocks_nor_ends_the_server(tmp_path, cleanup, number):
-    flood = f"import os, time\nwhile not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.05)\n"
-    flood += "print(('x' * 999 + '\\n') * 12_000, 'the end', flush=True); time.sleep(300)"
-    running = cleanup(Watchdog(tmp_path / "run", command=[sys.executable, "-c", flood]))
-    running.get("/healthz")
-    os.kill(watcher := running.titled("watcher_main"), number)
-    (tmp_path / "go").touch()
-    running.printed("the end")
-    if number is signal.SIGSTOP:
-        os.kill(watcher, signal.SIGCONT)
-    wait_for(lambda: running.get("/healthz").is_success, "the watcher to be back")
-    assert running.process.poll() is None

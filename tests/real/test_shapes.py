@@ -8,6 +8,8 @@ import pytest
 
 from tests.real.judging import caught, resolves, stays_quiet
 from tests.real.vllm import ONE_PROCESS
+from tests.support.ports import self_signed
+from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -110,3 +112,12 @@ def test_an_embedding_model_which_generates_nothing_is_no_incident(watched):
         ).raise_for_status()
         states.add(watchdog.status()["state"])
     assert ("serving" in states, watchdog.incidents()) == (True, [])
+
+
+def test_tls_on_a_unix_socket_is_found_and_read(watched, tmp_path):
+    certificate = self_signed(tmp_path)
+    secure = ("--uds", tmp_path / "s", "--ssl-certfile", certificate, "--ssl-keyfile", certificate)
+    _, watchdog = watched(*secure, ranks=1, env=ONE_PROCESS, is_ready=False)
+    watchdog.reaches("idle", seconds=400)
+    wait_for(lambda: watchdog.metric("collector_up", collector="metrics"), "its metrics")
+    assert (watchdog.status()["gaps"], watchdog.incidents()) == ([], [])

@@ -41,11 +41,11 @@ def test_weights_that_never_open_are_named(watched, tmp_path):
 
 
 def test_stalled_weights_are_an_incident_and_slow_ones_are_not(tmp_path, cleanup, watched):
-    mount, pace = cleanup(weights.throttled(tmp_path))
-    server, watchdog = watched(model=mount, watch_options=IMPATIENT, is_ready=False)
+    mount = cleanup(weights.throttled(tmp_path))
+    server, watchdog = watched(model=mount.path, watch_options=IMPATIENT, is_ready=False)
     incident = caught_loading(server, watchdog)
-    assert str(mount / "model.safetensors") in incident["summary"]
-    pace.write_text("5")
+    assert str(mount.path / "model.safetensors") in incident["summary"]
+    mount.pace.write_text("5")
     slow_since = time.time()
     watchdog.reaches("starting")
     assert line_time(server, "Loading weights took") - slow_since > 2 * ALLOWANCE

@@ -17,7 +17,7 @@ def never_opening(folder):
 
 
 def throttled(folder, megabytes_per_second=0):
-    """Gives the model's folder and the file that holds its pace. The weights' header always arrives."""
+    """The weights' header always arrives."""
     return throttled_mount(MODEL, folder, megabytes_per_second, free_bytes=1 << 20, suffix=".safetensors")
 
 

@@ -1,6 +1,7 @@
 import os
 import shutil
 import socket
+import subprocess
 import time
 
 import httpx
@@ -33,3 +34,8 @@ def need_program(name):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def need_namespace(*options):
+    can_unshare = shutil.which("unshare") and subprocess.run(["unshare", *options, "true"]).returncode == 0
+    need(can_unshare, f"needs root, to run `unshare {' '.join(options)}`")

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def busy(server):
+    server.generate()
+    return server
