@@ -73,6 +73,10 @@ def test_the_address_that_the_watchdog_prints_can_be_pasted(from_variables):
     assert from_variables(listen="http://127.0.0.1:20500/").listen == "127.0.0.1:20500"
 
 
+def test_a_bare_last_number_is_seconds_and_an_empty_path_is_accepted():
+    assert load_settings({"restart_after": "1h30", "log": [""], "state_dir": ""}).restart_after == 3630
+
+
 def test_the_watcher_gets_the_same_settings_through_json(from_variables):
     settings = from_variables(**PLAIN, redact="a+", restart_after="1h30m")
     assert Settings.model_validate_json(settings.model_dump_json()) == settings
@@ -81,9 +85,6 @@ def test_the_watcher_gets_the_same_settings_through_json(from_variables):
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
-        ("restart_after", "1h30", "as in 1h30m"),
-        ("hold_file", "", "give a path"),
-        ("state_dir", "", "give a path"),
         ("url", "http://node-a:99999", "give a URL"),
         ("peer", ["node-b:99999"], "give a URL"),
         ("log", '["a", "b",]', "JSON list"),

@@ -37,11 +37,13 @@ def test_a_fault_on_stdin_exits_1_with_the_verdict_as_json():
     assert incident["evidence"][0]["text"] == "RuntimeError: [removed] fault [2 times]"
 
 
-def test_variables_mean_what_they_do_for_watch(tmp_path, monkeypatch):
+@pytest.mark.parametrize("separator", ",:")
+def test_it_reads_its_own_variables_and_no_others(tmp_path, monkeypatch, separator):
+    monkeypatch.setenv("VLLM_WATCHDOG_STALL_AFTER", "soon")
     for name in ("one", "two"):
         entry = f'id = "{name}"\nkind = "device_error"\nphrases = "link {name}"\nsample = "link {name}"'
         (tmp_path / f"{name} more.toml").write_text(f"[[signature]]\n{entry}")
-    monkeypatch.setenv("VLLM_WATCHDOG_SIGNATURES", f"{tmp_path}/one more.toml,{tmp_path}/two more.toml")
+    monkeypatch.setenv("VLLM_WATCHDOG_SIGNATURES", f"{tmp_path}/one more.toml{separator}{tmp_path}/two more.toml")
     monkeypatch.setenv("VLLM_WATCHDOG_REDACT", r"rack \d+")
     done = run("--json", "-", stdin=savings.plain([*started(), "link two is down in rack 7"]))
     assert json.loads(done.stdout)["incident"]["evidence"][0]["text"] == "link two is down in [removed]"

@@ -27,7 +27,7 @@ _SMALLEST_CHUNK = 16 * 1024
 _PROGRESS_FROM = 32 * 1024 * 1024
 
 
-@with_settings(("signatures", "redact"))
+@with_settings(("signatures", "redact"), reads_other_variables=False)
 def diagnose(
     settings: Settings,
     paths: Annotated[list[Path], typer.Argument(help="Logs, folders of logs, .gz files, - for stdin, or one bundle.")],

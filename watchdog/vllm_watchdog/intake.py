@@ -24,9 +24,10 @@ from vllm_collectors.processes import Invocation
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.platform_faults import platform_fault
 from vllm_watchdog.log_intake import LogIntake
+from vllm_watchdog.log_tail import LogTail
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.peer_intake import PeerIntake
-from vllm_watchdog.redaction import LogTail, Redactor, secrets_in
+from vllm_watchdog.redaction import Redactor, secrets_in
 
 _FIELDS = {Exit: "exits", Probe: "probes", StopNotice: "stops", FlightRecord: "flight_records"}
 _MAX_ATTACHMENTS = 128

@@ -10,17 +10,19 @@ import typer
 from vllm_watchdog.settings import Settings, load_settings
 
 
-def with_settings(names: Collection[str]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_settings(
+    names: Collection[str], *, reads_other_variables: bool = True
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The decorated function takes `settings` first. Values stay text until `Settings` checks them."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def parsed(**arguments: Any) -> None:
             given = {name: arguments.pop(name) for name in names}
-            command(
-                load_settings({name: value for name, value in given.items() if value not in (None, [], False)}),
-                **arguments,
-            )
+            options = {name: value for name, value in given.items() if value not in (None, [], False)}
+            if not reads_other_variables:
+                options |= {name: default for name, default in Settings.model_construct() if name not in names}
+            command(load_settings(options), **arguments)
 
         own = [
             each.replace(kind=each.KEYWORD_ONLY) for each in list(inspect.signature(command).parameters.values())[1:]

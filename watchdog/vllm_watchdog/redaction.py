@@ -1,16 +1,12 @@
 """Removes credentials, prompts, outputs and token ids from text on its way in."""
 
-import copy
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.client_text import RECORD_ANCHORS, REMOVED, ClientText, begins_inside_a_request, cut_client_text
-from vllm_watchdog.logs.decoding import LINE_LIMIT, Decoder, shorten
-from vllm_watchdog.logs.envelopes import Envelopes
+from vllm_watchdog.logs.client_text import REMOVED, cut_client_text
+from vllm_watchdog.logs.decoding import LINE_LIMIT
 from vllm_watchdog.logs.escapes import strip_escapes
-from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.patterns import compile_bounded
 
 _SHORTEST_SECRET = 6  # a shorter value would match ordinary text; it is still removed beside its name
@@ -107,67 +103,3 @@ def secrets_in(argv: Sequence[str], environ: Mapping[str, str]) -> set[str]:
         for _, value in _ASSIGNED.findall(argument):
             found.update(_STRINGS.findall(value) or [value])
     return found - {"", ",", ", "}
-
-
-class LogTail:
-    """The end of a log. Feeding only stores bytes; they are redacted when asked for, and stay in memory till then."""
-
-    def __init__(self, redactor: Redactor, max_bytes: int) -> None:
-        self._redactor = redactor
-        self._max_bytes = max_bytes
-        self._decoder = Decoder()
-        self._blocks: deque[bytearray] = deque()
-        self._size = 0
-        self._lost_a_request = False
-
-    def feed(self, data: bytes) -> None:
-        block = self._decoder.feed(data)
-        if self._blocks and len(self._blocks[-1]) < 4096:
-            self._blocks[-1] += block
-        else:
-            self._blocks.append(bytearray(block))
-        self._size += len(block)
-        while self._size > self._max_bytes:
-            oldest = self._blocks[0]
-            cut = oldest.find(b"\n", self._size - self._max_bytes - 1) + 1 or len(oldest)
-            if not self._lost_a_request:
-                self._lost_a_request = any(oldest.find(anchor.encode(), 0, cut) >= 0 for anchor in RECORD_ANCHORS)
-            del oldest[:cut]
-            self._size -= cut
-            if not oldest:
-                self._blocks.popleft()
-
-    def copy(self) -> "LogTail":
-        """One that later feeding leaves alone."""
-        twin = copy.copy(self)
-        twin._decoder, twin._blocks = copy.copy(self._decoder), deque([bytearray().join(self._blocks)])
-        return twin
-
-    def text(self) -> str:
-        rows = b"".join(self._blocks).split(b"\n")[:-1]
-        # Half a line may hold half a secret, which nothing would recognise.
-        rows += [self._decoder.unfinished.rpartition(b" ")[0]] if self._decoder.unfinished else []
-        envelopes, client = Envelopes(), ClientText()
-        lines = [line for row in rows for line in envelopes.open(0, shorten(row).decode(errors="replace"))]
-        lines += envelopes.flush()
-        if self._lost_a_request or begins_inside_a_request(lines):
-            lines = _from_first_whole_record(lines)
-        shown = []
-        for line in lines:
-            inside = client.open
-            client.screen(line)
-            shown.append(REMOVED if inside and line.text == REMOVED else self._redactor.line(line.prefix + line.text))
-        encoded = "".join(f"{row}\n" for row in shown).encode()
-        excess = len(encoded) - self._max_bytes
-        return (encoded[encoded.find(b"\n", excess - 1) + 1 :] if excess > 0 else encoded).decode()
-
-
-def _from_first_whole_record(lines: list[Line]) -> list[Line]:
-    """Drops what may be the remainder of a prompt whose beginning is gone."""
-    first = next((line for line in lines if line.origin), None)
-    if first is None:
-        return [line for line in lines if line.level == "INFO" and " HTTP/1" in line.text]
-    rest = lines[lines.index(first) :]
-    if first.level not in ("INFO", "DEBUG"):
-        return rest
-    return [line for line in rest if (line.origin, line.stamp) != (first.origin, first.stamp)]

@@ -23,8 +23,6 @@ _PLAINER_REASONS = {"bool_parsing": "give true or false", "int_parsing": "give a
 
 def _seconds(value: object) -> float:
     text = str(value).strip()
-    if re.search(r"h[\d.]+$", text):
-        raise ValueError("give the last number its unit, as in 1h30m")
     text = text + "s" if text[-1:].isdigit() else text
     if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
         raise ValueError("give a duration such as 20s, 2m or 1h30m")
@@ -65,8 +63,6 @@ def _peer(value: str) -> str:
 
 
 def _path(value: object) -> object:
-    if value == "":  # usually an unset shell variable, and Path("") is the current folder
-        raise ValueError("give a path")
     # A shell leaves the ~ in --state-dir=~/state, and systemd and Docker leave every one.
     return os.path.expanduser(value) if isinstance(value, str) else value
 
@@ -84,6 +80,11 @@ def _pattern(value: str) -> str:
 
 def _several(separators: str) -> BeforeValidator:
     return BeforeValidator(lambda value: split_values(value, separators) if isinstance(value, str) else value)
+
+
+def _split_at_colons(paths: tuple[Path, ...]) -> tuple[Path, ...]:
+    """Several files may also be given as in PATH."""
+    return tuple(Path(part) for path in paths for part in ([path] if os.path.exists(path) else str(path).split(":")))
 
 
 def _default_state_dir() -> Path:
@@ -129,7 +130,7 @@ class Settings(BaseSettings):
     )
     startup_stall_after: Seconds = _option(120.0, "TIME", "The same for start-up and compiles. Default: 120s.")
     node_name: str | None = _option(None, "NAME", "This node's name in verdicts. Default: its host name.")
-    signatures: Annotated[tuple[UserPath, ...], NoDecode, _several(",\n")] = _option(
+    signatures: Annotated[tuple[UserPath, ...], NoDecode, _several(",\n"), AfterValidator(_split_at_colons)] = _option(
         (), "FILE", "A TOML file of your own log signatures; repeatable."
     )
     redact: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], NoDecode, _several("\n")] = _option(

@@ -70,6 +70,8 @@ def _judge(story: LogStory) -> Verdict:
         state, summary = _without_fault(story)
         return Verdict(state=state, summary=summary, processes=processes)
     parts = {part.name: getattr(finding, part.name) for part in fields(finding)}
+    if finding.kind is Kind.ENGINE_STALL:
+        parts["advice"] = ("A log has no stacks: while it hangs, take them with vllm-watchdog dump.", *finding.advice)
     return Verdict(
         state=State.STALLED if finding.kind in HANG_KINDS else State.CRASHED,
         summary=finding.summary,
