@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import httpx
 
-NAMES = WATCHDOG, PROBE, VLLM_ITSELF, NO_TOKENS = ("watchdog", "/health probe", "vLLM itself", "no-tokens rule")
+VLLM_ITSELF = "vLLM itself"
+NAMES = ("watchdog", "/health probe", VLLM_ITSELF, "no-tokens rule")
 NOBODY = "nobody"
 _GIVES_UP = re.compile(r"RPC call to \w+ timed out|Timed out waiting for engine|died unexpectedly|EngineDeadError")
 

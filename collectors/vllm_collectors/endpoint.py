@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import psutil
 
 from vllm_collectors import procfs
+from vllm_collectors.addresses import host_and_port, reachable
 from vllm_collectors.observations import ProcessTable, Role
 
 _DEFAULT_PORT = 8000
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +50,7 @@ def find_endpoint(table: ProcessTable) -> Endpoint | None:
         [port] = owned
     if port not in owned:
         return None
-    host = _WILDCARDS.get(owned[port], owned[port])
-    return Endpoint(f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}", is_guess=is_guess)
+    return Endpoint(f"{scheme}://{host_and_port(reachable(owned[port]), port)}", is_guess=is_guess)
 
 
 def is_listening(table: ProcessTable) -> bool:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import httpx
 
+from vllm_collectors.addresses import host_and_port
+
 _SECONDS = 5.0
 
 
@@ -51,8 +53,7 @@ class KubeApi:
     ) -> Iterator[httpx.Response]:
         if not self._host:
             raise KubeError("KUBERNETES_SERVICE_HOST is not set. Outside a pod, leave out --pod.")
-        host = f"[{self._host}]" if ":" in self._host else self._host
-        url = f"https://{host}:{self._port}/api/v1/namespaces/{self.namespace()}/{path}"
+        url = f"https://{host_and_port(self._host, self._port)}/api/v1/namespaces/{self.namespace()}/{path}"
         headers = {"Authorization": f"Bearer {self._credential('token')}", "Accept-Encoding": "identity"}
         timeout = httpx.Timeout(_SECONDS, read=silence)
         try:

@@ -9,6 +9,7 @@ from urllib.parse import urlencode, urlsplit
 import httpx
 
 from vllm_collectors import clock
+from vllm_collectors.addresses import host_and_port
 from vllm_collectors.http import bounded_get
 from vllm_collectors.observations import PeerPage, Problem
 
@@ -93,7 +94,7 @@ class PeerCollector:
             self._lookups[host] = clock.now(), self._pool.submit(_resolve, host)
         addresses = self._addresses.get(host, [])
         hosts = addresses if len(addresses) > 1 else [host]
-        return [f"http://[{each}]:{port}" if ":" in each else f"http://{each}:{port}" for each in hosts]
+        return [f"http://{host_and_port(each, port)}" for each in hosts]
 
 
 def _resolve(host: str) -> list[str]:

@@ -16,7 +16,7 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.options import with_settings
 from vllm_watchdog.saved_logs import STDIN, find_logs, open_log
 from vllm_watchdog.settings import Settings
-from vllm_watchdog.verdict import Gap, State, Verdict
+from vllm_watchdog.verdict import Gap, Verdict
 
 if TYPE_CHECKING:
     from vllm_watchdog.logs.events import LogEvent
@@ -52,7 +52,7 @@ def diagnose(
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
         print_verdict(verdict)
-    raise typer.Exit(1 if verdict.incident else 2 if verdict.state is State.UNKNOWN else 0)
+    raise typer.Exit(verdict.exit_code())
 
 
 def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()) -> Verdict:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from vllm_collectors import procfs
+from vllm_collectors.addresses import host_and_port
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.store import Store
 from vllm_watchdog.hook import parse_command
@@ -49,8 +50,7 @@ def become_supervisor(settings: Settings, command: list[str]) -> NoReturn:
     if listener:
         listener.set_inheritable(True)
         environ[SOCKET_VARIABLE] = str(listener.fileno())
-        host, port = listener.getsockname()[:2]
-        print(f"vllm-watchdog: listening on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
+        print(f"vllm-watchdog: listening on http://{host_and_port(*listener.getsockname()[:2])}", file=sys.stderr)
     sys.stderr.flush()
     shown = ["vllm-watchdog", "run", "--", *command] if command else ["vllm-watchdog", "watch"]
     # A fresh interpreter leaves this one's imports, and their memory, behind.

@@ -4,26 +4,25 @@ import sys
 
 import httpx
 
+from vllm_collectors.addresses import host_and_port, reachable
 from vllm_collectors.http import bounded_get
 from vllm_watchdog.codec import from_json
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.escapes import strip_escapes
 from vllm_watchdog.settings import Settings, split_address
 from vllm_watchdog.tokens import bearer_header
-from vllm_watchdog.verdict import State, Verdict
+from vllm_watchdog.verdict import Verdict
 
 _SECONDS = 15.0
 _MAX_BYTES = 16 << 20
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def show_status(settings: Settings, *, as_json: bool, anonymize: bool) -> int:
-    """Returns the exit code, with the meanings of `diagnose`."""
+    """Returns the exit code."""
     if as_json and anonymize:
         raise WatchdogError("--anonymize applies to the report. Leave out --json, or use `dump --anonymize`.")
     host, port = split_address(settings.listen)
-    host = _WILDCARDS.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = f"http://{host_and_port(reachable(host), port)}"
     headers = bearer_header(settings.token_file)
     with httpx.Client(trust_env=False) as client:
         # The report first: it samples afresh, and the exit code must not be older than what is shown.
@@ -35,7 +34,7 @@ def show_status(settings: Settings, *, as_json: bool, anonymize: bool) -> int:
         raise WatchdogError(f"{url} sent no verdict that this release can read. Check --listen, or upgrade.") from None
     text = strip_escapes((report or body).decode(errors="replace")).replace("\r", "")
     sys.stdout.buffer.write(text.encode())
-    return 1 if verdict.incident else 2 if verdict.state is State.UNKNOWN else 0
+    return verdict.exit_code()
 
 
 def _ask(client: httpx.Client, url: str, route: str, headers: dict[str, str]) -> bytes:

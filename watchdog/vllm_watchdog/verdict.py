@@ -139,3 +139,6 @@ class Verdict:
     processes: tuple[ProcessVerdict, ...] = ()
     incident: Incident | None = None
     gaps: tuple[Gap, ...] = ()
+
+    def exit_code(self) -> int:
+        return 1 if self.incident else 2 if self.state is State.UNKNOWN else 0

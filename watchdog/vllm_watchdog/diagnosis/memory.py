@@ -145,7 +145,7 @@ class Memory:
     backlog: LogStory = field(default_factory=LogStory)
     log_cause: Finding | None = None
     platform_fault: Finding | None = None
-    platform_fault_at: float = 0.0
+    platform_fault_at: float = 0.0  # for a reader of the bundle; no rule needs it
     failed_at: float | None = None
     stop_at: float | None = None
     case: Case | None = None
