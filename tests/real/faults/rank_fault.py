@@ -7,7 +7,7 @@ import torch.distributed
 from vllm.model_executor.models.gpt2 import GPT2Block
 
 
-def obey(switch):
+def injected_fault(switch):
     with open(switch) as file:
         order = file.read().strip()
     if order == "raise":
@@ -23,7 +23,7 @@ def faulty_forward(block, *arguments, healthy=GPT2Block.forward, **options):
     # "pid<N>" is for data parallelism, where every engine has a rank 0.
     for name in (f"rank{torch.distributed.get_rank()}", f"pid{os.getpid()}"):
         if os.path.exists(switch := os.path.join(os.environ["FAULTS"], name)):
-            obey(switch)
+            injected_fault(switch)
     return healthy(block, *arguments, **options)
 
 
