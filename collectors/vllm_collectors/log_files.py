@@ -45,10 +45,12 @@ class LogFileCollector:
                 for chunk in follower.read():
                     self._needed_at[identity] = now
                     yield chunk
+                self._lost.pop(follower.source, None)
             except OSError as error:
                 self._lost = dict.fromkeys([*self._lost, follower.source][-MAX_FILES:])
-                if self._needed_at[identity] == self._searched_at:
-                    yield Problem(text=f"{follower.source} cannot be read: {error.strerror}. Check its mount.")
+                is_rotated_away = self._needed_at[identity] != self._searched_at
+                if not is_rotated_away or isinstance(error, PermissionError):
+                    yield Problem(text=f"{follower.source} cannot be read: {error.strerror}. Check its mode and mount.")
             if now - self._needed_at[identity] > _KEEP_ROTATED_SECONDS and self._searched_at == now:
                 self._followers.pop(identity).close()
                 del self._needed_at[identity]
@@ -103,7 +105,6 @@ class LogFileCollector:
                 os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # it may be unreadable
                 is_old = has_backlog or source in self._lost or found.st_mtime < self._started_at - 1
                 self._followers[identity] = LogFollower(path, source, backlog_bytes=found.st_size if is_old else 0)
-                self._lost.pop(source, None)
             self._needed_at[identity] = now
         except OSError as error:
             if not quietly:

@@ -1,3 +1,4 @@
+import errno
 import os
 import random
 
@@ -81,3 +82,20 @@ def test_a_pipe_is_never_read(log):
     [problem] = follow(log)()
     assert isinstance(problem, Problem)
     assert "not a regular file" in problem.text
+
+
+def test_a_read_error_is_a_problem_and_once_it_has_passed_a_rotation_is_live_again(log, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    log.touch()
+    read = follow(log)
+    read()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pread", fail)
+        assert "Input/output error" in read()[0].text
+    append(log, b"back\n")
+    assert live(read()) == b"back\n"
+    log.rename(f"{log}.1")
+    log.write_bytes(b"fresh\n")
+    assert live(read()) == b"fresh\n"

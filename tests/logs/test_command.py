@@ -91,6 +91,12 @@ def test_json_that_is_not_one_record_a_line_is_refused_with_the_way_to_convert_i
         diagnose_logs([tmp_path / "a.json"])
 
 
+def test_json_records_after_an_indented_config_are_read(tmp_path):
+    records = [json.dumps({"message": line}) for line in lines_of("rank-raises")]
+    (tmp_path / "a.log").write_text("\n".join([json.dumps({"model": "m"}, indent=2), *records, ""]))
+    assert diagnose_logs([tmp_path / "a.log"]).incident.kind == "engine_exception"
+
+
 @pytest.mark.parametrize(
     "description",
     [

@@ -24,6 +24,7 @@ _SNIFF = 8192
 _HOLE = bytes(4)
 # An array of objects, or an object that is spread over lines.
 _JSON_DOCUMENT = re.compile(r'[\ufeff\s]*(?:\[\s*\{\s*|\{[ \t]*[\r\n]\s*)"')
+_ONE_LINE_RECORD = re.compile(r'^\{ ?".*\}\r?$', re.MULTILINE)
 _RECORDS_TO_TELL = 3
 _ARCHIVES = {
     b"PK\x03\x04": "zip",
@@ -125,6 +126,7 @@ def _refuse_unless_log(head: bytes, name: str) -> None:
         _JSON_DOCUMENT.match(text)
         and len(JSON_MESSAGE.findall(text)) >= _RECORDS_TO_TELL
         and '"apiVersion"' not in text
+        and len(_ONE_LINE_RECORD.findall(text)) <= 1  # more are a log after a printed config; one may end an array
     ):
         raise WatchdogError(
             f"{name} holds log records as a JSON array or as indented JSON. Pass one record a line, oldest first: "
