@@ -47,7 +47,8 @@ class Rivals:
         return time.monotonic() - self._since
 
     def _repeat(self, name, look, interval):
-        while not self._is_over.wait(interval):
+        began = time.monotonic()
+        while not self._is_over.wait(interval - (time.monotonic() - began) % interval):  # a slow look delays no other
             try:
                 if named := look():
                     self.alarms.setdefault(name, Alarm(self.elapsed(), named))

@@ -74,7 +74,7 @@ SERVING_FAULTS = {
     "rank raises": Fault(switch("rank1", "raise")),
     "worker stopped": Fault(kill("VLLM::Worker_TP1", signal.SIGSTOP), clients=1),
     "engine stopped": Fault(kill("VLLM::EngineCore", signal.SIGSTOP), clients=1, patience=60),
-    "fatal line only": Fault(log_an_illegal_access, patience=60),
+    "fatal line, planted": Fault(log_an_illegal_access, patience=60),
     "API loop blocked": Fault(switch("api"), patience=60),
     "single-GPU shape stuck": Fault(switch("rank0"), clients=1, shape=ONE_GPU),
     "one engine of two stuck": Fault(

@@ -11,11 +11,14 @@ import psutil
 class Usage:
     cpu_percent: float
     pss_mib: float
+    alone_mib: float  # as in an image of its own, where it shares no library with the server
     py_spy_peak_mib: float
     descriptors: int
 
     def __str__(self):
-        memory = f"{self.pss_mib:.0f} MiB PSS, py-spy peak {self.py_spy_peak_mib:.0f} MiB RSS"
+        memory = (
+            f"{self.pss_mib:.0f} MiB PSS, {self.alone_mib:.0f} alone, py-spy peak {self.py_spy_peak_mib:.0f} MiB RSS"
+        )
         return f"{self.cpu_percent:.2f} % of a core, {memory}, {self.descriptors} descriptors"
 
 
@@ -30,8 +33,9 @@ def measure(watchdog, seconds):
         peak = max(peak, _py_spy_rss(lasting[1].pid))
         time.sleep(0.02)
     share = (cpu() - cpu_before) / (time.monotonic() - began)
-    pss = sum(process.memory_full_info().pss for process in lasting)
-    return Usage(100 * share, pss / 2**20, peak / 2**20, sum(process.num_fds() for process in lasting))
+    supervisor, watcher = (process.memory_full_info() for process in lasting)
+    sizes = supervisor.pss + watcher.pss, supervisor.uss + watcher.rss, peak
+    return Usage(100 * share, *(size / 2**20 for size in sizes), sum(process.num_fds() for process in lasting))
 
 
 def _py_spy_rss(watcher):

@@ -2,16 +2,18 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
 import pytest
 
-from tests.self_faults.vigil import answering, frozen, problem, undisturbed
+from tests.self_faults.vigil import IS_REAL_TIME, answering, frozen, problem, undisturbed
 from tests.support.programs import bundle_files
 from tests.support.waiting import need_namespace
 from vllm_watchdog.server.serve import MAX_CONNECTIONS
@@ -57,11 +59,17 @@ def test_a_hundred_dumps_at_once_share_one_capture(busy, watch):
 
 @pytest.mark.parametrize("request_", [b"", ASK_FOR_A_DUMP], ids=["never speak", "never read"])
 def test_slow_clients_neither_pile_up_nor_shut_out_a_scrape(busy, watch, cleanup, request_):
+    with busy.log.open("a") as log:  # for a bundle that does not compress
+        log.writelines(f"INFO {random.Random(line).randbytes(60).hex()}\n" for line in range(3000))
     watchdog = watch(busy)
     watchdog.reaches("serving")
-    for _ in range(MAX_CONNECTIONS + 200):
-        cleanup(connect(watchdog, request_))
+    watcher = psutil.Process(watchdog.titled("watcher_main"))
+    before = watcher.memory_info().rss
     with undisturbed(watchdog, busy):
-        watcher = psutil.Process(watchdog.titled("watcher_main"))
-        assert watcher.num_fds() < MAX_CONNECTIONS + 50
-        print(f"{watcher.memory_full_info().pss >> 20} MiB PSS,", end="")
+        for _ in range(MAX_CONNECTIONS + 200):
+            cleanup(connect(watchdog, request_))
+            time.sleep(0.05 if IS_REAL_TIME else 0)  # so that they get many captures, not one
+    assert watcher.num_fds() < MAX_CONNECTIONS + 50
+    grown_mib = (watcher.memory_info().rss - before) >> 20
+    print(f"grew by {grown_mib} MiB ", end="")
+    assert grown_mib < 64 or not IS_REAL_TIME

@@ -51,7 +51,7 @@ def answering(watchdog, seconds=0):
 
 
 @contextlib.contextmanager
-def undisturbed(watchdog, server, seconds=LONGER_THAN_A_STALL if IS_REAL_TIME else 0):
+def undisturbed(watchdog, server, seconds=LONGER_THAN_A_STALL):
     with answering(watchdog, seconds):
         yield
     assert_serving(server)

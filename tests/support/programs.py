@@ -133,7 +133,9 @@ class Watchdog(Program):
         return wait_for(verdict, lambda: f"{states}, but it says {self.status()}\n{self.output()[-3000:]}", seconds)
 
     def metric(self, name, **labels):
-        samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
+        page = self.get("/metrics").text
+        assert f"# TYPE vllm_watchdog_{name} " in page
+        samples = (s for family in text_string_to_metric_families(page) for s in family.samples)
         matching = (s for s in samples if s.name == f"vllm_watchdog_{name}" and labels.items() <= s.labels.items())
         return sum(sample.value for sample in matching)
 
