@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
-TINY_BATCHES = ("--max-num-batched-tokens", "2", "--max-num-seqs", "2", "--no-enable-prefix-caching")
+TINY_BATCHES = ("--max-num-batched-tokens", "1", "--max-num-seqs", "1", "--no-enable-prefix-caching")
 
 
 def prefill_at_length(server, watchdog):
