@@ -9,7 +9,7 @@ from vllm_watchdog.evidence.replay import read_capture, replay_bundle
 from vllm_watchdog.evidence.report import render_report
 from vllm_watchdog.evidence.store import Store
 
-FOLDER = Path(__file__).with_name("format-1")
+FOLDER = Path(__file__).with_name("format-1") / "hang"
 [BUNDLE] = FOLDER.glob("incidents/*.tar.gz")
 
 
