@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from vllm_watchdog.diagnosis.frames import Activity
 from vllm_watchdog.settings import Settings
-from vllm_watchdog.verdict import State
+from vllm_watchdog.verdict import Activity, State
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -1,10 +1,11 @@
 """What collectors report: immutable, timestamped (Unix seconds on the steady clock) and serialisable."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+
+from vllm_collectors.open_enum import OpenEnum
 
 
-class Role(StrEnum):
+class Role(OpenEnum):
     API = "api"
     ENGINE = "engine"
     WORKER = "worker"
@@ -118,7 +119,7 @@ class EngineMetrics:
     asleep: bool = False
 
 
-class Answer(StrEnum):
+class Answer(OpenEnum):
     OK = "ok"
     TIMEOUT = "timeout"  # connected, then silence
     CLOSED = "closed"

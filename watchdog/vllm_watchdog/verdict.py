@@ -2,10 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass
-from enum import StrEnum
+
+from vllm_collectors.observations import Role
+from vllm_collectors.open_enum import OpenEnum
 
 
-class State(StrEnum):
+class State(OpenEnum):
     ABSENT = "absent"
     STARTING = "starting"
     IDLE = "idle"
@@ -18,7 +20,7 @@ class State(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Kind(StrEnum):
+class Kind(OpenEnum):
     WEIGHT_LOAD_HANG = "weight_load_hang"
     INIT_HANG = "init_hang"
     COMPILE_HANG = "compile_hang"
@@ -54,15 +56,43 @@ HANG_KINDS = frozenset(
 )
 
 
-class Phase(StrEnum):
+class Phase(OpenEnum):
     STARTUP = "startup"
     SERVING = "serving"
 
 
-class Confidence(StrEnum):
+class Confidence(OpenEnum):
     CERTAIN = "certain"
     LIKELY = "likely"
     POSSIBLE = "possible"
+
+
+class Activity(OpenEnum):
+    """What a process is doing, by its stack or its state."""
+
+    COMPILING = "compiling"
+    WAITING_FOR_LOCK = "waiting_for_lock"
+    WAITING_FOR_DEVICE = "waiting_for_device"
+    WAITING_FOR_PEERS = "waiting_for_peers"
+    WAITING_FOR_WORKERS = "waiting_for_workers"
+    LOADING = "loading"
+    WORKING = "working"
+    IDLE = "idle"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    DEAD = "dead"
+    UNKNOWN = "unknown"
+
+
+WAITING_ACTIVITIES = frozenset(
+    {Activity.WAITING_FOR_LOCK, Activity.WAITING_FOR_DEVICE, Activity.WAITING_FOR_PEERS, Activity.WAITING_FOR_WORKERS}
+)
+
+
+class Stance(OpenEnum):
+    NAMES = "names"
+    CLEARS = "clears"
+    ABSTAINS = "abstains"
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +107,20 @@ class Culprit:
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    source: str  # "log", "stack", "process", "metrics", "http" or "file"
+    source: str  # "log", "stack", "process", "metrics", "http", "file", "device" or "flight_recorder"
     text: str
     line: int | None = None
     file: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Testimony:
+    """What one kind of evidence, a witness, says about who is at fault."""
+
+    witness: str
+    stance: Stance
+    reason: str
+    ranks: tuple[int, ...] = ()  # those that it names or clears
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,6 +136,10 @@ class Finding:
     advice: tuple[str, ...] = ()
     # Tells faults of one kind apart and is equal across restarts: a signature's id or a frame, never a pid or a time.
     cause: str = ""
+    # These three are empty in what the first release wrote.
+    rule: str = ""  # the one that fired
+    culprit_reason: str = ""  # why a name was given or withheld
+    witnesses: tuple[Testimony, ...] = ()
 
     def digest(self) -> str:
         rank = self.culprit.rank if self.culprit else None
@@ -116,11 +160,11 @@ class Incident(Finding):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProcessVerdict:
     pid: int
-    role: str
+    role: Role
     rank: int | None = None
     engine: int | None = None
     host: str | None = None
-    activity: str = "unknown"
+    activity: Activity = Activity.UNKNOWN
     frame: str | None = None
 
 
@@ -141,4 +185,6 @@ class Verdict:
     gaps: tuple[Gap, ...] = ()
 
     def exit_code(self) -> int:
-        return 1 if self.incident else 2 if self.state is State.UNKNOWN else 0
+        if self.incident:
+            return 1
+        return 0 if self.state.is_known and self.state is not State.UNKNOWN else 2

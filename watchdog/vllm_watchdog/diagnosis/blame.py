@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.frames import Activity, describe
+from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.diagnosis.views import capitalised, culprit_of, name, names
-from vllm_watchdog.verdict import Culprit, Evidence
+from vllm_watchdog.verdict import Activity, Culprit, Evidence
 
 _BUSY = (Activity.WORKING, Activity.LOADING, Activity.COMPILING)
 _HELD_UP = (Activity.WAITING_FOR_PEERS, Activity.WAITING_FOR_LOCK)

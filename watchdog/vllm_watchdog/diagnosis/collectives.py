@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_collectors.observations import FlightRecord
-from vllm_watchdog.diagnosis.frames import Activity
 from vllm_watchdog.diagnosis.memory import Case, Memory
 from vllm_watchdog.diagnosis.views import all_views, culprit_of, peer_reports
-from vllm_watchdog.verdict import Confidence, Evidence
+from vllm_watchdog.verdict import Activity, Confidence, Evidence
 
 
 def add_flight_records(case: Case, memory: Memory) -> Case:

@@ -10,6 +10,7 @@ from itertools import pairwise
 from posixpath import basename
 
 from vllm_collectors.observations import Frame, Role, Stack
+from vllm_watchdog.verdict import Activity
 
 
 class Task(StrEnum):
@@ -17,23 +18,6 @@ class Task(StrEnum):
     UTILITY = "utility"
     STEP = "step"
     START = "start"
-
-
-class Activity(StrEnum):
-    """Public: the `activity` of each process in a verdict."""
-
-    COMPILING = "compiling"
-    WAITING_FOR_LOCK = "waiting_for_lock"
-    WAITING_FOR_DEVICE = "waiting_for_device"
-    WAITING_FOR_PEERS = "waiting_for_peers"
-    WAITING_FOR_WORKERS = "waiting_for_workers"
-    LOADING = "loading"
-    WORKING = "working"
-    IDLE = "idle"
-    STOPPED = "stopped"
-    FAILED = "failed"
-    DEAD = "dead"
-    UNKNOWN = "unknown"
 
 
 _MARKED_ACTIVITIES = tuple(Activity)[:6]

@@ -5,10 +5,10 @@ from http import HTTPStatus
 
 from vllm_collectors.observations import Answer, Probe, Role
 from vllm_watchdog.diagnosis.advice import advice_for
-from vllm_watchdog.diagnosis.frames import Activity, describe
+from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.memory import Basis, Case, Frontend, Memory
 from vllm_watchdog.diagnosis.views import culprit_of, view
-from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
+from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
 
 
 def absorb_answer(frontend: Frontend, probe: Probe) -> Frontend:

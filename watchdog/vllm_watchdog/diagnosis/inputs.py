@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 
 from vllm_collectors.observations import Blocker, Exit, FlightRecord, Frame, Life, Probe, ProcessTable, Role, Stack
-from vllm_watchdog.diagnosis.frames import Activity
 from vllm_watchdog.logs.events import LogEvent
-from vllm_watchdog.verdict import Finding, Gap, State
+from vllm_watchdog.verdict import Activity, Finding, Gap, State
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import fields, replace
 
+from vllm_collectors.observations import Role as ProcessRole
 from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.log_cause import HANG_BY_STAGE, advice_on, root_cause
 from vllm_watchdog.diagnosis.log_story import LogStory, absorb
@@ -60,7 +61,7 @@ def _judge(story: LogStory) -> Verdict:
             summary="This text has no trace of vLLM or its libraries. Pass the server's output, stdout and stderr.",
         )
     processes = tuple(
-        ProcessVerdict(pid=process.pid, role="worker", rank=process.rank, host=process.host)
+        ProcessVerdict(pid=process.pid, role=ProcessRole.WORKER, rank=process.rank, host=process.host)
         for process in sorted(story.rank_map.processes, key=lambda process: process.rank)
     )
     finding = root_cause(story, complete=True)

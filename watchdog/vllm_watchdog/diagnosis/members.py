@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Exit, Launch, Process, ProcessTable, Role, Stack
-from vllm_watchdog.diagnosis.frames import Activity, Task, read_stack
+from vllm_watchdog.diagnosis.frames import Task, read_stack
 from vllm_watchdog.diagnosis.memory import Member, Memory
+from vllm_watchdog.verdict import Activity
 
 _READINGS_KEPT = 3
 _MAX_DEAD = 256

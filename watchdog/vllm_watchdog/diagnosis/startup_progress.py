@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.frames import Activity, Task
+from vllm_watchdog.diagnosis.frames import Task
 from vllm_watchdog.diagnosis.memory import Member, Memory
+from vllm_watchdog.verdict import Activity
 
 # Polling and "Waiting for..." lines move a few kilobytes. Loading moves far more than this in a window.
 _WINDOW_SECONDS = 10.0

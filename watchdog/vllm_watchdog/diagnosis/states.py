@@ -2,13 +2,13 @@
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.endings import SETTLE_SECONDS, ended_cleanly, is_settling
-from vllm_watchdog.diagnosis.frames import Activity, describe
+from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Memory
 from vllm_watchdog.diagnosis.stalls import waits
 from vllm_watchdog.diagnosis.startup_hangs import waits_for_another_node
 from vllm_watchdog.diagnosis.views import all_views, local_views, unreachable_views
-from vllm_watchdog.verdict import HANG_KINDS, Gap, Incident, Kind, ProcessVerdict, State, Verdict
+from vllm_watchdog.verdict import HANG_KINDS, Activity, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
 _RECENT_SECONDS = 4.0
 _NO_SERVER_IS_READY_SOONER = 30.0
@@ -117,10 +117,10 @@ def _process(view: View, incident: Incident | None) -> ProcessVerdict:
     has_failed = culprit is not None and (culprit.pid, culprit.host) == (view.pid, view.host)
     return ProcessVerdict(
         pid=view.pid,
-        role=view.role.value,
+        role=view.role,
         rank=view.rank,
         engine=view.engine,
         host=view.host,
-        activity=(Activity.FAILED if has_failed and view.activity is not Activity.DEAD else view.activity).value,
+        activity=Activity.FAILED if has_failed and view.activity is not Activity.DEAD else view.activity,
         frame=describe(view.frame) if view.frame else None,
     )

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.frames import Activity
 from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Member, Memory
-from vllm_watchdog.verdict import Culprit
+from vllm_watchdog.verdict import Activity, Culprit
 
 # Long enough to cover the slow sampling of a healthy server.
 _SHOWN_SECONDS = 150.0

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 
 from vllm_collectors.observations import Frame, Stack
-from vllm_watchdog.diagnosis.frames import Activity, is_plumbing, read_stack
+from vllm_watchdog.diagnosis.frames import is_plumbing, read_stack
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.phrases import doing, is_culprit, spaced
-from vllm_watchdog.verdict import ProcessVerdict, State
+from vllm_watchdog.verdict import Activity, ProcessVerdict, State
 
 _WRAPPERS = ("torch/utils/_contextlib.py", "asyncio/", "uvloop/", "runpy.py", "concurrent/futures/")
 _MAX_DEPTH = 12

@@ -7,10 +7,9 @@ from posixpath import basename
 
 from vllm_collectors.environment import Environment
 from vllm_collectors.launch import server_arguments
-from vllm_watchdog.diagnosis.frames import Activity
 from vllm_watchdog.diagnosis.views import ranges
 from vllm_watchdog.logs.escapes import strip_escapes
-from vllm_watchdog.verdict import Culprit, Evidence, ProcessVerdict, State
+from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
 
 _HEADLINES = {
     State.ABSENT: "vLLM is not running",

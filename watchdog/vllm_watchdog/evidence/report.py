@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from vllm_watchdog import __version__
-from vllm_watchdog.diagnosis.frames import Activity, describe
+from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.evidence import phrases
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.differences import find_differences
 from vllm_watchdog.evidence.markdown import block, prose
 from vllm_watchdog.evidence.merged_stacks import Branch, is_framework, merge_stacks
-from vllm_watchdog.verdict import Incident, ProcessVerdict
+from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
 
 _MAX_ITEMS = 6
 _MAX_FORKS = 4

@@ -51,6 +51,13 @@ class Signature(BaseModel):
     def _one_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
+    @field_validator("kind")
+    @classmethod
+    def _is_known(cls, kind: Kind | None) -> Kind | None:
+        if kind and not kind.is_known:
+            raise ValueError(f"Input should be one of {', '.join(Kind)}")
+        return kind
+
     @field_validator("pattern", mode="before")
     @classmethod
     def _bounded(cls, value: object) -> object:
