@@ -4,7 +4,7 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-vllm-short test-cluster bench
+.PHONY: demo test lint test-vllm test-vllm-short test-cluster test-releases bench
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
@@ -29,6 +29,10 @@ test-vllm: .venv/dev
 
 test-cluster: .venv/dev
 	$(BIN)/pytest -m cluster -v -s
+
+test-releases: .venv/dev
+	git archive --prefix=.tools/a46ca18/ a46ca18 collectors watchdog | tar --extract
+	FIRST_RELEASE=$(CURDIR)/.tools/a46ca18 $(BIN)/pytest -m releases -v
 
 bench: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)

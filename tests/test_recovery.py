@@ -12,8 +12,7 @@ from tests.diagnosis.world import FIRST_WORKER, World, raised, starting
 from tests.support.programs import Watchdog, stand_in_command
 from tests.support.waiting import wait_for
 from vllm_collectors import procfs
-from vllm_collectors.observations import Answer, Life, Process, Role
-from vllm_watchdog.diagnosis.memory import Member
+from vllm_collectors.observations import Answer, Process, Role
 from vllm_watchdog.diagnosis.restart_rule import calls_for_restart, calls_for_withdrawal
 from vllm_watchdog.readiness import VALID_SECONDS, ReadyFile
 from vllm_watchdog.recovery import GRACE_SECONDS, Recovery
@@ -30,7 +29,8 @@ def hung(seconds=70):
 
 
 def is_due(world, after=60, during_startup=False):
-    return calls_for_restart(world.memory, after, during_startup=during_startup)
+    limits = replace(world.limits, restart_after=after, restart_during_startup=during_startup)
+    return calls_for_restart(replace(world.memory, limits=limits))
 
 
 def test_the_delay_counts_from_the_start_of_the_stall():
@@ -68,7 +68,7 @@ def test_a_fatal_line_alone_moves_nothing_even_with_a_stopped_bystander():
     world.log(raised(FIRST_WORKER + 1, "Worker_TP1", "RuntimeError: broken"))
     assert world.run(120).incident
     assert not is_due(world)
-    assert not calls_for_withdrawal(world.memory)
+    assert not world.outcome.is_withdrawal_due
     assert is_due(world.show("0.32-rank1-stuck").run(65))
 
 
@@ -82,10 +82,11 @@ def test_a_stopped_or_dead_worker_needs_no_pending_work():
 
 @pytest.mark.parametrize("kind", [Kind.KV_TRANSFER_STALL, Kind.HARDWARE_FAULT, Kind.CONFIG_ERROR])
 def test_a_fault_that_a_restart_cannot_cure_gets_none(kind):
-    memory = hung().memory
-    memory = replace(memory, case=replace(memory.case, finding=replace(memory.case.finding, kind=kind)))
-    assert not calls_for_restart(memory, 60, during_startup=True)
-    assert calls_for_withdrawal(memory) == (kind is not Kind.KV_TRANSFER_STALL)
+    world = hung()
+    case = world.memory.case
+    world.memory = replace(world.memory, case=replace(case, finding=replace(case.finding, kind=kind)))
+    assert not is_due(world, during_startup=True)
+    assert calls_for_withdrawal(world.memory) == (kind is not Kind.KV_TRANSFER_STALL)
 
 
 def test_a_hang_while_starting_is_restarted_only_if_asked():
@@ -97,20 +98,20 @@ def test_a_hang_while_starting_is_restarted_only_if_asked():
 def test_the_ready_file_exists_only_while_a_current_verdict_says_stuck(tmp_path):
     path, world = tmp_path / "stuck", hung(25)
     ready_file = ReadyFile(path)
-    ready_file.update(world.memory, world.now)
+    ready_file.update(world.outcome, world.now)
     until, kind = path.read_text().split()
     assert int(until) <= time.time() + VALID_SECONDS
     assert kind == "engine_stall"
-    ready_file.update(world.memory, world.now + 5)
+    ready_file.update(world.outcome, world.now + 5)
     assert not path.exists()
-    ready_file.update(world.memory, world.now)
-    ready_file.update(world.decode().run(5).memory, world.now)
+    ready_file.update(world.outcome, world.now)
+    ready_file.update(world.decode().run(5).outcome, world.now)
     assert not path.exists()
 
 
 def test_a_ready_file_that_cannot_be_written_is_reported(tmp_path):
     ready_file, world = ReadyFile(tmp_path / "missing/stuck"), hung(25)
-    ready_file.update(world.memory, world.now)
+    ready_file.update(world.outcome, world.now)
     assert "--ready-file" in ready_file.problem
 
 
@@ -120,16 +121,11 @@ class Stuck:
     def __init__(self, folder):
         self.folder = folder
         self.launcher, self.worker, self.bystander = (subprocess.Popen(["sleep", "600"]) for _ in range(3))
-        members = {
-            child.pid: Member(
-                process=Process(pid=child.pid, start_ticks=procfs.stat(child.pid).start_ticks),
-                role=role,
-                stopped_since=1,
-            )
-            for child, role in ((self.launcher, Role.API), (self.worker, Role.WORKER))
-        }
-        life = Life(self.launcher.pid, members[self.launcher.pid].process.start_ticks)
-        self.memory = replace(hung().memory, members=members, life=life)
+        living = tuple(
+            Process(pid=child.pid, start_ticks=procfs.stat(child.pid).start_ticks)
+            for child in (self.launcher, self.worker)
+        )
+        self.outcome = replace(hung().outcome, living=living, life=living[0].life, is_restart_due=True)
 
     def __enter__(self):
         return self
@@ -143,7 +139,7 @@ class Stuck:
         return Recovery(Settings(restart_after=60, state_dir=self.folder, **options), lambda _: is_saved)
 
     def consider(self, recovery, later=0.0):
-        recovery.consider(self.memory, self.memory.now + later)
+        recovery.consider(self.outcome, self.outcome.at + later)
         return dict(recovery.outcomes)
 
     def was_spared(self, child):
@@ -170,8 +166,9 @@ def test_the_launcher_gets_sigterm_and_what_is_left_sigkill_ten_seconds_later(st
 
 
 def test_a_process_that_took_over_a_pid_is_not_signalled(stuck):
-    earlier = Member(process=Process(pid=stuck.bystander.pid, start_ticks=1), role=Role.WORKER)
-    stuck.memory.members[earlier.pid] = earlier
+    stuck.outcome = replace(
+        stuck.outcome, living=(*stuck.outcome.living, Process(pid=stuck.bystander.pid, start_ticks=1))
+    )
     recovery = stuck.recovery()
     stuck.consider(recovery)
     stuck.consider(recovery, GRACE_SECONDS)

@@ -66,6 +66,10 @@ class Process:
     main_reads: int | None = None
     output_writes: int | None = None
 
+    @property
+    def life(self) -> Life:
+        return Life(self.pid, self.start_ticks)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProcessTable:

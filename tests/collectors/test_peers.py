@@ -1,6 +1,6 @@
 import pytest
 
-from tests.collectors.test_probe import HEAD, serving
+from tests.support.ports import HEAD, serving
 from tests.support.waiting import wait_for
 from vllm_collectors import peers
 from vllm_collectors.observations import PeerPage

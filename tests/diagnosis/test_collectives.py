@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE
-from tests.diagnosis.test_stalls import stuck
+from tests.diagnosis.world import stuck
 from vllm_collectors.observations import FlightRecord
 
 

@@ -1,16 +1,10 @@
 import pytest
 
-from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, raised, starting
+from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, serving, starting
 from vllm_collectors.observations import Answer, Life, OomKill, Role, Xid
-from vllm_watchdog.diagnosis.platform_faults import platform_fault
 
 RANK_0, RANK_1 = FIRST_WORKER, FIRST_WORKER + 1
-RESET = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Read error [127.0.0.1]:1: Connection reset by peer"
 BUG = raised(RANK_1, "Worker_TP1", "IndexError: list index out of range")
-
-
-def serving(*shape, **options):
-    return World(*shape, **options).run(5).decode().run(10).show("0.32-busy")
 
 
 def end_the_rest(world, status=0):
@@ -189,18 +183,20 @@ def test_an_oom_kill_explains_a_death():
     world = serving()
     world.end(RANK_1, -9)
     end_the_rest(world.run(0.5)).run(2)
-    world.observe(platform_faults=(platform_fault(OomKill(life=world.life, text="OOMKilled")),))
+    world.observe(oom_kills=(OomKill(life=world.life, text="OOMKilled"),))
     assert (world.run(1).incident.kind, world.named, len(world.incidents)) == ("host_oom", {RANK_1}, 1)
 
 
 @pytest.mark.parametrize(("code", "kind"), [(79, "hardware_fault"), (31, "illegal_memory_access")])
 def test_a_fatal_xid_with_no_progress_after_it_is_an_incident(code, kind):
     world = serving()
-    world.observe(platform_faults=(platform_fault(Xid(life=world.life, code=code, text="Xid", pid=RANK_1)),))
+    world.observe(xids=(Xid(life=world.life, code=code, text="Xid", pid=RANK_1),))
     assert world.seconds_to_incident() <= 3.5
     assert (world.incident.kind, world.incident.culprit.rank) == (kind, 1)
 
 
 @pytest.mark.parametrize("code", [43, 45, 63, 92, 154])
 def test_an_informational_xid_is_no_fault(code):
-    assert platform_fault(Xid(life=Life(1, 1), code=code, text="Xid")) is None
+    world = World().run(10)
+    world.observe(xids=(Xid(life=world.life, code=code, text="Xid", pid=RANK_1),))
+    assert (world.run(30).verdict.state, world.incidents) == ("idle", {})

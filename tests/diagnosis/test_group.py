@@ -1,19 +1,9 @@
 import pytest
 
-from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD
-from tests.diagnosis.test_deaths import RESET
-from tests.diagnosis.test_startup import RENDEZVOUS
-from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, raised, starting
+from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, RENDEZVOUS
+from tests.diagnosis.world import ENGINE, FIRST_WORKER, RESET, raised, starting, two_nodes
 
 REMOTE = FIRST_WORKER + 1
-
-
-def two_nodes(leader=None, clock_offset=0.0):
-    leader = leader or World(1, tensor_parallel=2, nodes=2)
-    peer = World(2, 0, host="b", now=leader.now + clock_offset, serves_http=False, nodes=2)
-    del peer.actors[FIRST_WORKER]
-    leader.peers["b"] = peer
-    return leader, peer
 
 
 def hang(leader, peer):

@@ -5,18 +5,11 @@ import pytest
 
 from tests.diagnosis import stacks
 from tests.diagnosis.stacks import ENGINE_WAITS, IDLE_WORKER, IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, constructed
-from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World
+from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, stuck
 from vllm_collectors.observations import Answer, Role
 
 RANK_1 = FIRST_WORKER + 1
 PHASES = [step / 2 for step in range(8)]  # of the collectors' timers, at the moment of the fault
-
-
-def stuck(*workers, **options):
-    world = World(len(workers), **options).run(10).show("0.32-rank1-stuck")
-    for rank, threads in enumerate(workers):
-        world.worker(rank).threads = threads
-    return world
 
 
 @pytest.mark.parametrize("phase", PHASES)

@@ -1,10 +1,8 @@
 import pytest
 
-from tests.diagnosis.stacks import constructed
+from tests.diagnosis.stacks import RENDEZVOUS, constructed
 from tests.diagnosis.world import FIRST_WORKER, starting
 from vllm_collectors.observations import Answer, Blocker
-
-RENDEZVOUS = constructed("worker_main > init_device > init_process_group@torch/distributed/distributed_c10d.py")
 
 
 @pytest.mark.parametrize("situation", ["0.32-weights-never-open", "0.32-weights-stalled", "0.32-download-lock"])

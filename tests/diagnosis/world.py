@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tests.diagnosis.stacks import recorded
+from vllm_collectors import peers, probe
 from vllm_collectors.observations import (
     Answer,
     EngineMetrics,
@@ -15,16 +16,17 @@ from vllm_collectors.observations import (
     Role,
     Stack,
 )
-from vllm_watchdog.diagnosis.fold import step
-from vllm_watchdog.diagnosis.group import node_report
-from vllm_watchdog.diagnosis.inputs import Limits, Observations, PeerAnswer, Wanted
-from vllm_watchdog.diagnosis.memory import Memory
-from vllm_watchdog.evidence.capture import Tick
+from vllm_collectors.processes import ProcessCollector
+from vllm_watchdog.diagnosis.fold import begin, step
+from vllm_watchdog.diagnosis.inputs import Limits, Observations, PeerAnswer, Tick, Wanted
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
+from vllm_watchdog.monitor import TICK_SECONDS
 
-TICK = 0.5
+TICK = TICK_SECONDS
+LIMITS = Limits()
 API, ENGINE, FIRST_WORKER = 100, 110, 200
+RESET = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Read error [127.0.0.1]:1: Connection reset by peer"
 CATALOGUE = load_catalogue()
 
 
@@ -41,7 +43,9 @@ class Actor:
 
 
 class World:
-    def __init__(self, ranks=2, engines=1, *, has_metrics=True, may_trace=True, host="a", now=1e9, **launch):
+    def __init__(
+        self, ranks=2, engines=1, *, has_metrics=True, may_trace=True, host="a", now=1e9, limits=LIMITS, **launch
+    ):
         """`ranks=0` is the single-GPU shape, whose engine runs the model."""
         self.now, self.host, self.may_trace = now, host, may_trace
         defaults = {"serves_http": True, "port": 8000, "tensor_parallel": ranks or 1, "data_parallel": engines or 1}
@@ -58,12 +62,16 @@ class World:
         self.decoding, self.prefilling = set(), set()
         self.answer = Answer.OK if engines and self.launch.serves_http else Answer.CLOSED
         self.peers = {}
-        self.memory, self.verdict, self.wanted = Memory(limits=Limits()), None, Wanted()
+        self.limits, self.wanted, self.listeners = limits, Wanted(), []
+        self.restart_watcher()
         self.incidents, self.named, self.states = {}, set(), set()
-        self.samples, self.last_tick = 0, None
+        self.samples = 0
         self._next, self._ticks, self._probed_at = {}, 0, 0.0
         self._reader = LogReader(CATALOGUE, "log")
         self.show("0.32-idle")
+
+    def restart_watcher(self, inherited=None):
+        self.memory, self.outcome = begin(self.limits, inherited)
 
     def add(self, pid, role, **fields):
         counters = dict.fromkeys(("bytes_moved", "main_writes", "output_writes"), 0 if self.may_trace else None)
@@ -132,13 +140,17 @@ class World:
         raise AssertionError(f"no incident in {limit} s: {self.verdict}")
 
     @property
+    def verdict(self):
+        return self.outcome.verdict
+
+    @property
     def incident(self):
         return self.verdict.incident
 
     def tick(self):
         self.now += TICK
         self._ticks += 1
-        if self._ticks % 2:
+        if self._is_due(ProcessCollector.interval, phase=1):
             self._advance_a_second()
             processes = tuple(actor.process for actor in self.actors.values())
             table = ProcessTable(at=self.now, host=self.host, life=self.life, launch=self.launch, processes=processes)
@@ -146,14 +158,19 @@ class World:
         self._probe()
         self._sample()
         self._ask_peers()
-        self.last_tick, self._next = Tick(self.now, Observations(**self._next)), {}
-        self.memory, self.verdict, self.wanted = step(self.memory, self.last_tick.seen, self.now)
+        tick, self._next = Tick(self.now, Observations(**self._next)), {}
+        self.memory, self.outcome, self.wanted = step(self.memory, tick.seen, self.now)
+        for listener in self.listeners:
+            listener(tick, self.outcome)
         self.states.add(self.verdict.state)
         if incident := self.verdict.incident:
             self.incidents[incident.id] = incident
             if incident.culprit:
                 self.named.add(incident.culprit.pid)
         return self.verdict
+
+    def _is_due(self, interval, phase=0):
+        return self._ticks % round(interval / TICK) == phase
 
     def _advance_a_second(self):
         for actor in self.actors.values():
@@ -177,10 +194,10 @@ class World:
             )
 
     def _probe(self):
-        interval = 1.0 if self.wanted.is_urgent else 2.0
+        interval = probe.URGENT_INTERVAL if self.wanted.is_urgent else probe.USUAL_INTERVAL
         asked_at = self.now
         if self.answer is Answer.TIMEOUT:
-            interval = self.memory.limits.stall_after / 2
+            interval = self.limits.stall_after / 2
             asked_at -= interval
         if self.now - self._probed_at >= interval:
             self._probed_at = self.now
@@ -199,11 +216,11 @@ class World:
         for name, peer in self.peers.items():
             if peer:
                 peer.tick()
-            if self._ticks % (2 if self.wanted.is_urgent else 4) == 0:
+            if self._is_due(peers.URGENT_INTERVAL if self.wanted.is_urgent else peers.USUAL_INTERVAL):
                 if peer:
                     age = None if self.wanted.output_at is None else self.now - self.wanted.output_at
                     peer.observe(peer_wants_samples=self.wanted.peer_stacks, group_output_age=age)
-                report = node_report(peer.memory, peer.verdict) if peer else None
+                report = peer.outcome.node_report if peer else None
                 self.observe(peers=(PeerAnswer(at=self.now, peer=name, report=report),))
 
 
@@ -211,6 +228,25 @@ def starting(situation="0.32-weights-slow", **options):
     world = World(**options).show(situation)
     world.answer = Answer.CLOSED
     return world
+
+
+def serving(*shape, **options):
+    return World(*shape, **options).run(5).decode().run(10).show("0.32-busy")
+
+
+def stuck(*workers, **options):
+    world = World(len(workers), **options).run(10).show("0.32-rank1-stuck")
+    for rank, threads in enumerate(workers):
+        world.worker(rank).threads = threads
+    return world
+
+
+def two_nodes(leader=None, clock_offset=0.0):
+    leader = leader or World(1, tensor_parallel=2, nodes=2)
+    peer = World(2, 0, host="b", now=leader.now + clock_offset, serves_http=False, nodes=2)
+    del peer.actors[FIRST_WORKER]
+    leader.peers["b"] = peer
+    return leader, peer
 
 
 def raised(pid, title, message):

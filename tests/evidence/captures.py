@@ -7,7 +7,18 @@ from vllm_watchdog.diagnosis.blame import blame
 from vllm_watchdog.diagnosis.frames import describe, read_stack
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment
-from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Incident, Kind, Phase, ProcessVerdict, State, Verdict
+from vllm_watchdog.verdict import (
+    Activity,
+    Confidence,
+    Culprit,
+    Evidence,
+    Incident,
+    Kind,
+    Phase,
+    ProcessVerdict,
+    State,
+    Verdict,
+)
 
 NOW = 1_800_000_000.0
 EXECUTOR = "vllm/v1/executor/multiproc_executor.py"
@@ -101,7 +112,7 @@ def everywhere(text):
     """A capture with this text in each field that the outside world can fill."""
     evidence = (Evidence("log", text, 1, text),)
     fault = incident(summary=text, culprit=Culprit(0, 7, text), evidence=evidence, advice=(text,))
-    process = ProcessVerdict(pid=7, role="worker", rank=0, host=text, activity="working", frame=text)
+    process = ProcessVerdict(pid=7, role=Role.WORKER, rank=0, host=text, activity=Activity.WORKING, frame=text)
     node = environment(text, versions={text: text}, variables={"NCCL_SOCKET_IFNAME": text}, argv=(text,))
     return Capture(
         at=NOW,

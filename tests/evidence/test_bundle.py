@@ -1,32 +1,25 @@
 import gzip
-import io
 import json
 import re
-import tarfile
 from dataclasses import replace
 
 import pytest
 
 from tests.evidence.captures import everywhere, hang
+from tests.support.bundles import packed
 from tests.support.programs import bundle_files, cli
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence import bundle, replay
 from vllm_watchdog.evidence.bundle import FORMAT_VERSION, build_bundle
 from vllm_watchdog.evidence.capture import LogExcerpt
-from vllm_watchdog.evidence.replay import is_bundle, read_capture, replay_bundle
+from vllm_watchdog.evidence.replay import SavedBundle, is_bundle, read_capture
 
 GOOD = build_bundle(hang()).data
 
 
 def repacked(changes, folders=("",)):
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
-        for name, data in {**bundle_files(GOOD), **changes}.items():
-            for folder in folders if data is not None else ():
-                info = tarfile.TarInfo(folder + name)
-                info.size = len(data)
-                tar.addfile(info, io.BytesIO(data))
-    return archive.getvalue()
+    files = {name: data for name, data in {**bundle_files(GOOD), **changes}.items() if data is not None}
+    return packed({folder + name: data for name, data in files.items() for folder in folders})
 
 
 @pytest.fixture
@@ -87,8 +80,7 @@ REFUSALS = {
     "another archive": (repacked({"manifest.json": None}), "is not a watchdog bundle"),
     "unzipped and cut short": (gzip.decompress(GOOD)[:600], "is damaged"),
     "two in one": (repacked({}, ["a/", "b/"]), "holds 2 bundles"),
-    "bad verdict": (repacked({"verdict.json": b'{"state": "fine"}'}), "its verdict.json is not valid"),
-    "deep replay": (repacked({"replay.json": b"[" * 100_000}), "its replay.json is not valid"),
+    "bad verdict": (repacked({"verdict.json": b'{"state": 7}'}), "its verdict.json is not valid"),
     "newer": (repacked({"manifest.json": b'{"format_version": %d}' % (FORMAT_VERSION + 1)}), "Upgrade"),
     "newer and unlike": (repacked({"manifest.json": b'{"format_version": 99, "files": {"a": 1}}'}), "Upgrade"),
 }
@@ -98,7 +90,7 @@ REFUSALS = {
 def test_a_bad_bundle_is_refused_with_its_reason(path, data, words):
     path.write_bytes(data)
     with pytest.raises(WatchdogError, match=words):
-        replay_bundle(path)
+        SavedBundle(path).verdict()
 
 
 @pytest.mark.parametrize(
@@ -114,18 +106,16 @@ def test_an_oversized_bundle_is_refused(path, monkeypatch, limit, changes):
     monkeypatch.setattr(replay, limit, 1 << 20)
     path.write_bytes(repacked(changes))
     with pytest.raises(WatchdogError, match="more than a bundle can hold"):
-        replay_bundle(path)
+        SavedBundle(path)
 
 
-def test_a_replay_that_the_rules_cannot_follow_is_refused(path):
-    table = {"at": 1, "life": {"pid": 1, "start_ticks": 1}, "processes": [{"pid": 1}]}
-    ticks = [{"now": 1, "seen": {"tables": [table]}}]
-    path.write_bytes(repacked({"replay.json": json.dumps({"memory": {}, "ticks": ticks}).encode()}))
-    assert replay_bundle(path).processes[0].pid == 1
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replay, "step", lambda *_: 1 / 0)
-        with pytest.raises(WatchdogError, match="cannot be replayed"):
-            replay_bundle(path)
+@pytest.mark.parametrize("version", [1, FORMAT_VERSION])
+@pytest.mark.parametrize("recording", [b"[" * 100_000, b'{"memory": {"life": 1}, "ticks": 3}'], ids=["deep", "odd"])
+def test_a_damaged_recording_does_not_cost_the_stored_verdict(path, recording, version):
+    path.write_bytes(repacked({"replay.json": recording, "manifest.json": b'{"format_version": %d}' % version}))
+    done = cli("diagnose", "--json", path)
+    assert (done.returncode, json.loads(done.stdout)["incident"]["culprit"]["rank"]) == (1, 1)
+    assert "its replay.json is not valid" in " ".join(done.stderr.split())
 
 
 def test_nothing_is_extracted_from_a_good_bundle_or_a_bad_one(tmp_path):

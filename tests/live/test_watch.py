@@ -29,7 +29,7 @@ def test_a_hang_is_caught_saved_replayed_resolved_and_still_listed_after_a_resta
     dump = watchdog.get("/dump")
     assert ".tar.gz" in dump.headers["content-disposition"]
     files = bundle_files(dump.content)
-    assert json.loads(files["manifest.json"])["format_version"] == 1
+    assert json.loads(files["manifest.json"])["format_version"] == 2
     assert b"stand-in for vLLM" in files["logs/server.log"]
     (server.faults / "copy").write_bytes(dump.content)
     assert json.loads(cli("diagnose", "--json", server.faults / "copy").stdout) == json.loads(files["verdict.json"])

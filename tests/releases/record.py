@@ -4,17 +4,16 @@ Run it once for each new format, as root in `unshare --net` with only loopback u
 Each situation gives a state folder, and `later.tar.gz`: a dump from when the fault's beginning is over a minute old.
 """
 
-import io
 import os
 import signal
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
 
 from tests.real import weights
 from tests.real.vllm import FAULT_CODE, RIG, Vllm
+from tests.support.bundles import packed
 from tests.support.programs import Watchdog, bundle_files
 from tests.support.waiting import free_port, wait_for
 
@@ -89,13 +88,7 @@ def record(situation, scratch, destination):
 
 
 def repacked(bundle, change):
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
-        for name, data in bundle_files(bundle).items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data := change(data))
-            tar.addfile(info, io.BytesIO(data))
-    return archive.getvalue()
+    return packed({name: change(data) for name, data in bundle_files(bundle).items()})
 
 
 if __name__ == "__main__":

@@ -34,14 +34,17 @@ def diagnose(
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:
     """Name the root cause in logs or a bundle. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
-    from vllm_watchdog.evidence.replay import is_bundle, replay_bundle
+    from vllm_watchdog.evidence.replay import is_bundle
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     if bundles := [path for path in paths if path.is_file() and is_bundle(path)]:
         if len(paths) > 1:
             raise WatchdogError(f"{bundles[0]} is a bundle, which is diagnosed alone. Pass it without other paths.")
-        verdict = replay_bundle(bundles[0])
-    else:
-        verdict = diagnose_logs(paths, settings.signatures, settings.redact)
+        from vllm_watchdog.commands.diagnose_bundle import diagnose_bundle
+
+        raise typer.Exit(diagnose_bundle(bundles[0], as_json=as_json))
+    verdict = diagnose_logs(paths, settings.signatures, settings.redact)
     if as_json:
         from vllm_watchdog.codec import to_json
 
@@ -49,8 +52,6 @@ def diagnose(
     else:
         from vllm_watchdog.evidence.terminal import print_verdict
 
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
         print_verdict(verdict)
     raise typer.Exit(verdict.exit_code())
 

@@ -22,14 +22,20 @@ from vllm_collectors.observations import (
 )
 from vllm_collectors.processes import Invocation
 from vllm_watchdog.diagnosis.inputs import Observations
-from vllm_watchdog.diagnosis.platform_faults import platform_fault
 from vllm_watchdog.log_intake import LogIntake
 from vllm_watchdog.log_tail import LogTail
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.peer_intake import PeerIntake
 from vllm_watchdog.redaction import Redactor, secrets_in
 
-_FIELDS = {Exit: "exits", Probe: "probes", StopNotice: "stops", FlightRecord: "flight_records"}
+_FIELDS = {
+    Exit: "exits",
+    Probe: "probes",
+    StopNotice: "stops",
+    FlightRecord: "flight_records",
+    Xid: "xids",
+    OomKill: "oom_kills",
+}
 _MAX_ATTACHMENTS = 128
 _ATTACHMENT_BYTES = 256 << 10
 
@@ -50,7 +56,7 @@ class Intake:
             case LogChunk():
                 self.logs.feed(item, is_backlog=item.is_backlog or item.life not in (None, life))
             case OomKill() | Xid() if item.life == life:
-                self._note("platform_faults", platform_fault(replace(item, text=self.redactor.line(item.text))))
+                self._note(_FIELDS[type(item)], replace(item, text=self.redactor.line(item.text)))
             case PeerPage():
                 self._note("peers", self.peers.read(item))
             case Invocation() | Environment() | Attachment():

@@ -11,12 +11,12 @@ from typing import Any
 
 from vllm_collectors import clock
 from vllm_collectors.environment import Environment
-from vllm_collectors.observations import Life, Role
+from vllm_collectors.observations import Life
 from vllm_collectors.runner import Health
-from vllm_watchdog.diagnosis.fold import step
-from vllm_watchdog.diagnosis.memory import Memory
-from vllm_watchdog.diagnosis.states import verdict_of
-from vllm_watchdog.evidence.capture import Capture, HostStack, Tick
+from vllm_watchdog.diagnosis.fold import begin, step
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Tick
+from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.evidence.capture import Capture, HostStack
 from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.evidence.recorder import Recorder
 from vllm_watchdog.intake import Intake
@@ -32,14 +32,17 @@ _PEERS_ANSWER_WITHIN = 1.2
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
-    memory: Memory
-    verdict: Verdict
+    outcome: Outcome
     health: tuple[Health, ...] = ()
     stacks: tuple[HostStack, ...] = ()  # the latest of each process
     logs_at_incident: LogEnds | None = None
     environment: Environment | None = None
     server_starts: int = 0
     skipped_log_bytes: int = 0
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.outcome.verdict
 
 
 @dataclass
@@ -50,13 +53,17 @@ class _Request:
 
 
 class Monitor:
-    def __init__(self, memory: Memory, sources: Sources, intake: Intake, settings: dict[str, str]) -> None:
-        self.snapshot = Snapshot(memory=memory, verdict=verdict_of(memory))
+    def __init__(
+        self, limits: Limits, inherited: Inherited | None, sources: Sources, intake: Intake, settings: dict[str, str]
+    ) -> None:
+        self._state, outcome = begin(limits, inherited)
+        self.snapshot = Snapshot(outcome=outcome)
+        self._gaps: tuple[Gap, ...] = ()
         self.other_health: Callable[[], tuple[Health, ...]] = tuple
         self._sources = sources
         self._intake = intake
         self._settings = settings
-        self._recorder = Recorder()
+        self._recorder = Recorder(limits)
         self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._requests: list[_Request] = []
         self._wake = threading.Event()
@@ -83,22 +90,22 @@ class Monitor:
 
     def cycle(self, before_publishing: Callable[[Snapshot], None] = lambda _: None) -> Snapshot:
         before = self.snapshot
-        self._collect(before.memory.life)
+        self._collect(before.outcome.life)
         health = (*self._sources.health(), *self.other_health())
         gaps = tuple(Gap(each.collector, self._intake.redactor.line(each.problem)) for each in health if each.problem)
         from_peers, self._from_peers = self._from_peers, {}
-        seen = replace(self._intake.take(), gaps=None if gaps == before.memory.gaps else gaps, **from_peers)
+        seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps, **from_peers)
         tick = Tick(clock.now(), seen)
-        memory, verdict, wanted = step(before.memory, tick.seen, tick.now)
-        self._record(before.memory, tick, memory, verdict)
+        self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
+        self._gaps = gaps
+        self._record(tick, outcome)
         snapshot = Snapshot(
-            memory=memory,
-            verdict=verdict,
+            outcome=outcome,
             health=health,
             stacks=self._recorder.latest_stacks(),
             logs_at_incident=self._at_incident[2] if self._at_incident else None,
             environment=self._intake.environment,
-            server_starts=before.server_starts + (memory.life != before.memory.life),
+            server_starts=before.server_starts + (outcome.life != before.outcome.life),
             skipped_log_bytes=self._intake.logs.skipped_bytes,
         )
         try:
@@ -113,15 +120,15 @@ class Monitor:
         """On the monitor's thread only."""
         snapshot, intake = snapshot or self.snapshot, self._intake
         _, stacks_then, logs_then = self._at_incident or ("", (), LogEnds())
-        problems = {gap.source: gap.problem for gap in snapshot.memory.gaps}
+        problems = {gap.source: gap.problem for gap in self._gaps}
         capture = Capture(
-            at=snapshot.memory.now,
+            at=snapshot.outcome.at,
             verdict=snapshot.verdict,
             stacks=self._recorder.stacks(),
             stacks_at_incident=stacks_then,
             logs=tuple(intake.peers.logs()),
             environments=(intake.environment, *intake.peers.environments()),
-            processes=tuple(member.process for member in snapshot.memory.members.values()),
+            processes=snapshot.outcome.processes,
             timeline=tuple(self._recorder.timeline),
             collectors=tuple(replace(each, problem=problems.get(each.collector)) for each in snapshot.health),
             attachments=dict(intake.attachments),
@@ -148,11 +155,12 @@ class Monitor:
             while time.monotonic() < until:
                 self._intake.add(log_inbox.get(timeout=0.01), life)
 
-    def _record(self, before: Memory, tick: Tick, memory: Memory, verdict: Verdict) -> None:
-        self._recorder.record(before, tick, memory, verdict)
+    def _record(self, tick: Tick, outcome: Outcome) -> None:
+        verdict = outcome.verdict
+        self._recorder.record(tick, outcome)
         for host, stack in self._intake.peers.take_stacks():
             self._recorder.add_stacks(host, [stack], count=1)  # its own node keeps more
-        if memory.life != before.life:
+        if outcome.life != self.snapshot.outcome.life:
             self._intake.attachments.clear()
         if verdict.incident is None:
             self._at_incident = None
@@ -170,15 +178,14 @@ class Monitor:
                 request.answer.set_result(draft)
 
     def _is_ready(self, request: _Request) -> bool:
-        memory = self.snapshot.memory
-        wanted = [each for each in memory.living() if each.role is not Role.OTHER or each.process.may_be_vllm]
+        outcome = self.snapshot.outcome
         if not request.is_fresh:
             return True
         if request.sampled_at is None:
-            request.sampled_at = memory.now
-            self._sources.sample(Life(each.pid, each.process.start_ticks) for each in wanted)
-        has_all = all(each.readings and each.readings[-1].at >= request.sampled_at for each in wanted)
-        waited = memory.now - request.sampled_at
+            request.sampled_at = outcome.at
+            self._sources.sample(outcome.sampled_at)
+        has_all = all(at >= request.sampled_at for at in outcome.sampled_at.values())
+        waited = outcome.at - request.sampled_at
         # During an incident the peers are sampling already.
-        has_peers = not memory.peers or memory.incident is not None or waited >= _PEERS_ANSWER_WITHIN
+        has_peers = not outcome.has_peers or outcome.verdict.incident is not None or waited >= _PEERS_ANSWER_WITHIN
         return waited >= _FRESH_STACKS_WITHIN or (has_all and has_peers)

@@ -2,11 +2,10 @@
 
 import time
 
+from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.monitor import Snapshot
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.sources import Sources
-from vllm_watchdog.verdict import State
 from vllm_watchdog.watcher import build_monitor
 
 # Long enough for two looks at every counter, and to prove a stopped process.
@@ -21,7 +20,7 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     sources.start()
     began = time.monotonic()
     patience = settings.stall_after + _CAPTURE_SECONDS if until_judged else 0.0
-    while _needs_longer(monitor.snapshot, time.monotonic() - began, patience, has_url=bool(settings.url)):
+    while _needs_longer(monitor.snapshot.outcome, time.monotonic() - began, patience, has_url=bool(settings.url)):
         monitor.pause()
         monitor.cycle()
     sources.gather_extras(is_stall=False)
@@ -35,17 +34,9 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     return monitor.draft().finish()
 
 
-def _needs_longer(snapshot: Snapshot, waited: float, patience: float, *, has_url: bool) -> bool:
-    memory = snapshot.memory
-    if not memory.table_at:
+def _needs_longer(outcome: Outcome, waited: float, patience: float, *, has_url: bool) -> bool:
+    if not outcome.has_listed_processes:
         return waited < _MIN_SECONDS
-    if memory.life is None and not has_url:  # there is no server to wait for
+    if outcome.life is None and not has_url:  # there is no server to wait for
         return False
-    return waited < _MIN_SECONDS or (waited < patience and memory.incident is None and _looks_stuck(snapshot))
-
-
-def _looks_stuck(snapshot: Snapshot) -> bool:
-    memory = snapshot.memory
-    unmoved = (each for each in memory.engines.values() if not (each.delivered_at or each.turned_at))
-    is_silent = memory.launch.serves_http and not (memory.frontend.answered_at or memory.frontend.closed_since)
-    return snapshot.verdict.state is State.SUSPECT or any(each.pending_since for each in unmoved) or is_silent
+    return waited < _MIN_SECONDS or (waited < patience and outcome.may_be_stuck)

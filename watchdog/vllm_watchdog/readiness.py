@@ -3,8 +3,7 @@
 import time
 from pathlib import Path
 
-from vllm_watchdog.diagnosis.memory import Memory
-from vllm_watchdog.diagnosis.restart_rule import calls_for_withdrawal
+from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.whole_files import write_whole
 
 VALID_SECONDS = 10
@@ -16,10 +15,11 @@ class ReadyFile:
         self._path = path
         self.problem: str | None = None
 
-    def update(self, memory: Memory, now: float) -> None:
+    def update(self, outcome: Outcome, now: float) -> None:
+        incident = outcome.verdict.incident
         try:
-            if memory.incident and calls_for_withdrawal(memory) and now - memory.now <= _STALE_SECONDS:
-                write_whole(self._path, f"{int(time.time()) + VALID_SECONDS} {memory.incident.kind}\n".encode())
+            if incident and outcome.is_withdrawal_due and now - outcome.at <= _STALE_SECONDS:
+                write_whole(self._path, f"{int(time.time()) + VALID_SECONDS} {incident.kind}\n".encode())
                 self._path.chmod(0o644)  # the probe may run in another container, as another user
             else:
                 self._path.unlink(missing_ok=True)

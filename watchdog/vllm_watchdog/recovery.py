@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable
 
 from vllm_collectors import pidfd, procfs
 from vllm_collectors.observations import Life
-from vllm_watchdog.diagnosis.memory import Memory
-from vllm_watchdog.diagnosis.restart_rule import calls_for_restart
+from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.whole_files import write_whole
@@ -38,21 +37,20 @@ class Recovery:
         self.outcomes: Counter[str] = Counter()
         self.on_outcome: Callable[[str, str, str], None] = lambda incident_id, outcome, text: None
 
-    def consider(self, memory: Memory, now: float) -> None:
+    def consider(self, judged: Outcome, now: float) -> None:
         if self._doomed:
-            self._finish(memory, now)
-        settings, incident = self._settings, memory.incident
-        if settings.restart_after is None or incident is None or memory.life == self.ended:
+            self._finish(judged, now)
+        settings, incident = self._settings, judged.verdict.incident
+        if incident is None or not judged.is_restart_due or judged.life == self.ended:
             return
-        is_due = calls_for_restart(memory, settings.restart_after, during_startup=settings.restart_during_startup)
-        if not is_due or now - memory.now > _STALE_SECONDS or not self._evidence_is_safe(incident.id):
+        if now - judged.at > _STALE_SECONDS or not self._evidence_is_safe(incident.id):
             return
         if hold := self._hold():
             self._say(incident.id, "held", f"Not restarting: {hold}")
         elif settings.restart_dry_run:
             self._say(incident.id, "dry_run", "The server would be restarted now, but for --restart-dry-run.")
         else:
-            self._restart(memory, incident.id, now)
+            self._restart(judged, incident.id, now)
 
     def _hold(self) -> str | None:
         try:
@@ -60,9 +58,9 @@ class Recovery:
         except OSError as error:
             return f"{self._hold_file} may exist, and cannot be checked: {error.strerror}. Check --hold-file."
 
-    def _restart(self, memory: Memory, incident_id: str, now: float) -> None:
-        targets = _targets(memory)
-        first = [life for life in targets if life == memory.life] or targets
+    def _restart(self, judged: Outcome, incident_id: str, now: float) -> None:
+        targets = _targets(judged)
+        first = [life for life in targets if life == judged.life] or targets
         try:
             recent = self._recent_restarts()
             if len(recent) >= self._settings.max_restarts_per_hour:
@@ -79,12 +77,12 @@ class Recovery:
             fix = "Run as vLLM's user or with the KILL capability."
             self._say(incident_id, "failed", f"Not restarting: vLLM cannot be signalled: {error.strerror}. {fix}")
             return
-        self.ended, self._doomed, self._kill_at = memory.life, targets, now + GRACE_SECONDS
+        self.ended, self._doomed, self._kill_at = judged.life, targets, now + GRACE_SECONDS
         self._say(incident_id, "restarted", f"Sent SIGTERM to the server. SIGKILL follows in {GRACE_SECONDS:g} s.")
 
-    def _finish(self, memory: Memory, now: float) -> None:
-        if memory.life == self.ended:
-            self._doomed |= _targets(memory)
+    def _finish(self, judged: Outcome, now: float) -> None:
+        if judged.life == self.ended:
+            self._doomed |= _targets(judged)
         if now >= self._kill_at:
             doomed, self._doomed = self._doomed, set()
             for life in doomed:
@@ -116,9 +114,9 @@ class Recovery:
             self.on_outcome(incident_id, outcome, text)
 
 
-def _targets(memory: Memory) -> set[Life]:
+def _targets(judged: Outcome) -> set[Life]:
     # On a node of Ray workers the raylet stands in for the launcher, but it is not vLLM's.
-    return {Life(each.pid, each.process.start_ticks) for each in memory.living() if each.process.title != "raylet"}
+    return {each.life for each in judged.living if each.title != "raylet"}
 
 
 def _signal(lives: Iterable[Life], number: int) -> None:

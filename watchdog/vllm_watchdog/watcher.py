@@ -10,8 +10,7 @@ from vllm_collectors import clock
 from vllm_collectors.runner import Health
 from vllm_watchdog.announcer import Announcer
 from vllm_watchdog.background import repeat
-from vllm_watchdog.diagnosis.inputs import Limits
-from vllm_watchdog.diagnosis.memory import Inherited, Memory
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits
 from vllm_watchdog.evidence.keeper import Keeper
 from vllm_watchdog.evidence.report import render_report
 from vllm_watchdog.evidence.store import Record, Store
@@ -38,10 +37,14 @@ _PRIVATE_SETTINGS = {"redact", "on_incident"}
 def build_monitor(settings: Settings, sources: Sources, inherited: Inherited | None = None) -> Monitor:
     redactor = Redactor(settings.redact)
     intake = Intake(load_catalogue(settings.signatures), redactor, has_own_patterns=bool(settings.redact))
-    memory = Memory(limits=Limits(settings.stall_after, settings.startup_stall_after), inherited=inherited)
+    limits = Limits(
+        settings.stall_after, settings.startup_stall_after, settings.restart_after, settings.restart_during_startup
+    )
     shown = settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS, exclude_none=True)
-    monitor = Monitor(memory, sources, intake, {name: redactor.line(str(value)) for name, value in shown.items()})
-    sources.followed_life = lambda: monitor.snapshot.memory.life
+    monitor = Monitor(
+        limits, inherited, sources, intake, {name: redactor.line(str(value)) for name, value in shown.items()}
+    )
+    sources.followed_life = lambda: monitor.snapshot.outcome.life
     return monitor
 
 
@@ -71,9 +74,9 @@ class Watcher:
     def start(self) -> None:
         self.sources.start()
         if self.settings.restart_after is not None:
-            repeat("recovery", lambda: self.recovery.consider(self.monitor.snapshot.memory, clock.now()), 0.5)
+            repeat("recovery", lambda: self.recovery.consider(self.monitor.snapshot.outcome, clock.now()), 0.5)
         if ready_file := self._ready_file:
-            repeat("readiness", lambda: ready_file.update(self.monitor.snapshot.memory, clock.now()), 1.0)
+            repeat("readiness", lambda: ready_file.update(self.monitor.snapshot.outcome, clock.now()), 1.0)
 
     def run_until(self, is_done: Callable[[Snapshot], bool]) -> None:
         while not is_done(self.monitor.snapshot):
@@ -112,16 +115,16 @@ class Watcher:
 
     def _keep(self, snapshot: Snapshot) -> None:
         """Before the verdict is published, so that /incidents and the counters never lag behind /status."""
-        before = self.monitor.snapshot.memory
-        memory, incident = snapshot.memory, snapshot.verdict.incident
-        if memory.resolved and memory.resolved is not before.resolved:
-            self.keeper.resolve(memory.resolved)
+        before = self.monitor.snapshot.outcome
+        outcome, incident = snapshot.outcome, snapshot.verdict.incident
+        if outcome.resolved and outcome.resolved is not before.resolved:
+            self.keeper.resolve(outcome.resolved)
         if incident:
             # The last process's end is news too: a restart can close the incident moments later.
-            news = incident.id, incident.kind, incident.culprit, snapshot.verdict.state, bool(memory.living())
+            news = incident.id, incident.kind, incident.culprit, snapshot.verdict.state, bool(outcome.living)
             if news != self._saved:
-                self._saved, self._save_again_at = news, [0.0, *(memory.now + delay for delay in _SAVE_AGAIN_AFTER)]
-            if self._save_again_at and memory.now >= self._save_again_at[0]:
+                self._saved, self._save_again_at = news, [0.0, *(outcome.at + delay for delay in _SAVE_AGAIN_AFTER)]
+            if self._save_again_at and outcome.at >= self._save_again_at[0]:
                 del self._save_again_at[0]
                 self._save(snapshot)
         # The stacks are on disk before anything touches the server.
@@ -135,5 +138,5 @@ class Watcher:
 
     def _save(self, snapshot: Snapshot) -> None:
         if incident := snapshot.verdict.incident:
-            record = Record(incident=incident, state=snapshot.verdict.state, life=snapshot.memory.life)
+            record = Record(incident=incident, state=snapshot.verdict.state, life=snapshot.outcome.life)
             self.keeper.keep(record, self.monitor.draft(snapshot))

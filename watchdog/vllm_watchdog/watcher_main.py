@@ -47,10 +47,10 @@ class Control:
         self._finish_from = self._finish_from or clock.now()
 
     def is_done(self, snapshot: Snapshot) -> bool:
-        memory = snapshot.memory
-        if memory.table_at:
+        outcome = snapshot.outcome
+        if outcome.has_listed_processes:
             self._has_listed.set()
-        was_ended = memory.life is not None and self._watcher.recovery.ended == memory.life
+        was_ended = outcome.life is not None and self._watcher.recovery.ended == outcome.life
         has_failed = snapshot.verdict.state is State.CRASHED or was_ended
         if has_failed != self._said_failed:
             self._said_failed = has_failed
@@ -60,7 +60,7 @@ class Control:
             return False
         waited = clock.now() - self._finish_from
         # A crash that is still being worked out is worth a moment.
-        is_unsettled = bool(memory.exits()) and snapshot.verdict.state is State.SUSPECT
+        is_unsettled = outcome.is_settling
         awaits_lines = self._has_child_exited and waited < _LAST_LINES_SECONDS
         return waited >= _MAX_SETTLE_SECONDS or not (is_unsettled or awaits_lines)
 

@@ -19,4 +19,4 @@ def advice_for(kind: Kind) -> tuple[str, ...]:
 
 def runbook_for(kind: Kind) -> str:
     """A path below docs/, with its anchor."""
-    return f"runbooks/{_entries()[kind]['page']}.md#{kind}"
+    return f"runbooks/{_entries()[kind]['page']}.md#{kind}" if kind.is_known else "runbooks/"

@@ -7,6 +7,7 @@ from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.log_cause import only_consequences, root_cause
 from vllm_watchdog.diagnosis.log_story import absorb, forget_failures
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Case, Engine, Member, Memory
+from vllm_watchdog.diagnosis.platform_faults import platform_fault
 from vllm_watchdog.diagnosis.stalls import has_recovered
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Phase
 
@@ -28,9 +29,9 @@ def absorb_log(memory: Memory, seen: Observations) -> Memory:
         if story.milestones != memory.story.milestones:
             memory = replace(memory, startup=replace(memory.startup, advanced_at=now))
         memory = replace(memory, story=story, log_cause=root_cause(story))
-    if seen.platform_faults and memory.platform_fault is None:
-        memory = replace(memory, platform_fault=seen.platform_faults[0], platform_fault_at=now)
-    has_failed = memory.log_cause is not None or memory.platform_fault is not None
+    if seen.xids or seen.oom_kills:
+        memory = replace(memory, platform_reports=(*memory.platform_reports, *seen.xids, *seen.oom_kills)[:64])
+    has_failed = memory.log_cause is not None or platform_fault(memory.platform_reports) is not None
     is_stopping = seen.stop_announced or memory.story.stop_requested
     return replace(
         memory,
@@ -58,11 +59,12 @@ def forget_what_it_survived(before: Memory, memory: Memory) -> Memory:
     has_started = memory.startup.is_ready and not before.startup.is_ready and before.startup.was_seen
     if not (has_served or (has_started and before.failed_at is not None)):
         return memory
-    return replace(memory, story=forget_failures(memory.story), log_cause=None, platform_fault=None, failed_at=None)
+    return replace(memory, story=forget_failures(memory.story), log_cause=None, platform_reports=(), failed_at=None)
 
 
 def find_failure(memory: Memory, *, at_once: bool = False) -> Case | None:
-    finding = memory.platform_fault or memory.log_cause
+    reported = platform_fault(memory.platform_reports)
+    finding = reported or memory.log_cause
     hears_of_progress = not memory.engines and memory.now - memory.group_heard_at <= FRESH_SECONDS
     seconds = _PROOF_SECONDS_ON_HEARSAY if hears_of_progress else _PROOF_SECONDS
     if finding is None or memory.failed_at is None or not (at_once or memory.waited(memory.failed_at) >= seconds):
@@ -71,9 +73,9 @@ def find_failure(memory: Memory, *, at_once: bool = False) -> Case | None:
         return None
     if memory.stop_at is not None and memory.stop_at < memory.failed_at:  # shutting down is noisy
         return None
-    if memory.platform_fault and memory.log_cause:
-        finding = _combined(memory.platform_fault, memory.log_cause)
-    is_consequence = memory.platform_fault is None and only_consequences(memory.story)
+    if reported and memory.log_cause:
+        finding = _combined(reported, memory.log_cause)
+    is_consequence = reported is None and only_consequences(memory.story)
     return Case(
         finding=_placed(finding, memory), basis=Basis.LOG, began_at=memory.failed_at, is_consequence=is_consequence
     )

@@ -1,6 +1,6 @@
 """The diagnosis: one pure step from observations to a verdict. It reads no clock and does no I/O."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis import (
@@ -16,13 +16,13 @@ from vllm_watchdog.diagnosis import (
 )
 from vllm_watchdog.diagnosis.collectives import add_flight_records
 from vllm_watchdog.diagnosis.group import earliest_proof
-from vllm_watchdog.diagnosis.inputs import Observations, Wanted
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Memory
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Lasting, Memory
+from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.diagnosis.outcomes import outcome_of
 from vllm_watchdog.diagnosis.pauses import find_pause
 from vllm_watchdog.diagnosis.stalls import find_stall
 from vllm_watchdog.diagnosis.startup_hangs import find_startup_hang
-from vllm_watchdog.diagnosis.states import verdict_of
-from vllm_watchdog.verdict import Verdict
 
 # A longer gap between steps means that the watchdog was frozen or starved.
 _LOST_SECONDS = 3.0
@@ -31,7 +31,13 @@ _ON_THE_WAY_SECONDS = 1.0
 _MAX_BLOCKERS = 256
 
 
-def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Verdict, Wanted]:
+def begin(limits: Limits, inherited: Inherited | None = None) -> tuple[Memory, Outcome]:
+    """The state is only for handing back to `step`."""
+    memory = Memory(limits=limits, inherited=inherited)
+    return memory, outcome_of(memory)
+
+
+def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Outcome, Wanted]:
     before = memory
     has_lost_time = not 0 <= now - memory.now <= _LOST_SECONDS
     memory = replace(memory, now=now, watching_since=now if has_lost_time else memory.watching_since)
@@ -39,9 +45,9 @@ def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Verdic
     memory = progress.judge_pending(startup_progress.judge_readiness(members.assign_ranks(memory)))
     memory = endings.forget_scale_down(failures.forget_what_it_survived(before, memory))
     memory = incidents.follow(memory, _strongest_case(memory))
-    verdict = verdict_of(memory)
-    memory, wanted = sampling.plan(memory, verdict.state)
-    return memory, verdict, wanted
+    outcome = outcome_of(memory)
+    memory, wanted = sampling.plan(memory, outcome.verdict.state)
+    return memory, outcome, wanted
 
 
 def _absorb(memory: Memory, seen: Observations) -> Memory:
@@ -96,14 +102,7 @@ def _new_life(memory: Memory, table: ProcessTable) -> Memory:
     is_first = memory.is_first_life and memory.life is None
     old = incidents.resolve(memory)
     return Memory(
-        limits=old.limits,
-        now=old.now,
-        watching_since=old.watching_since,
-        gaps=old.gaps,
-        peers=old.peers,
-        last_answers=old.last_answers,
-        resolved=old.resolved,
-        inherited=old.inherited,
+        **{each.name: getattr(old, each.name) for each in fields(Lasting)},
         backlog=old.backlog if is_first else Memory().backlog,
         life=table.life,
         born_at=table.at - table.life_age,

@@ -26,7 +26,7 @@ def find_frontend_stall(memory: Memory) -> Case | None:
     frontend = memory.frontend
     if frontend.silent_since is None or not memory.startup.is_ready:
         return None
-    if frontend.timed_out_at - max(frontend.silent_since, memory.watching_since) < memory.limits.stall_after:
+    if memory.waited(frontend.silent_since, frontend.timed_out_at) < memory.limits.stall_after:
         return None
     servers = [view(member, memory) for member in memory.living(Role.API)]
     blocked = [each for each in servers if each.is_steady and each.activity is not Activity.IDLE and each.frame]

@@ -2,19 +2,41 @@
 
 from dataclasses import dataclass, field
 
-from vllm_collectors.observations import Blocker, Exit, FlightRecord, Frame, Life, Probe, ProcessTable, Role, Stack
+from vllm_collectors.observations import (
+    Blocker,
+    Exit,
+    FlightRecord,
+    Frame,
+    Life,
+    OomKill,
+    Probe,
+    ProcessTable,
+    Role,
+    Stack,
+    Xid,
+)
 from vllm_watchdog.logs.events import LogEvent
-from vllm_watchdog.verdict import Activity, Finding, Gap, State
+from vllm_watchdog.verdict import Activity, Finding, Gap, Incident, State
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     stall_after: float = 20.0
     startup_stall_after: float = 120.0
+    restart_after: float | None = None
+    restart_during_startup: bool = False
 
     @property
     def suspect_after(self) -> float:
         return min(5.0, self.stall_after / 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Inherited:
+    """An incident that was open when the previous watcher ended."""
+
+    life: Life | None
+    incident: Incident
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,13 +88,30 @@ class Observations:
     flight_records: tuple[FlightRecord, ...] = ()
     log_events: tuple[LogEvent, ...] = ()
     backlog_events: tuple[LogEvent, ...] = ()
-    platform_faults: tuple[Finding, ...] = ()  # from the kernel, the driver or the kubelet, about this server
+    xids: tuple[Xid, ...] = ()
+    oom_kills: tuple[OomKill, ...] = ()
     peers: tuple[PeerAnswer, ...] = ()
     interfaces: tuple[str, ...] = ()
     stop_announced: bool = False  # a forwarded SIGTERM, or the pod's deletion
     peer_wants_samples: bool = False
     group_output_age: float | None = None  # for a node of workers: since the engine's node last saw output
     gaps: tuple[Gap, ...] | None = None  # None: unchanged
+
+
+@dataclass(frozen=True, slots=True)
+class Tick:
+    now: float
+    seen: Observations
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recording:
+    """The observations that led to a verdict, so that a later release can judge them again."""
+
+    limits: Limits = Limits()
+    earlier: tuple[Tick, ...] = ()  # before the ticks, only what happens once: exits, log lines, new processes
+    ticks: tuple[Tick, ...] = ()  # every step of the last minute or less
+    is_enough: bool = False  # the rules that gave the verdict reach it from these alone
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

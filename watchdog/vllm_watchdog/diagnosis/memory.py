@@ -1,15 +1,27 @@
-"""The state of the fold. Bundles store it, so a new field needs a default. A time of 0 means never."""
+"""The state of the fold. It is private to the diagnosis, and never stored. A time of 0 means never."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from vllm_collectors.observations import Blocker, EngineMetrics, Exit, FlightRecord, Launch, Life, Process, Role
+from vllm_collectors.observations import (
+    Blocker,
+    EngineMetrics,
+    Exit,
+    FlightRecord,
+    Launch,
+    Life,
+    OomKill,
+    Process,
+    Role,
+    Xid,
+)
 from vllm_watchdog.diagnosis.frames import Reading
-from vllm_watchdog.diagnosis.inputs import Limits, PeerAnswer
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
 from vllm_watchdog.verdict import Finding, Gap, Incident
 
 FRESH_SECONDS = 12.0
+_FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,19 +115,14 @@ class Case:
     is_consequence: bool = False  # something else, not seen, went wrong first
 
 
-@dataclass(frozen=True, slots=True)
-class Inherited:
-    """An incident that was open when the previous watcher ended."""
-
-    life: Life | None
-    incident: Incident
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Memory:
+class Lasting:
+    """What outlives one life of the server."""
+
     limits: Limits = field(default_factory=Limits)
     now: float = 0.0
     watching_since: float = 0.0
+    head_start: float = 0.0  # in a replay: how long the wait had lasted when the recording began
     gaps: tuple[Gap, ...] = ()
     host: str | None = None
     candidates: tuple[int, ...] = ()
@@ -127,7 +134,11 @@ class Memory:
     resolved: Incident | None = None  # the latest one to end
     inherited: Inherited | None = None
 
-    # The rest belongs to one life of the server.
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Memory(Lasting):
+    """Its own fields belong to one life of the server, and begin afresh with the next."""
+
     life: Life | None = None
     born_at: float = 0.0
     life_seen_at: float = 0.0
@@ -144,8 +155,7 @@ class Memory:
     story: LogStory = field(default_factory=LogStory)
     backlog: LogStory = field(default_factory=LogStory)
     log_cause: Finding | None = None
-    platform_fault: Finding | None = None
-    platform_fault_at: float = 0.0  # for a reader of the bundle; no rule needs it
+    platform_reports: tuple[Xid | OomKill, ...] = ()  # from the kernel, the driver or the kubelet
     failed_at: float | None = None
     stop_at: float | None = None
     case: Case | None = None
@@ -161,6 +171,8 @@ class Memory:
     def engine_process(self, key: int) -> Member | None:
         return next((member for member in self.living(Role.ENGINE) if member.engine_key == key), None)
 
-    def waited(self, since: float) -> float:
+    def waited(self, since: float, until: float | None = None) -> float:
         """Time that the watchdog itself lost is not stall time."""
-        return self.now - max(since, self.watching_since)
+        if self.head_start and since <= self.watching_since + _FIRST_LOOK_SECONDS:
+            return (until or self.now) - self.watching_since + self.head_start
+        return (until or self.now) - max(since, self.watching_since)

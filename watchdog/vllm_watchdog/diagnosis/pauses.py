@@ -12,7 +12,7 @@ _STOPPED_SECONDS = 1.9  # three tables in a row
 def find_pause(memory: Memory) -> Case | None:
     stopped = [member for member in memory.living(Role.API, Role.ENGINE, Role.WORKER) if member.stopped_since]
     since = min((member.stopped_since for member in stopped if member.stopped_since), default=None)
-    if since is None or memory.table_at - max(since, memory.watching_since) < _STOPPED_SECONDS:
+    if since is None or memory.waited(since, memory.table_at) < _STOPPED_SECONDS:
         return None
     views = [view(member, memory) for member in stopped]
     kind = Kind.FRONTEND_STALL if all(each.role is Role.API for each in views) else Kind.ENGINE_STALL

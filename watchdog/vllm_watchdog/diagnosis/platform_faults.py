@@ -1,5 +1,7 @@
 """What the kernel's, the kubelet's and the driver's reports mean."""
 
+from collections.abc import Sequence
+
 from vllm_collectors.observations import OomKill, Xid
 from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind
@@ -23,7 +25,11 @@ _XIDS = {
 }
 
 
-def platform_fault(report: OomKill | Xid) -> Finding | None:
+def platform_fault(reports: Sequence[OomKill | Xid]) -> Finding | None:
+    return next(filter(None, map(_meaning, reports)), None)
+
+
+def _meaning(report: OomKill | Xid) -> Finding | None:
     if isinstance(report, OomKill):
         return _finding(Kind.HOST_OOM, "The kernel killed a process for lack of memory.", report, "oom")
     for kind, meanings in _XIDS.items():

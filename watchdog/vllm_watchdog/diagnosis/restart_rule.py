@@ -9,9 +9,10 @@ from vllm_watchdog.verdict import Confidence, Kind, Phase
 _NOT_CURED = (Kind.KV_TRANSFER_STALL, Kind.HARDWARE_FAULT, Kind.CONFIG_ERROR)
 
 
-def calls_for_restart(memory: Memory, after: float, *, during_startup: bool) -> bool:
+def calls_for_restart(memory: Memory) -> bool:
+    after, during_startup = memory.limits.restart_after, memory.limits.restart_during_startup
     case = memory.case
-    if case is None or case.finding.kind in _NOT_CURED or not memory.living():
+    if after is None or case is None or case.finding.kind in _NOT_CURED or not memory.living():
         return False
     if memory.waited(case.began_at) < after or (case.finding.phase is Phase.STARTUP and not during_startup):
         return False

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_collectors.observations import Life, Role
+from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.memory import Member, Memory
 from vllm_watchdog.verdict import State
@@ -19,23 +19,27 @@ _INCIDENT_IS_KNOWN_AFTER = 10.0
 _PEER_ASKS_FOR = 5.0
 
 
-def plan(memory: Memory, state: State) -> tuple[Memory, Wanted]:
+def worth_sampling(memory: Memory) -> list[Member]:
+    return [member for member in memory.living() if member.role is not Role.OTHER or member.process.may_be_vllm]
+
+
+def plan(memory: Memory, judged: State) -> tuple[Memory, Wanted]:
     now, living = memory.now, memory.living()
-    candidates = [member for member in living if member.role is not Role.OTHER or member.process.may_be_vllm]
+    candidates = worth_sampling(memory)
     quiet_start = not memory.startup.is_ready and now - memory.startup.advanced_at >= memory.limits.suspect_after
-    is_worried = state in (State.SUSPECT, State.STALLED, State.CRASHED)
+    is_worried = judged in (State.SUSPECT, State.STALLED, State.CRASHED)
     is_alarmed = is_worried or now - memory.peer_asked_at <= _PEER_ASKS_FOR
     everyone = _interval(memory, len(candidates), is_alarmed=is_alarmed, quiet_start=quiet_start)
     due = [member for member in candidates if now - member.asked_at >= min(everyone, _own_interval(member, memory))]
     members = {**memory.members, **{member.pid: replace(member, asked_at=now) for member in due}}
     wants_blockers = quiet_start and memory.startup.was_seen and now - memory.blockers_asked_at >= _QUIET_ENGINE_SECONDS
     wanted = Wanted(
-        stacks=tuple(Life(member.pid, member.process.start_ticks) for member in due),
+        stacks=tuple(member.process.life for member in due),
         blockers=tuple(member.pid for member in candidates) if wants_blockers else (),
         output_threads={member.pid: member.output_thread for member in living if member.output_thread},
         peer_stacks=is_worried or quiet_start,
         output_at=min((engine.delivered_after for engine in memory.engines.values()), default=None),
-        is_urgent=state is State.SUSPECT or memory.failed_at is not None or (is_alarmed and _is_young(memory)),
+        is_urgent=judged is State.SUSPECT or memory.failed_at is not None or (is_alarmed and _is_young(memory)),
     )
     return replace(
         memory, members=members, blockers_asked_at=now if wants_blockers else memory.blockers_asked_at

@@ -19,7 +19,7 @@ def verdict_of(memory: Memory) -> Verdict:
     state, summary = _with_incident(memory, memory.incident) if memory.incident else _without_incident(memory)
     views = sorted(
         [*all_views(memory), *unreachable_views(memory)],
-        key=lambda view: (_ROLE_ORDER[view.role], view.rank or 0, view.pid),
+        key=lambda view: (_ROLE_ORDER.get(view.role, 0), view.rank or 0, view.pid),
     )
     unreachable = (
         Gap("peers", f"{answer.peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")

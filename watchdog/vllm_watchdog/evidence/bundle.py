@@ -12,11 +12,13 @@ from posixpath import basename
 from vllm_collectors.runner import Health
 from vllm_watchdog import __version__
 from vllm_watchdog.codec import to_json
+from vllm_watchdog.diagnosis.inputs import Recording
+from vllm_watchdog.diagnosis.replay import agree, replay
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt
 from vllm_watchdog.evidence.page import render_page
 from vllm_watchdog.evidence.report import render_report
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +77,16 @@ def _files(capture: Capture) -> Iterator[tuple[str, bytes]]:
         yield f"attachments/{_safe_name(name)}", _encoded(text)
     yield "capture.json", to_json(replace(capture, recording=None))
     if capture.recording:
-        yield "replay.json", to_json(capture.recording)
+        yield "replay.json", to_json(replace(capture.recording, is_enough=_replays_alike(capture.recording, capture)))
+
+
+def _replays_alike(recording: Recording, capture: Capture) -> bool:
+    """Only then does another result, later on, mean that the rules have changed."""
+    try:
+        return recording.is_enough or agree(replay(recording, capture.verdict), capture.verdict)
+    except Exception:  # a fault in the rules must not cost the evidence
+        logging.getLogger(__name__).exception("A replay failed. Please report this as a watchdog bug")
+        return False
 
 
 def _rendered(render: Callable[[Capture], str], capture: Capture) -> bytes:

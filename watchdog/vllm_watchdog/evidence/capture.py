@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from vllm_collectors.environment import Environment
 from vllm_collectors.observations import Process, Stack
 from vllm_collectors.runner import Health
-from vllm_watchdog.diagnosis.inputs import NodeReport, Observations
-from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.diagnosis.inputs import NodeReport, Recording
 from vllm_watchdog.verdict import State, Verdict
 
 
@@ -33,20 +32,6 @@ class Moment:
     state: State
     summary: str
     incident: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Tick:
-    now: float
-    seen: Observations
-
-
-@dataclass(frozen=True, slots=True)
-class Recording:
-    """Folding the ticks into the memory gives the capture's verdict again."""
-
-    memory: Memory
-    ticks: tuple[Tick, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

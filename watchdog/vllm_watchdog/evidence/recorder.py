@@ -3,35 +3,35 @@
 from collections import deque
 from collections.abc import Iterable
 
-from vllm_collectors.observations import Stack
-from vllm_watchdog.diagnosis.memory import Memory
-from vllm_watchdog.evidence.capture import HostStack, Moment, Recording, Tick
-from vllm_watchdog.verdict import Verdict
+from vllm_collectors.observations import Life, Stack
+from vllm_watchdog.diagnosis.inputs import Limits, Recording, Tick
+from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.evidence.capture import HostStack, Moment
+from vllm_watchdog.evidence.tick_history import TickHistory
 
 _STACKS_KEPT = 3
-_MAX_TICKS = 120
-_MAX_WEIGHT = 4000  # in processes and log events; a stack counts as several
 _MAX_MOMENTS = 200
 
 
 class Recorder:
-    def __init__(self) -> None:
-        self._ticks: deque[tuple[Memory, Tick, int]] = deque()
-        self._weight = 0
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._history = TickHistory()
+        self._life: Life | None = None
         self._stacks: dict[tuple[str, int], deque[HostStack]] = {}
         self.timeline: deque[Moment] = deque(maxlen=_MAX_MOMENTS)
 
-    def record(self, before: Memory, tick: Tick, memory: Memory, verdict: Verdict) -> None:
-        self._keep_tick(before, tick)
-        if memory.life != before.life:
+    def record(self, tick: Tick, outcome: Outcome) -> None:
+        verdict, pids = outcome.verdict, {process.pid for process in outcome.processes}
+        self._history.add(tick, outcome.life)
+        if outcome.life != self._life:
+            self._life = outcome.life
             self._stacks.clear()
-        self.add_stacks(memory.host or "", (stack for stack in tick.seen.stacks if stack.pid in memory.members))
+        self.add_stacks(outcome.node_report.host, (stack for stack in tick.seen.stacks if stack.pid in pids))
         if tick.seen.tables:
             shown = {(process.host, process.pid) for process in verdict.processes}
             self._stacks = {
-                (host, pid): kept
-                for (host, pid), kept in self._stacks.items()
-                if pid in memory.members or (host, pid) in shown
+                (host, pid): kept for (host, pid), kept in self._stacks.items() if pid in pids or (host, pid) in shown
             }
         incident = verdict.incident.id if verdict.incident else None
         last = self.timeline[-1] if self.timeline else None
@@ -51,18 +51,5 @@ class Recorder:
         return tuple(kept[-1] for kept in self._stacks.values())
 
     def recording(self) -> Recording | None:
-        return Recording(self._ticks[0][0], tuple(tick for _, tick, _ in self._ticks)) if self._ticks else None
-
-    def _keep_tick(self, before: Memory, tick: Tick) -> None:
-        seen = tick.seen
-        weight = (
-            sum(len(table.processes) for table in seen.tables)
-            + sum(len(answer.report.views) for answer in seen.peers if answer.report)
-            + 20 * len(seen.stacks)
-            + len(seen.log_events)
-            + len(seen.backlog_events)
-        )
-        self._ticks.append((before, tick, weight))
-        self._weight += weight
-        while len(self._ticks) > 1 and (len(self._ticks) > _MAX_TICKS or self._weight > _MAX_WEIGHT):
-            self._weight -= self._ticks.popleft()[2]
+        ticks = self._history.recent()
+        return Recording(limits=self._limits, earlier=self._history.earlier(), ticks=ticks) if ticks else None

@@ -1,20 +1,22 @@
-"""Opens a bundle, without extracting anything, and replays its observations through the diagnosis."""
+"""Opens a bundle of any released format, without extracting anything, and gives its parts as today's types."""
 
 import contextlib
 import gzip
 import io
+import json
 import tarfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vllm_watchdog.codec import from_json
-from vllm_watchdog.diagnosis.fold import step
+from vllm_watchdog.diagnosis.inputs import Recording
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.bundle import FORMAT_VERSION
-from vllm_watchdog.evidence.capture import Capture, Recording
+from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.evidence.format_1 import upgrade_recording
 from vllm_watchdog.verdict import Verdict
 
 MAX_UNPACKED_BYTES = 256 << 20
@@ -46,25 +48,53 @@ def is_bundle(path: Path) -> bool:
         return False
 
 
-def replay_bundle(path: Path) -> Verdict:
-    parts = _read(path, ("verdict.json", "replay.json"))
-    verdict = _parse(Verdict, parts, "verdict.json", path)
-    if "replay.json" in parts:
-        recording = _parse(Recording, parts, "replay.json", path)
-        memory = recording.memory
+class SavedBundle:
+    """Each part is parsed when it is asked for, so that damage in one costs no other."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._parts = _read(path, ("verdict.json", "capture.json", "replay.json"))
+        self._version = self._parse(_Format, "manifest.json").format_version
+        if self._version > FORMAT_VERSION:
+            problem = f"{path} has format {self._version}; this release reads up to {FORMAT_VERSION}."
+            raise WatchdogError(f"{problem} Upgrade it.")
+
+    def verdict(self) -> Verdict:
+        return self._parse(Verdict, "verdict.json")
+
+    def verdict_as_stored(self) -> dict[str, Any]:
+        """With any fields that this release does not know."""
+        return self._parse(dict[str, Any], "verdict.json")
+
+    def capture(self) -> Capture:
+        return replace(self._parse(Capture, "capture.json"), recording=self.recording())
+
+    def recording(self) -> Recording | None:
+        if "replay.json" not in self._parts:
+            return None
+        if self._version > 1:
+            return self._parse(Recording, "replay.json")
         try:
-            for tick in recording.ticks:
-                memory, verdict, _ = step(memory, tick.seen, tick.now)
-        except Exception as error:  # well-formed observations can still contradict each other
-            problem = f"{path} cannot be replayed ({type(error).__name__})"
-            raise WatchdogError(f"{problem}. Read its report.md, and report this if it is unedited.") from None
-    return verdict
+            upgraded = upgrade_recording(self._parse(dict[str, Any], "replay.json"), self.verdict())
+            return from_json(Recording, json.dumps(upgraded))
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise self._damaged("replay.json") from None
+
+    def _parse(self, shape: type[T], name: str) -> T:
+        if name not in self._parts:
+            problem = f"{self._path} is not a watchdog bundle: it has no {name}."
+            raise WatchdogError(f"{problem} Unpack it and pass the logs inside.")
+        try:
+            return from_json(shape, self._parts[name])
+        except ValueError:
+            raise self._damaged(name) from None
+
+    def _damaged(self, name: str) -> WatchdogError:
+        return WatchdogError(f"{self._path} is damaged: its {name} is not valid. Download the bundle again.")
 
 
 def read_capture(path: Path) -> Capture:
-    parts = _read(path, ("capture.json", "replay.json"))
-    recording = _parse(Recording, parts, "replay.json", path) if "replay.json" in parts else None
-    return replace(_parse(Capture, parts, "capture.json", path), recording=recording)
+    return SavedBundle(path).capture()
 
 
 @contextlib.contextmanager
@@ -93,11 +123,7 @@ def _read(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
         raise WatchdogError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     except _DAMAGE as error:
         raise WatchdogError(f"{path} is damaged ({error}). Download the bundle again.") from None
-    parts = _beside_the_manifest(found, path)
-    version = _parse(_Format, parts, "manifest.json", path).format_version
-    if version > FORMAT_VERSION:
-        raise WatchdogError(f"{path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
-    return parts
+    return _beside_the_manifest(found, path)
 
 
 def _beside_the_manifest(found: dict[PurePosixPath, bytes], path: Path) -> dict[str, bytes]:
@@ -107,15 +133,6 @@ def _beside_the_manifest(found: dict[PurePosixPath, bytes], path: Path) -> dict[
     if len(outermost) > 1:
         raise WatchdogError(f"{path} holds {len(outermost)} bundles. Pack each one's folder by itself.")
     return {name.name: data for name, data in found.items() if name.parent in outermost}
-
-
-def _parse(shape: type[T], parts: dict[str, bytes], name: str, path: Path) -> T:
-    if name not in parts:
-        raise WatchdogError(f"{path} is not a watchdog bundle: it has no {name}. Unpack it and pass the logs inside.")
-    try:
-        return from_json(shape, parts[name])
-    except ValueError:
-        raise WatchdogError(f"{path} is damaged: its {name} is not valid. Download the bundle again.") from None
 
 
 def _too_big(path: Path) -> WatchdogError:

@@ -37,12 +37,11 @@ class _WatcherMetrics(Collector):
 
     def _server(self) -> Iterator[Metric]:
         snapshot = self._watcher.monitor.snapshot
-        memory, verdict = snapshot.memory, snapshot.verdict
+        verdict = snapshot.verdict
         yield _gauge(
             "state", "1 for the server's state.", ["state"], {(each,): each is verdict.state for each in State}
         )
-        moments = [at for engine in memory.engines.values() for at in (engine.delivered_at, engine.turned_at)]
-        progress = max([memory.startup.ready_at or memory.startup.advanced_at, *moments])
+        progress = snapshot.outcome.last_progress_at
         yield _timestamp("last_progress", "When the server last advanced, or 0.", [], {(): progress})
         doing = Counter((process.role, process.activity) for process in verdict.processes)
         yield _gauge(
@@ -54,7 +53,10 @@ class _WatcherMetrics(Collector):
         watcher = self._watcher
         incident = watcher.monitor.snapshot.verdict.incident
         yield _counter(
-            "incidents", "Incidents opened.", ["kind"], {(each,): watcher.keeper.opened[each] for each in Kind}
+            "incidents",
+            "Incidents opened.",
+            ["kind"],
+            {(each,): watcher.keeper.opened[each] for each in (*Kind, *watcher.keeper.opened)},
         )
         yield _gauge(
             "incident_info", "1 for the open incident.", _INCIDENT_LABELS, {_labels(incident): 1} if incident else {}
@@ -76,7 +78,7 @@ class _WatcherMetrics(Collector):
         snapshot = self._watcher.monitor.snapshot
         up: _Samples = {(each.collector,): each.problem is None for each in snapshot.health}
         yield _gauge("collector_up", "1 when a source can be read.", ["collector"], up)
-        yield _timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.memory.now})
+        yield _timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.outcome.at})
         yield _counter("log_skipped_bytes", "Log bytes left unread in a flood.", [], {(): snapshot.skipped_log_bytes})
         yield _gauge("build_info", "The watchdog's version.", ["version"], {(__version__,): 1})
 

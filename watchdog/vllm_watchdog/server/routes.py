@@ -13,7 +13,6 @@ from prometheus_client import generate_latest
 from vllm_collectors import clock
 from vllm_collectors.environment import Environment
 from vllm_watchdog.codec import to_json
-from vllm_watchdog.diagnosis.group import node_report
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.bundle import Bundle, build_bundle
@@ -68,7 +67,7 @@ class _Routes:
         return Response(generate_latest(self._registry), media_type=_METRICS_TYPE)
 
     async def healthz(self) -> Response:
-        judged_at = self._monitor.snapshot.memory.now
+        judged_at = self._monitor.snapshot.outcome.at
         if judged_at and (age := clock.now() - judged_at) > _LOOP_IS_STUCK_AFTER:
             return PlainTextResponse(f"The watchdog's loop has not turned for {age:.0f} s. See its log.\n", 503)
         return PlainTextResponse("ok\n")
@@ -127,14 +126,10 @@ class _Routes:
         if stall:  # it has confirmed one, and saved the stacks
             self._watcher.gather_extras(stall, is_stall=True)
         snapshot = self._monitor.snapshot
-        if clock.now() - snapshot.memory.now > _LOOP_IS_STUCK_AFTER / 2:
+        if clock.now() - snapshot.outcome.at > _LOOP_IS_STUCK_AFTER / 2:
             raise HTTPException(503, "This watchdog's loop is not turning. See its log.")
-        report = node_report(snapshot.memory, snapshot.verdict)
-        own = (
-            each.stack
-            for each in snapshot.stacks
-            if each.host == report.host and each.stack.pid in snapshot.memory.members
-        )
+        report, pids = snapshot.outcome.node_report, {process.pid for process in snapshot.outcome.processes}
+        own = (each.stack for each in snapshot.stacks if each.host == report.host and each.stack.pid in pids)
         ends = snapshot.logs_at_incident
         logs = await asyncio.to_thread(lambda: ends.excerpts[:4]) if ends else ()
         page = NodePage(

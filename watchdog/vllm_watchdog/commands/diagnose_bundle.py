@@ -1,0 +1,53 @@
+"""`diagnose BUNDLE`: the verdict that was stored, and a word where today's rules would give another."""
+
+import json
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from vllm_watchdog.codec import to_json
+from vllm_watchdog.diagnosis.replay import agree, replay
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence import phrases
+from vllm_watchdog.evidence.replay import SavedBundle
+from vllm_watchdog.evidence.terminal import print_verdict
+from vllm_watchdog.verdict import Verdict
+
+
+def diagnose_bundle(path: Path, *, as_json: bool) -> int:
+    """Returns the exit code, which is the stored verdict's."""
+    bundle = SavedBundle(path)
+    stored, today = bundle.verdict(), None
+    try:
+        today = other_verdict_today(bundle)
+        remark = today and _difference(today)
+    except WatchdogError as error:
+        remark = f"This is the stored verdict. Today's rules could not be tried: {error}"
+    if as_json:
+        document = bundle.verdict_as_stored() | ({"today": json.loads(to_json(today))} if today else {})
+        print(json.dumps(document, indent=2))
+    else:
+        print_verdict(stored)
+    if remark:
+        Console(file=sys.stderr if as_json else sys.stdout).print(Text(f"\n{phrases.one_line(remark)}", "yellow"))
+    return stored.exit_code()
+
+
+def other_verdict_today(bundle: SavedBundle) -> Verdict | None:
+    """None where today's rules agree, or the recording does not reach far enough back to tell."""
+    stored, recording = bundle.verdict(), bundle.recording()
+    if recording is None or not recording.is_enough:
+        return None
+    try:
+        today = replay(recording, stored)
+    except Exception as error:  # well-formed observations can still contradict each other
+        raise WatchdogError(f"the replay failed ({type(error).__name__}). Report this if it is unedited.") from None
+    return None if agree(stored, today) else today
+
+
+def _difference(today: Verdict) -> str:
+    incident = today.incident
+    found = f"{incident.kind}, culprit {phrases.culprit_name(incident.culprit) or 'not proven'}" if incident else None
+    return f"This is the stored verdict. Today's rules would differ: {found or 'no incident'}. {today.summary}"

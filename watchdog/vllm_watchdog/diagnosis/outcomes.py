@@ -1,0 +1,45 @@
+"""Draws the outcome of a step from the state."""
+
+from vllm_watchdog.diagnosis.group import node_report
+from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.diagnosis.restart_rule import calls_for_restart, calls_for_withdrawal
+from vllm_watchdog.diagnosis.sampling import worth_sampling
+from vllm_watchdog.diagnosis.states import verdict_of
+from vllm_watchdog.verdict import State
+
+
+def outcome_of(memory: Memory) -> Outcome:
+    verdict = verdict_of(memory)
+    is_suspect = verdict.state is State.SUSPECT
+    return Outcome(
+        at=memory.now,
+        verdict=verdict,
+        resolved=memory.resolved,
+        node_report=node_report(memory, verdict),
+        life=memory.life,
+        processes=tuple(member.process for member in memory.members.values()),
+        living=tuple(member.process for member in memory.living()),
+        sampled_at={
+            member.process.life: member.readings[-1].at if member.readings else 0.0 for member in worth_sampling(memory)
+        },
+        last_progress_at=_last_progress_at(memory),
+        has_listed_processes=memory.table_at > 0,
+        has_peers=bool(memory.peers),
+        is_settling=is_suspect and bool(memory.exits()),
+        may_be_stuck=memory.incident is None and (is_suspect or _has_not_moved_yet(memory)),
+        is_restart_due=calls_for_restart(memory),
+        is_withdrawal_due=calls_for_withdrawal(memory),
+    )
+
+
+def _last_progress_at(memory: Memory) -> float:
+    moments = (at for engine in memory.engines.values() for at in (engine.delivered_at, engine.turned_at))
+    return max([memory.startup.ready_at or memory.startup.advanced_at, *moments])
+
+
+def _has_not_moved_yet(memory: Memory) -> bool:
+    """Since watching began, an engine with work has never advanced, or the port has never answered."""
+    unmoved = (each for each in memory.engines.values() if not (each.delivered_at or each.turned_at))
+    is_silent = memory.launch.serves_http and not (memory.frontend.answered_at or memory.frontend.closed_since)
+    return is_silent or any(each.pending_since for each in unmoved)

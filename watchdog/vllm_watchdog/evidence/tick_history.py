@@ -1,0 +1,84 @@
+"""The observations that a bundle stores: the last minute in full, and before that only what happens once."""
+
+from collections import deque
+
+from vllm_collectors.observations import Life
+from vllm_watchdog.diagnosis.inputs import Observations, Tick
+from vllm_watchdog.logs.events import LogEvent, Role
+
+_MAX_TICKS = 120
+# In processes and log events.
+_MAX_RECENT_WEIGHT = 4000
+_MAX_EARLIER_WEIGHT = 1000
+_WEIGHT_OF_A_STACK = 20
+
+
+class TickHistory:
+    def __init__(self) -> None:
+        self._recent: deque[tuple[Tick, Life | None]] = deque()
+        self._earlier: deque[Tick] = deque()
+        self._recent_weight = self._earlier_weight = 0
+        self._earlier_life: Life | None = None
+        self._last_gist: dict[str, object] = {}
+
+    def add(self, tick: Tick, life: Life | None) -> None:
+        self._recent.append((tick, life))
+        self._recent_weight += _weight(tick.seen)
+        while len(self._recent) > _MAX_TICKS or (len(self._recent) > 1 and self._recent_weight > _MAX_RECENT_WEIGHT):
+            oldest, its_life = self._recent.popleft()
+            self._recent_weight -= _weight(oldest.seen)
+            self._keep_what_happens_once(oldest, its_life)
+
+    def recent(self) -> tuple[Tick, ...]:
+        return tuple(tick for tick, _ in self._recent)
+
+    def earlier(self) -> tuple[Tick, ...]:
+        return tuple(self._earlier)
+
+    def _keep_what_happens_once(self, tick: Tick, life: Life | None) -> None:
+        if life != self._earlier_life:
+            self._earlier_life, self._earlier_weight, self._last_gist = life, 0, {}
+            self._earlier.clear()
+        seen = tick.seen
+        kept = Observations(
+            tables=tuple(
+                table
+                for table in seen.tables
+                if self._is_news("table", [(each.pid, each.role, each.rank) for each in table.processes])
+            ),
+            probes=tuple(probe for probe in seen.probes if self._is_news("probe", probe.answer)),
+            peers=tuple(
+                answer
+                for answer in seen.peers
+                if answer.report and answer.report.proof and self._is_news("proof", answer.report.proof.digest())
+            ),
+            log_events=tuple(filter(_is_lasting, seen.log_events)),
+            backlog_events=tuple(filter(_is_lasting, seen.backlog_events)),
+            exits=seen.exits,
+            xids=seen.xids,
+            oom_kills=seen.oom_kills,
+            flight_records=seen.flight_records,
+            interfaces=seen.interfaces,
+            stop_announced=seen.stop_announced,
+        )
+        if kept != Observations():
+            self._earlier.append(Tick(tick.now, kept))
+            self._earlier_weight += _weight(kept)
+        while self._earlier_weight > _MAX_EARLIER_WEIGHT:
+            self._earlier_weight -= _weight(self._earlier.popleft().seen)
+
+    def _is_news(self, subject: str, gist: object) -> bool:
+        is_news = self._last_gist.get(subject) != gist
+        self._last_gist[subject] = gist
+        return is_news
+
+
+def _is_lasting(event: LogEvent) -> bool:
+    return event.role not in (Role.STATS, Role.ACTIVITY)
+
+
+def _weight(seen: Observations) -> int:
+    processes = sum(len(table.processes) for table in seen.tables)
+    remote = sum(len(answer.report.views) for answer in seen.peers if answer.report)
+    events = len(seen.log_events) + len(seen.backlog_events) + len(seen.xids)
+    return 1 + processes + remote + events + _WEIGHT_OF_A_STACK * len(seen.stacks)
