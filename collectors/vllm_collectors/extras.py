@@ -51,11 +51,11 @@ class ExtrasCollector:
             for path in files.of_this_life(pattern, _FILES_PER_KIND):
                 yield Attachment(name=f"{label}-{basename(dirname(path))}-{basename(path)}", text=files.tail(path))
         if self._is_stall:
-            launch = table.launch
-            ranks = sorted({process.rank for process in table.processes if process.rank is not None})
-            yield from flight_records(
-                files, invocation.environ, ranks or range(launch.ranks_per_engine), self._commands
+            count = table.launch.topology().ranks_per_engine or sum(
+                each.role is Role.WORKER for each in table.processes
             )
+            ranks = sorted({process.rank for process in table.processes if process.rank is not None})
+            yield from flight_records(files, invocation.environ, ranks or range(count or 1), self._commands)
         yield from self._tool_outputs()
         if self._is_stall and self._native:
             yield from _native_stacks(self._native, table)

@@ -1,19 +1,29 @@
 """Recognises a vLLM server's command line and reads its shape."""
 
+import argparse
 import re
 from collections.abc import Sequence
+from functools import cache
 from os.path import basename
+from typing import NoReturn
 
 from vllm_collectors.observations import Launch
+from vllm_collectors.topology import SETTING_NAMES, Axis
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.(\w+\.)*(api_server|cli\.main)(\.\w+)?")
-_ALIASES = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-pcp": "--prefill-context-parallel-size",
-    "-n": "--nnodes",
+_OPTIONS = (
+    *SETTING_NAMES.values(),
+    *("model", "host", "port", "uds", "ssl_certfile", "headless", "config"),
+    *("distributed_executor_backend", "data_parallel_backend"),
+)
+_SHORT_FORMS = {
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "prefill_context_parallel_size": "-pcp",
+    "data_parallel_backend": "-dpb",
+    "nnodes": "-n",
 }
 
 
@@ -37,36 +47,67 @@ def server_arguments(argv: Sequence[str]) -> Sequence[str] | None:
     return None
 
 
-def parse_launch(argv: Sequence[str]) -> Launch:
+def config_path(argv: Sequence[str]) -> str | None:
+    """vLLM reads the file only after this exact word. Another program's --config is not vLLM's."""
+    arguments = server_arguments(argv) or ()
+    return arguments[arguments.index("--config") + 1] if "--config" in arguments[:-1] else None
+
+
+def parse_launch(argv: Sequence[str], config_arguments: Sequence[str] | None = None) -> Launch:
+    """`config_arguments` is the config file, spelled as options, or None if there is none or it was not read."""
     arguments = server_arguments(argv)
-    options = _options(argv[1:] if arguments is None else arguments)
+    is_server = arguments is not None
+    typed = _options(argv[1:] if arguments is None else arguments, is_server=is_server)
+    configured = _options(config_arguments or (), is_server=True)
+    has_unread_config = "config" in (typed or {}) and config_arguments is None
+    has_unread_options = is_server and (typed is None or configured is None or has_unread_config)
+    typed, configured = typed or {}, configured or {}
+    options = configured | typed
+    default_size = 1 if is_server and not has_unread_options else None
 
     def number(name: str) -> int | None:
         value = options.get(name, "")
         return int(value) if value.isascii() and value.isdigit() and len(value) < 7 else None
 
+    sizes = {axis: number(name) or default_size for axis, name in SETTING_NAMES.items()}
     positional = arguments[0] if arguments and not arguments[0].startswith("-") else None
     return Launch(
-        serves_http=arguments is not None and "--headless" not in options,
-        model=options.get("--model") or positional,
-        host=options.get("--host") or None,
-        port=number("--port"),
-        unix_socket=options.get("--uds") or None,
-        tls="--ssl-certfile" in options,
-        tensor_parallel=number("--tensor-parallel-size") or 1,
-        pipeline_parallel=number("--pipeline-parallel-size") or 1,
-        context_parallel=number("--prefill-context-parallel-size") or 1,
-        data_parallel=number("--data-parallel-size") or 1,
-        nodes=number("--nnodes") or 1,
-        uses_ray="ray" in (options.get("--distributed-executor-backend"), options.get("--data-parallel-backend")),
+        serves_http=is_server and "headless" not in options,
+        model=typed.get("model") or positional or configured.get("model"),
+        host=options.get("host") or None,
+        port=number("port"),
+        unix_socket=options.get("uds") or None,
+        tls="ssl_certfile" in options,
+        tensor_parallel=sizes[Axis.TENSOR],
+        pipeline_parallel=sizes[Axis.PIPELINE],
+        context_parallel=sizes[Axis.CONTEXT],
+        data_parallel=sizes[Axis.DATA],
+        nodes=sizes[Axis.NODES],
+        uses_ray="ray" in (options.get("distributed_executor_backend"), options.get("data_parallel_backend")),
+        from_config=tuple(axis for axis, name in SETTING_NAMES.items() if name in configured and name not in typed),
+        has_unread_options=has_unread_options,
     )
 
 
-def _options(arguments: Sequence[str]) -> dict[str, str]:
-    options = {}
-    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if word.startswith("-"):
-            name, equals, value = word.partition("=")
-            name = _ALIASES.get(name, name.replace("_", "-"))
-            options[name] = value if equals else "" if following.startswith("-") else following
-    return options
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def _options(arguments: Sequence[str], *, is_server: bool) -> dict[str, str] | None:
+    """Those that are given, or None if the words cannot be parsed."""
+    words = [re.sub(r"^--[^=]*", lambda name: name[0].replace("_", "-"), word) for word in arguments]
+    try:
+        return vars(_parser(is_server=is_server).parse_known_args(words)[0])
+    except ValueError:
+        return None
+
+
+@cache
+def _parser(*, is_server: bool) -> _Parser:
+    """In a program that embeds vLLM, only an option's full name can be trusted to mean the same."""
+    parser = _Parser(add_help=False, allow_abbrev=is_server, argument_default=argparse.SUPPRESS)
+    for name in _OPTIONS:
+        short_forms = [_SHORT_FORMS[name]] if is_server and name in _SHORT_FORMS else []
+        parser.add_argument(f"--{name.replace('_', '-')}", *short_forms, nargs="?", const="")
+    return parser

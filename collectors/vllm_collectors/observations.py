@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_collectors.open_enum import OpenEnum
+from vllm_collectors.topology import Axis, Source, Topology
 
 
 class Role(OpenEnum):
@@ -14,7 +15,7 @@ class Role(OpenEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Launch:
-    """What the command line says about the server's shape."""
+    """What the command line and its config file say about the server. A size that they do not give is None."""
 
     serves_http: bool = False
     model: str | None = None
@@ -22,16 +23,31 @@ class Launch:
     port: int | None = None
     unix_socket: str | None = None
     tls: bool = False
-    tensor_parallel: int = 1
-    pipeline_parallel: int = 1
-    context_parallel: int = 1
-    data_parallel: int = 1
-    nodes: int = 1
+    tensor_parallel: int | None = None
+    pipeline_parallel: int | None = None
+    context_parallel: int | None = None
+    data_parallel: int | None = None
+    nodes: int | None = None
     uses_ray: bool = False
+    from_config: tuple[Axis, ...] = ()
+    has_unread_options: bool = False
 
-    @property
-    def ranks_per_engine(self) -> int:
-        return self.tensor_parallel * self.pipeline_parallel * self.context_parallel
+    def topology(self) -> Topology:
+        stated = {
+            Axis.DATA: self.data_parallel,
+            Axis.PIPELINE: self.pipeline_parallel,
+            Axis.CONTEXT: self.context_parallel,
+            Axis.TENSOR: self.tensor_parallel,
+            Axis.NODES: None if self.uses_ray else self.nodes,  # Ray places its workers where it likes
+        }
+        counts = {axis: count for axis, count in stated.items() if count}
+        topology = Topology().with_sizes(
+            {axis: counts[axis] for axis in counts if axis in self.from_config}, Source.CONFIG_FILE
+        )
+        topology = topology.with_sizes(counts, Source.COMMAND_LINE)
+        # A program that embeds vLLM has its options in its code, and spans nodes only by way of Ray, as a rule.
+        is_in_doubt = self.uses_ray or self.has_unread_options
+        return topology if is_in_doubt else topology.with_sizes({Axis.NODES: 1}, Source.ASSUMED)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,16 +2,18 @@
 
 import socket
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from vllm_collectors import clock, procfs
+from vllm_collectors.config_file import read_config
 from vllm_collectors.discovery import Discovery
-from vllm_collectors.launch import parse_launch
+from vllm_collectors.launch import config_path, parse_launch
 from vllm_collectors.observations import Launch, Life, Problem, Process, ProcessTable, Role
 from vllm_collectors.process_index import Entry
-from vllm_collectors.roles import Placement, place
+from vllm_collectors.roles import Placement, is_ray_worker, place
+from vllm_collectors.server_files import ServerFiles
 
 MAX_PROCESSES = 1024
 
@@ -23,6 +25,7 @@ class Invocation:
     life: Life
     argv: tuple[str, ...]
     environ: Mapping[str, str]
+    config_arguments: tuple[str, ...] = ()  # its --config file, spelled as options
 
 
 class ProcessCollector:
@@ -46,11 +49,15 @@ class ProcessCollector:
         choice = self._discovery.choose()
         known = self.invocation
         if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
-            self.invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid))
-            self._launch, self._tree = parse_launch(choice.argv), ()
+            path = config_path(choice.argv)
+            config = read_config(ServerFiles(choice.life), path) if path else None
+            self.invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid), config or ())
+            self._launch, self._tree = parse_launch(choice.argv, config), ()
             yield self.invocation
         tree = choice.tree[:MAX_PROCESSES]
         if tree != self._tree:
+            if any(is_ray_worker(entry.title) for entry in tree):
+                self._launch = replace(self._launch, uses_ray=True)
             self._placements = place(tree, self._launch)
             self._own_pids = {entry.life: self._meet(entry.life) for entry in tree}
             self._tree = tree

@@ -8,6 +8,7 @@ from os.path import basename
 from vllm_collectors.launch import is_python, server_arguments
 from vllm_collectors.observations import Launch, Role
 from vllm_collectors.process_index import Entry
+from vllm_collectors.topology import Axis, Topology, indexes_in
 
 # VLLM_PROCESS_NAME_PREFIX can replace "VLLM".
 _TITLE = re.compile(r"[^\s:]+::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
@@ -32,7 +33,11 @@ class Placement:
 def titled_role(entry: Entry) -> Role | None:
     if match := _TITLE.fullmatch(entry.title):
         return _ROLES[match[1]]
-    return Role.WORKER if _RAY_WORKER.fullmatch(entry.title) else None
+    return Role.WORKER if is_ray_worker(entry.title) else None
+
+
+def is_ray_worker(title: str) -> bool:
+    return _RAY_WORKER.fullmatch(title) is not None
 
 
 def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
@@ -44,21 +49,22 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
     workers = [entry for entry in tree if roles[entry.pid] is Role.WORKER]
     engine_parents = {entry.parent for entry in tree if roles[entry.pid] is Role.ENGINE}
     has_titled_api = Role.API in roles.values()
-    sizes = _sizes(workers, launch)
+    engines = {entry.pid: _engine_number(entry) for entry in tree if roles[entry.pid] is Role.ENGINE}
+    topology = _with_titles(launch, engines, workers)
     placed: dict[int, Placement] = {}
     for entry in tree:
         parent = placed.get(entry.parent)
-        role, indexes = roles[entry.pid], _indexes(entry)
+        role = roles[entry.pid]
         if role is Role.WORKER:
-            engine = indexes.get("DP", parent.engine if parent and parent.engine is not None else None)
-            if engine is None and launch.data_parallel == 1:
+            indexes = indexes_in(entry.title)
+            engine = indexes.get(Axis.DATA, parent.engine if parent else None)
+            if engine is None and not topology.has_several_engines:
                 engine = 0
-            siblings = sum(worker.parent == entry.parent for worker in workers)
-            rank = _global_rank(engine, indexes, sizes, siblings)
+            has_siblings = sum(worker.parent == entry.parent for worker in workers) > 1
+            rank = None if has_siblings and not indexes else topology.rank_at(indexes, engine)
             placed[entry.pid] = Placement(title=entry.title, role=role, rank=rank, engine=engine)
         elif role is not None:
-            engine = indexes.get("DP", indexes.get("", 0)) if role is Role.ENGINE else None
-            placed[entry.pid] = Placement(title=entry.title, role=role, engine=engine)
+            placed[entry.pid] = Placement(title=entry.title, role=role, engine=engines.get(entry.pid))
         else:
             # A fork of the server keeps its command line, but is no second front end.
             is_launcher = launch.serves_http and parent is None and server_arguments(entry.argv) is not None
@@ -80,27 +86,14 @@ def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placem
     )
 
 
-def _indexes(entry: Entry) -> dict[str, int]:
-    match = _TITLE.fullmatch(entry.title)
-    return {name: int(index) for name, index in re.findall(r"_([A-Z]*)(\d+)", match[2])} if match else {}
+def _engine_number(entry: Entry) -> int:
+    """EngineCore_DP1 and, in older releases, EngineCore_1. A lone engine has no number."""
+    number = re.search(r"_(?:DP)?(\d+)", entry.title.rpartition("::")[2])
+    return int(number[1]) if number else 0
 
 
-def _sizes(workers: Sequence[Entry], launch: Launch) -> dict[str, int]:
-    """A script or a configuration file hides the sizes from the command line, but the titles show them."""
-    sizes = {"PP": launch.pipeline_parallel, "PCP": launch.context_parallel, "TP": launch.tensor_parallel}
+def _with_titles(launch: Launch, engines: dict[int, int], workers: Sequence[Entry]) -> Topology:
+    by_parent: dict[int, list[str]] = {}
     for worker in workers:
-        for name, index in _indexes(worker).items():
-            if name in sizes:
-                sizes[name] = max(sizes[name], index + 1)
-    return sizes
-
-
-def _global_rank(engine: int | None, indexes: dict[str, int], sizes: dict[str, int], siblings: int) -> int | None:
-    # A worker gains its suffixes only once its groups exist.
-    is_unplaced = any(size > 1 and name not in indexes for name, size in sizes.items())
-    if engine is None or is_unplaced or (siblings > 1 and not indexes):
-        return None
-    rank = engine
-    for name, size in sizes.items():
-        rank = rank * size + indexes.get(name, 0)
-    return rank
+        by_parent.setdefault(worker.parent, []).append(worker.title)
+    return launch.topology().with_titles(engines.values(), by_parent.values())

@@ -46,13 +46,21 @@ def test_a_command_that_only_mentions_a_server_is_not_one(command):
 def test_options_are_read_in_each_of_their_spellings():
     command = "vllm serve m -tp 4 --pipeline_parallel_size=2 --port=9 --ssl-certfile c --headless"
     launch = parse_launch(command.split())
-    assert (launch.ranks_per_engine, launch.port, launch.tls, launch.serves_http) == (8, 9, True, False)
+    assert (launch.topology().ranks, launch.port, launch.tls, launch.serves_http) == (8, 9, True, False)
 
 
 @settings(derandomize=True, max_examples=200)
-@given(st.lists(st.sampled_from(["vllm", "serve", "python", "-m", "-X", "--port", "-tp", "=", "²", "0"]) | st.text()))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["vllm", "serve", "python", "-m", "-X", "--port", "-tp", "--config", "--d", "--", "=", "²", "0"]
+        )
+        | st.text()
+    )
+)
 def test_no_command_line_breaks_the_parser(argv):
-    assert parse_launch(argv).ranks_per_engine >= 1
+    ranks = parse_launch(argv).topology().ranks
+    assert ranks is None or ranks >= 1
 
 
 def test_ranks_are_global_across_pipeline_and_data_parallelism():

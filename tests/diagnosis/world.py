@@ -49,7 +49,8 @@ class World:
         """`ranks=0` is the single-GPU shape, whose engine runs the model."""
         self.now, self.host, self.may_trace = now, host, may_trace
         defaults = {"serves_http": True, "port": 8000, "tensor_parallel": ranks or 1, "data_parallel": engines or 1}
-        self.launch = Launch(**{**defaults, **launch})
+        defaults |= {"pipeline_parallel": 1, "context_parallel": 1, "nodes": 1}
+        self.launch, self.ranks = Launch(**{**defaults, **launch}), ranks or 1
         self.life = Life(API, 1)
         self.actors = {}
         self.add(API, Role.API if engines else Role.OTHER)
@@ -92,7 +93,7 @@ class World:
             process = actor.true_self
             if engine is None or process.engine == engine:
                 name = {Role.API: "api", Role.ENGINE: "EngineCore"}.get(process.role)
-                rank = (process.rank or 0) % self.launch.tensor_parallel
+                rank = (process.rank or 0) % (self.launch.tensor_parallel or self.ranks)
                 actor.threads = stacks.get(name or f"Worker_TP{int(rank == 1)}", ())
                 actor.writes_per_second = actor.outputs_per_second = 0
                 self.decoding.discard(process.engine)

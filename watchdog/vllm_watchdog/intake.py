@@ -86,7 +86,7 @@ class Intake:
 
     def _keep(self, item: Invocation | Environment | Attachment) -> None:
         if isinstance(item, Invocation):
-            self.redactor.add_secrets(secrets_in(item.argv, item.environ))
+            self.redactor.add_secrets(secrets_in((*item.argv, *item.config_arguments), item.environ))
             variables = {name: self.redactor.line(value) for name, value in allowed_variables(item.environ).items()}
             self.environment = replace(self.environment, argv=self.redactor.argv(item.argv), variables=variables)
         elif isinstance(item, Environment):

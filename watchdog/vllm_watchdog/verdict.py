@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vllm_collectors.observations import Role
 from vllm_collectors.open_enum import OpenEnum
+from vllm_collectors.topology import Topology
 
 
 class State(OpenEnum):
@@ -183,6 +184,7 @@ class Verdict:
     processes: tuple[ProcessVerdict, ...] = ()
     incident: Incident | None = None
     gaps: tuple[Gap, ...] = ()
+    topology: Topology | None = None
 
     def exit_code(self) -> int:
         if self.incident:

@@ -22,11 +22,11 @@ class Blame:
     cause: str
 
 
-def blame(group: Sequence[View], expected_ranks: int, seconds: float) -> Blame:
+def blame(group: Sequence[View], expected_ranks: int | None, seconds: float) -> Blame:
     """The group is the engines that do not advance, and their ranks."""
     ranks = [process for process in group if process.runs_model]
     drivers = [process for process in group if process.role is Role.ENGINE and not process.runs_model]
-    unseen = max(0, expected_ranks - len(ranks))
+    unseen = 1 if expected_ranks is None else max(0, expected_ranks - len(ranks))
     culprit = _stuck_driver(drivers, ranks) or (None if unseen else _odd_rank(ranks))
     sampled = [process for process in [*ranks, *drivers] if process.frame and process.activity is not Activity.UNKNOWN]
     others = _alike([process for process in sampled if process is not culprit])
@@ -40,6 +40,8 @@ def blame(group: Sequence[View], expected_ranks: int, seconds: float) -> Blame:
         return Blame(None, None, (), "")
     doing = "; ".join(_clause(alike, for_it=False) for alike in ranks_alike or others[:1])
     why = f"{unseen} of {expected_ranks} ranks cannot be seen from here" if unseen else "No rank stands out"
+    if expected_ranks is None:
+        why = "How many ranks there are is not known"
     summary = f"Nothing has advanced for {seconds:.0f} s: {doing}. {why}, so none is named."
     return Blame(None, summary, evidence, ",".join(sorted({alike[0].activity for alike in others})))
 

@@ -21,7 +21,7 @@ def add_flight_records(case: Case, memory: Memory) -> Case:
     if finding.culprit and finding.culprit.rank == rank:
         finding = replace(finding, confidence=Confidence.CERTAIN)
     # A rank that is late for one group may only be waiting in another.
-    is_everyone = is_whole_world and len(records) == memory.launch.ranks_per_engine * memory.launch.data_parallel
+    is_everyone = is_whole_world and len(records) == memory.topology.ranks
     process = ranks.get(rank)
     if finding.culprit is None and is_everyone and process and process.activity is not Activity.WAITING_FOR_PEERS:
         summary = f"Nothing has advanced for {memory.now - case.began_at:.0f} s. {text}."

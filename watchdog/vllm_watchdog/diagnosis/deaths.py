@@ -60,8 +60,7 @@ def _went_first(fatal: list[tuple[Member, Exit]], first: Exit, memory: Memory) -
         return False
     # An exit code can be the answer to a fault on another node, or in a child that was never identified.
     is_signal = ended.status is not None and ended.status < 0
-    is_spread = memory.launch.nodes > 1 or memory.launch.uses_ray or bool(memory.peers)
-    return is_signal or (fatal[0][0].role is Role.WORKER and not is_spread)
+    return is_signal or (fatal[0][0].role is Role.WORKER and not memory.topology.may_span_nodes)
 
 
 def _finding(member: Member, ended: Exit, memory: Memory, *, is_root_cause: bool) -> Finding:

@@ -63,6 +63,7 @@ def forget_scale_down(memory: Memory) -> Memory:
     return replace(
         memory,
         members=members,
+        departed_engines=memory.departed_engines | (memory.engines.keys() - kept if serves_on else set()),
         engines=engines,
         startup=startup,
         stop_at=None,

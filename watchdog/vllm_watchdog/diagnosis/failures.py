@@ -129,7 +129,7 @@ def _member(culprit: Culprit, memory: Memory) -> Member | None:
         if culprit.pid is not None
         and culprit.pid in (member.process.own_pid, member.pid)
         # Ray's driver repeats the lines of other hosts, whose pids mean nothing here.
-        and (culprit.rank is None or member.rank in (None, culprit.rank) or memory.launch.data_parallel > 1)
+        and (culprit.rank is None or member.rank in (None, culprit.rank) or memory.topology.has_several_engines)
     )
     by_rank = (member for member in members if culprit.rank is not None and member.rank == culprit.rank)
     return next(by_pid, None) or next(by_rank, None)

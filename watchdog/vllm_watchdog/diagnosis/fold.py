@@ -12,6 +12,7 @@ from vllm_watchdog.diagnosis import (
     members,
     progress,
     sampling,
+    shape,
     startup_progress,
 )
 from vllm_watchdog.diagnosis.collectives import add_flight_records
@@ -42,7 +43,9 @@ def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Outcom
     has_lost_time = not 0 <= now - memory.now <= _LOST_SECONDS
     memory = replace(memory, now=now, watching_since=now if has_lost_time else memory.watching_since)
     memory = _absorb(memory, seen)
-    memory = progress.judge_pending(startup_progress.judge_readiness(members.assign_ranks(memory)))
+    memory = progress.judge_pending(
+        startup_progress.judge_readiness(members.assign_ranks(shape.merge_topology(memory)))
+    )
     memory = endings.forget_scale_down(failures.forget_what_it_survived(before, memory))
     memory = incidents.follow(memory, _strongest_case(memory))
     outcome = outcome_of(memory)

@@ -47,4 +47,5 @@ def node_report(memory: Memory, verdict: Verdict) -> NodeReport:
         proof_age=memory.now - case.began_at if case else 0.0,
         flight_records=memory.flight_records,
         quiet_for=memory.now - memory.startup.advanced_at,
+        topology=memory.topology,
     )

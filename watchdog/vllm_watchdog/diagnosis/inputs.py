@@ -15,6 +15,7 @@ from vllm_collectors.observations import (
     Stack,
     Xid,
 )
+from vllm_collectors.topology import Topology
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import Activity, Finding, Gap, Incident, State
 
@@ -67,6 +68,7 @@ class NodeReport:
     proof_age: float = 0.0
     flight_records: tuple[FlightRecord, ...] = ()
     quiet_for: float = 0.0  # since its last sign of start-up or compiler progress
+    topology: Topology = field(default_factory=Topology)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

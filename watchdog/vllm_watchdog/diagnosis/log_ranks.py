@@ -4,11 +4,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent
+from vllm_collectors.topology import ENGINE_AXES, SETTING_NAMES, Axis, Source, Topology, indexes_in
+from vllm_watchdog.logs.events import LogEvent
 
 _MAX_PROCESSES = 1024
-_AXES = ("DP", "PP", "PCP", "TP")  # outermost first, as vLLM numbers its ranks
-_COORDINATE = re.compile(r"[_ ](DP|PP|PCP|TP)(\d{1,5})")
 _INDEX = re.compile(r"VllmWorker(?: rank=|-)(\d{1,5})$")
 _ENGINE = re.compile(r"EngineCore_(?:DP)?(\d{1,5})$")
 
@@ -24,18 +23,20 @@ class Process:
 
 @dataclass(frozen=True, slots=True)
 class RankMap:
-    sizes: dict[str, int] = field(default_factory=dict)
+    topology: Topology = field(default_factory=Topology)
+    engine_at: tuple[str, int | None] | None = None  # the source and pid of the engine that last gave its sizes
     world: int | None = None
     driver_is_rank_zero: bool = False  # the V0 engine runs rank 0 itself, with no prefix
     processes: tuple[Process, ...] = ()
     headless: bool = False  # the log has a node whose engine is on another
 
-    def size(self, dimension: str) -> int:
-        return self.sizes.get(dimension, 1)
+    def size(self, axis: str) -> int:
+        """The least that it can be."""
+        return self.topology.size(Axis(axis)) or 1
 
     @property
     def engine_size(self) -> int | None:
-        return self.size("PP") * self.size("PCP") * self.size("TP") if "TP" in self.sizes else None
+        return self.topology.ranks_per_engine
 
     @property
     def world_size(self) -> int | None:
@@ -62,9 +63,7 @@ class RankMap:
         engine = _ENGINE.match(engine_name)
         if not engine:
             return index if self.size("DP") == 1 else None
-        if engine[1] == "0":
-            return index
-        return int(engine[1]) * self.engine_size + index if self.engine_size else None
+        return self.topology.rank_of_worker(int(engine[1]), index)
 
     def of_speaker(self, event: LogEvent) -> int | None:
         speaker = event.speaker
@@ -87,23 +86,13 @@ class RankMap:
     def _of_title(self, name: str) -> int | None:
         if index := _INDEX.match(name):
             return self.of_worker_index(int(index[1]), "")
-        place = {axis: int(value) for axis, value in _COORDINATE.findall(name)} if "Worker" in name else {}
-        if not place or any(self.size(axis) > 1 and axis not in place for axis in _AXES):
-            return None
-        rank = 0
-        for axis in _AXES:
-            if axis in place:
-                if rank and self.size(axis) <= max(place[axis], 1):
-                    return None  # the size of this dimension is unknown
-                rank = rank * self.size(axis) + place[axis]
-        return rank
+        indexes = indexes_in(name) if "Worker" in name else {}
+        return self.topology.rank_at(indexes) if indexes else None
 
 
 def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
     """Returns `known` itself when the event adds nothing."""
-    sizes = {axis: size for name, axis in PARALLEL_SIZES.items() if (size := event.number(name))}
-    if sizes:
-        known = replace(known, sizes={**known.sizes, **{a: max(n, known.size(a)) for a, n in sizes.items()}})
+    known = _learn_sizes(known, event)
     if "v0" in event.fields:
         known = replace(known, driver_is_rank_zero=True)
     if "headless" in event.fields:
@@ -126,3 +115,20 @@ def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
         return known
     others = (other for other in known.processes if other not in same)
     return replace(known, processes=(*others, process)[-_MAX_PROCESSES:])
+
+
+def _learn_sizes(known: RankMap, event: LogEvent) -> RankMap:
+    counts = {axis: count for axis, name in SETTING_NAMES.items() if (count := event.number(name))}
+    if not counts:
+        return known
+    if Axis.TENSOR in counts:  # such a line leaves out only defaults, and settings that its release lacks
+        counts = dict.fromkeys((Axis.DATA, *ENGINE_AXES), 1) | counts
+    if Axis.TENSOR in counts and "version" in event.fields:
+        engine_at = event.source, event.speaker.pid
+        is_successor = (
+            known.engine_at is not None and known.engine_at[0] == event.source and known.engine_at != engine_at
+        )
+        if is_successor and not known.topology.has_several_engines:  # a script's next engine may be smaller
+            known = replace(known, topology=Topology(), world=None)
+        known = replace(known, engine_at=engine_at)
+    return replace(known, topology=known.topology.with_sizes(counts, Source.LOG))

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from vllm_collectors.observations import Exit, Launch, Process, ProcessTable, Role, Stack
+from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
+from vllm_collectors.topology import Source, Topology, indexes_in
 from vllm_watchdog.diagnosis.frames import Task, read_stack
 from vllm_watchdog.diagnosis.memory import Member, Memory
 from vllm_watchdog.verdict import Activity
@@ -56,27 +57,32 @@ def absorb_stack(memory: Memory, stack: Stack) -> Memory:
 
 
 def assign_ranks(memory: Memory) -> Memory:
-    """Gives a rank and an engine to those whose titles do not."""
-    launch, members = memory.launch, dict(memory.members)
+    """The collector knows only the command line and the titles. The log and the peers may know more."""
+    topology, members = memory.topology, dict(memory.members)
     workers = [member for member in members.values() if member.role is Role.WORKER]
     for member in memory.living(Role.ENGINE, Role.WORKER):
-        if member.process.rank is not None:
-            continue
-        engine = member.process.engine if launch.data_parallel > 1 else member.process.engine or 0
+        engine = member.process.engine if topology.has_several_engines else member.process.engine or 0
         if member.role is Role.ENGINE:
             runs_model = member.runs_model or _is_alone(member, workers, memory)
-            rank = engine * launch.ranks_per_engine if runs_model and engine is not None else None
+            rank = topology.rank_of_worker(engine, 0) if runs_model and engine is not None else None
         else:
-            rank = _logged_rank(member, memory)
-            rank = _rank_by_spawn_order(member, workers, launch) if rank is None else rank
+            rank = _rank_of_worker(member, engine, workers, memory)
         if (rank, engine) != (member.rank, member.engine):
             members[member.pid] = replace(member, rank=rank, engine=engine)
     return replace(memory, members=members)
 
 
+def _rank_of_worker(member: Member, engine: int | None, workers: list[Member], memory: Memory) -> int | None:
+    indexes = indexes_in(member.process.title)
+    rank = memory.topology.rank_at(indexes, engine) if indexes else member.process.rank
+    if rank is None:
+        rank = _logged_rank(member, memory)
+    return _rank_by_spawn_order(member, workers, memory.topology) if rank is None else rank
+
+
 def _is_alone(engine: Member, workers: list[Member], memory: Memory) -> bool:
     has_workers = bool(workers) or any(each.activity is Activity.WAITING_FOR_WORKERS for each in engine.readings)
-    return memory.startup.is_ready and memory.launch.ranks_per_engine == 1 and not has_workers
+    return memory.startup.is_ready and memory.topology.ranks_per_engine in (1, None) and not has_workers
 
 
 def _logged_rank(member: Member, memory: Memory) -> int | None:
@@ -86,12 +92,14 @@ def _logged_rank(member: Member, memory: Memory) -> int | None:
     return memory.story.ranks.get(pid, backlog.get(pid))
 
 
-def _rank_by_spawn_order(member: Member, workers: list[Member], launch: Launch) -> int | None:
+def _rank_by_spawn_order(member: Member, workers: list[Member], topology: Topology) -> int | None:
     """Up to release 0.8 workers have no titles and start in order of rank. In V0 the engine is rank 0."""
-    if member.process.role is Role.WORKER or launch.data_parallel > 1 or launch.nodes > 1 or launch.uses_ray:
+    if member.process.role is Role.WORKER or topology.has_several_engines or topology.may_span_nodes:
         return None
-    is_v0 = len(workers) == launch.ranks_per_engine - 1 and all(_is_v0_worker(worker) for worker in workers)
-    if len(workers) != launch.ranks_per_engine and not is_v0:
+    if Source.TITLES in {size.source for size in topology.sizes.values()}:  # more may yet be found
+        return None
+    is_v0 = len(workers) + 1 == topology.ranks_per_engine and all(_is_v0_worker(worker) for worker in workers)
+    if len(workers) != topology.ranks_per_engine and not is_v0:
         return None
     in_order = sorted(workers, key=lambda worker: (worker.process.start_ticks, worker.pid))
     return in_order.index(member) + is_v0

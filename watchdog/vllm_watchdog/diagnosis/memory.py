@@ -15,6 +15,7 @@ from vllm_collectors.observations import (
     Role,
     Xid,
 )
+from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.frames import Reading
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
@@ -43,6 +44,10 @@ class Member:
     @property
     def pid(self) -> int:
         return self.process.pid
+
+    @property
+    def is_rank(self) -> bool:
+        return self.role is Role.WORKER or (self.role is Role.ENGINE and self.runs_model)
 
     @property
     def engine_key(self) -> int:
@@ -144,6 +149,8 @@ class Memory(Lasting):
     life_seen_at: float = 0.0
     is_first_life: bool = True
     launch: Launch = field(default_factory=Launch)
+    topology: Topology = field(default_factory=Topology)
+    departed_engines: frozenset[int] = frozenset()
     table_at: float = 0.0
     members: dict[int, Member] = field(default_factory=dict)
     engines: dict[int, Engine] = field(default_factory=dict)

@@ -93,10 +93,13 @@ def _is_compiling(memory: Memory, key: int) -> bool:
 def _stuck(memory: Memory, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
     everyone = [view for view in all_views(memory) if view.role in (Role.ENGINE, Role.WORKER)]
     group = [view for view in everyone if view.engine in keys or view.engine is None]
-    launch = memory.launch
-    # An engine out of sight may be the one that these wait for.
-    unseen_engines = max(0, launch.data_parallel - sum(view.role is Role.ENGINE for view in everyone))
-    found = blame(group, launch.ranks_per_engine * (len(keys) + unseen_engines), seconds)
+    engines, ranks_per_engine = memory.topology.engines, memory.topology.ranks_per_engine
+    expected = None
+    if engines is not None and ranks_per_engine is not None:
+        # An engine out of sight may be the one that these wait for.
+        unseen_engines = max(0, engines - sum(view.role is Role.ENGINE for view in everyone))
+        expected = ranks_per_engine * (len(keys) + unseen_engines)
+    found = blame(group, expected, seconds)
     is_one_of_several = len(keys) == 1 and keys[0] >= 0 and len(memory.engines) > 1
     subject = f"Engine {keys[0]}" if is_one_of_several else "The engine"
     return Finding(

@@ -31,8 +31,7 @@ def find_startup_hang(memory: Memory) -> Case | None:
     seconds = memory.now - since
     views = all_views(memory)
     kind = _kind(views, memory.story.stage)
-    launch = memory.launch
-    found = blame(views, launch.ranks_per_engine * launch.data_parallel, seconds)
+    found = blame(views, memory.topology.ranks, seconds)
     blockers = _blockers(memory, views, found.culprit.pid if found.culprit else None)
     stuck = f"{_DOING[kind]} is stuck. {blockers[0].text}." if blockers else f"{_DOING[kind]} is stuck."
     milestone = memory.story.last_milestone
@@ -51,13 +50,13 @@ def find_startup_hang(memory: Memory) -> Case | None:
 
 def waits_for_another_node(memory: Memory) -> bool:
     """Unless every rank is in sight, one that is late or still loading may be what this node waits for."""
-    launch = memory.launch
+    topology = memory.topology
     engines = sum(view.role is Role.ENGINE for view in all_views(memory))
-    is_spread = launch.nodes > 1 or launch.uses_ray or bool(memory.peers) or 0 < engines < launch.data_parallel
+    is_spread = topology.may_span_nodes or 0 < engines < (topology.engines or 0)
     if not is_spread or any(view.activity in _OWN_WORK for view in local_views(memory)):
         return False
     present = sum(view.runs_model and view.activity is not Activity.DEAD for view in all_views(memory))
-    return present < launch.ranks_per_engine * launch.data_parallel
+    return topology.ranks is None or present < topology.ranks
 
 
 def _kind(views: Sequence[View], stage: str | None) -> Kind:

@@ -32,6 +32,7 @@ def verdict_of(memory: Memory) -> Verdict:
         processes=tuple(_process(view, memory.incident) for view in views),
         incident=memory.incident,
         gaps=(*(gap for gap in memory.gaps if _is_missed(gap, state, memory)), *unreachable),
+        topology=memory.topology if memory.life else None,
     )
 
 

@@ -25,7 +25,7 @@ def view(member: Member, memory: Memory) -> View:
         role=member.role,
         rank=member.rank,
         engine=member.engine,
-        runs_model=member.role is Role.WORKER or (member.role is Role.ENGINE and member.runs_model),
+        runs_model=member.is_rank,
         activity=activity,
         is_steady=len(fresh) >= 2 and all(reading.activity is activity for reading in fresh),
         in_weight_load=last is not None and last.in_weight_load,

@@ -7,18 +7,12 @@ the recording's earlier ticks.
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_collectors.topology import SETTING_NAMES
 from vllm_watchdog.verdict import HANG_KINDS, State, Verdict
 
 Json = dict[str, Any]
 
 _SIZES = ("tensor_parallel", "pipeline_parallel", "context_parallel", "data_parallel", "nodes")
-_SIZES_IN_A_LOG = {
-    "DP": "data_parallel_size",
-    "PP": "pipeline_parallel_size",
-    "PCP": "prefill_context_parallel_size",
-    "TP": "tensor_parallel_size",
-    "nodes": "nnodes",
-}
 
 
 def upgrade_recording(stored: Json, verdict: Verdict) -> Json:
@@ -46,7 +40,7 @@ def _held_in(memory: Json) -> Iterator[tuple[float, Json]]:
     placed = [{**each["process"], **{name: each[name] for name in ("role", "rank", "engine")}} for each in members]
     table = {name: memory[name] for name in ("host", "life", "launch")}
     yield at, {"tables": [{**table, "at": at, "life_age": at - memory["born_at"], "processes": placed}]}
-    sizes = {_SIZES_IN_A_LOG[axis]: str(size) for axis, size in story["rank_map"]["sizes"].items()}
+    sizes = {SETTING_NAMES[axis]: str(size) for axis, size in story["rank_map"]["sizes"].items()}
     yield at, {"log_events": [{"role": "fact", "source": "", "line": 0, "fields": sizes}]}
     if answered_at := memory["frontend"]["answered_at"]:
         yield answered_at, {"probes": [{"at": answered_at, "asked_at": answered_at, "answer": "ok"}]}

@@ -7,6 +7,7 @@ from posixpath import basename
 
 from vllm_collectors.environment import Environment
 from vllm_collectors.launch import server_arguments
+from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.views import ranges
 from vllm_watchdog.logs.escapes import strip_escapes
 from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
@@ -92,6 +93,16 @@ def is_culprit(process: ProcessVerdict, culprit: Culprit | None) -> bool:
 def place(evidence: Evidence) -> str:
     name = basename(evidence.file) if evidence.file and evidence.source == "log" else evidence.source
     return name if evidence.line is None else f"{name}:{evidence.line}"
+
+
+def shape(topology: Topology | None) -> str:
+    if topology is None:
+        return ""
+    count = topology.ranks
+    ranks = "an unknown number of ranks" if count is None else f"{count} rank{'s' * (count != 1)}"
+    sizes = [f"{axis} {size.count} ({size.source})" for axis, size in topology.sizes.items() if size.count > 1]
+    left = [f"left: engine {ranges(topology.departed_engines)}"] if topology.departed_engines else []
+    return "; ".join([ranks, *sizes, *left])
 
 
 def versions(node: Environment) -> str:

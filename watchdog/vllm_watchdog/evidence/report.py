@@ -112,6 +112,7 @@ def _environment(capture: Capture) -> Iterator[str]:
         facts = {
             "Versions": phrases.versions(node),
             "Devices": node.versions.get("devices", "none seen" if node.versions else ""),
+            "Shape": phrases.shape(capture.verdict.topology),
             "Nodes": phrases.listed([each.host for each in capture.environments]) if capture.environments[1:] else "",
             "Command": phrases.command_line(node.argv),
             "Variables": phrases.variables(node),

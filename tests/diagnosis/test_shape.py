@@ -1,0 +1,75 @@
+"""The rules take the server's shape from every source, and never guess a size that they have not seen."""
+
+import pytest
+
+from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, RENDEZVOUS
+from tests.diagnosis.world import FIRST_WORKER, World, starting, stuck, two_nodes
+from vllm_collectors.launch import parse_launch
+from vllm_collectors.observations import FlightRecord
+
+UNREAD_CONFIG = parse_launch(["vllm", "serve", "m", "--port", "8000", "--config", "c.yaml"])
+SCRIPT = parse_launch(["python", "job.py"])
+
+
+def engine_start(tensor, pipeline=1, pid=110):
+    sizes = f"tensor_parallel_size={tensor}, pipeline_parallel_size={pipeline}, data_parallel_size=1"
+    return (
+        f"(EngineCore pid={pid}) INFO 12-25 10:00:00 [core.py:1] Initializing a V1 LLM engine (v0.32.0) with {sizes}\n"
+    )
+
+
+def launched(world, launch, title="VLLM::Worker_TP{}"):
+    world.launch = launch
+    for rank in range(world.ranks):
+        world.change(FIRST_WORKER + rank, title=title.format(rank))
+    return world
+
+
+@pytest.mark.parametrize("field", ["log_events", "backlog_events"])
+@pytest.mark.parametrize(
+    ("logged", "named", "words"),
+    [(None, set(), "is not known"), (4, set(), "2 of 4 ranks cannot be seen"), (2, {FIRST_WORKER}, "Rank 0 has been")],
+)
+def test_with_an_unread_config_a_rank_is_named_only_once_the_log_shows_that_all_are_here(logged, named, words, field):
+    world = launched(stuck(IN_FORWARD, IN_ALL_REDUCE), UNREAD_CONFIG)
+    if logged:
+        world.log(engine_start(logged), field)
+    assert (world.run(40).named, words in world.incident.summary) == (named, True)
+
+
+@pytest.mark.parametrize(("logged", "states"), [(None, {"starting"}), (2, {"starting"}), (1, {"starting", "stalled"})])
+def test_with_an_unread_config_a_node_may_be_waiting_for_another(logged, states):
+    world = launched(starting(ranks=1), UNREAD_CONFIG, "VLLM::Worker")
+    world.worker(0).threads = RENDEZVOUS
+    if logged:
+        world.log(engine_start(logged))
+    assert world.run(200).states == states
+
+
+def test_a_peer_that_could_read_the_config_tells_the_leader_its_sizes():
+    leader, peer = two_nodes()
+    launched(leader, UNREAD_CONFIG).run(10).show("0.32-rank1-stuck")
+    peer.worker(1).threads = IN_FORWARD
+    assert (leader.run(30).named, leader.verdict.topology.sizes["TP"].source) == ({FIRST_WORKER + 1}, "peers")
+
+
+def test_the_log_gives_the_global_rank_of_a_worker_whose_group_spans_nodes():
+    world = launched(World(2), UNREAD_CONFIG, "VLLM::Worker_PP1_TP{}")
+    assert [each.rank for each in world.run(2).verdict.processes[2:]] == [None, None]
+    world.log(engine_start(16, pipeline=2))
+    assert [each.rank for each in world.run(2).verdict.processes[2:]] == [16, 17]
+
+
+def test_in_a_script_the_titles_show_that_a_set_of_dumps_is_whole():
+    world = launched(stuck(ON_DEVICE, ON_DEVICE, ON_DEVICE), SCRIPT).run(30)
+    last = [{"0": (number, "all_reduce")} for number in (8, 8, 7)]
+    world.observe(flight_records=tuple(FlightRecord(rank=rank, last_collectives=last[rank]) for rank in range(3)))
+    assert world.run(5).named == {FIRST_WORKER + 2}
+
+
+def test_a_scripts_next_engine_may_be_smaller():
+    world = launched(World(2), SCRIPT)
+    world.log(engine_start(4))
+    assert world.run(2).verdict.topology.ranks == 4
+    world.log(engine_start(2, pid=111))
+    assert world.run(2).verdict.topology.ranks == 2
