@@ -32,4 +32,4 @@ def test_the_reference_has_every_option_state_and_activity():
 def test_the_reference_has_every_metric(server, watch):
     names = re.findall(r"^# HELP vllm_watchdog_(\w+)", watch(server).get("/metrics").text, re.MULTILINE)
     assert len(names) > 10
-    assert [name for name in names if f"`{name}" not in REFERENCE] == []
+    assert [name for name in names if not re.search(rf"^\| `{name}[`{{]", REFERENCE, re.MULTILINE)] == []

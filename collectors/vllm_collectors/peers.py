@@ -11,10 +11,9 @@ import httpx
 from vllm_collectors import clock
 from vllm_collectors.addresses import host_and_port
 from vllm_collectors.http import bounded_get
+from vllm_collectors.intervals import PEER_INTERVAL
 from vllm_collectors.observations import PeerPage, Problem
 
-USUAL_INTERVAL = 2.0
-URGENT_INTERVAL = 1.0
 MAX_PEERS = 256
 SECONDS = 1.5
 _RESOLVE_EVERY = 15.0
@@ -35,7 +34,7 @@ class PeerCollector:
     deadline = 10.0
 
     def __init__(self, peers: Sequence[str], default_port: int, headers: Callable[[], Mapping[str, str]]) -> None:
-        self.interval = USUAL_INTERVAL
+        self.interval = PEER_INTERVAL
         self.wants_samples = False
         self.stall: str | None = None
         self.output_at: float | None = None

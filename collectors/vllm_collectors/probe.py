@@ -9,11 +9,10 @@ import httpx
 from vllm_collectors import clock
 from vllm_collectors.endpoint import Endpoint, endpoint_from_url, find_endpoint, is_listening
 from vllm_collectors.http import bounded_get
+from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_collectors.observations import Answer, Life, Probe, Problem, ProcessTable
 from vllm_collectors.vllm_metrics import parse_metrics
 
-USUAL_INTERVAL = 2.0
-URGENT_INTERVAL = 1.0
 _HEALTH_INTERVAL = 10.0
 _MAX_BYTES = 16 << 20
 
@@ -22,7 +21,7 @@ class ProbeCollector:
     name = "metrics"
 
     def __init__(self, table: Callable[[], ProcessTable], url: str | None, timeout: float) -> None:
-        self.interval = USUAL_INTERVAL
+        self.interval = PROBE_INTERVAL
         self.deadline = 4 * timeout + 5
         self._table = table
         self._given = endpoint_from_url(url) if url else None

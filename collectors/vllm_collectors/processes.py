@@ -9,6 +9,7 @@ import psutil
 from vllm_collectors import clock, procfs
 from vllm_collectors.config_file import read_config
 from vllm_collectors.discovery import Discovery
+from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.launch import config_path, parse_launch
 from vllm_collectors.observations import Launch, Life, Problem, Process, ProcessTable, Role
 from vllm_collectors.process_index import Entry
@@ -30,7 +31,7 @@ class Invocation:
 
 class ProcessCollector:
     name = "processes"
-    interval = 1.0
+    interval = TABLE_INTERVAL
     deadline = 5.0
 
     def __init__(self, discovery: Discovery, on_new_process: Callable[[Life], None], host: str | None = None) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, serving, starting
-from vllm_collectors.observations import Answer, Life, OomKill, Role, Xid
+from vllm_collectors.observations import Answer, Life, OomKill, Xid
 
 RANK_0, RANK_1 = FIRST_WORKER, FIRST_WORKER + 1
 BUG = raised(RANK_1, "Worker_TP1", "IndexError: list index out of range")
@@ -82,19 +82,9 @@ def test_a_rank_that_aborts_just_after_another_went_is_not_named(status):
     world = serving()
     world.end(RANK_1, status)
     world.end(RANK_0, -6, delay=0.3)
-    assert RANK_0 not in end_the_rest(world.run(1)).run(10).named
-
-
-@pytest.mark.parametrize("status", [0, None])
-def test_a_script_that_builds_a_second_engine_has_not_crashed_and_is_still_watched(status):
-    world = World(has_metrics=False, serves_http=False).run(10)
-    for pid in (RANK_0, RANK_1, ENGINE):
-        world.end(pid, status)
-    world.run(3).add(ENGINE + 5, Role.ENGINE, engine=0)
-    for rank in (0, 1):
-        world.add(FIRST_WORKER + 5 + rank, Role.WORKER, engine=0, rank=rank)
-    assert not world.show("0.32-idle").run(60).incidents
-    assert world.show("0.32-rank1-stuck").run(30).incident.culprit.rank == 1
+    end_the_rest(world.run(1)).run(10)
+    assert (world.verdict.state, world.incident.kind, world.named) == ("crashed", "native_crash", set())
+    assert world.incident.culprit_reason == "Another process had left before the first one that failed."
 
 
 def test_a_refused_adapter_on_an_idle_server_is_no_incident():
@@ -114,13 +104,17 @@ def test_a_worker_that_goes_while_the_rest_carry_on_is_a_crash_whatever_its_stat
     assert (world.incident.kind, world.named) == ("worker_died", {RANK_1})
 
 
-def test_a_scale_down_is_no_incident_and_the_remaining_engine_is_still_watched():
-    world = World(1, 2).run(5).decode(0).run(5)
-    world.end(RANK_1, 0)
-    world.end(ENGINE + 1, 0)
-    del world.metrics[1]
-    assert not world.run(60).incidents
-    assert world.show("0.32-rank1-stuck").seconds_to_incident() <= 24
+def test_a_worker_that_leaves_its_engine_behind_is_a_crash_even_with_no_port():
+    world = World(1, has_metrics=False, serves_http=False).run(10)
+    world.end(RANK_0, 0)
+    assert world.seconds_to_incident() <= 32
+    assert (world.incident.kind, world.named) == ("worker_died", {RANK_0})
+
+
+def test_a_failed_allocation_in_a_server_that_lives_on_is_a_stall():
+    world = World().run(10)
+    world.log(raised(RANK_1, "Worker_TP1", "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried"))
+    assert (world.run(10).verdict.state, world.incident.kind) == ("stalled", "host_oom")
 
 
 @pytest.mark.parametrize(("is_announced", "state"), [(True, "stopped"), (False, "crashed")])

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, RENDEZVOUS
 from tests.diagnosis.world import ENGINE, FIRST_WORKER, RESET, raised, starting, two_nodes
+from vllm_watchdog.diagnosis.inputs import PeerAnswer
+from vllm_watchdog.verdict import Activity
 
 REMOTE = FIRST_WORKER + 1
 
@@ -80,6 +84,36 @@ def test_an_unreachable_peer_is_reported_and_not_blamed():
     assert [each.activity for each in leader.verdict.processes if each.host == "b" and each.rank] == ["unknown"]
     leader.show("0.32-rank1-stuck").worker(0).threads = IN_ALL_REDUCE
     assert (leader.run(30).incident.kind, leader.named) == ("engine_stall", set())
+
+
+def test_a_crashed_peer_that_leaves_dns_has_not_recovered():
+    leader, peer = two_nodes()
+    leader.run(10)
+    peer.end(REMOTE, -9)
+    del leader.run(10).peers["b"]
+    assert (leader.run(600).verdict.state, leader.incident.culprit.host) == ("crashed", "b")
+    assert [gap.source for gap in leader.verdict.gaps] == ["peers"]
+
+
+@pytest.mark.parametrize(("is_replaced", "gaps"), [(False, ["peers"]), (True, [])])
+def test_a_peer_that_leaves_dns_is_missed_for_as_long_as_its_ranks_are(is_replaced, gaps):
+    leader, _ = two_nodes()
+    del leader.run(10).peers["b"]
+    if is_replaced:
+        leader.peers["c"] = two_nodes()[1]
+        leader.peers["c"].host = "c"
+    assert [gap.source for gap in leader.run(300).verdict.gaps] == gaps
+
+
+def test_an_activity_from_a_later_release_is_neither_work_nor_a_wait():
+    leader, peer = two_nodes()
+    leader.run(10).show("0.32-rank1-stuck").worker(0).threads = IN_FORWARD
+    report = peer.outcome.node_report
+    views = tuple(replace(view, activity=Activity("spinning"), is_steady=True) for view in report.views)
+    leader.peers.clear()
+    for _ in range(30):
+        leader.run(1).observe(peers=(PeerAnswer(at=leader.now, peer="b", report=replace(report, views=views)),))
+    assert (leader.incident.kind, leader.named, leader.verdict.gaps) == ("engine_stall", set(), ())
 
 
 def test_a_leader_waits_for_a_peer_that_still_loads_and_names_it_when_it_stops():

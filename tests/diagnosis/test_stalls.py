@@ -246,15 +246,12 @@ def test_a_sleeping_engine_is_sleeping():
 
 def test_a_weight_update_gets_five_start_up_allowances():
     world = World().run(10)
-    world.engine().threads = constructed(
-        f"{stacks.ENGINE} > _process_input_queue > _invoke_utility_method > get_response"
-    )
+    world.engine().threads = stacks.IN_UTILITY_CALL
     assert 600 <= world.seconds_to_incident() <= 604
 
 
 def test_a_compile_while_serving_lasts_as_long_as_the_compiler_works():
-    compiling = constructed(f"{stacks.WORKER} > sample_tokens > build@torch/_inductor/cpp_builder.py")
-    world = stuck(compiling, IDLE_WORKER)
+    world = stuck(stacks.COMPILING, IDLE_WORKER)
     compiler = world.add(300, Role.OTHER, is_compiler=True)
     compiler.cpu_per_second = 1.0
     assert not world.run(400).incidents

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tests.diagnosis.stacks import recorded
-from vllm_collectors import peers, probe
+from vllm_collectors.intervals import PEER_INTERVAL, PROBE_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.observations import (
     Answer,
     EngineMetrics,
@@ -195,7 +195,7 @@ class World:
             )
 
     def _probe(self):
-        interval = probe.URGENT_INTERVAL if self.wanted.is_urgent else probe.USUAL_INTERVAL
+        interval = URGENT_INTERVAL if self.wanted.is_urgent else PROBE_INTERVAL
         asked_at = self.now
         if self.answer is Answer.TIMEOUT:
             interval = self.limits.stall_after / 2
@@ -217,7 +217,7 @@ class World:
         for name, peer in self.peers.items():
             if peer:
                 peer.tick()
-            if self._is_due(peers.URGENT_INTERVAL if self.wanted.is_urgent else peers.USUAL_INTERVAL):
+            if self._is_due(URGENT_INTERVAL if self.wanted.is_urgent else PEER_INTERVAL):
                 if peer:
                     age = None if self.wanted.output_at is None else self.now - self.wanted.output_at
                     peer.observe(peer_wants_samples=self.wanted.peer_stacks, group_output_age=age)

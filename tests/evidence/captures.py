@@ -3,7 +3,8 @@
 from vllm_collectors.environment import Environment
 from vllm_collectors.observations import Frame, Role, Stack, Thread
 from vllm_watchdog.diagnosis.advice import advice_for
-from vllm_watchdog.diagnosis.blame import blame
+from vllm_watchdog.diagnosis.blame.hearing import find_blame
+from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.frames import describe, read_stack
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment
@@ -90,20 +91,18 @@ def hang(ranks=2, stuck=1, frames_of=None):
         shared = {"pid": pid, "host": stacks[-1].host, "role": role, "rank": rank, "activity": reading.activity}
         views.append(View(**shared, runs_model=rank is not None, is_steady=True, frame=reading.frame))
         processes.append(ProcessVerdict(**shared, frame=describe(reading.frame)))
-    found = blame(views[1:], ranks, 21)
-    fault = incident(
-        summary=found.summary, culprit=found.culprit, evidence=found.evidence, advice=advice_for(Kind.ENGINE_STALL)
-    )
+    fault = incident(summary="", advice=advice_for(Kind.ENGINE_STALL), rule="engine_stall")
+    fault = find_blame(fault, Scene(ranks=tuple(views[2:]), engines=(views[1],), expected_ranks=ranks), 21)
     hosts = dict.fromkeys(each.host for each in stacks)
     return Capture(
         at=NOW,
-        verdict=Verdict(state=State.STALLED, summary=found.summary, processes=tuple(processes), incident=fault),
+        verdict=Verdict(state=State.STALLED, summary=fault.summary, processes=tuple(processes), incident=fault),
         stacks=tuple(stacks),
         environments=tuple(environment(host, address=f"10.1.2.{n}") for n, host in enumerate(hosts, 1)),
         timeline=(
             Moment(NOW - 600, State.STARTING, "vLLM is starting."),
             Moment(NOW - 400, State.SERVING, "vLLM is serving."),
-            Moment(NOW - 1, State.STALLED, found.summary, "one"),
+            Moment(NOW - 1, State.STALLED, fault.summary, "one"),
         ),
     )
 
@@ -111,7 +110,9 @@ def hang(ranks=2, stuck=1, frames_of=None):
 def everywhere(text):
     """A capture with this text in each field that the outside world can fill."""
     evidence = (Evidence("log", text, 1, text),)
-    fault = incident(summary=text, culprit=Culprit(0, 7, text), evidence=evidence, advice=(text,))
+    fault = incident(
+        summary=text, culprit=Culprit(0, 7, text), evidence=evidence, advice=(text,), rule=text, culprit_reason=text
+    )
     process = ProcessVerdict(pid=7, role=Role.WORKER, rank=0, host=text, activity=Activity.WORKING, frame=text)
     node = environment(text, versions={text: text}, variables={"NCCL_SOCKET_IFNAME": text}, argv=(text,))
     return Capture(

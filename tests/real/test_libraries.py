@@ -12,7 +12,7 @@ from vllm_collectors.commands import Commands
 from vllm_collectors.flight_recorder import flight_records
 from vllm_collectors.observations import Life
 from vllm_collectors.server_files import ServerFiles
-from vllm_watchdog.diagnosis.collectives import late_rank
+from vllm_watchdog.diagnosis.blame.flight_recorder import late_rank
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(300)]
 

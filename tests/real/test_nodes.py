@@ -3,8 +3,10 @@
 import os
 import shlex
 import signal
+import time
 
 import pytest
+from psutil import Process
 
 from tests.real.judging import caught, resolves, stays, stays_quiet
 from tests.real.vllm import FAULT_CODE, MODEL, Vllm, program, vllm_environ
@@ -15,14 +17,24 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 
 def test_the_first_node_judges_both(tmp_path, cleanup, watch):
-    group = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    """Its sizes are only in --config, and with no log to read, nothing else can give them."""
+    (config := tmp_path / "group.yaml").write_text("nnodes: 2\ntensor-parallel-size: 2\n")
+    group = ["--config", config, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     peer_address = f"127.0.0.1:{free_port()}"
-    first = cleanup(Vllm(tmp_path / "first", *group, "--node-rank", "0"))
-    leader = watch(first, "--node-name", "first", "--peer", peer_address, "--startup-stall-after", "20s")
+    first = cleanup(Vllm(tmp_path / "first", *group, "--node-rank", "0", ranks=None))
+    impatient = ("--startup-stall-after", "20s", "--log", tmp_path / "nothing.log")
+    (tmp_path / "nothing.log").touch()
+    leader = watch(first, "--node-name", "first", "--peer", peer_address, *impatient)
+    alone = watch(first, *impatient, name="alone")
     wait_for(lambda: "waiting_for_peers" in str(leader.status()), "the rendezvous", 300)
     assert stays_quiet(leader, 35) == {"starting"}
+    assert (alone.incidents(), alone.status()["topology"]["sizes"]["nodes"]) == (
+        [],
+        {"count": 2, "source": "config file"},
+    )
+    alone.kill()
 
-    second = cleanup(Vllm(tmp_path / "second", *group, "--node-rank", "1", "--headless"))
+    second = cleanup(Vllm(tmp_path / "second", *group, "--node-rank", "1", "--headless", ranks=None))
     peer = watch(second, "--node-name", "second", "--listen", peer_address, name="peer")
     first.wait_until_ready()
     leader.reaches("idle")
@@ -69,3 +81,22 @@ def test_a_script_with_its_output_discarded_is_quiet_while_busy_and_named_when_s
     assert script.process.wait(120) == 0
     watchdog.reaches("stopped")
     assert len(watchdog.incidents()) == 1
+
+
+@pytest.mark.parametrize("first", ["drop", "keep"])
+def test_a_script_that_builds_a_second_llm_and_hangs_in_it_is_caught(tmp_path, cleanup, watch, first):
+    faults = tmp_path / "faults"
+    command = [program("python"), FAULT_CODE / "offline_script.py", MODEL, first]
+    script = cleanup(Program(command, tmp_path / "script.log", vllm_environ(faults)))
+    watchdogs = watch(script), watch(script, "--log", "/nonexistent", name="without-log")
+    wait_for((faults / "busy").exists, "the second LLM to generate", 500)
+    for watchdog in watchdogs:
+        watchdog.reaches("serving")
+        assert watchdog.incidents() == []
+    newest = max(
+        (each for each in script.descendants() if "Worker_TP1" in str(each.cmdline())), key=Process.create_time
+    )
+    (faults / "rank1").write_text("sleep")
+    since = time.time()
+    for watchdog in watchdogs:
+        caught(watchdog, "engine_stall", rank=1, pid=newest.pid, within=25, since=since)

@@ -60,7 +60,7 @@ def vllm_command(port, *arguments, ranks=2, model=MODEL, release="0.32"):
         "worker-extension-cls": "rank_fault.Nothing",
         "middleware": "loop_fault.hold_the_loop",
     }
-    pairs = [word for name, value in options.items() for word in (f"--{name}", value)]
+    pairs = [word for name, value in options.items() if value is not None for word in (f"--{name}", value)]
     return [program("vllm", release), "serve", model, "--enforce-eager", *pairs, *arguments]
 
 

@@ -13,11 +13,13 @@ HEAD = b"HTTP/1.0 200 OK\r\n\r\n"
 
 
 @contextlib.contextmanager
-def serving(answer, address=("127.0.0.1", 0), certificate=None):
+def serving(answer, address=("127.0.0.1", 0), certificate=None, requests=None):
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
             with contextlib.suppress(OSError):
-                self.request.recv(4096)
+                request = self.request.recv(4096)
+                if requests is not None:
+                    requests.append(request)
                 answer(self.request)
 
     kind = socketserver.ThreadingUnixStreamServer if isinstance(address, str) else socketserver.ThreadingTCPServer

@@ -19,20 +19,21 @@ class PeerIntake:
         self._stacks: list[tuple[str, Stack]] = []
 
     def read(self, fetched: PeerPage) -> PeerAnswer | None:
-        """None for this watchdog itself, and for a second address of a peer."""
+        """None for this watchdog itself."""
         try:
             page = from_json(NodePage, fetched.body or b"")
         except ValueError:
             return PeerAnswer(at=fetched.at, peer=fetched.peer, report=None)
-        others = {peer: kept for peer, kept in self._pages.items() if fetched.at - kept[0] < _FORGET_SECONDS}
-        earlier = others.pop(fetched.peer, (0.0, page))[1]
-        if page.instance == INSTANCE or any(other.instance == page.instance for _, other in others.values()):
+        if page.instance == INSTANCE:
             return None
+        recent = {peer: kept for peer, kept in self._pages.items() if fetched.at - kept[0] < _FORGET_SECONDS}
+        own = [peer for peer, (_, each) in recent.items() if peer == fetched.peer or each.instance == page.instance]
         # Logs come only on request, and a peer that has crashed may not answer again.
-        self._pages = {**others, fetched.peer: (fetched.at, replace(page, stacks=(), logs=page.logs or earlier.logs))}
+        logs = next(filter(None, [page.logs, *(recent.pop(peer)[1].logs for peer in own)]), ())
+        self._pages = {**recent, fetched.peer: (fetched.at, replace(page, stacks=(), logs=logs))}
         offset = fetched.at - page.at
         self._stacks += [(page.report.host, replace(stack, at=stack.at + offset)) for stack in page.stacks]
-        return PeerAnswer(at=fetched.at, peer=fetched.peer, report=page.report)
+        return PeerAnswer(at=fetched.at, peer=fetched.peer, report=page.report, instance=page.instance)
 
     def take_stacks(self) -> list[tuple[str, Stack]]:
         stacks, self._stacks = self._stacks, []

@@ -10,6 +10,7 @@ from vllm_collectors.discovery import Discovery
 from vllm_collectors.environment import EnvironmentCollector
 from vllm_collectors.exits import ExitCollector
 from vllm_collectors.extras import ExtrasCollector
+from vllm_collectors.intervals import PEER_INTERVAL, PROBE_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.kernel_log import KernelLogCollector
 from vllm_collectors.kube_api import KubeApi
 from vllm_collectors.lifetimes import Lifetimes
@@ -103,7 +104,7 @@ class Sources:
 
     def obey(self, wanted: Wanted, *, is_capturing: bool) -> None:
         self._processes.output_threads = wanted.output_threads
-        self._probe.interval = probe.URGENT_INTERVAL if wanted.is_urgent else probe.USUAL_INTERVAL
+        self._probe.interval = URGENT_INTERVAL if wanted.is_urgent else PROBE_INTERVAL
         if wanted.stacks:
             self.sample(wanted.stacks)
         if wanted.blockers:
@@ -115,8 +116,6 @@ class Sources:
             is_awaited = is_capturing and not wanted.peer_stacks
             self._peers.wants_samples = is_wanted
             self._peers.output_at = wanted.output_at
-            self._peers.interval = (
-                0.5 if is_awaited else peers.URGENT_INTERVAL if wanted.is_urgent else peers.USUAL_INTERVAL
-            )
+            self._peers.interval = 0.5 if is_awaited else URGENT_INTERVAL if wanted.is_urgent else PEER_INTERVAL
             if is_news:
                 self.wake(self._peers.name)

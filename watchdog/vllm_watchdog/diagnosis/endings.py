@@ -1,16 +1,14 @@
 """Tells the exits of a crash from those of a shutdown or a scale-down."""
 
 import signal
-from dataclasses import replace
 
 from vllm_collectors.observations import Exit, Role
-from vllm_watchdog.diagnosis.memory import Member, Memory, Startup
+from vllm_watchdog.diagnosis.memory import Member, Memory
 
 SETTLE_SECONDS = 1.5
 TOGETHER_SECONDS = 0.4
 LOG_DELAY_SECONDS = 1.0
 _CARRIED_ON_SECONDS = 3.0
-_SCALED_DOWN_SECONDS = 10.0
 _SLOWEST_SHUTDOWN = 30.0
 
 # Linux's numbers: `diagnose` replays bundles on any system.
@@ -38,56 +36,39 @@ def ended_cleanly(memory: Memory) -> bool:
     return memory.stop_at is not None or closed_first or was_torn_down or began_cleanly
 
 
-def forget_scale_down(memory: Memory) -> Memory:
-    """An engine that leaves in good order is no fault, if others serve on or a script goes on to build the next."""
+def is_going_down(memory: Memory) -> bool:
+    """Then silence proves nothing. An engine that leaves in good order does not take the others along."""
     exits = memory.exits()
-    if not exits or memory.incident or memory.now - exits[-1][1].at < _SCALED_DOWN_SECONDS:
-        return memory
-    serves_on = memory.frontend.answered_at - exits[-1][1].at >= _SCALED_DOWN_SECONDS and all(
-        _left_with_its_engine(member, ended, memory) for member, ended in exits
-    )
-    has_lost_an_engine = any(member.role is Role.ENGINE for member, _ in exits)
-    script_goes_on = (
-        not memory.launch.serves_http
-        and has_lost_an_engine
-        and all(
-            ended.status in (None, *CLEAN) and memory.life and member.pid != memory.life.pid for member, ended in exits
-        )
-    )
-    if not (serves_on or script_goes_on):
-        return memory
-    members = {member.pid: member for member in memory.living()}
-    kept = {member.engine_key for member in members.values()}
-    engines = {key: engine for key, engine in memory.engines.items() if key in kept}
-    startup = memory.startup if serves_on else Startup()
-    return replace(
-        memory,
-        members=members,
-        departed_engines=memory.departed_engines | (memory.engines.keys() - kept if serves_on else set()),
-        engines=engines,
-        startup=startup,
-        stop_at=None,
-        story=replace(memory.story, stop_requested=False, ready=serves_on, stage=None),
-    )
+    if not exits:
+        return False
+    if is_settling(memory) or memory.stop_at is not None or memory.failed_at is not None or fatal_exits(memory):
+        return True
+    has_closed = memory.frontend.answered_at > 0 and memory.frontend.closed_since is not None
+    return has_closed or not memory.living(Role.ENGINE) or not only_whole_engines_left(memory)
+
+
+def only_whole_engines_left(memory: Memory) -> bool:
+    return all(_left_with_its_engine(member, ended, memory) for member, ended in memory.exits())
 
 
 def _is_fatal(member: Member, ended: Exit, memory: Memory) -> bool:
-    is_launcher_killed = ended.status == KILLED and memory.life is not None and member.pid == memory.life.pid
+    is_launcher_killed = ended.status == KILLED and _is_launcher(member, memory)
     # The orphans of a killed launcher log a shutdown of their own.
     if memory.stop_at is not None and memory.stop_at <= ended.at + (0 if is_launcher_killed else LOG_DELAY_SECONDS):
         return False
     if ended.status is None or ended.status in CLEAN:
-        still_answers = memory.frontend.answered_at - ended.at >= _CARRIED_ON_SECONDS
-        peers = [
-            each for each in memory.living(Role.WORKER) if member.role is Role.WORKER and each.engine == member.engine
-        ]
-        is_left_behind = bool(peers) and memory.table_at - ended.at >= _SLOWEST_SHUTDOWN
-        return (
-            (still_answers or is_left_behind)
-            and memory.stop_at is None
-            and not _left_with_its_engine(member, ended, memory)
-        )
+        return memory.stop_at is None and _is_missed(member, ended, memory)
     return ended.status != KILLED or not (_is_teardown(member, ended, memory) or _follows_a_shutdown(ended, memory))
+
+
+def _is_missed(member: Member, ended: Exit, memory: Memory) -> bool:
+    """It left quietly, but the rest of the server carries on and needs it."""
+    if _left_with_its_engine(member, ended, memory) and memory.living(Role.ENGINE):
+        return False
+    still_answers = memory.frontend.answered_at - ended.at >= _CARRIED_ON_SECONDS
+    is_orphaned = member.role is Role.ENGINE and _launcher_exit(memory) is not None
+    was_left_behind = not is_orphaned and any(each.exit is None for each in _family(member, ended, memory))
+    return still_answers or (was_left_behind and memory.table_at - ended.at >= _SLOWEST_SHUTDOWN)
 
 
 def _follows_a_shutdown(ended: Exit, memory: Memory) -> bool:
@@ -100,9 +81,10 @@ def _follows_a_shutdown(ended: Exit, memory: Memory) -> bool:
 
 def _is_teardown(member: Member, ended: Exit, memory: Memory) -> bool:
     """vLLM's launcher ends an engine with SIGKILL to its whole tree, in a clean shutdown as after a fault."""
-    if member.role not in (Role.ENGINE, Role.WORKER) or _launcher_status(memory) == KILLED:
+    was_launcher_killed = (launcher := _launcher_exit(memory)) is not None and launcher.status == KILLED
+    if member.role not in (Role.ENGINE, Role.WORKER) or was_launcher_killed:
         return False
-    family = [each for each in memory.members.values() if each.engine == member.engine and each is not member]
+    family = _family(member, ended, memory)
     together = {
         each.role
         for each in family
@@ -119,12 +101,23 @@ def _is_teardown(member: Member, ended: Exit, memory: Memory) -> bool:
     return has_port and memory.failed_at is None and memory.frontend.answered_at - ended.at < LOG_DELAY_SECONDS
 
 
-def _launcher_status(memory: Memory) -> int | None:
-    launcher = memory.members.get(memory.life.pid) if memory.life else None
-    return launcher.exit.status if launcher and launcher.exit else None
+def _is_launcher(member: Member, memory: Memory) -> bool:
+    return memory.life is not None and member.pid == memory.life.pid
+
+
+def _launcher_exit(memory: Memory) -> Exit | None:
+    return next((ended for member, ended in memory.exits() if _is_launcher(member, memory)), None)
+
+
+def _family(member: Member, ended: Exit, memory: Memory) -> list[Member]:
+    """The other processes of its engine, without those that came later to take their place."""
+    if member.role not in (Role.ENGINE, Role.WORKER):
+        return []
+    alike = (each for each in memory.members.values() if each.engine_key == member.engine_key and each is not member)
+    return [each for each in alike if each.role in (Role.ENGINE, Role.WORKER) and each.met_at < ended.at]
 
 
 def _left_with_its_engine(member: Member, ended: Exit, memory: Memory) -> bool:
-    remaining = {each.engine for each in memory.living(Role.ENGINE)}
-    is_in_order = ended.status is None or ended.status in CLEAN
-    return is_in_order and member.role is not Role.API and bool(remaining) and member.engine not in remaining
+    if member.role not in (Role.ENGINE, Role.WORKER) or _is_launcher(member, memory):
+        return False
+    return all(each.exit for each in _family(member, ended, memory))

@@ -1,34 +1,20 @@
-"""The diagnosis: one pure step from observations to a verdict. It reads no clock and does no I/O."""
+"""The diagnosis: one pure step from observations to an outcome. It reads no clock and does no I/O."""
 
 from dataclasses import fields, replace
 
 from vllm_collectors.observations import ProcessTable, Role
-from vllm_watchdog.diagnosis import (
-    deaths,
-    endings,
-    failures,
-    frontend,
-    incidents,
-    members,
-    progress,
-    sampling,
-    shape,
-    startup_progress,
-)
-from vllm_watchdog.diagnosis.collectives import add_flight_records
-from vllm_watchdog.diagnosis.group import earliest_proof
+from vllm_watchdog.diagnosis import incidents, members, progress, sampling, shape, startup_progress
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Lasting, Memory
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Lasting, Memory
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.diagnosis.outcomes import outcome_of
-from vllm_watchdog.diagnosis.pauses import find_pause
-from vllm_watchdog.diagnosis.stalls import find_stall
-from vllm_watchdog.diagnosis.startup_hangs import find_startup_hang
+from vllm_watchdog.diagnosis.rules.order import strongest_case
+from vllm_watchdog.diagnosis.tracking import departures, failures, peers, port
 
 # A longer gap between steps means that the watchdog was frozen or starved.
 _LOST_SECONDS = 3.0
 _CONCLUDED_SECONDS = 4.0  # the kubelet takes this long to publish an exit
-_ON_THE_WAY_SECONDS = 1.0
+_BLOCKER_SECONDS = 6.0  # two rounds of looking for them
 _MAX_BLOCKERS = 256
 
 
@@ -43,11 +29,15 @@ def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Outcom
     has_lost_time = not 0 <= now - memory.now <= _LOST_SECONDS
     memory = replace(memory, now=now, watching_since=now if has_lost_time else memory.watching_since)
     memory = _absorb(memory, seen)
-    memory = progress.judge_pending(
-        startup_progress.judge_readiness(members.assign_ranks(shape.merge_topology(memory)))
-    )
-    memory = endings.forget_scale_down(failures.forget_what_it_survived(before, memory))
-    memory = incidents.follow(memory, _strongest_case(memory))
+    # Each pass needs the one before it: ranks need sizes, and progress is kept for each engine and its ranks.
+    memory = shape.merge_topology(memory)
+    memory = members.assign_ranks(memory)
+    memory = startup_progress.judge_readiness(memory)
+    memory = progress.judge_pending(memory)
+    # Progress forgives a failure, and only an engine that left without one is forgotten.
+    memory = failures.forget_what_it_survived(before, memory)
+    memory = departures.forget_departures(memory)
+    memory = incidents.follow(memory, strongest_case(memory))
     outcome = outcome_of(memory)
     memory, wanted = sampling.plan(memory, outcome.verdict.state)
     return memory, outcome, wanted
@@ -62,24 +52,20 @@ def _absorb(memory: Memory, seen: Observations) -> Memory:
         memory = progress.compare_stages(members.absorb_stack(memory, stack), stack.pid)
     # An answer that was asked for before this life was seen may come from the previous one.
     for probe in (probe for probe in seen.probes if memory.is_first_life or probe.asked_at >= memory.life_seen_at):
-        memory = replace(progress.absorb_probe(memory, probe), frontend=frontend.absorb_answer(memory.frontend, probe))
-    blockers = [each for each in (*memory.blockers, *seen.blockers) if memory.now - each.at <= FRESH_SECONDS / 2]
-    asked = {**memory.peers, **{answer.peer: answer for answer in seen.peers}}
-    peers = {peer: answer for peer, answer in asked.items() if memory.now - answer.at <= 5 * FRESH_SECONDS}
-    answered = {**memory.last_answers, **{answer.peer: answer for answer in seen.peers if answer.report}}
-    if seen.group_output_age is not None:
-        delivered_at = memory.now - _ON_THE_WAY_SECONDS - seen.group_output_age
-        memory = replace(memory, group_heard_at=memory.now, group_delivered_at=delivered_at)
+        memory = replace(progress.absorb_probe(memory, probe), frontend=port.absorb_answer(memory.frontend, probe))
+    memory = failures.absorb_log(peers.absorb_peers(memory, seen), seen)
+    return _absorb_extras(memory, seen)
+
+
+def _absorb_extras(memory: Memory, seen: Observations) -> Memory:
+    blockers = [each for each in (*memory.blockers, *seen.blockers) if memory.now - each.at <= _BLOCKER_SECONDS]
     # A dump describes one stall, here or on the node that asks.
     is_stalled = memory.incident is not None or memory.now - memory.peer_asked_at <= FRESH_SECONDS
     records = {record.rank: record for record in (*memory.flight_records, *seen.flight_records) if is_stalled}
     return replace(
-        failures.absorb_log(memory, seen),
+        memory,
         flight_records=tuple(records.values()),
         blockers=tuple(blockers[-_MAX_BLOCKERS:]),
-        peers=peers,
-        last_answers={peer: answer for peer, answer in answered.items() if peer in peers},
-        peer_asked_at=memory.now if seen.peer_wants_samples else memory.peer_asked_at,
         gaps=memory.gaps if seen.gaps is None else seen.gaps,
     )
 
@@ -112,15 +98,3 @@ def _new_life(memory: Memory, table: ProcessTable) -> Memory:
         life_seen_at=table.at,
         is_first_life=is_first,
     )
-
-
-def _strongest_case(memory: Memory) -> Case | None:
-    """Proof first. While processes are leaving, nothing else is worth saying."""
-    if memory.exits():
-        death = deaths.find_death(memory)
-        return earliest_proof(memory, death) if death else None
-    if proof := earliest_proof(memory, failures.find_failure(memory) or find_pause(memory)):
-        return proof
-    if stall := find_stall(memory) or find_startup_hang(memory):
-        return failures.explain_from_backlog(add_flight_records(stall, memory), memory)
-    return frontend.find_frontend_stall(memory) or frontend.find_dead_engine(memory)

@@ -3,12 +3,10 @@
 import time
 from dataclasses import fields, replace
 
-from vllm_watchdog.diagnosis.memory import Basis, Case, Memory
-from vllm_watchdog.diagnosis.stalls import UNDELIVERED, has_recovered
-from vllm_watchdog.diagnosis.startup_hangs import advanced_at
+from vllm_watchdog.diagnosis.endings import is_going_down
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.verdict import HANG_KINDS, Finding, Incident, Kind
-
-_HANGS = (Basis.STALL, Basis.PAUSE, Basis.FRONTEND, Basis.STARTUP)
 
 
 def follow(memory: Memory, found: Case | None) -> Memory:
@@ -20,7 +18,8 @@ def follow(memory: Memory, found: Case | None) -> Memory:
         return replace(
             memory, case=case, incident=_incident(case, incident.id, incident.opened_at), found_at=memory.now
         )
-    return resolve(memory) if _is_over(case, memory) else memory
+    is_over = not is_going_down(memory) and rule_of(case).is_over(case, memory)
+    return resolve(memory) if is_over else memory
 
 
 def resolve(memory: Memory) -> Memory:
@@ -56,18 +55,11 @@ def _incident(case: Case, identity: str, opened_at: float | None) -> Incident:
 
 
 def _refined(case: Case, found: Case, memory: Memory) -> Case:
-    old, new = case.finding, found.finding
-    is_ending = bool(memory.exits()) or memory.stop_at is not None
-    if case.basis in _HANGS and not case.is_consequence:
-        # Timeouts and kills follow a hang. Only a cause of its own, seen while all still live, says more.
-        is_timeout = found.is_consequence or new.kind in HANG_KINDS or new.kind is Kind.COLLECTIVE_TIMEOUT
-        is_later_pause = found.basis in (Basis.PAUSE, Basis.PEER) and case.basis is not Basis.PAUSE and old.culprit
-        if is_ending or is_later_pause or (found.basis not in _HANGS and is_timeout):
-            return case
-    elif (found.basis in _HANGS and (is_ending or old.culprit)) or (found.is_consequence and not case.is_consequence):
+    if _says_less(found, case, memory):
         return case
-    if (found.basis, new.kind) == (case.basis, old.kind):
-        if new.culprit is None and old.culprit is not None and case.basis in _HANGS:  # a sample was missed
+    old, new = case.finding, found.finding
+    if (found.rule, new.kind) == (case.rule, old.kind):
+        if new.culprit is None and old.culprit is not None and rule_of(case).finds_hangs:  # a sample was missed
             return case
         if new.culprit == old.culprit and old.cause:  # a spinning rank moves between frames
             found = replace(found, finding=replace(new, cause=old.cause))
@@ -75,21 +67,15 @@ def _refined(case: Case, found: Case, memory: Memory) -> Case:
     return replace(found, began_at=min(case.began_at, found.began_at), engines=engines)
 
 
-def _is_over(case: Case, memory: Memory) -> bool:
-    """The rule no longer fires. That may be for lack of evidence, so most need to see progress too."""
-    since = memory.found_at
-    if case.basis is Basis.DEATH or memory.exits():
-        return False
-    if case.basis is Basis.STALL:
-        engines = [memory.engines[key] for key in case.engines if key in memory.engines]
-        turning_counts = case.finding.cause != UNDELIVERED
-        return all(has_recovered(engine, since - 1.0, turning_counts=turning_counts) for engine in engines)
-    if case.basis is Basis.PEER:
-        is_cleared = all(each.report and each.report.proof is None for each in memory.peers.values())
-        return is_cleared or any(engine.delivered_after > since for engine in memory.engines.values())
-    return {
-        Basis.PAUSE: not any(member.stopped_since for member in memory.living()),
-        Basis.LOG: memory.failed_at is None,
-        Basis.FRONTEND: memory.frontend.silent_since is None and not memory.frontend.is_unhealthy,
-        Basis.STARTUP: memory.startup.is_ready or advanced_at(memory) > since - 1.0,
-    }[case.basis]
+def _says_less(found: Case, case: Case, memory: Memory) -> bool:
+    """Whether what is found now merely follows from the open case."""
+    new_rule, old_rule = rule_of(found), rule_of(case)
+    is_ending = is_going_down(memory) or memory.stop_at is not None
+    has_a_name = case.finding.culprit is not None
+    if not old_rule.finds_hangs:
+        is_the_hang_after_a_failure = new_rule.finds_hangs and (is_ending or has_a_name)
+        return is_the_hang_after_a_failure or (found.is_consequence and not case.is_consequence)
+    # Timeouts and kills follow a hang. Only a cause of its own, seen while all still live, says more.
+    is_timeout = found.is_consequence or found.finding.kind in HANG_KINDS | {Kind.COLLECTIVE_TIMEOUT}
+    gives_way = has_a_name and new_rule.yields_to_a_name and not old_rule.yields_to_a_name
+    return is_ending or gives_way or (is_timeout and not new_rule.finds_hangs)

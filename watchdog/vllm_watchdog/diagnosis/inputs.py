@@ -76,6 +76,7 @@ class PeerAnswer:
     at: float
     peer: str
     report: NodeReport | None  # None: unreachable
+    instance: str = ""  # of the watchdog that answered, which may have several addresses
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

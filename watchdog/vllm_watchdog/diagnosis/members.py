@@ -69,7 +69,23 @@ def assign_ranks(memory: Memory) -> Memory:
             rank = _rank_of_worker(member, engine, workers, memory)
         if (rank, engine) != (member.rank, member.engine):
             members[member.pid] = replace(member, rank=rank, engine=engine)
-    return replace(memory, members=members)
+    return replace(memory, members=_engines_told_apart(members))
+
+
+def _engines_told_apart(members: dict[int, Member]) -> dict[int, Member]:
+    """Each LLM() of a script calls its engine number 0. The oldest keeps that, and the rest go by their pids."""
+    living = sorted((each for each in members.values() if not each.exit), key=lambda each: each.process.start_ticks)
+    taken, changed = set(), {}
+    for engine in (each for each in living if each.role is Role.ENGINE):
+        if engine.engine_key in taken:
+            changed[engine.pid] = replace(engine, own_engine_pid=engine.pid)
+        taken.add(engine.engine_key)
+    members = members | changed
+    for worker in (each for each in living if each.role is Role.WORKER):
+        parent = members.get(worker.process.parent)
+        if parent and parent.own_engine_pid != worker.own_engine_pid:
+            changed[worker.pid] = replace(worker, own_engine_pid=parent.own_engine_pid)
+    return members | changed
 
 
 def _rank_of_worker(member: Member, engine: int | None, workers: list[Member], memory: Memory) -> int | None:
@@ -110,7 +126,7 @@ def _is_v0_worker(worker: Member) -> bool:
 
 
 def _updated(known: Member | None, process: Process, at: float) -> Member:
-    member = known or Member(process=process, role=process.role)
+    member = known or Member(process=process, role=process.role, met_at=at)
     if member.exit:  # a table taken just before the exit
         return member
     is_still = process.main_runtime is not None and process.main_runtime == member.process.main_runtime

@@ -1,7 +1,6 @@
 """The state of the fold. It is private to the diagnosis, and never stored. A time of 0 means never."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from vllm_collectors.observations import (
     Blocker,
@@ -16,7 +15,7 @@ from vllm_collectors.observations import (
     Xid,
 )
 from vllm_collectors.topology import Topology
-from vllm_watchdog.diagnosis.frames import Reading
+from vllm_watchdog.diagnosis.frames import Reading, Task
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
 from vllm_watchdog.verdict import Finding, Gap, Incident
@@ -29,8 +28,10 @@ _FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
 class Member:
     process: Process
     role: Role
+    met_at: float = 0.0
     rank: int | None = None
     engine: int | None = None
+    own_engine_pid: int | None = None  # where its engine has the number of another that lives: a second LLM()
     runs_model: bool = False
     signals_steps: bool = False
     output_thread: int | None = None
@@ -51,8 +52,14 @@ class Member:
 
     @property
     def engine_key(self) -> int:
-        """An untitled engine among several cannot be matched with its metrics, so it is tracked by itself."""
+        """The engine's number, or minus a pid where that is unknown or ambiguous and so matches no metrics."""
+        if self.own_engine_pid is not None:
+            return -self.own_engine_pid
         return self.engine if self.engine is not None else -self.pid
+
+    @property
+    def is_in_its_loop(self) -> bool:
+        return bool(self.readings) and self.readings[-1].task in (Task.IDLE, Task.STEP, Task.UTILITY)
 
     def reading(self, now: float) -> Reading | None:
         return self.readings[-1] if self.readings and now - self.readings[-1].at <= FRESH_SECONDS else None
@@ -99,24 +106,15 @@ class Startup:
         return self.ready_at > 0
 
 
-class Basis(StrEnum):
-    """Which rule a finding comes from: that decides what may refine it and what resolves it."""
-
-    DEATH = "death"
-    LOG = "log"
-    PEER = "peer"
-    PAUSE = "pause"
-    STALL = "stall"
-    FRONTEND = "frontend"
-    STARTUP = "startup"
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Case:
+    """A finding, with what its rule needs to tell when it is over."""
+
     finding: Finding
-    basis: Basis
+    rule: str
     began_at: float
     engines: tuple[int, ...] = ()
+    host: str | None = None  # the peer that reported it
     is_consequence: bool = False  # something else, not seen, went wrong first
 
 
@@ -171,6 +169,9 @@ class Memory(Lasting):
 
     def living(self, *roles: Role) -> list[Member]:
         return [each for each in self.members.values() if each.exit is None and (not roles or each.role in roles)]
+
+    def stopped(self) -> list[Member]:
+        return [each for each in self.living(Role.API, Role.ENGINE, Role.WORKER) if each.stopped_since]
 
     def exits(self) -> list[tuple[Member, Exit]]:
         return sorted(((each, each.exit) for each in self.members.values() if each.exit), key=lambda pair: pair[1].at)

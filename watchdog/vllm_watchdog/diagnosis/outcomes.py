@@ -1,12 +1,14 @@
 """Draws the outcome of a step from the state."""
 
-from vllm_watchdog.diagnosis.group import node_report
+from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.diagnosis.memory import Memory
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.diagnosis.restart_rule import calls_for_restart, calls_for_withdrawal
+from vllm_watchdog.diagnosis.rules.order import PROOFS, rule_of
 from vllm_watchdog.diagnosis.sampling import worth_sampling
 from vllm_watchdog.diagnosis.states import verdict_of
-from vllm_watchdog.verdict import State
+from vllm_watchdog.diagnosis.views import local_views
+from vllm_watchdog.verdict import State, Verdict
 
 
 def outcome_of(memory: Memory) -> Outcome:
@@ -16,7 +18,7 @@ def outcome_of(memory: Memory) -> Outcome:
         at=memory.now,
         verdict=verdict,
         resolved=memory.resolved,
-        node_report=node_report(memory, verdict),
+        node_report=_node_report(memory, verdict),
         life=memory.life,
         processes=tuple(member.process for member in memory.members.values()),
         living=tuple(member.process for member in memory.living()),
@@ -43,3 +45,19 @@ def _has_not_moved_yet(memory: Memory) -> bool:
     unmoved = (each for each in memory.engines.values() if not (each.delivered_at or each.turned_at))
     is_silent = memory.launch.serves_http and not (memory.frontend.answered_at or memory.frontend.closed_since)
     return is_silent or any(each.pending_since for each in unmoved)
+
+
+def _node_report(memory: Memory, verdict: Verdict) -> NodeReport:
+    """Only this node's own evidence, so that two nodes that ask each other echo nothing."""
+    case = memory.case if memory.case and rule_of(memory.case) in PROOFS else None
+    return NodeReport(
+        host=memory.host or "",
+        state=verdict.state,
+        views=tuple(local_views(memory)),
+        proof=case.finding if case else None,
+        proof_is_consequence=case is not None and case.is_consequence,
+        proof_age=memory.now - case.began_at if case else 0.0,
+        flight_records=memory.flight_records,
+        quiet_for=memory.now - memory.startup.advanced_at,
+        topology=memory.topology,
+    )

@@ -8,12 +8,15 @@ from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Engine, Member, Memory
 
 # Writes further apart than this are strays, such as vLLM's warning each minute.
 _MAX_WRITE_GAP = 30.0
+_WRITES_OF_A_LINE = 2  # unbuffered, its text and its newline
 _NOTIFICATION_BYTES = 8  # a step signals through an eventfd
 
 
 def absorb_probe(memory: Memory, probe: Probe) -> Memory:
     engines = dict(memory.engines)
     for metrics in probe.engines:
+        if metrics.engine in memory.topology.departed_engines:  # its series stay, frozen
+            continue
         engine = engines.get(metrics.engine, Engine())
         if engine.metrics and _moved(engine.metrics, metrics):
             engine = _delivered(engine, after=engine.metrics_at, at=probe.at)
@@ -111,7 +114,7 @@ def _only_logged(old: Member, new: Member) -> bool:
     was, now = old.process, new.process
     writes = (now.main_writes or 0) - (was.main_writes or 0)
     is_text = (now.main_bytes_written or 0) - (was.main_bytes_written or 0) > writes * _NOTIFICATION_BYTES
-    return new.signals_steps and writes <= 2 and is_text and now.main_reads == was.main_reads
+    return new.signals_steps and writes <= _WRITES_OF_A_LINE and is_text and now.main_reads == was.main_reads
 
 
 def _rose(old: int | None, new: int | None) -> bool:

@@ -1,9 +1,9 @@
 """Whether an incident is one to act on: by a restart, or by taking the replica out of service."""
 
-from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.memory import Basis, Case, Memory
-from vllm_watchdog.diagnosis.stalls import waits
-from vllm_watchdog.verdict import Confidence, Kind, Phase
+from vllm_watchdog.diagnosis.endings import is_going_down
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.rules.order import rule_of
+from vllm_watchdog.verdict import Kind, Phase
 
 # A restart would meet the same fault, or the fault is elsewhere.
 _NOT_CURED = (Kind.KV_TRANSFER_STALL, Kind.HARDWARE_FAULT, Kind.CONFIG_ERROR)
@@ -28,13 +28,7 @@ def calls_for_withdrawal(memory: Memory) -> bool:
 
 
 def _is_stuck(memory: Memory, case: Case, quiet_for: float) -> bool:
-    if memory.exits() or any(each.stopped_since for each in memory.living(Role.API, Role.ENGINE, Role.WORKER)):
+    if is_going_down(memory) or memory.stopped():
         return True
-    if memory.found_at < memory.now:  # the evidence has gone missing
-        return False
-    if case.basis is Basis.STARTUP:
-        return True
-    if case.basis is Basis.FRONTEND:  # the pending work is the request that a blocked loop leaves unanswered
-        return case.finding.confidence is not Confidence.POSSIBLE
-    # A log line alone is never enough.
-    return any(memory.waited(wait.since) >= min(wait.allowance, quiet_for) for wait in waits(memory).values())
+    has_evidence_now = memory.found_at >= memory.now
+    return has_evidence_now and rule_of(case).shows_stuck(case, memory, quiet_for)

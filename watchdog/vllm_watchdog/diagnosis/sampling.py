@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.memory import Member, Memory
@@ -17,6 +18,10 @@ _SECONDS_PER_PROCESS = 0.05  # py-spy then takes under half a core, however many
 _KNOWN_INCIDENT_SECONDS = 5.0
 _INCIDENT_IS_KNOWN_AFTER = 10.0
 _PEER_ASKS_FOR = 5.0
+_JUST_NOW_SECONDS = 1.5 * TABLE_INTERVAL
+# However short an allowance is, this many samples fit in it.
+_SAMPLES_ON_SUSPICION = 6
+_SAMPLES_OF_A_QUIET_ENGINE = 4
 
 
 def worth_sampling(memory: Memory) -> list[Member]:
@@ -47,11 +52,13 @@ def plan(memory: Memory, judged: State) -> tuple[Memory, Wanted]:
 
 
 def _interval(memory: Memory, processes: int, *, is_alarmed: bool, quiet_start: bool) -> float:
-    affordable = max(min(_SUSPECT_SECONDS, memory.limits.stall_after / 6), processes * _SECONDS_PER_PROCESS)
+    affordable = max(
+        min(_SUSPECT_SECONDS, memory.limits.stall_after / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
+    )
     if is_alarmed:
         return affordable if _is_young(memory) else max(affordable, _KNOWN_INCIDENT_SECONDS)
     if quiet_start:
-        return max(affordable, min(_QUIET_ENGINE_SECONDS, memory.limits.startup_stall_after / 6))
+        return max(affordable, min(_QUIET_ENGINE_SECONDS, memory.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
     return max(_ROUTINE_SECONDS, processes * _ROUTINE_SECONDS_PER_PROCESS)
 
 
@@ -63,12 +70,14 @@ def _is_young(memory: Memory) -> bool:
 def _own_interval(member: Member, memory: Memory) -> float:
     if member.role is Role.ENGINE:
         engine = memory.engines.get(member.engine_key)
-        is_advancing = engine is not None and memory.now - max(engine.delivered_at, engine.turned_at) < 1.5
-        is_confirmed = bool(member.readings) and memory.now - member.readings[-1].at < 1.5
+        is_advancing = (
+            engine is not None and memory.now - max(engine.delivered_at, engine.turned_at) < _JUST_NOW_SECONDS
+        )
+        is_confirmed = bool(member.readings) and memory.now - member.readings[-1].at < _JUST_NOW_SECONDS
         return (
             _LONGEST_SECONDS
             if is_advancing or is_confirmed
-            else min(_QUIET_ENGINE_SECONDS, memory.limits.stall_after / 4)
+            else min(_QUIET_ENGINE_SECONDS, memory.limits.stall_after / _SAMPLES_OF_A_QUIET_ENGINE)
         )
     if not member.readings or not memory.startup.is_ready:
         return _STARTING_SECONDS

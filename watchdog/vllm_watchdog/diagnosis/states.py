@@ -1,12 +1,14 @@
 """Puts the memory into words: the state, one sentence, and what each process is doing."""
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.endings import SETTLE_SECONDS, ended_cleanly, is_settling
+from vllm_watchdog.diagnosis.endings import ended_cleanly, is_going_down, is_settling
 from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.inputs import View
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Memory
-from vllm_watchdog.diagnosis.stalls import waits
-from vllm_watchdog.diagnosis.startup_hangs import waits_for_another_node
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Memory
+from vllm_watchdog.diagnosis.rules.order import rule_of
+from vllm_watchdog.diagnosis.startup_progress import waits_for_another_node
+from vllm_watchdog.diagnosis.tracking.peers import unreachable_peers
+from vllm_watchdog.diagnosis.tracking.waits import waits
 from vllm_watchdog.diagnosis.views import all_views, local_views, unreachable_views
 from vllm_watchdog.verdict import HANG_KINDS, Activity, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
@@ -22,9 +24,8 @@ def verdict_of(memory: Memory) -> Verdict:
         key=lambda view: (_ROLE_ORDER.get(view.role, 0), view.rank or 0, view.pid),
     )
     unreachable = (
-        Gap("peers", f"{answer.peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
-        for answer in memory.peers.values()
-        if answer.report is None
+        Gap("peers", f"{peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
+        for peer in unreachable_peers(memory)
     )
     return Verdict(
         state=state,
@@ -39,16 +40,20 @@ def verdict_of(memory: Memory) -> Verdict:
 def _is_missed(gap: Gap, state: State, memory: Memory) -> bool:
     if gap.source == "metrics":
         has_port = memory.launch.serves_http or memory.life is None
-        return ((has_port and memory.startup.is_ready) or state is State.UNKNOWN) and not memory.exits()
+        return ((has_port and memory.startup.is_ready) or state is State.UNKNOWN) and not is_going_down(memory)
     return gap.source != "log" or state is not State.ABSENT
 
 
 def _with_incident(memory: Memory, incident: Incident) -> tuple[State, str]:
-    is_hang = memory.case is not None and memory.case.basis not in (Basis.DEATH, Basis.LOG, Basis.PEER)
-    if memory.exits():
+    is_hang = memory.case is not None and rule_of(memory.case).finds_hangs
+    if is_going_down(memory):
         was_stopped = is_hang and memory.stop_at is not None and memory.failed_at is None
         return State.STOPPED if was_stopped else State.CRASHED, incident.summary
-    is_death = incident.kind in (Kind.WORKER_DIED, Kind.NATIVE_CRASH, Kind.HOST_OOM)
+    has_lost_a_peer = any(view.activity is Activity.DEAD for view in (*all_views(memory), *unreachable_views(memory)))
+    # A failed allocation ends no process by itself.
+    is_death = incident.kind in (Kind.WORKER_DIED, Kind.NATIVE_CRASH) or (
+        incident.kind is Kind.HOST_OOM and has_lost_a_peer
+    )
     is_gone = memory.life is None and incident.kind not in HANG_KINDS and memory.frontend.closed_since is not None
     return State.CRASHED if is_death or is_gone else State.STALLED, incident.summary
 
@@ -78,17 +83,19 @@ def _without_incident(memory: Memory) -> tuple[State, str]:
 
 
 def _ended(memory: Memory) -> tuple[State, str] | None:
-    exits = memory.exits()
-    carries_on = (
-        bool(exits) and memory.frontend.answered_at - exits[-1][1].at > SETTLE_SECONDS and memory.living(Role.ENGINE)
-    )
-    if not exits or carries_on:
+    if not is_going_down(memory):
         return None
     if is_settling(memory) and memory.stop_at is None:
         return State.SUSPECT, "A process has exited. Finding out why."
+    if memory.stop_at is None and _answers_after_its_exits(memory):
+        return State.SUSPECT, "A process has exited, and the server still answers. Watching whether it carries on."
     if ended_cleanly(memory):
         return State.STOPPED, "vLLM was shut down."
     return State.UNKNOWN, "vLLM has ended, and neither an exit status nor a log shows why."
+
+
+def _answers_after_its_exits(memory: Memory) -> bool:
+    return memory.frontend.closed_since is None and memory.frontend.answered_at > memory.exits()[-1][1].at
 
 
 def _serving(memory: Memory) -> tuple[State, str]:
@@ -98,7 +105,7 @@ def _serving(memory: Memory) -> tuple[State, str]:
         return State.SUSPECT, f"Work is pending and nothing has advanced for {quiet:.0f} s."
     if memory.frontend.silent_since is not None:
         return State.SUSPECT, "The API server is slow to answer."
-    if any(member.stopped_since for member in memory.living(Role.API, Role.ENGINE, Role.WORKER)):
+    if memory.stopped():
         return State.SUSPECT, "A process is stopped."
     recent = any(now - max(each.delivered_at, each.turned_at) <= _RECENT_SECONDS for each in engines)
     if quiet is not None or recent:

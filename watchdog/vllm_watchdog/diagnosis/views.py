@@ -1,16 +1,18 @@
 """Sums up each process, on this node and its peers, and names it for people."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from vllm_collectors.intervals import PEER_INTERVAL
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Member, Memory
 from vllm_watchdog.verdict import Activity, Culprit
+from vllm_watchdog.wording import ranges
 
 # Long enough to cover the slow sampling of a healthy server.
 _SHOWN_SECONDS = 150.0
-_ONE_MISSED_ANSWER_SECONDS = 6.0
+_ONE_MISSED_ANSWER_SECONDS = 3 * PEER_INTERVAL
 
 
 def view(member: Member, memory: Memory) -> View:
@@ -64,6 +66,17 @@ def all_views(memory: Memory) -> list[View]:
     return [*local_views(memory), *(each for report in peer_reports(memory) for each in report.views)]
 
 
+def views_of_engines(memory: Memory, keys: Collection[int]) -> list[View]:
+    """Those engines and their ranks, on every node, with any whose engine is not known."""
+    local = (view(each, memory) for each in memory.living() if each.engine is None or each.engine_key in keys)
+    remote = (each for report in peer_reports(memory) for each in report.views if each.engine in (None, *keys))
+    return [each for each in (*local, *remote) if each.role in (Role.ENGINE, Role.WORKER)]
+
+
+def ranks_in_sight(memory: Memory) -> int:
+    return sum(each.runs_model and each.activity is not Activity.DEAD for each in all_views(memory))
+
+
 def culprit_of(process: View) -> Culprit:
     return Culprit(rank=process.rank, pid=process.pid, host=process.host, engine=process.engine)
 
@@ -81,17 +94,3 @@ def names(processes: Sequence[View]) -> str:
     if len(processes) == 1:
         return name(processes[0])
     return f"ranks {ranges(ranks)}" if len(ranks) == len(processes) else f"{len(processes)} processes"
-
-
-def ranges(numbers: Iterable[int]) -> str:
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-
-
-def capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]

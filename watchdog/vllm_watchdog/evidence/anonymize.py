@@ -11,7 +11,9 @@ from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.masks import Masks
 
 # The diagnosis reads these as its own vocabulary, which a host or a model may happen to be named after.
-_VOCABULARY = frozenset({"role", "activity", "stage", "signature", "id", "fingerprint", "incident", "collector"})
+_VOCABULARY = frozenset(
+    {"role", "activity", "stage", "signature", "id", "fingerprint", "incident", "collector", "rule", "witness"}
+)
 _KEYS_ARE_VOCABULARY = frozenset({"settings", "variables", "fields"})
 _LIBRARY_PATH = re.compile(r"(?:^|/)(?:vllm|torch|triton)/")
 

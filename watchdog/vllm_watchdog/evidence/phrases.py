@@ -8,9 +8,9 @@ from posixpath import basename
 from vllm_collectors.environment import Environment
 from vllm_collectors.launch import server_arguments
 from vllm_collectors.topology import Topology
-from vllm_watchdog.diagnosis.views import ranges
 from vllm_watchdog.logs.escapes import strip_escapes
 from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
+from vllm_watchdog.wording import ranges
 
 _HEADLINES = {
     State.ABSENT: "vLLM is not running",

@@ -45,11 +45,13 @@ def _bullets(sentences: Sequence[str]) -> list[str]:
 
 def _facts(incident: Incident) -> list[str]:
     details = (incident.kind, incident.phase and f"during {incident.phase}", incident.confidence)
+    reason = f". {incident.culprit_reason}" if incident.culprit_reason else ""
     began = f", since {phrases.date(incident.began_at)}" if incident.began_at else ""
     return _bullets(
         [
-            f"Culprit: {phrases.culprit_name(incident.culprit) or 'not proven'}",
+            f"Culprit: {phrases.culprit_name(incident.culprit) or 'not proven'}{reason}",
             f"Kind: {', '.join(filter(None, details))}{began}",
+            *([f"Rule: {incident.rule}"] if incident.rule else []),
         ]
     )
 

@@ -55,6 +55,9 @@ def _labelled(label: str, texts: list[Text]) -> list[tuple[str, Text]]:
 def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
     rows = [] if incident.summary in said else [("Incident", _plain(incident.summary))]
     rows.append(("Culprit", _plain(_name(incident.culprit))))
+    rows += [
+        (label, _plain(text)) for label, text in (("Why", incident.culprit_reason), ("Rule", incident.rule)) if text
+    ]
     rows += _labelled("Evidence", [_quote(item, first=not index) for index, item in enumerate(incident.evidence)])
     rows += _labelled("Try", [_plain(f"- {sentence}") for sentence in incident.advice])
     return [*rows, ("Runbook", _plain(f"docs/{runbook_for(incident.kind)}", "dim"))]

@@ -1,0 +1,6 @@
+"""How often the main sources are read, in seconds. The rules' patience is measured in these."""
+
+TABLE_INTERVAL = 1.0
+PROBE_INTERVAL = 2.0
+PEER_INTERVAL = 2.0
+URGENT_INTERVAL = 1.0  # of the port and the peers, on suspicion

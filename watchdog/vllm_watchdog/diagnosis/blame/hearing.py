@@ -1,0 +1,52 @@
+"""Hears every witness. The first to name a process that no other clears gives the culprit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.blame.flight_recorder import flight_recorder
+from vllm_watchdog.diagnosis.blame.scene import Scene, Statement
+from vllm_watchdog.diagnosis.blame.stacks import collective_waits, engine_stack, rank_stacks
+from vllm_watchdog.diagnosis.blame.telling import account_of
+from vllm_watchdog.diagnosis.views import culprit_of
+from vllm_watchdog.verdict import Confidence, Finding, Stance, Testimony
+
+# Their names are public, in `incident.witnesses`.
+WITNESSES: dict[str, Callable[[Scene], Statement]] = {
+    "engine_stack": engine_stack,
+    "rank_stacks": rank_stacks,
+    "collective_waits": collective_waits,
+    "flight_recorder": flight_recorder,
+}
+
+
+def find_blame(hang: Finding, scene: Scene, seconds: float) -> Finding:
+    """The hang's own summary and confidence stand only where there is nothing more to say."""
+    heard = {name: witness(scene) for name, witness in WITNESSES.items()}
+    cleared = {process for each in heard.values() if each.stance is Stance.CLEARS for process in each.processes}
+    naming = [each for each in heard.values() if each.stance is Stance.NAMES and each.processes[0] not in cleared]
+    decisive = next((each for each in naming if each.is_enough_alone), None)
+    # A witness that brings its own evidence does not go by the culprit's stack, which may be anywhere.
+    by_its_stack = decisive.processes[0] if decisive and not decisive.evidence else None
+    if account := account_of(scene, by_its_stack, seconds):
+        hang = replace(
+            hang, confidence=Confidence.LIKELY, summary=account.summary, evidence=account.evidence, cause=account.cause
+        )
+    asides = tuple(item for each in heard.values() if each is not decisive for item in each.evidence)
+    hang = replace(hang, evidence=(*hang.evidence, *asides), witnesses=tuple(map(_testimony, heard, heard.values())))
+    if decisive is None:
+        return replace(hang, culprit_reason=heard["rank_stacks"].reason)
+    if decisive.evidence:
+        summary = f"Nothing has advanced for {seconds:.0f} s. {decisive.reason}"
+        hang = replace(hang, summary=summary, evidence=(*decisive.evidence, *hang.evidence))
+    is_confirmed = sum(each.processes == decisive.processes for each in naming) > 1
+    return replace(
+        hang,
+        culprit=culprit_of(decisive.processes[0]),
+        culprit_reason=decisive.reason,
+        confidence=Confidence.CERTAIN if is_confirmed else hang.confidence,
+    )
+
+
+def _testimony(witness: str, statement: Statement) -> Testimony:
+    ranks = tuple(sorted(each.rank for each in statement.processes if each.rank is not None))
+    return Testimony(witness, statement.stance, statement.reason, ranks)

@@ -1,0 +1,53 @@
+"""What the witnesses look at, and the form of their answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm_collectors.observations import FlightRecord, Role
+from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.diagnosis.views import peer_reports
+from vllm_watchdog.verdict import Evidence, Stance
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Scene:
+    """The engines that do not advance, and their ranks."""
+
+    ranks: tuple[View, ...]
+    engines: tuple[View, ...] = ()  # those that run no rank themselves
+    expected_ranks: int | None  # None: unknown
+    server_ranks: int | None = None  # with those of the engines that do advance
+    flight_records: tuple[FlightRecord, ...] = ()
+
+    @property
+    def blind_spot(self) -> str | None:
+        """Why a rank that is not in sight may be the one at fault."""
+        if self.expected_ranks is None:
+            return "How many ranks there are is not known"
+        unseen = self.expected_ranks - len(self.ranks)
+        return f"{unseen} of {self.expected_ranks} ranks cannot be seen from here" if unseen > 0 else None
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    stance: Stance
+    reason: str
+    processes: tuple[View, ...] = ()
+    is_enough_alone: bool = True  # otherwise its name only confirms another witness's
+    evidence: tuple[Evidence, ...] = ()
+
+
+def abstains(reason: str) -> Statement:
+    return Statement(Stance.ABSTAINS, reason)
+
+
+def scene_of(memory: Memory, views: Sequence[View], expected_ranks: int | None) -> Scene:
+    remote = (record for report in peer_reports(memory) for record in report.flight_records)
+    return Scene(
+        ranks=tuple(each for each in views if each.runs_model),
+        engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
+        expected_ranks=expected_ranks,
+        server_ranks=memory.topology.ranks,
+        flight_records=tuple({record.rank: record for record in (*memory.flight_records, *remote)}.values()),
+    )

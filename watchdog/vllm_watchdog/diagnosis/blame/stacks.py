@@ -1,0 +1,58 @@
+"""The witnesses that compare stacks."""
+
+from vllm_watchdog.diagnosis.blame.scene import Scene, Statement, abstains
+from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.views import name, names
+from vllm_watchdog.verdict import Activity, Stance
+from vllm_watchdog.wording import capitalised
+
+_BUSY = (Activity.WORKING, Activity.LOADING, Activity.COMPILING)
+_HELD_UP = (Activity.WAITING_FOR_PEERS, Activity.WAITING_FOR_LOCK)
+
+
+def engine_stack(scene: Scene) -> Statement:
+    """An engine that is busy by itself, while its ranks have nothing to do."""
+    steady = [engine for engine in scene.engines if engine.is_steady]
+    busy = [engine for engine in steady if engine.activity in _BUSY]
+    waiting = tuple(engine for engine in steady if engine.activity is Activity.WAITING_FOR_WORKERS)
+    if not busy and waiting:
+        return Statement(Stance.CLEARS, "The engine waits for its workers.", waiting)
+    if len(busy) != 1:
+        return abstains("Several engines are busy." if busy else "No engine process is busy by itself.")
+    all_wait = all(rank.is_steady and rank.activity not in _BUSY for rank in scene.ranks)
+    own_are_idle = all(rank.activity is Activity.IDLE for rank in scene.ranks if rank.engine == busy[0].engine)
+    if not (all_wait and own_are_idle):
+        return abstains("The engine is busy, but not all of its ranks are idle.")
+    return Statement(Stance.NAMES, "The engine stays busy while all of its ranks are idle.", (busy[0],))
+
+
+def collective_waits(scene: Scene) -> Statement:
+    waiting = tuple(rank for rank in scene.ranks if rank.activity is Activity.WAITING_FOR_PEERS)
+    if not waiting:
+        return abstains("No rank is seen to wait in a collective.")
+    return Statement(Stance.CLEARS, f"In a collective, waiting for another: {names(waiting)}.", waiting)
+
+
+def rank_stacks(scene: Scene) -> Statement:
+    """The one rank that the others wait for."""
+    if scene.blind_spot:
+        return abstains(f"{scene.blind_spot}.")
+    if unsteady := [rank for rank in scene.ranks if not rank.is_steady]:
+        return abstains(f"There are no recent stacks that agree with each other for {names(unsteady)}.")
+    if len(scene.ranks) == 1 and scene.ranks[0].activity in (*_BUSY, Activity.WAITING_FOR_DEVICE):
+        return Statement(Stance.NAMES, "It is the only rank, and it stays inside its work.", scene.ranks)
+    busy = [rank for rank in scene.ranks if rank.activity in _BUSY]
+    if len(busy) != 1:
+        return abstains(f"More than one rank is busy: {names(busy)}." if busy else "Every rank waits or is idle.")
+    if not _is_awaited(busy[0], scene):
+        return abstains(
+            f"{capitalised(name(busy[0]))} is busy, but may be waiting for a rank that failed and looks idle."
+        )
+    return Statement(Stance.NAMES, "It is the only rank that stays busy, and all the others wait.", (busy[0],))
+
+
+def _is_awaited(busy: View, scene: Scene) -> bool:
+    """A rank that waits for its device can look busy, so an idle peer leaves doubt unless another visibly waits."""
+    others = {rank.activity for rank in scene.ranks if rank is not busy}
+    is_own_work = busy.activity is not Activity.WORKING
+    return is_own_work or Activity.IDLE not in others or not others.isdisjoint(_HELD_UP)

@@ -1,0 +1,1 @@
+"""The rules that open an incident. order.py lists them."""

@@ -1,0 +1,32 @@
+"""With no process in sight, vLLM's own word is all there is."""
+
+from vllm_watchdog.diagnosis.advice import advice_for
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
+
+
+class DeadEngine(Rule):
+    name = "dead_engine"
+
+    def find(self, memory: Memory) -> Case | None:
+        if memory.life is not None or not memory.frontend.is_unhealthy:
+            return None
+        finding = Finding(
+            kind=Kind.WORKER_DIED,
+            phase=Phase.SERVING,
+            confidence=Confidence.POSSIBLE,
+            summary="vLLM's /health says that its engine is dead.",
+            evidence=(Evidence("http", "GET /health answered 503"),),
+            advice=advice_for(Kind.WORKER_DIED),
+            cause="health",
+        )
+        finding = with_blame(finding, None, "health", "None of the server's processes can be seen.")
+        return Case(finding=finding, rule=self.name, began_at=memory.frontend.answered_at, is_consequence=True)
+
+    def is_over(self, case: Case, memory: Memory) -> bool:
+        return memory.frontend.silent_since is None and not memory.frontend.is_unhealthy
+
+    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+        return False

@@ -1,0 +1,19 @@
+"""A line from before watching began opens nothing. It can explain a hang, if one of this life's pids wrote it."""
+
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.log_cause import only_consequences, root_cause
+from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.diagnosis.tracking.failures import placed
+from vllm_watchdog.verdict import HANG_KINDS, Finding
+
+
+def explained_by_earlier_lines(hang: Finding, memory: Memory) -> Finding:
+    if hang.culprit is not None or not memory.backlog.fatal or memory.backlog.stop_requested:
+        return hang
+    cause = root_cause(memory.backlog)
+    if cause is None or cause.kind in HANG_KINDS or cause.culprit is None or only_consequences(memory.backlog):
+        return hang
+    if not any(each.pid == each.process.own_pid == cause.culprit.pid for each in memory.living()):
+        return hang
+    return replace(placed(cause, memory), evidence=(*cause.evidence, *hang.evidence))

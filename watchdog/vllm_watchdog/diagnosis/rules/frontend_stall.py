@@ -1,0 +1,56 @@
+"""The API server does not answer, because its event loop is blocked."""
+
+from vllm_collectors.observations import Frame, Role
+from vllm_watchdog.diagnosis.advice import advice_for
+from vllm_watchdog.diagnosis.frames import describe
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.diagnosis.views import culprit_of, view
+from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
+
+
+class FrontendStall(Rule):
+    name = "frontend_stall"
+    finds_hangs = True
+
+    def find(self, memory: Memory) -> Case | None:
+        frontend = memory.frontend
+        if frontend.silent_since is None or not memory.startup.is_ready:
+            return None
+        if memory.waited(frontend.silent_since, frontend.timed_out_at) < memory.limits.stall_after:
+            return None
+        servers = [view(member, memory) for member in memory.living(Role.API)]
+        blocked = [each for each in servers if each.is_steady and each.activity is not Activity.IDLE and each.frame]
+        # A loop that is seen idle says that the fault is in the network or the URL.
+        has_stacks = any(member.reading(memory.now) for member in memory.living(Role.API))
+        if not blocked and (has_stacks or not frontend.answered_at):
+            return None
+        finding = _finding(blocked[0].frame if blocked else None, memory.now - frontend.silent_since)
+        suspects, which = (blocked, "whose loop is blocked") if blocked else (servers, "in sight")
+        culprit = culprit_of(suspects[0]) if len(suspects) == 1 else None
+        reason = f"It is the only API server {which}." if culprit else f"There are {len(suspects)} API servers {which}."
+        return Case(
+            finding=with_blame(finding, culprit, "api_stacks", reason), rule=self.name, began_at=frontend.silent_since
+        )
+
+    def is_over(self, case: Case, memory: Memory) -> bool:
+        return memory.frontend.silent_since is None and not memory.frontend.is_unhealthy
+
+    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+        """The pending work is the request that a blocked loop leaves unanswered."""
+        return case.finding.confidence is not Confidence.POSSIBLE
+
+
+def _finding(frame: Frame | None, seconds: float) -> Finding:
+    where = f"; its event loop is in {frame.name}" if frame else ""
+    stacks = [Evidence("stack", f"The API server's main thread is in {describe(frame)}")] if frame else []
+    return Finding(
+        kind=Kind.FRONTEND_STALL,
+        phase=Phase.SERVING,
+        confidence=Confidence.LIKELY if frame else Confidence.POSSIBLE,
+        summary=f"The API server has not answered for {seconds:.0f} s{where}.",
+        evidence=(*stacks, Evidence("http", f"Every request for /metrics has timed out for {seconds:.0f} s")),
+        advice=advice_for(Kind.FRONTEND_STALL),
+        cause=frame.name if frame else "",
+    )

@@ -1,0 +1,41 @@
+"""The rules, in order. The first that fires gives the finding."""
+
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.endings import is_going_down
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.rules.dead_engine import DeadEngine
+from vllm_watchdog.diagnosis.rules.engine_stall import EngineStall
+from vllm_watchdog.diagnosis.rules.frontend_stall import FrontendStall
+from vllm_watchdog.diagnosis.rules.logged_failure import LoggedFailure
+from vllm_watchdog.diagnosis.rules.peer_failure import PeerFailure
+from vllm_watchdog.diagnosis.rules.process_exit import ProcessExit
+from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.diagnosis.rules.startup_hang import StartupHang
+from vllm_watchdog.diagnosis.rules.stopped_process import StoppedProcess
+
+# These need no timeout and rest on this node's own evidence, so they are what a node tells its peers.
+PROOFS = (ProcessExit(), LoggedFailure(), StoppedProcess())
+
+RULES: tuple[Rule, ...] = (
+    PeerFailure(own_proof=lambda memory: _first_to_fire(PROOFS, memory)),  # only where it came before this node's
+    *PROOFS,
+    EngineStall(),
+    StartupHang(),
+    FrontendStall(),
+    DeadEngine(),
+)
+
+
+def strongest_case(memory: Memory) -> Case | None:
+    case = _first_to_fire(RULES, memory)
+    return case and replace(case, finding=replace(case.finding, rule=case.rule))
+
+
+def rule_of(case: Case) -> Rule:
+    return next(rule for rule in RULES if rule.name == case.rule)
+
+
+def _first_to_fire(rules: tuple[Rule, ...], memory: Memory) -> Case | None:
+    is_ending = is_going_down(memory)
+    return next(filter(None, (rule.find(memory) for rule in rules if rule.judges_exits or not is_ending)), None)

@@ -1,0 +1,75 @@
+"""A death, a fatal line or a stopped process on another node, when it came before any on this one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.endings import is_going_down, is_settling
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.diagnosis.views import dated_peer_reports
+from vllm_watchdog.wording import capitalised
+
+# Ages cross the network, so a smaller difference orders nothing.
+_CLEARLY_EARLIER = 1.0
+
+
+class PeerFailure(Rule):
+    name = "peer_failure"
+    judges_exits = True
+    yields_to_a_name = True
+
+    def __init__(self, own_proof: Callable[[Memory], Case | None]) -> None:
+        self._own_proof = own_proof
+
+    def find(self, memory: Memory) -> Case | None:
+        """A cause beats a consequence, and an earlier fault a later one."""
+        remote = list(self._reported(memory))
+        if not remote or is_settling(memory):
+            return None
+        own = self._own_proof(memory)
+        cases = [own, *remote] if own else [case for case in remote if _stands_alone(case, memory)]
+        if not cases:
+            return None
+        first, *rest = sorted(cases, key=lambda case: (case.is_consequence, case.began_at))
+        if any(_is_rival(case, first) for case in rest):
+            finding = replace(
+                first.finding, summary="Processes on several nodes failed at the same moment, so none is named."
+            )
+            reason = f"Two nodes name different processes, within {_CLEARLY_EARLIER:g} s of each other."
+            return replace(first, finding=with_blame(finding, None, "peers", reason))
+        return None if first is own else first
+
+    def is_over(self, case: Case, memory: Memory) -> bool:
+        """A node that has gone silent has not recovered."""
+        reports = [report for report, _ in dated_peer_reports(memory) if report.host == case.host]
+        is_cleared = bool(reports) and not any(report.proof for report in reports)
+        return is_cleared or any(engine.delivered_after > memory.found_at for engine in memory.engines.values())
+
+    def _reported(self, memory: Memory) -> Iterator[Case]:
+        for report, received_at in dated_peer_reports(memory):
+            began_at = received_at - report.proof_age
+            # A peer still shows the fault of the group's previous life until its own server restarts.
+            is_of_this_life = began_at >= memory.born_at
+            is_shutdown = memory.stop_at is not None and memory.stop_at <= began_at + _CLEARLY_EARLIER
+            if report.proof and is_of_this_life and not is_shutdown:
+                finding = replace(report.proof, summary=f"On {report.host}: {capitalised(report.proof.summary)}")
+                reason = finding.culprit_reason or f"The watchdog on {report.host} judged this, and gave no reason."
+                yield Case(
+                    finding=replace(finding, culprit_reason=reason),
+                    rule=self.name,
+                    began_at=began_at,
+                    host=report.host,
+                    is_consequence=report.proof_is_consequence,
+                )
+
+
+def _stands_alone(case: Case, memory: Memory) -> bool:
+    """This node has no proof. If it has shut down in good order, what went wrong elsewhere since then is noise."""
+    follows_a_shutdown = is_going_down(memory) and memory.exits()[0][1].at <= case.began_at + _CLEARLY_EARLIER
+    return not case.is_consequence and not follows_a_shutdown
+
+
+def _is_rival(case: Case, first: Case) -> bool:
+    is_as_early = not case.is_consequence and case.began_at - first.began_at < _CLEARLY_EARLIER
+    return is_as_early and case.finding.culprit not in (None, first.finding.culprit)

@@ -1,0 +1,36 @@
+"""What every rule has in common."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.tracking.waits import waits
+
+
+class Rule(ABC):
+    """One way of finding a fault, and of knowing when that fault is over."""
+
+    name: ClassVar[str]  # public, as `incident.rule`
+    # It finds something stuck. The timeouts and kills that follow are then consequences, and change nothing.
+    finds_hangs: ClassVar[bool] = False
+    # It still applies while the server's processes are leaving.
+    judges_exits: ClassVar[bool] = False
+    # What it finds can be a mere result of an earlier fault, such as a debugger on a hung server, so a name stays.
+    yields_to_a_name: ClassVar[bool] = False
+
+    @abstractmethod
+    def find(self, memory: Memory) -> Case | None: ...
+
+    @abstractmethod
+    def is_over(self, case: Case, memory: Memory) -> bool:
+        """Asked once no rule fires. That may be for lack of evidence, so this needs evidence of its own."""
+
+    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+        """Whether the server is stuck enough to act on. A report of a failure alone never is."""
+        return any(memory.waited(wait.since) >= min(wait.allowance, seconds) for wait in waits(memory).values())
+
+
+def last_seen_faulty(memory: Memory) -> float:
+    """A rule fires on counters that are up to one reading old, so progress just before it counts."""
+    return memory.found_at - TABLE_INTERVAL

@@ -1,0 +1,95 @@
+"""A start-up that has stopped getting anywhere."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vllm_collectors.observations import Blocker
+from vllm_watchdog.diagnosis.advice import advice_for
+from vllm_watchdog.diagnosis.blame.hearing import find_blame
+from vllm_watchdog.diagnosis.blame.scene import scene_of
+from vllm_watchdog.diagnosis.frames import describe
+from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Memory
+from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
+from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
+from vllm_watchdog.diagnosis.startup_progress import advanced_at, waits_for_another_node
+from vllm_watchdog.diagnosis.views import all_views, name
+from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
+from vllm_watchdog.wording import capitalised
+
+_KIND_OF_STAGE = {"weights": Kind.WEIGHT_LOAD_HANG, "compile": Kind.COMPILE_HANG}
+_DOING = {Kind.WEIGHT_LOAD_HANG: "Loading the weights", Kind.COMPILE_HANG: "Compiling", Kind.INIT_HANG: "Start-up"}
+
+
+class StartupHang(Rule):
+    name = "startup_hang"
+    finds_hangs = True
+
+    def find(self, memory: Memory) -> Case | None:
+        is_starting = memory.startup.was_seen and not memory.startup.is_ready
+        is_in_sight = memory.now - memory.table_at <= FRESH_SECONDS and bool(memory.living())
+        if not (is_starting and is_in_sight):
+            return None
+        since = advanced_at(memory)
+        if memory.waited(since) < memory.limits.startup_stall_after or waits_for_another_node(memory):
+            return None
+        finding = _finding(memory, max(memory.now - since, memory.waited(since)))
+        return Case(finding=explained_by_earlier_lines(finding, memory), rule=self.name, began_at=since)
+
+    def is_over(self, case: Case, memory: Memory) -> bool:
+        return memory.startup.is_ready or advanced_at(memory) > last_seen_faulty(memory)
+
+    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+        return True
+
+
+def _finding(memory: Memory, seconds: float) -> Finding:
+    views = all_views(memory)
+    kind = _kind(views, memory.story.stage)
+    silence = f"Nothing has advanced for {seconds:.0f} s."
+    finding = Finding(
+        kind=kind, phase=Phase.STARTUP, confidence=Confidence.POSSIBLE, summary=silence, advice=advice_for(kind)
+    )
+    finding = find_blame(finding, scene_of(memory, views, memory.topology.ranks), seconds)
+    blockers = _blockers(memory, views, finding.culprit.pid if finding.culprit else None)
+    stuck = f"{_DOING[kind]} is stuck. {blockers[0].text}." if blockers else f"{_DOING[kind]} is stuck."
+    milestones = [memory.story.last_milestone] if memory.story.last_milestone else []
+    evidence = (*blockers, *(finding.evidence or _launcher(views)), *milestones)
+    return replace(finding, summary=f"{stuck} {finding.summary}", evidence=evidence)
+
+
+def _kind(views: Sequence[View], stage: str | None) -> Kind:
+    activities = {view.activity for view in views}
+    if Activity.COMPILING in activities:
+        return Kind.COMPILE_HANG
+    if any(view.in_weight_load for view in views):
+        return Kind.WEIGHT_LOAD_HANG
+    has_stacks = activities != {Activity.UNKNOWN}
+    return Kind.INIT_HANG if has_stacks else _KIND_OF_STAGE.get(stage or "", Kind.INIT_HANG)
+
+
+def _blockers(memory: Memory, views: Sequence[View], culprit: int | None) -> list[Evidence]:
+    activity = {view.pid: view.activity for view in views}
+
+    def is_relevant(blocker: Blocker) -> bool:
+        doing = activity.get(blocker.pid, Activity.UNKNOWN)
+        if blocker.how == "locked":
+            return doing is Activity.WAITING_FOR_LOCK
+        return blocker.how == "opening" or doing in (Activity.LOADING, Activity.UNKNOWN)
+
+    relevant = sorted(
+        filter(is_relevant, memory.blockers), key=lambda each: (each.pid != culprit, each.how == "reading")
+    )
+    return list(dict.fromkeys(Evidence("file", _text(blocker), file=blocker.path) for blocker in relevant))[:4]
+
+
+def _text(blocker: Blocker) -> str:
+    if blocker.how == "locked":
+        return f"Process {blocker.holder} holds the lock {blocker.path}"
+    return f"The file {blocker.path} {'does not open' if blocker.how == 'opening' else 'is open for reading'}"
+
+
+def _launcher(views: Sequence[View]) -> list[Evidence]:
+    return [
+        Evidence("stack", f"{capitalised(name(view))} is in {describe(view.frame)}") for view in views if view.frame
+    ][:2]

@@ -1,0 +1,59 @@
+"""A process in state T. It needs no timeout, and no pending work: the next request would hang."""
+
+from collections.abc import Sequence
+
+from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.frames import describe
+from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.diagnosis.views import culprit_of, names, view
+from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
+from vllm_watchdog.wording import capitalised
+
+_STOPPED_SECONDS = 1.9 * TABLE_INTERVAL  # three tables in a row
+
+
+class StoppedProcess(Rule):
+    name = "stopped_process"
+    finds_hangs = True
+    yields_to_a_name = True
+
+    def find(self, memory: Memory) -> Case | None:
+        stopped = memory.stopped()
+        since = min((member.stopped_since for member in stopped if member.stopped_since), default=None)
+        if since is None or memory.waited(since, memory.table_at) < _STOPPED_SECONDS:
+            return None
+        views = [view(member, memory) for member in stopped]
+        finding = _finding(views, memory.now - since, is_ready=memory.startup.is_ready)
+        culprit = culprit_of(views[0]) if len(views) == 1 else None
+        reason = "It is the only process that is stopped." if culprit else "Several processes are stopped."
+        return Case(finding=with_blame(finding, culprit, "process_state", reason), rule=self.name, began_at=since)
+
+    def is_over(self, case: Case, memory: Memory) -> bool:
+        return not memory.stopped()
+
+
+def _finding(views: Sequence[View], seconds: float, *, is_ready: bool) -> Finding:
+    kind = Kind.FRONTEND_STALL if all(each.role is Role.API for each in views) else Kind.ENGINE_STALL
+    pids = " ".join(str(each.pid) for each in views[:16])
+    return Finding(
+        kind=kind if is_ready else Kind.INIT_HANG,
+        phase=Phase.SERVING if is_ready else Phase.STARTUP,
+        confidence=Confidence.CERTAIN,
+        summary=f"{capitalised(names(views))} {'has' if len(views) == 1 else 'have'} been stopped by a signal "
+        f"for {seconds:.0f} s.",
+        evidence=tuple(
+            Evidence(
+                "process", f"Process {each.pid} is in state T" + (f", in {describe(each.frame)}" if each.frame else "")
+            )
+            for each in views[:8]
+        ),
+        advice=(
+            f"Resume it with `kill -CONT {pids}`.",
+            "Find what stopped it: a debugger, a profiler, a checkpoint tool or a terminal's job control.",
+        ),
+        cause="stopped",
+    )

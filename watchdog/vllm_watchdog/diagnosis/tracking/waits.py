@@ -1,0 +1,81 @@
+"""For how long each engine has had work and no progress, and how long that may last."""
+
+from dataclasses import dataclass
+
+from vllm_collectors.intervals import PROBE_INTERVAL
+from vllm_watchdog.diagnosis.frames import Task
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Engine, Memory
+from vllm_watchdog.diagnosis.progress import demand
+from vllm_watchdog.diagnosis.views import dated_peer_reports, views_of_engines
+from vllm_watchdog.verdict import Activity, Kind
+
+_UTILITY_ALLOWANCES = 5
+# Progress since the last look would go unseen, so a verdict needs a recent one.
+_CURRENT_SECONDS = 2 * PROBE_INTERVAL
+_TURNING_PROVES_RECOVERY = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    since: float
+    allowance: float
+    kind: Kind = Kind.ENGINE_STALL
+    is_turning: bool = False  # the loop goes round, but delivers nothing
+
+
+def waits(memory: Memory) -> dict[int, Wait]:
+    """Engines whose progress cannot be seen are left out: that is `unknown`."""
+    if not memory.startup.is_ready:
+        return {}
+    return {
+        key: _wait(memory, key, engine) for key, engine in memory.engines.items() if _is_pending(memory, key, engine)
+    }
+
+
+def has_recovered(engine: Engine, since: float, *, turning_counts: bool = True) -> bool:
+    has_turned = engine.turned_at - max(engine.turning_since, since) >= _TURNING_PROVES_RECOVERY
+    return max(engine.delivered_at, engine.idle_at) > since or (has_turned and turning_counts)
+
+
+def _is_pending(memory: Memory, key: int, engine: Engine) -> bool:
+    has_table = memory.engine_process(key) is not None and memory.now - memory.table_at <= _CURRENT_SECONDS
+    is_watched = has_table or _has_metrics(memory, engine)
+    return is_watched and engine.pending_since is not None and memory.now - engine.pending_seen_at <= FRESH_SECONDS
+
+
+def _has_metrics(memory: Memory, engine: Engine) -> bool:
+    return engine.metrics is not None and memory.now - engine.metrics_at <= _CURRENT_SECONDS
+
+
+def _wait(memory: Memory, key: int, engine: Engine) -> Wait:
+    """Every allowance while serving is chosen here."""
+    now, limits, process = memory.now, memory.limits, memory.engine_process(key)
+    undelivered_since = max(engine.pending_since or now, engine.delivered_at, _compiled_at(memory), _resumed_at(memory))
+    since = max(undelivered_since, engine.turned_at)
+    slow = max(limits.startup_stall_after, limits.stall_after)
+    reading = process.reading(now) if process else None
+    if reading and reading.task is Task.UTILITY:
+        return Wait(max(since, memory.startup.advanced_at), _UTILITY_ALLOWANCES * slow)
+    if any(view.activity is Activity.COMPILING for view in views_of_engines(memory, [key])):
+        return Wait(since, slow, Kind.COMPILE_HANG)
+    metrics = engine.metrics if _has_metrics(memory, engine) else None
+    if metrics and demand(engine, now):
+        if metrics.waiting_for_remote_cache and not metrics.running:
+            return Wait(undelivered_since, slow, Kind.KV_TRANSFER_STALL, is_turning=True)
+        if memory.waited(undelivered_since) >= slow and now - engine.turned_at < limits.stall_after:
+            return Wait(undelivered_since, slow, is_turning=True)
+    counts_steps = process is not None and process.signals_steps and process.process.main_writes is not None
+    return Wait(since, limits.stall_after if metrics or counts_steps else slow)
+
+
+def _resumed_at(memory: Memory) -> float:
+    return max((member.resumed_at for member in memory.living() if not member.stopped_since), default=0.0)
+
+
+def _compiled_at(memory: Memory) -> float:
+    peers = (
+        at - report.quiet_for
+        for report, at in dated_peer_reports(memory)
+        if any(view.activity is Activity.COMPILING for view in report.views)
+    )
+    return max([memory.startup.compiled_at, *peers])
