@@ -7,30 +7,43 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from tests.evidence.captures import hang
 from tests.support.programs import bundle_files, cli
 from tests.support.waiting import wait_for
-from vllm_watchdog.hook import IncidentHook
-from vllm_watchdog.verdict import Confidence, Culprit, Incident, Kind
+from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
+from vllm_watchdog.evidence.draft import Draft, LogEnds
+from vllm_watchdog.evidence.keeper import Keeper
+from vllm_watchdog.evidence.store import Store
+from vllm_watchdog.outputs.hook import IncidentHook
+from vllm_watchdog.outputs.saver import Saver
+from vllm_watchdog.verdict import Confidence, Culprit, Incident, Kind, State, Verdict
 
 INCIDENT = Incident(
     id="one", fingerprint="f", kind=Kind.ENGINE_STALL, phase=None, confidence=Confidence.LIKELY, summary="Stuck."
 )
 
 
-def run(command, bundle, *incidents, seconds=60):
-    hook = IncidentHook(command, seconds)
-    for incident in incidents:
-        hook.offer(incident, bundle)
-        assert hook.wait(60)
+def run(command, folder, *changes, seconds=60):
+    """Each change is an event and an incident."""
+    keeper = Keeper(Store(folder))
+    saver, hook = Saver(keeper, lambda: Draft(hang(), LogEnds(), LogEnds())), IncidentHook(command, seconds, keeper)
+    for event, incident in changes:
+        verdict = Verdict(state=State.STALLED, summary="", incident=incident)
+        for output in (saver, hook):
+            output.publish(Outcome(at=1, verdict=verdict, changes=(Change(event, incident, verdict.state),)))
+        wait_for(lambda: hook.is_idle, "the command")
     return hook
 
 
 def test_it_runs_once_for_an_incident_and_again_when_the_culprit_is_known(tmp_path):
-    bundle = tmp_path / "a name; with $signs"
-    script = 'echo "$VLLM_WATCHDOG_INCIDENT_ID $VLLM_WATCHDOG_INCIDENT_KIND [$VLLM_WATCHDOG_INCIDENT_RANK]" >>"$0"'
-    later = replace(INCIDENT, summary="Still stuck.")
-    hook = run(f"sh -c '{script}'", bundle, INCIDENT, later, replace(later, culprit=Culprit(rank=0)))
-    assert bundle.read_text().splitlines() == ["one engine_stall []", "one engine_stall [0]"]
+    folder, named = tmp_path / "a name; with $signs", replace(INCIDENT, culprit=Culprit(rank=0))
+    details = "$VLLM_WATCHDOG_INCIDENT_ID $VLLM_WATCHDOG_INCIDENT_KIND [$VLLM_WATCHDOG_INCIDENT_RANK]"
+    changes = [(Event.OPENED, INCIDENT), (Event.SERVER_CHANGED, INCIDENT), (Event.CHANGED, named)]
+    hook = run(f"""sh -c 'test -s "$0" && echo "{details}" >>"$0.said"'""", folder, *changes)
+    assert (folder / "incidents/one.tar.gz.said").read_text().splitlines() == [
+        "one engine_stall []",
+        "one engine_stall [0]",
+    ]
     assert hook.failures == 0
 
 
@@ -38,17 +51,20 @@ def test_it_runs_once_for_an_incident_and_again_when_the_culprit_is_known(tmp_pa
     ("command", "complaint"), [("false", "ended with status 1"), ("/no/such/program", "could not be started")]
 )
 def test_a_failure_is_counted_and_the_next_incident_is_still_handed_over(tmp_path, caplog, command, complaint):
-    assert run(command, tmp_path / "bundle", INCIDENT, replace(INCIDENT, id="two")).failures == 2
+    assert run(command, tmp_path, *((Event.OPENED, replace(INCIDENT, id=name)) for name in "ab")).failures == 2
     assert complaint in caplog.text
 
 
 def test_at_its_deadline_the_command_is_killed_with_its_children(tmp_path, caplog):
-    run("""sh -c 'sleep 600 & echo $! >"$0"; wait'""", tmp_path / "pid", INCIDENT, seconds=2)
+    run("""sh -c 'sleep 600 & echo $! >"$0.pid"; wait'""", tmp_path, (Event.OPENED, INCIDENT), seconds=2)
     assert "was killed after 2 s" in caplog.text
 
     def has_ended():
         try:
-            return psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+            return (
+                psutil.Process(int((tmp_path / "incidents/one.tar.gz.pid").read_text())).status()
+                == psutil.STATUS_ZOMBIE
+            )
         except psutil.NoSuchProcess:
             return True
 

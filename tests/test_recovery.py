@@ -14,8 +14,8 @@ from tests.support.waiting import wait_for
 from vllm_collectors import procfs
 from vllm_collectors.observations import Answer, Process, Role
 from vllm_watchdog.diagnosis.restart_rule import calls_for_restart, calls_for_withdrawal
-from vllm_watchdog.readiness import VALID_SECONDS, ReadyFile
-from vllm_watchdog.recovery import GRACE_SECONDS, Recovery
+from vllm_watchdog.outputs.ready_file import VALID_SECONDS, ReadyFile
+from vllm_watchdog.outputs.recovery import GRACE_SECONDS, Recovery
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.verdict import Kind
 
@@ -119,7 +119,7 @@ class Stuck:
     """A simulated stall whose launcher and worker are real processes, so that signals can be seen."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.changes = folder, []
         self.launcher, self.worker, self.bystander = (subprocess.Popen(["sleep", "600"]) for _ in range(3))
         living = tuple(
             Process(pid=child.pid, start_ticks=procfs.stat(child.pid).start_ticks)
@@ -136,11 +136,13 @@ class Stuck:
             child.wait(30)
 
     def recovery(self, is_saved=True, **options):
-        return Recovery(Settings(restart_after=60, state_dir=self.folder, **options), lambda _: is_saved)
+        return Recovery(
+            Settings(restart_after=60, state_dir=self.folder, **options), lambda _: is_saved, self.changes.append
+        )
 
     def consider(self, recovery, later=0.0):
         recovery.consider(self.outcome, self.outcome.at + later)
-        return dict(recovery.outcomes)
+        return dict(recovery.results)
 
     def was_spared(self, child):
         """An earlier signal would be the one that it died of."""
@@ -194,6 +196,7 @@ def test_the_hold_file_is_read_live(stuck):
     assert stuck.consider(recovery) == {"held": 1}
     (stuck.folder / "hold").unlink()
     assert stuck.consider(recovery) == {"held": 1, "restarted": 1}
+    assert [change.event for change in stuck.changes] == ["not_restarted", "restarted"]
 
 
 def test_the_cap_survives_the_watchdogs_restarts_and_lifts_after_an_hour(stuck):
@@ -204,21 +207,21 @@ def test_the_cap_survives_the_watchdogs_restarts_and_lifts_after_an_hour(stuck):
     assert stuck.consider(stuck.recovery(max_restarts_per_hour=2)) == {"restarted": 1}
 
 
-def test_a_damaged_count_stops_restarts(stuck, caplog):
+def test_a_damaged_count_stops_restarts(stuck):
     (stuck.folder / "restarts.json").write_text("[1, ")
     assert stuck.consider(stuck.recovery()) == {"failed": 1}
-    assert "restarts.json, which counts restarts, is damaged. Delete it." in caplog.text
+    assert "restarts.json, which counts restarts, is damaged. Delete it." in stuck.changes[-1].text
     assert stuck.was_spared(stuck.launcher)
 
 
-def test_a_count_that_cannot_be_saved_stops_restarts(stuck, caplog):
+def test_a_count_that_cannot_be_saved_stops_restarts(stuck):
     stuck.folder /= "missing"
     assert stuck.consider(stuck.recovery()) == {"failed": 1}
-    assert "restarts.json cannot be written" in caplog.text
+    assert "restarts.json cannot be written" in stuck.changes[-1].text
     assert stuck.was_spared(stuck.launcher)
 
 
-def test_a_hold_file_that_cannot_be_checked_holds(stuck, caplog, monkeypatch):
+def test_a_hold_file_that_cannot_be_checked_holds(stuck, monkeypatch):
     def refuse(path):
         raise PermissionError(13, "Permission denied")
 
@@ -226,7 +229,7 @@ def test_a_hold_file_that_cannot_be_checked_holds(stuck, caplog, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Path, "exists", refuse)
         assert stuck.consider(recovery) == {"held": 1}
-    assert "Check --hold-file" in caplog.text
+    assert "Check --hold-file" in stuck.changes[-1].text
     assert stuck.was_spared(stuck.launcher)
 
 

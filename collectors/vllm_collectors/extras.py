@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator
 from os.path import basename, dirname
 
@@ -15,6 +16,7 @@ from vllm_collectors.server_files import ServerFiles
 _TOOLS = (("xpu-smi", "discovery"), ("hl-smi",), ("amd-smi", "metric"))
 _TOOL_SECONDS = 10.0
 _FILES_PER_KIND = 16
+_MAX_REQUESTS = 64
 _DUMP_DIR = re.compile(r"""--watchdog[-_]config\b.{0,300}?dump[-_]dir["'=: ]+([^"',} ]+)""")
 
 
@@ -30,34 +32,41 @@ class ExtrasCollector:
         self._invocation = invocation
         self._native = native
         self._commands = Commands()
-        self._is_stall = False
-        self.is_asked = False
+        self._requests: deque[bool] = deque()  # whether each is for a stall; it stays here until it is done
 
     def ask(self, *, is_stall: bool) -> None:
         """Only for a confirmed stall is the server itself touched."""
-        self._is_stall, self.is_asked = is_stall, True
+        if len(self._requests) < _MAX_REQUESTS:
+            self._requests.append(is_stall)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._requests)
 
     def collect(self) -> Iterator[Attachment | FlightRecord | Problem]:
-        invocation, table = self._invocation(), self._table()
+        requests, invocation = list(self._requests), self._invocation()
         try:
-            if self.is_asked and invocation:
-                yield from self._gather(invocation, table)
+            if requests and invocation:
+                yield from self._gather(invocation, self._table(), is_stall=any(requests))
         finally:
-            self.is_asked = False
+            for _ in requests:
+                self._requests.popleft()
 
-    def _gather(self, invocation: Invocation, table: ProcessTable) -> Iterator[Attachment | FlightRecord | Problem]:
+    def _gather(
+        self, invocation: Invocation, table: ProcessTable, *, is_stall: bool
+    ) -> Iterator[Attachment | FlightRecord | Problem]:
         files = ServerFiles(invocation.life)
         for label, pattern in _debug_files(invocation):
             for path in files.of_this_life(pattern, _FILES_PER_KIND):
                 yield Attachment(name=f"{label}-{basename(dirname(path))}-{basename(path)}", text=files.tail(path))
-        if self._is_stall:
+        if is_stall:
             count = table.launch.topology().ranks_per_engine or sum(
                 each.role is Role.WORKER for each in table.processes
             )
             ranks = sorted({process.rank for process in table.processes if process.rank is not None})
             yield from flight_records(files, invocation.environ, ranks or range(count or 1), self._commands)
         yield from self._tool_outputs()
-        if self._is_stall and self._native:
+        if is_stall and self._native:
             yield from _native_stacks(self._native, table)
 
     def _tool_outputs(self) -> Iterator[Attachment]:

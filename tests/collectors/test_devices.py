@@ -129,6 +129,19 @@ def test_vendor_tools_and_this_lifes_debug_files_are_saved_as_they_are(tmp_path,
     ]
 
 
+def test_a_request_that_arrives_during_another_gathering_is_not_lost(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "nccl.log").write_text("a line")
+    (tmp_path / "dump0").write_bytes(flight(7))
+    environ = {"NCCL_DEBUG_FILE": f"{tmp_path}/nccl.log", "TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/dump"}
+    collector = ExtrasCollector(lambda: TABLE, lambda: Invocation(LIFE, (), {"HABANA_LOGS": "/none", **environ}), None)
+    collector.ask(is_stall=False)
+    next(gathering := collector.collect())
+    collector.ask(is_stall=True)
+    assert (list(gathering), collector.is_busy) == ([], True)
+    assert (list(collector.collect())[-1].last_collectives, collector.is_busy) == ({"0": (7, "nccl:all_reduce")}, False)
+
+
 def flight(number):
     entry = {"process_group": ("0", "default_pg"), "collective_seq_id": number, "profiling_name": "nccl:all_reduce"}
     return pickle.dumps({"version": "2.10", "entries": [entry, {**entry, "collective_seq_id": 99, "is_p2p": True}]})

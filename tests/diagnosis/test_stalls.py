@@ -35,7 +35,7 @@ def test_a_long_hang_is_one_incident_despite_a_warning_each_minute_and_resolves_
         assert all(world.tick().state == "stalled" for _ in range(116))
     world.decode().run(3)
     assert (world.verdict.state, len(world.incidents), world.named) == ("serving", 1, {RANK_1})
-    assert world.memory.resolved.id in world.incidents
+    assert world.resolved.id in world.incidents
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_resuming_a_stopped_rank_moves_no_blame(phase):
     world.change(RANK_1, state="T")
     world.run(40 + phase).change(RANK_1, state="S")
     world.run(2).decode().run(5)
-    assert (world.named, len(world.incidents), world.memory.resolved.culprit.pid) == ({RANK_1}, 1, RANK_1)
+    assert (world.named, len(world.incidents), world.resolved.culprit.pid) == ({RANK_1}, 1, RANK_1)
 
 
 def test_stopping_another_rank_during_a_stall_moves_no_blame():

@@ -66,7 +66,7 @@ class World:
         self.limits, self.wanted, self.listeners = limits, Wanted(), []
         self.restart_watcher()
         self.incidents, self.named, self.states = {}, set(), set()
-        self.samples = 0
+        self.samples, self.changes = 0, []
         self._next, self._ticks, self._probed_at = {}, 0, 0.0
         self._reader = LogReader(CATALOGUE, "log")
         self.show("0.32-idle")
@@ -145,6 +145,10 @@ class World:
         return self.outcome.verdict
 
     @property
+    def resolved(self):
+        return next(change.incident for change in reversed(self.changes) if change.event == "resolved")
+
+    @property
     def incident(self):
         return self.verdict.incident
 
@@ -163,6 +167,7 @@ class World:
         self.memory, self.outcome, self.wanted = step(self.memory, tick.seen, self.now)
         for listener in self.listeners:
             listener(tick, self.outcome)
+        self.changes += self.outcome.changes
         self.states.add(self.verdict.state)
         if incident := self.verdict.incident:
             self.incidents[incident.id] = incident

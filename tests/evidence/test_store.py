@@ -73,7 +73,7 @@ def test_a_lost_bundle_does_not_count_as_saved_and_is_saved_again(tmp_path, lose
     store = Store(tmp_path)
     store.save(record(1), b"bundle")
     lose(store.bundle_path("i1"))
-    keeper = Keeper(store, lambda *_: None)
+    keeper = Keeper(store)
     assert not keeper.is_saved("i1")
     keeper.keep(record(1), Draft(hang(), LogEnds(), LogEnds()))
     keeper.flush(60)

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 from tests.diagnosis.world import World
 from tests.support.waiting import wait_for
-from vllm_watchdog.pod_events import PodEvents
+from vllm_watchdog.diagnosis.outcome import Change, Event
+from vllm_watchdog.outputs.pod_events import PodEvents
 
 
 def stalled():
@@ -9,8 +12,10 @@ def stalled():
     return world
 
 
-def poster(api):
-    return PodEvents(api.client(), "vllm", lambda: "uid-1")
+def poster(api, outcome):
+    events = PodEvents(api.client(), "vllm", lambda: "uid-1")
+    events.publish(outcome)
+    return events
 
 
 def reasons(api):
@@ -18,11 +23,11 @@ def reasons(api):
 
 
 def test_an_incident_and_its_end_are_one_event_each(api):
-    events, world = poster(api), stalled()
-    for _ in range(10):
-        events.announce(world.tick())
-    events.announce(world.decode().run(10).verdict)
-    events.flush(60)
+    world = stalled()
+    events = poster(api, world.outcome)
+    world.listeners.append(lambda _, outcome: events.publish(outcome))
+    world.run(5).decode().run(10)
+    wait_for(lambda: "VllmIncidentOver" in reasons(api), "its end")
     assert reasons(api) == ["VllmStalled", "VllmIncidentOver"]
     opened = next(iter(api.events.values()))
     assert opened["message"].startswith("engine_stall: Rank 1")
@@ -30,18 +35,20 @@ def test_an_incident_and_its_end_are_one_event_each(api):
 
 
 def test_a_restarted_watcher_does_not_post_the_same_incident_again(api):
-    verdict = stalled().verdict
-    for events in poster(api), poster(api):
-        events.announce(verdict)
-        events.flush(60)
-    assert (reasons(api), len(api.requests), events.problem) == (["VllmStalled"], 2, None)
+    outcome = stalled().outcome
+    posters = [poster(api, outcome)]
+    wait_for(lambda: reasons(api), "the first")
+    posters.append(poster(api, outcome))
+    wait_for(lambda: len(api.requests) == 2, "the second")
+    posters[1].finish()
+    assert (reasons(api), [each.problem for each in posters]) == (["VllmStalled"], [None, None])
 
 
 def test_an_event_waits_until_it_is_allowed(api):
-    api.failure = 403
-    events = poster(api)
-    events.announce(stalled().verdict)
+    api.failure, outcome = 403, stalled().outcome
+    events = poster(api, outcome)
     assert "may not create events" in wait_for(lambda: events.problem, "a complaint")
     api.failure = None
-    events.note_recovery("id", "held", "Not restarting.")
+    held = Change(Event.NOT_RESTARTED, outcome.verdict.incident, outcome.verdict.state, "Not restarting.")
+    events.publish(replace(outcome, changes=(held,)))
     wait_for(lambda: reasons(api) == ["VllmStalled", "VllmNotRestarted"] and not events.problem, "both events")

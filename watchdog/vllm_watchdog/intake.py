@@ -1,7 +1,7 @@
 """The one way in: whatever the collectors send is redacted here and sorted into observations."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_collectors.environment import Environment, allowed_variables
@@ -40,6 +40,15 @@ _MAX_ATTACHMENTS = 128
 _ATTACHMENT_BYTES = 256 << 10
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PeerRequest:
+    """What another node's watchdog asks for, along with this node's page."""
+
+    wants_samples: bool = False
+    stall: str = ""  # the id of one that it has confirmed, and saved the stacks of
+    output_age: float | None = None
+
+
 class Intake:
     def __init__(self, catalogue: Catalogue, redactor: Redactor, *, has_own_patterns: bool = False) -> None:
         self.redactor = redactor
@@ -49,16 +58,20 @@ class Intake:
         self.attachments: dict[str, str] = {}
         self._has_own_patterns = has_own_patterns
         self._seen: dict[str, list[Any]] = defaultdict(list)
+        self._requests: list[PeerRequest] = []
 
     def add(self, item: object, life: Life | None) -> None:
         """`life` is the one that the diagnosis is following."""
         match item:
             case LogChunk():
                 self.logs.feed(item, is_backlog=item.is_backlog or item.life not in (None, life))
-            case OomKill() | Xid() if item.life == life:
-                self._note(_FIELDS[type(item)], replace(item, text=self.redactor.line(item.text)))
+            case OomKill() | Xid():
+                if item.life == life:
+                    self._note(_FIELDS[type(item)], replace(item, text=self.redactor.line(item.text)))
             case PeerPage():
                 self._note("peers", self.peers.read(item))
+            case PeerRequest():
+                self._requests.append(item)
             case Invocation() | Environment() | Attachment():
                 self._keep(item)
             case _:
@@ -69,7 +82,15 @@ class Intake:
         events, backlog = self.logs.take_events()
         is_stopping = bool(seen.pop("stops", None))
         lists: dict[str, Any] = {name: tuple(items) for name, items in seen.items()}
-        return Observations(**lists, log_events=events, backlog_events=backlog, stop_announced=is_stopping)
+        requests, self._requests = self._requests, []
+        return Observations(
+            **lists,
+            log_events=events,
+            backlog_events=backlog,
+            stop_announced=is_stopping,
+            peer_wants_samples=any(each.wants_samples for each in requests),
+            group_output_age=min((each.output_age for each in requests if each.output_age is not None), default=None),
+        )
 
     def _observe(self, item: object) -> None:
         line = self.redactor.line
@@ -83,6 +104,8 @@ class Intake:
                 self._note("blockers", replace(item, path=line(item.path)))
             case Exit() | Probe() | StopNotice() | FlightRecord():
                 self._note(_FIELDS[type(item)], item)
+            case _:
+                raise TypeError(f"The intake has no case for {type(item).__name__}")
 
     def _keep(self, item: Invocation | Environment | Attachment) -> None:
         if isinstance(item, Invocation):

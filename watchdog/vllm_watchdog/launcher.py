@@ -10,8 +10,8 @@ from vllm_collectors import procfs
 from vllm_collectors.addresses import host_and_port
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.store import Store
-from vllm_watchdog.hook import parse_command
 from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.outputs.hook import parse_command
 from vllm_watchdog.settings import Settings, split_address
 from vllm_watchdog.supervisor import SETTINGS_VARIABLE, SOCKET_VARIABLE
 from vllm_watchdog.tokens import read_token

@@ -1,13 +1,13 @@
 """The loop: collect, judge, keep. Its thread owns all state and publishes immutable snapshots."""
 
 import contextlib
+import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
 
 from vllm_collectors import clock
 from vllm_collectors.environment import Environment
@@ -15,19 +15,26 @@ from vllm_collectors.observations import Life
 from vllm_collectors.runner import Health
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Tick
-from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.diagnosis.outcome import Change, Outcome
 from vllm_watchdog.evidence.capture import Capture, HostStack
 from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.evidence.recorder import Recorder
-from vllm_watchdog.intake import Intake
+from vllm_watchdog.intake import Intake, PeerRequest
+from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.settings import Settings
 from vllm_watchdog.sources import Sources
 from vllm_watchdog.verdict import Gap, Verdict
+
+log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
 _CAPTURING_TICK_SECONDS = 0.1
 _LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
 _FRESH_STACKS_WITHIN = 1.5
 _PEERS_ANSWER_WITHIN = 1.2
+_PRIVATE_SETTINGS = {"redact", "on_incident"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,21 +60,25 @@ class _Request:
 
 
 class Monitor:
-    def __init__(
-        self, limits: Limits, inherited: Inherited | None, sources: Sources, intake: Intake, settings: dict[str, str]
-    ) -> None:
+    def __init__(self, settings: Settings, sources: Sources, inherited: Inherited | None = None) -> None:
+        limits = Limits(
+            settings.stall_after, settings.startup_stall_after, settings.restart_after, settings.restart_during_startup
+        )
         self._state, outcome = begin(limits, inherited)
-        self.snapshot = Snapshot(outcome=outcome)
+        self.snapshot = Snapshot(outcome=outcome)  # for any thread
+        self._latest = self.snapshot  # the outputs have it first
         self._gaps: tuple[Gap, ...] = ()
-        self.other_health: Callable[[], tuple[Health, ...]] = tuple
         self._sources = sources
-        self._intake = intake
-        self._settings = settings
+        redactor = Redactor(settings.redact)
+        self._intake = Intake(load_catalogue(settings.signatures), redactor, has_own_patterns=bool(settings.redact))
+        shown = settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS, exclude_none=True)
+        self._settings = {name: redactor.line(str(value)) for name, value in shown.items()}
         self._recorder = Recorder(limits)
         self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._requests: list[_Request] = []
         self._wake = threading.Event()
-        self._from_peers: dict[str, Any] = {}
+        self._failed_outputs: set[Output] = set()
+        self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
         self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
         self._page_logs: tuple[object, LogEnds] = None, LogEnds()
 
@@ -78,29 +89,33 @@ class Monitor:
         self._wake.set()
         return request.answer
 
-    def note_peer_wants_samples(self) -> None:
-        self._from_peers["peer_wants_samples"] = True
+    def note_peer_request(self, request: PeerRequest) -> None:
+        """From any thread. The peer asks again within seconds, so one that finds the inbox full can be dropped."""
+        with contextlib.suppress(queue.Full):
+            self._sources.inbox.put_nowait(request)
 
-    def note_group_output(self, age: float) -> None:
-        self._from_peers["group_output_age"] = age
+    def announce(self, change: Change) -> None:
+        """From any thread: adds an output's own news to the stream of changes."""
+        self._announced.put(change)
+        self._wake.set()
 
     def pause(self) -> None:
         self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
         self._wake.clear()
 
-    def cycle(self, before_publishing: Callable[[Snapshot], None] = lambda _: None) -> Snapshot:
+    def cycle(self, outputs: Sequence[Output] = ()) -> Snapshot:
         before = self.snapshot
         self._collect(before.outcome.life)
-        health = (*self._sources.health(), *self.other_health())
+        health = (*self._sources.health(), *(Health(each.name, each.problem, 0.0) for each in outputs if each.name))
         gaps = tuple(Gap(each.collector, self._intake.redactor.line(each.problem)) for each in health if each.problem)
-        from_peers, self._from_peers = self._from_peers, {}
-        seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps, **from_peers)
+        seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps)
         tick = Tick(clock.now(), seen)
         self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
         self._gaps = gaps
         self._record(tick, outcome)
-        snapshot = Snapshot(
-            outcome=outcome,
+        announced = [self._announced.get() for _ in range(self._announced.qsize())]
+        self._latest = Snapshot(
+            outcome=replace(outcome, changes=(*announced, *outcome.changes)),
             health=health,
             stacks=self._recorder.latest_stacks(),
             logs_at_incident=self._at_incident[2] if self._at_incident else None,
@@ -108,17 +123,17 @@ class Monitor:
             server_starts=before.server_starts + (outcome.life != before.outcome.life),
             skipped_log_bytes=self._intake.logs.skipped_bytes,
         )
-        try:
-            before_publishing(snapshot)
-        finally:
-            self.snapshot = snapshot
+        # The outputs come first, so that /incidents and the counters never lag behind /status.
+        for output in outputs:
+            self._publish(output)
+        self.snapshot = self._latest
         self._answer_requests()
-        self._sources.obey(wanted, is_capturing=bool(self._requests))
+        self._sources.obey(wanted, outcome.life, is_capturing=bool(self._requests))
         return self.snapshot
 
-    def draft(self, snapshot: Snapshot | None = None, *, is_fresh: bool = True) -> Draft:
+    def draft(self, *, is_fresh: bool = True) -> Draft:
         """On the monitor's thread only."""
-        snapshot, intake = snapshot or self.snapshot, self._intake
+        snapshot, intake = self._latest, self._intake
         _, stacks_then, logs_then = self._at_incident or ("", (), LogEnds())
         problems = {gap.source: gap.problem for gap in self._gaps}
         capture = Capture(
@@ -137,6 +152,14 @@ class Monitor:
         )
         return Draft(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
 
+    def _publish(self, output: Output) -> None:
+        try:
+            output.publish(self._latest.outcome)
+        except Exception:  # it must cost neither the verdict nor the other outputs
+            if output not in self._failed_outputs:
+                log.exception("The %s output failed. Please report this as a watchdog bug", type(output).__name__)
+            self._failed_outputs.add(output)
+
     def _logs_for_page(self) -> LogEnds:
         """Redacting a log is slow, so an open tab gets new logs only with a new line to quote."""
         incident = self.snapshot.verdict.incident
@@ -149,7 +172,10 @@ class Monitor:
         inbox, log_inbox = self._sources.inbox, self._sources.log_inbox
         until = time.monotonic() + _LOG_SECONDS_PER_TICK
         for _ in range(inbox.qsize()):  # first, so that the server's secrets are known before its log is read
-            self._intake.add(inbox.get_nowait(), life)
+            item = inbox.get_nowait()
+            self._intake.add(item, life)
+            if isinstance(item, PeerRequest) and item.stall:
+                self._sources.gather_extras(item.stall, is_stall=True)
         with contextlib.suppress(queue.Empty):
             self._intake.add(log_inbox.get_nowait(), life)
             while time.monotonic() < until:

@@ -4,9 +4,9 @@ import time
 
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.monitor import Monitor
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.sources import Sources
-from vllm_watchdog.watcher import build_monitor
 
 # Long enough for two looks at every counter, and to prove a stopped process.
 _MIN_SECONDS = 3.5
@@ -16,17 +16,17 @@ _CAPTURE_SECONDS = 5.0
 def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     """With `until_judged`, a server that looks stuck is watched until it moves or --stall-after has passed."""
     sources = Sources(settings)
-    monitor = build_monitor(settings, sources)
+    monitor = Monitor(settings, sources)
     sources.start()
     began = time.monotonic()
     patience = settings.stall_after + _CAPTURE_SECONDS if until_judged else 0.0
     while _needs_longer(monitor.snapshot.outcome, time.monotonic() - began, patience, has_url=bool(settings.url)):
         monitor.pause()
         monitor.cycle()
-    sources.gather_extras(is_stall=False)
+    sources.gather_extras("one look", is_stall=False)
     answer = monitor.ask_for_capture(is_fresh=True)
     until = time.monotonic() + _CAPTURE_SECONDS
-    while (not answer.done() or sources.extras.is_asked) and time.monotonic() < until:
+    while (not answer.done() or sources.extras.is_busy) and time.monotonic() < until:
         monitor.pause()
         monitor.cycle()
     monitor.cycle()

@@ -2,7 +2,8 @@
 
 import os
 import queue
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Iterable
 
 from vllm_collectors import peers, probe
 from vllm_collectors.blockers import BlockerCollector
@@ -57,16 +58,15 @@ class Sources:
             self.add(LogPipeCollector(output_pipe), is_log=True)
         has_other_log = output_pipe is not None or settings.pod is not None
         self.add(LogFileCollector(settings.log, self.table, is_needed=not has_other_log), is_log=True)
-        self.followed_life: Callable[[], Life | None] = lambda: None
+        self._followed_life: Life | None = None
+        self._gathered: deque[tuple[str, bool]] = deque(maxlen=16)
         self.pod_status: PodStatusCollector | None = None
         if settings.pod:
             api = KubeApi(settings.pod, settings.service_account_dir)
             self.pod_status = PodStatusCollector(api, settings.container, Lifetimes(self.table))
             self.add(self.pod_status)
             if output_pipe is None:
-                self.add(
-                    PodLogCollector(api, settings.container, self.table, lambda: self.followed_life()), is_log=True
-                )
+                self.add(PodLogCollector(api, settings.container, self.table, lambda: self._followed_life), is_log=True)
         self._peers = None
         if addresses := settings.peer or peers.leader_worker_set_peers(os.environ):
             port = split_address(settings.listen)[1]
@@ -93,7 +93,11 @@ class Sources:
         self._stacks.ask(processes)
         self.wake(self._stacks.name)
 
-    def gather_extras(self, *, is_stall: bool) -> None:
+    def gather_extras(self, occasion: str, *, is_stall: bool) -> None:
+        """Once for each occasion, such as an incident, and again if it becomes a stall."""
+        if (occasion, True) in self._gathered or (occasion, is_stall) in self._gathered:
+            return
+        self._gathered.append((occasion, is_stall))
         self.extras.ask(is_stall=is_stall)
         self.wake(self.extras.name)
 
@@ -102,7 +106,8 @@ class Sources:
         if self._peers:
             self._peers.stall = stall
 
-    def obey(self, wanted: Wanted, *, is_capturing: bool) -> None:
+    def obey(self, wanted: Wanted, life: Life | None, *, is_capturing: bool) -> None:
+        self._followed_life = life
         self._processes.output_threads = wanted.output_threads
         self._probe.interval = URGENT_INTERVAL if wanted.is_urgent else PROBE_INTERVAL
         if wanted.stacks:

@@ -50,7 +50,8 @@ class Control:
         outcome = snapshot.outcome
         if outcome.has_listed_processes:
             self._has_listed.set()
-        was_ended = outcome.life is not None and self._watcher.recovery.ended == outcome.life
+        recovery = self._watcher.recovery
+        was_ended = outcome.life is not None and recovery is not None and recovery.ended == outcome.life
         has_failed = snapshot.verdict.state is State.CRASHED or was_ended
         if has_failed != self._said_failed:
             self._said_failed = has_failed
@@ -78,7 +79,7 @@ def main() -> None:
     control = Control(socket.socket(fileno=CONTROL_FD), watcher)
     signal.signal(signal.SIGTERM, lambda *_: control.finish())
     threading.Thread(target=control.listen, name="control", daemon=True).start()
-    watcher.start()
+    watcher.sources.start()
     if str(LISTEN_FD) in given:
         serve_in_background(watcher, socket.socket(fileno=LISTEN_FD))
     watcher.run_until(control.is_done)

@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis import incidents, members, progress, sampling, shape, startup_progress
+from vllm_watchdog.diagnosis.changes import take_changes
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Lasting, Memory
 from vllm_watchdog.diagnosis.outcome import Outcome
@@ -40,7 +41,8 @@ def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Outcom
     memory = incidents.follow(memory, strongest_case(memory))
     outcome = outcome_of(memory)
     memory, wanted = sampling.plan(memory, outcome.verdict.state)
-    return memory, outcome, wanted
+    memory, changes = take_changes(memory, outcome.verdict)
+    return memory, replace(outcome, changes=changes), wanted
 
 
 def _absorb(memory: Memory, seen: Observations) -> Memory:

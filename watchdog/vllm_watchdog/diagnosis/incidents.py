@@ -25,7 +25,11 @@ def follow(memory: Memory, found: Case | None) -> Memory:
 def resolve(memory: Memory) -> Memory:
     if memory.incident is None:
         return memory
-    return replace(memory, case=None, incident=None, resolved=replace(memory.incident, resolved_at=memory.now))
+    return replace(memory, case=None, incident=None, resolved=_with_resolved(memory, memory.incident))
+
+
+def _with_resolved(memory: Memory, incident: Incident) -> tuple[Incident, ...]:
+    return (*memory.resolved, replace(incident, resolved_at=memory.now))
 
 
 def _opened(memory: Memory, case: Case) -> Memory:
@@ -44,7 +48,7 @@ def _settle_inherited(memory: Memory) -> Memory:
     has_had_time = memory.now - memory.life_seen_at > 2 * memory.limits.stall_after
     if memory.inherited.life == memory.life and not (is_well and has_had_time):
         return memory
-    return replace(memory, inherited=None, resolved=replace(memory.inherited.incident, resolved_at=memory.now))
+    return replace(memory, inherited=None, resolved=_with_resolved(memory, memory.inherited.incident))
 
 
 def _incident(case: Case, identity: str, opened_at: float | None) -> Incident:

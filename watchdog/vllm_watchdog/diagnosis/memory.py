@@ -18,7 +18,7 @@ from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.frames import Reading, Task
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
-from vllm_watchdog.verdict import Finding, Gap, Incident
+from vllm_watchdog.verdict import Finding, Gap, Incident, State
 
 FRESH_SECONDS = 12.0
 _FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
@@ -118,6 +118,15 @@ class Case:
     is_consequence: bool = False  # something else, not seen, went wrong first
 
 
+@dataclass(frozen=True, slots=True)
+class Announced:
+    """The open incident as the outputs last heard of it."""
+
+    incident: Incident
+    state: State
+    has_processes: bool
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Lasting:
     """What outlives one life of the server."""
@@ -134,7 +143,8 @@ class Lasting:
     peer_asked_at: float = 0.0
     group_heard_at: float = 0.0
     group_delivered_at: float = 0.0
-    resolved: Incident | None = None  # the latest one to end
+    resolved: tuple[Incident, ...] = ()  # in this step
+    announced: Announced | None = None
     inherited: Inherited | None = None
 
 

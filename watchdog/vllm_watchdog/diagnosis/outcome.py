@@ -1,17 +1,42 @@
 """All that the rest of the program learns from one step of the diagnosis."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from vllm_collectors.observations import Life, Process
 from vllm_watchdog.diagnosis.inputs import NodeReport
-from vllm_watchdog.verdict import Incident, Verdict
+from vllm_watchdog.verdict import Incident, State, Verdict
+
+
+class Event(StrEnum):
+    OPENED = "opened"
+    CHANGED = "changed"  # its kind or its culprit
+    SERVER_CHANGED = "server_changed"  # the same fault, but the state is another, or the last process has gone
+    RESOLVED = "resolved"
+    # From recovery, not from the diagnosis.
+    RESTARTED = "restarted"
+    NOT_RESTARTED = "not_restarted"
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One piece of news about an incident."""
+
+    event: Event
+    incident: Incident
+    state: State
+    text: str = ""  # what recovery did, or why it did not
+
+    @property
+    def is_new_finding(self) -> bool:
+        return self.event in (Event.OPENED, Event.CHANGED)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
     at: float  # 0 before the first step
     verdict: Verdict
-    resolved: Incident | None = None
+    changes: tuple[Change, ...] = ()
     node_report: NodeReport = field(default_factory=NodeReport)  # for the peers
     life: Life | None = None
     processes: tuple[Process, ...] = ()  # on this node, with those that have ended

@@ -17,7 +17,6 @@ def outcome_of(memory: Memory) -> Outcome:
     return Outcome(
         at=memory.now,
         verdict=verdict,
-        resolved=memory.resolved,
         node_report=_node_report(memory, verdict),
         life=memory.life,
         processes=tuple(member.process for member in memory.members.values()),

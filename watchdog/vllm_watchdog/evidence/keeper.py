@@ -2,7 +2,6 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,12 +17,11 @@ _MAX_LISTED = 10 * MAX_INCIDENTS  # reached only while the disk refuses them, si
 
 
 class Keeper:
-    def __init__(self, store: Store, on_saved: Callable[[Incident, Path], None]) -> None:
+    def __init__(self, store: Store) -> None:
         self.store = store
         self.records: tuple[Record, ...] = tuple(store.load())  # newest first; listed even if the disk refuses them
         self.opened: Counter[Kind] = Counter()
         self.problem: str | None = None
-        self._on_saved = on_saved
         self._has_bundle = {each.incident.id for each in self.records if store.has_bundle(each.incident.id)}
         self._inherited = set(self._has_bundle)
         self._unsaved: dict[str, tuple[Record, Draft | None]] = {}
@@ -52,6 +50,14 @@ class Keeper:
     def is_saved(self, incident_id: str) -> bool:
         return incident_id in self._has_bundle
 
+    def is_being_saved(self, incident_id: str) -> bool:
+        return incident_id in self._unsaved
+
+    def own_bundle(self, incident_id: str) -> Path | None:
+        """One that this watcher saved, and not the one before it."""
+        is_own = incident_id in self._has_bundle and incident_id not in self._inherited
+        return self.store.bundle_path(incident_id) if is_own else None
+
     def flush(self, seconds: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._unsaved or self.problem, seconds)
@@ -68,7 +74,6 @@ class Keeper:
                 )
                 return
             if draft:
-                self._on_saved(record.incident, self.store.bundle_path(identity))
                 self._has_bundle.add(identity)
             self._finish(identity, work[identity])
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from vllm_collectors import clock
 from vllm_watchdog import __version__
-from vllm_watchdog.recovery import OUTCOMES
+from vllm_watchdog.outputs.recovery import RESULTS
 from vllm_watchdog.verdict import Incident, Kind, State
 from vllm_watchdog.watcher import Watcher
 
@@ -70,9 +70,14 @@ class _WatcherMetrics(Collector):
                 for each in watcher.keeper.records[:1]
             },
         )
-        outcomes: _Samples = {(each,): watcher.recovery.outcomes[each] for each in OUTCOMES}
+        outcomes: _Samples = {(each,): watcher.recovery.results[each] if watcher.recovery else 0 for each in RESULTS}
         yield _counter("restarts", "Restarts that were due, by outcome.", ["outcome"], outcomes)
-        yield _counter("on_incident_failures", "Failed runs of --on-incident.", [], {(): watcher.hook.failures})
+        yield _counter(
+            "on_incident_failures",
+            "Failed runs of --on-incident.",
+            [],
+            {(): watcher.hook.failures if watcher.hook else 0},
+        )
 
     def _itself(self) -> Iterator[Metric]:
         snapshot = self._watcher.monitor.snapshot

@@ -20,6 +20,7 @@ from vllm_watchdog.evidence.capture import Capture, NodePage
 from vllm_watchdog.evidence.page import render_page
 from vllm_watchdog.evidence.replay import read_capture
 from vllm_watchdog.evidence.report import render_report
+from vllm_watchdog.intake import PeerRequest
 from vllm_watchdog.peer_intake import INSTANCE
 from vllm_watchdog.server.access import check_access
 from vllm_watchdog.server.metrics import build_registry
@@ -119,12 +120,8 @@ class _Routes:
 
     async def observations(self, sample: bool = False, stall: str = "", output_age: float | None = None) -> Response:
         """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
-        if sample:
-            self._monitor.note_peer_wants_samples()
-        if output_age is not None and math.isfinite(output_age):
-            self._monitor.note_group_output(output_age)
-        if stall:  # it has confirmed one, and saved the stacks
-            self._watcher.gather_extras(stall, is_stall=True)
+        age = output_age if output_age is not None and math.isfinite(output_age) else None
+        self._monitor.note_peer_request(PeerRequest(wants_samples=sample, stall=stall, output_age=age))
         snapshot = self._monitor.snapshot
         if clock.now() - snapshot.outcome.at > _LOOP_IS_STUCK_AFTER / 2:
             raise HTTPException(503, "This watchdog's loop is not turning. See its log.")

@@ -7,16 +7,19 @@ import shlex
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
-from vllm_watchdog.background import repeat
+from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.keeper import Keeper
+from vllm_watchdog.outputs.outbox import Outbox
+from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.verdict import Incident
 
 log = logging.getLogger(__name__)
 
 _MAX_WAITING = 20
+_SAVE_SECONDS = 10.0
 
 
 def parse_command(command: str) -> list[str]:
@@ -29,47 +32,46 @@ def parse_command(command: str) -> list[str]:
     return argv
 
 
-class IncidentHook:
+class IncidentHook(Output):
     """It runs once for each incident, and again only when the kind or the culprit changes."""
 
-    def __init__(self, command: str | None, seconds: float) -> None:
-        self._argv = parse_command(command) if command else None
+    def __init__(self, command: str, seconds: float, keeper: Keeper) -> None:
+        self._argv = parse_command(command)
         self._seconds = seconds
-        self._waiting: dict[str, tuple[Incident, Path]] = {}
-        self._last: object = None
-        self._changed = threading.Condition()
-        self._wake = repeat("on-incident", self._run_all, 60.0) if self._argv else None
+        self._keeper = keeper
+        self._outbox = Outbox("on-incident", self._hand_over, limit=_MAX_WAITING, retry_seconds=1.0)
+        self._newest: Incident | None = None
         self.failures = 0
 
-    def offer(self, incident: Incident, bundle: Path) -> None:
-        news = incident.id, incident.kind, incident.culprit
-        with self._changed:
-            if self._wake and news != self._last and len(self._waiting) < _MAX_WAITING:
-                self._last = news
-                self._waiting[incident.id] = incident, bundle
-                self._wake.set()
+    def publish(self, outcome: Outcome) -> None:
+        for change in outcome.changes:
+            if change.is_new_finding:
+                self._newest = change.incident
+                self._outbox.put(change.incident)
 
-    def wait(self, seconds: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._waiting, seconds)
+    @property
+    def is_idle(self) -> bool:
+        return self._outbox.is_empty
 
-    def _run_all(self) -> None:
-        while self._waiting:
-            with self._changed:
-                identity, job = next(iter(self._waiting.items()))
-            if failure := self._run(*job):
-                self.failures += 1
-                log.warning("--on-incident %s. Run it by hand on %s.", failure, job[1])
-            with self._changed:
-                if self._waiting[identity] is job:
-                    del self._waiting[identity]
-                self._changed.notify_all()
+    def finish(self) -> None:
+        self._outbox.wait(self._seconds, unless=lambda: self._keeper.problem)
+
+    def _hand_over(self, incident: Incident) -> bool:
+        self._keeper.flush(_SAVE_SECONDS)
+        if self._keeper.is_being_saved(incident.id):
+            return False
+        is_superseded = self._newest is not None and self._newest is not incident and self._newest.id == incident.id
+        bundle = self._keeper.own_bundle(incident.id)
+        if bundle and not is_superseded and (failure := self._run(incident, bundle)):
+            self.failures += 1
+            log.warning("--on-incident %s. Run it by hand on %s.", failure, bundle)
+        return True
 
     def _run(self, incident: Incident, bundle: Path) -> str | None:
         rank = incident.culprit.rank if incident.culprit else None
         details = {"ID": incident.id, "KIND": incident.kind.value, "RANK": "" if rank is None else str(rank)}
         environ = {**os.environ, **{f"VLLM_WATCHDOG_INCIDENT_{name}": value for name, value in details.items()}}
-        argv = [*(self._argv or ()), str(bundle.absolute())]
+        argv = [*self._argv, str(bundle.absolute())]
         try:
             child = subprocess.Popen(argv, env=environ, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0)
         except OSError as error:

@@ -3,17 +3,35 @@
 import time
 from pathlib import Path
 
+from vllm_collectors import clock
+from vllm_watchdog.background import repeat
 from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.whole_files import write_whole
 
 VALID_SECONDS = 10
 _STALE_SECONDS = 3.0
 
 
-class ReadyFile:
+class ReadyFile(Output):
+    name = "ready_file"
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.problem: str | None = None
+        self._problem: str | None = None
+        self._latest: Outcome | None = None
+        repeat("readiness", self._update_now, 1.0)
+
+    def publish(self, outcome: Outcome) -> None:
+        self._latest = outcome
+
+    @property
+    def problem(self) -> str | None:
+        return self._problem
+
+    def _update_now(self) -> None:
+        if self._latest:
+            self.update(self._latest, clock.now())
 
     def update(self, outcome: Outcome, now: float) -> None:
         incident = outcome.verdict.incident
@@ -24,6 +42,6 @@ class ReadyFile:
             else:
                 self._path.unlink(missing_ok=True)
         except OSError as error:
-            self.problem = f"{self._path} cannot be written: {error.strerror}. Give --ready-file a writable folder."
+            self._problem = f"{self._path} cannot be written: {error.strerror}. Give --ready-file a writable folder."
         else:
-            self.problem = None
+            self._problem = None

@@ -2,30 +2,32 @@
 
 import contextlib
 import json
-import logging
 import os
 import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from vllm_collectors import pidfd, procfs
+from vllm_collectors import clock, pidfd, procfs
 from vllm_collectors.observations import Life
-from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.background import repeat
+from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.whole_files import write_whole
 
-log = logging.getLogger(__name__)
-
 GRACE_SECONDS = 10.0
-OUTCOMES = ("restarted", "dry_run", "held", "capped", "failed")
+RESULTS = ("restarted", "dry_run", "held", "capped", "failed")
 _HOUR = 3600.0
 _STALE_SECONDS = 3.0
 
 
-class Recovery:
-    def __init__(self, settings: Settings, evidence_is_safe: Callable[[str], bool]) -> None:
+class Recovery(Output):
+    def __init__(
+        self, settings: Settings, evidence_is_safe: Callable[[str], bool], announce: Callable[[Change], None]
+    ) -> None:
+        self._announce = announce
         self._settings = settings
         self._evidence_is_safe = evidence_is_safe
         self._hold_file = settings.hold_file or settings.state_dir / "hold"
@@ -34,8 +36,16 @@ class Recovery:
         self._doomed: set[Life] = set()
         self._kill_at = 0.0
         self.ended: Life | None = None
-        self.outcomes: Counter[str] = Counter()
-        self.on_outcome: Callable[[str, str, str], None] = lambda incident_id, outcome, text: None
+        self.results: Counter[str] = Counter()
+        self._latest: Outcome | None = None
+        repeat("recovery", self._consider_now, 0.5)
+
+    def publish(self, outcome: Outcome) -> None:
+        self._latest = outcome
+
+    def _consider_now(self) -> None:
+        if self._latest:
+            self.consider(self._latest, clock.now())
 
     def consider(self, judged: Outcome, now: float) -> None:
         if self._doomed:
@@ -46,11 +56,11 @@ class Recovery:
         if now - judged.at > _STALE_SECONDS or not self._evidence_is_safe(incident.id):
             return
         if hold := self._hold():
-            self._say(incident.id, "held", f"Not restarting: {hold}")
+            self._say(judged, "held", f"Not restarting: {hold}")
         elif settings.restart_dry_run:
-            self._say(incident.id, "dry_run", "The server would be restarted now, but for --restart-dry-run.")
+            self._say(judged, "dry_run", "The server would be restarted now, but for --restart-dry-run.")
         else:
-            self._restart(judged, incident.id, now)
+            self._restart(judged, now)
 
     def _hold(self) -> str | None:
         try:
@@ -58,27 +68,27 @@ class Recovery:
         except OSError as error:
             return f"{self._hold_file} may exist, and cannot be checked: {error.strerror}. Check --hold-file."
 
-    def _restart(self, judged: Outcome, incident_id: str, now: float) -> None:
+    def _restart(self, judged: Outcome, now: float) -> None:
         targets = _targets(judged)
         first = [life for life in targets if life == judged.life] or targets
         try:
             recent = self._recent_restarts()
             if len(recent) >= self._settings.max_restarts_per_hour:
                 reason = "--max-restarts-per-hour is reached. Look at the fault."
-                self._say(incident_id, "capped", f"Not restarting: {reason}")
+                self._say(judged, "capped", f"Not restarting: {reason}")
                 return
             _signal(first, 0)  # a restart that is not permitted must not use up the cap
             self._save_restarts([*recent, time.time()])
             _signal(first, signal.SIGTERM)
         except WatchdogError as error:
-            self._say(incident_id, "failed", f"Not restarting: {error}")
+            self._say(judged, "failed", f"Not restarting: {error}")
             return
         except OSError as error:
             fix = "Run as vLLM's user or with the KILL capability."
-            self._say(incident_id, "failed", f"Not restarting: vLLM cannot be signalled: {error.strerror}. {fix}")
+            self._say(judged, "failed", f"Not restarting: vLLM cannot be signalled: {error.strerror}. {fix}")
             return
         self.ended, self._doomed, self._kill_at = judged.life, targets, now + GRACE_SECONDS
-        self._say(incident_id, "restarted", f"Sent SIGTERM to the server. SIGKILL follows in {GRACE_SECONDS:g} s.")
+        self._say(judged, "restarted", f"Sent SIGTERM to the server. SIGKILL follows in {GRACE_SECONDS:g} s.")
 
     def _finish(self, judged: Outcome, now: float) -> None:
         if judged.life == self.ended:
@@ -106,12 +116,13 @@ class Recovery:
             fix = "Free or remount the state folder."
             raise WatchdogError(f"{self._ledger} cannot be written: {error.strerror}. {fix}") from None
 
-    def _say(self, incident_id: str, outcome: str, text: str) -> None:
-        if (incident_id, outcome) not in self._said:
-            self._said = {said for said in self._said if said[0] == incident_id} | {(incident_id, outcome)}
-            self.outcomes[outcome] += 1
-            log.warning("%s", text)
-            self.on_outcome(incident_id, outcome, text)
+    def _say(self, judged: Outcome, result: str, text: str) -> None:
+        incident = judged.verdict.incident
+        if incident and (incident.id, result) not in self._said:
+            self._said = {said for said in self._said if said[0] == incident.id} | {(incident.id, result)}
+            self.results[result] += 1
+            event = Event.RESTARTED if result == "restarted" else Event.NOT_RESTARTED
+            self._announce(Change(event, incident, judged.verdict.state, text))
 
 
 def _targets(judged: Outcome) -> set[Life]:

@@ -1,0 +1,63 @@
+"""Says what changes: each incident as one JSON line, and the rest as plain sentences on stderr."""
+
+import contextlib
+import json
+import logging
+from typing import TextIO
+
+from vllm_watchdog.codec import to_json
+from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
+from vllm_watchdog.outputs.outbox import Outbox
+from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.verdict import State
+
+log = logging.getLogger(__name__)
+
+_WORKING = (State.IDLE, State.SERVING, State.SUSPECT)
+_MAX_GAPS = 200
+_FINISH_SECONDS = 1.0
+
+
+class Announcer(Output):
+    def __init__(self, incident_lines: TextIO) -> None:
+        self._incident_lines = incident_lines
+        self._outbox = Outbox[str | dict[str, object]]("announcer", self._write, limit=256, retry_seconds=60.0)
+        self._state: State | None = None
+        self._gaps_said: set[str] = set()
+
+    def publish(self, outcome: Outcome) -> None:
+        for line in filter(None, map(_line, outcome.changes)):
+            self._outbox.put(line)
+        verdict, before = outcome.verdict, self._state
+        self._state = verdict.state
+        is_routine = before in _WORKING and verdict.state in _WORKING
+        if before not in (None, verdict.state) and not is_routine:
+            self._outbox.put(f"{verdict.state}: {verdict.summary}")
+        for gap in verdict.gaps:
+            if gap.problem not in self._gaps_said and len(self._gaps_said) < _MAX_GAPS:
+                self._gaps_said.add(gap.problem)
+                self._outbox.put(f"{gap.source}: {gap.problem}")
+
+    def finish(self) -> None:
+        self._outbox.wait(_FINISH_SECONDS)
+
+    def _write(self, line: str | dict[str, object]) -> bool:
+        if isinstance(line, str):
+            log.info("%s", line)
+        else:
+            with contextlib.suppress(OSError):
+                self._incident_lines.write(json.dumps(line) + "\n")
+                self._incident_lines.flush()
+        return True
+
+
+def _line(change: Change) -> str | dict[str, object]:
+    incident = change.incident
+    match change.event:
+        case Event.OPENED:
+            return {"event": "incident", "state": change.state.value, **json.loads(to_json(incident))}
+        case Event.CHANGED:
+            return f"Incident {incident.id} is now {incident.kind}: {incident.summary}"
+        case Event.RESOLVED:
+            return f"Incident {incident.id} is over."
+    return change.text
