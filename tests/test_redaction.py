@@ -10,7 +10,7 @@ from tests.logs.reading import events_of, lines_of, record, worker_raises
 from vllm_watchdog.codec import to_json
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.log_tail import LogTail
-from vllm_watchdog.redaction import Redactor, secrets_in
+from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 
 LEAKS = [
     "args: Namespace(host=None, api_key='hush', port=8000)",

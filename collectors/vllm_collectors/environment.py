@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,12 +25,6 @@ _DRIVERS = {
     "amdgpu driver": "/sys/module/amdgpu/version",
     "habanalabs driver": "/sys/module/habanalabs/version",
 }
-_ALLOWED_VARIABLE = re.compile(
-    r"(VLLM|NCCL|TORCH|PYTORCH|GLOO|CCL|PSM3|FI|HCCL|HABANA|PT_HPU|RCCL|HSA|ZE|ONEAPI|UCX|OMP)_\w+"
-    r"|(CUDA|HIP|ROCR|NVIDIA|ASCEND_RT)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING|MASTER_(ADDR|PORT)|RAY_DEDUP_LOGS"
-    r"|HF_HUB_OFFLINE|HF_HOME|XDG_CACHE_HOME"
-)
-_SECRET_NAME = re.compile(r"KEY|TOKEN(?!S|IZER)|SECRET|PASS|CREDENTIAL|AUTH")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,14 +34,6 @@ class Environment:
     interfaces: dict[str, tuple[str, ...]] = field(default_factory=dict)
     argv: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
-
-
-def allowed_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value[:500]
-        for name, value in sorted(environ.items())
-        if _ALLOWED_VARIABLE.fullmatch(name) and not _SECRET_NAME.search(name) and not name.startswith("VLLM_WATCHDOG")
-    }
 
 
 class EnvironmentCollector:

@@ -2,11 +2,11 @@
 
 from vllm_collectors.environment import Environment
 from vllm_collectors.observations import Frame, Role, Stack, Thread
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.blame import blame
 from vllm_watchdog.diagnosis.frames import describe, read_stack
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Incident, Kind, Phase, ProcessVerdict, State, Verdict
 
 NOW = 1_800_000_000.0

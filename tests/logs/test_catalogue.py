@@ -9,11 +9,11 @@ from tests.logs.reading import (
     started,
     worker_raises,
 )
-from vllm_watchdog.diagnosis.advice import advice_for, runbook_for
 from vllm_watchdog.diagnosis.log_verdict import judge_log
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.knowledge.advice import advice_for, runbook_for
+from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES
 from vllm_watchdog.logs.catalogue import load_catalogue
-from vllm_watchdog.logs.events import FAILURE_ROLES
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.verdict import Kind
 

@@ -20,8 +20,8 @@ from tests.logs.reading import (
     worker_raises,
 )
 from vllm_watchdog.diagnosis.log_cause import root_cause
+from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES
 from vllm_watchdog.logs.catalogue import load_catalogue
-from vllm_watchdog.logs.events import FAILURE_ROLES
 
 WAIT = "No available shared memory broadcast block found in 60 seconds."
 HARMLESS = {

@@ -26,11 +26,13 @@ from tests.logs.reading import (
 )
 from vllm_watchdog.codec import from_json, to_json
 from vllm_watchdog.diagnosis.log_story import LogStory, absorb
+from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.logs.catalogue import load_catalogue
-from vllm_watchdog.logs.decoding import LINE_LIMIT, Decoder
-from vllm_watchdog.logs.events import LogEvent, Role
+from vllm_watchdog.logs.decoding import Decoder
+from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.logs.tracebacks import FRAME_LIMIT
+from vllm_watchdog.privacy.encoding import LINE_LIMIT
 
 CHATTER = [f"node-a:9:9 [0] NCCL INFO Channel {n % 24:02}/0 : 0[0] -> 1[1] via P2P/IPC" for n in range(2500)]
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -97,9 +99,9 @@ def test_interleaved_tracebacks_stay_with_their_own_rank():
 def test_a_pause_gives_up_a_finished_traceback_but_not_half_of_one():
     *first, last = worker_raises("Worker_TP1 pid=9", "KeyError: 3")
     reader = LogReader(load_catalogue(), "live", first_line=101)
-    assert [event.role for event in reader.feed(savings.plain(first)) + reader.pause()] == [Role.FACT]
+    assert [event.role for event in reader.feed(savings.plain(first)) + reader.pause()] == [LineRole.FACT]
     (event,) = reader.feed(savings.plain([last])) + reader.pause()
-    assert (event.role, event.line, event.text) == (Role.CAUSE, 107, "KeyError: 3")
+    assert (event.role, event.line, event.text) == (LineRole.CAUSE, 107, "KeyError: 3")
 
 
 def test_a_phrase_broken_by_a_terminal_keeps_its_rank():

@@ -59,7 +59,7 @@ def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact
     from vllm_watchdog.diagnosis.log_verdict import judge_log
     from vllm_watchdog.logs.catalogue import load_catalogue
     from vllm_watchdog.logs.reader import LogReader
-    from vllm_watchdog.redaction import Redactor
+    from vllm_watchdog.privacy.redaction import Redactor
 
     catalogue, redactor = load_catalogue(signatures), Redactor(redact)
     files = find_logs(paths)

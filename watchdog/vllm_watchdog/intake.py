@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from vllm_collectors.environment import Environment, allowed_variables
+from vllm_collectors.environment import Environment
 from vllm_collectors.observations import (
     Attachment,
     Blocker,
@@ -27,7 +27,8 @@ from vllm_watchdog.log_intake import LogIntake
 from vllm_watchdog.log_tail import LogTail
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.peer_intake import PeerIntake
-from vllm_watchdog.redaction import Redactor, secrets_in
+from vllm_watchdog.privacy.redaction import Redactor, secrets_in
+from vllm_watchdog.privacy.variables import allowed_variables
 
 _FIELDS = {Exit: "exits", Probe: "probes", StopNotice: "stops", FlightRecord: "flight_records"}
 _MAX_ATTACHMENTS = 128

@@ -8,7 +8,7 @@ from vllm_watchdog.log_tail import LogTail
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.reader import LogReader
-from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.privacy.redaction import Redactor
 
 MAX_SOURCES = 64
 _FIRST_TAILS_BYTES = 256 << 10

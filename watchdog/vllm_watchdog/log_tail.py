@@ -3,11 +3,12 @@
 import copy
 from collections import deque
 
-from vllm_watchdog.logs.client_text import RECORD_ANCHORS, REMOVED, ClientText, begins_inside_a_request
+from vllm_watchdog.logs.client_text import ClientText, begins_inside_a_request
 from vllm_watchdog.logs.decoding import Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
 from vllm_watchdog.logs.layers import Line
-from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.privacy.client_text import RECORD_ANCHORS, REMOVED
+from vllm_watchdog.privacy.redaction import Redactor
 
 
 class LogTail:

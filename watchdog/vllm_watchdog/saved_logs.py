@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.decoding import encoding_of
 from vllm_watchdog.logs.envelopes import JSON_MESSAGE
+from vllm_watchdog.privacy.encoding import encoding_of
 from vllm_watchdog.verdict import Gap
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.variables import Variables, split_values
 
 DEFAULT_PORT = 20411

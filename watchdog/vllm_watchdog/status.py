@@ -8,7 +8,7 @@ from vllm_collectors.addresses import host_and_port, reachable
 from vllm_collectors.http import bounded_get
 from vllm_watchdog.codec import from_json
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.settings import Settings, split_address
 from vllm_watchdog.tokens import bearer_header
 from vllm_watchdog.verdict import Verdict

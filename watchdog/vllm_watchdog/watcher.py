@@ -20,9 +20,9 @@ from vllm_watchdog.intake import Intake
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.monitor import Monitor, Snapshot
 from vllm_watchdog.pod_events import PodEvents
+from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.readiness import ReadyFile
 from vllm_watchdog.recovery import Recovery
-from vllm_watchdog.redaction import Redactor
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.sources import Sources
 from vllm_watchdog.verdict import State

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Exit, Role
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.endings import CLEAN, KILLED, LOG_DELAY_SECONDS, TOGETHER_SECONDS, fatal_exits, is_settling
 from vllm_watchdog.diagnosis.failures import find_failure
 from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.memory import Basis, Case, Member, Memory
 from vllm_watchdog.diagnosis.views import capitalised, culprit_of, name, view
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 
 _NATIVE = {-4: "SIGILL", -6: "SIGABRT", -7: "SIGBUS", -8: "SIGFPE", -11: "SIGSEGV"}

@@ -24,7 +24,7 @@ _MARKED_ACTIVITIES = tuple(Activity)[:6]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
+class StackReading:
     at: float
     role: Role | None = None
     task: Task | None = None
@@ -38,11 +38,11 @@ class Reading:
     output_thread: int | None = None
 
 
-def read_stack(stack: Stack) -> Reading:
+def read_stack(stack: Stack) -> StackReading:
     """Any thread can hold the work: asynchronous scheduling and Ray leave the main one looking idle."""
     threads = [(thread, _meanings(thread.frames)) for thread in stack.threads if thread.frames]
     if not threads:
-        return Reading(at=stack.at)
+        return StackReading(at=stack.at)
     busy = (each for each in threads if _task(each[1]) in (Task.STEP, Task.UTILITY))
     lead, meanings = next(busy, threads[0])
     anywhere = frozenset().union(*(meanings for _, meanings in threads))
@@ -51,7 +51,7 @@ def read_stack(stack: Stack) -> Reading:
         (frame for frame in reversed(lead.frames) if "stages" in _frame_meanings(frame.name, frame.file)), None
     )
     activity = _activity(task, meanings, lead.frames[0])
-    return Reading(
+    return StackReading(
         at=stack.at,
         role=next((role for role in (Role.WORKER, Role.ENGINE, Role.API) if role in anywhere), None),
         task=task,
@@ -119,4 +119,6 @@ def _own_name(qualified: str) -> str:
 
 @cache
 def _patterns() -> dict[str, list[str]]:
-    return tomllib.loads(resources.files(__package__).joinpath("frames.toml").read_text(encoding="utf-8"))
+    return tomllib.loads(
+        resources.files("vllm_watchdog.knowledge").joinpath("stack_frames.toml").read_text(encoding="utf-8")
+    )

@@ -4,10 +4,10 @@ from dataclasses import replace
 from http import HTTPStatus
 
 from vllm_collectors.observations import Answer, Probe, Role
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.memory import Basis, Case, Frontend, Memory
 from vllm_watchdog.diagnosis.views import culprit_of, view
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
 
 

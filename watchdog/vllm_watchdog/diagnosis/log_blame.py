@@ -4,7 +4,8 @@ from collections import Counter
 
 from vllm_watchdog.diagnosis.log_ranks import RankMap
 from vllm_watchdog.diagnosis.log_story import LogStory
-from vllm_watchdog.logs.events import LogEvent, Role
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind
 
 DEVICE_KINDS = frozenset({Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_ERROR})
@@ -52,7 +53,7 @@ def _filled(ranks: RankMap, culprit: Culprit) -> Culprit:
 def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
     """`complete` says that no more lines will come, so that a rank's silence means something."""
     ranks = story.rank_map
-    if root.role is Role.CONSEQUENCE:
+    if root.role is LineRole.CONSEQUENCE:
         return _first_to_die(story, root) if root.death else None
     if root.kind is Kind.COLLECTIVE_TIMEOUT:
         return _straggler(story, complete)
@@ -64,7 +65,7 @@ def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
     if named and (named.rank is not None or root.kind is Kind.HOST_OOM):
         return named
     family = DEVICE_KINDS if root.kind in DEVICE_KINDS else {root.kind}
-    alike = [event for event in story.fatal if event.role is Role.CAUSE and event.kind in family]
+    alike = [event for event in story.fatal if event.role is LineRole.CAUSE and event.kind in family]
     if root.kind is Kind.ENGINE_EXCEPTION:
         alike = [event for event in alike if event.title == root.title]
     if root.kind in DEVICE_KINDS:
@@ -130,7 +131,9 @@ def _straggler(story: LogStory, complete: bool) -> Culprit | None:
     """The one rank that is behind the others in a group's sequence of collectives, or that alone said nothing."""
     ranks = story.rank_map
     reports = [event for event in story.fatal if event.kind is Kind.COLLECTIVE_TIMEOUT and not event.relayed]
-    waiting = {rank for event in reports if event.role is Role.CAUSE and (rank := ranks.of_speaker(event)) is not None}
+    waiting = {
+        rank for event in reports if event.role is LineRole.CAUSE and (rank := ranks.of_speaker(event)) is not None
+    }
     if not waiting or any(event.repeated for event in reports):
         return None
     if not complete and len(waiting) != ranks.world_size:

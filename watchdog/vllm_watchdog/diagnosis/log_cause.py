@@ -3,17 +3,14 @@
 import re
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.log_blame import DEVICE_KINDS, WAITING_KINDS, blame, victim
 from vllm_watchdog.diagnosis.log_story import LogStory
-from vllm_watchdog.logs.events import LogEvent, Role, Stage
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.stages import hang_kind
+from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 
-HANG_BY_STAGE = {
-    Stage.WEIGHTS: Kind.WEIGHT_LOAD_HANG,
-    Stage.COMPILE: Kind.COMPILE_HANG,
-    Stage.WARMUP: Kind.COMPILE_HANG,
-}
 _EVIDENCE_LIMIT = 8
 _SUMMARY_QUOTE = 200
 _PLACEHOLDER = re.compile(r"\{(\w{1,32})\}")
@@ -29,8 +26,8 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
     # A timeout says only that something was slow; during start-up, the stage says what.
     only_a_timeout = kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague)
     if only_a_timeout and phase is Phase.STARTUP and story.stage:
-        kind = HANG_BY_STAGE.get(story.stage, Kind.INIT_HANG)
-    if root.role is Role.CONSEQUENCE:
+        kind = hang_kind(story.stage)
+    if root.role is LineRole.CONSEQUENCE:
         confidence = Confidence.LIKELY if root.death else Confidence.POSSIBLE
     else:
         confidence = Confidence.LIKELY if root.vague or kind in WAITING_KINDS else Confidence.CERTAIN
@@ -49,7 +46,7 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
 def only_consequences(story: LogStory) -> bool:
     """Whether the log shows that something failed, but not what."""
     root = _root(story)
-    return root is not None and root.role is Role.CONSEQUENCE
+    return root is not None and root.role is LineRole.CONSEQUENCE
 
 
 def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
@@ -89,11 +86,11 @@ def _independent_causes(story: LogStory) -> list[LogEvent]:
     dead: Culprit | None = None
     died = False
     for event in story.fatal:
-        if event.death and event.role is Role.CONSEQUENCE and not causes:
+        if event.death and event.role is LineRole.CONSEQUENCE and not causes:
             dead = dead or victim(ranks, event)
         died = died or event.death
         front_end_noise = died and not event.signature and event.speaker.name.startswith("APIServer")
-        if event.role is not Role.CAUSE or front_end_noise:
+        if event.role is not LineRole.CAUSE or front_end_noise:
             continue
         rank = ranks.of_speaker(event)
         own = dead is None or (rank is not None and rank == dead.rank) or (dead.pid or -1) == event.speaker.pid
@@ -132,21 +129,21 @@ def _best_consequence(story: LogStory) -> LogEvent:
                 return event
             if dead and dead.rank not in lost_a_peer and event.number("code") == -9:
                 return event
-    consequences = [event for event in story.fatal if event.role is Role.CONSEQUENCE] or list(story.fatal)
+    consequences = [event for event in story.fatal if event.role is LineRole.CONSEQUENCE] or list(story.fatal)
     return min(consequences, key=lambda event: (event.vague, event.death, event.kind is Kind.WORKER_DIED))
 
 
 def _explanation(story: LogStory, root: LogEvent) -> LogEvent | None:
     """A line that was harmless alone, printed just before a failure that says less than it does."""
-    return next((replace(clue, role=Role.CAUSE) for clue in story.clues if _explains(clue, root)), None)
+    return next((replace(clue, role=LineRole.CAUSE) for clue in story.clues if _explains(clue, root)), None)
 
 
 def _explains(clue: LogEvent, root: LogEvent) -> bool:
     if not clue.signature:
         return root.vague and not root.death and root.kind not in WAITING_KINDS
     if not clue.vague:
-        return root.vague or root.role is Role.CONSEQUENCE or clue.kind is root.kind
-    return root.role is Role.CONSEQUENCE and (clue.kind is Kind.HOST_OOM or (root.vague and not root.death))
+        return root.vague or root.role is LineRole.CONSEQUENCE or clue.kind is root.kind
+    return root.role is LineRole.CONSEQUENCE and (clue.kind is Kind.HOST_OOM or (root.vague and not root.death))
 
 
 def _summary(root: LogEvent, culprit: Culprit | None) -> str:
@@ -167,7 +164,7 @@ def _summary(root: LogEvent, culprit: Culprit | None) -> str:
         )
     telling = root.frame and not root.relayed and root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
     where = f", in {root.frame}" if telling else ""
-    unseen = " The cause is not in this log." if root.role is Role.CONSEQUENCE else ""
+    unseen = " The cause is not in this log." if root.role is LineRole.CONSEQUENCE else ""
     lead = f"{who.capitalize()}: " if who else ""
     return f"{lead}{title}{where}.{unseen}"
 
@@ -182,7 +179,7 @@ def _evidence(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:
             rest[key] = replace(seen, count=seen.count + event.count) if seen else event
     evidence = [root.evidence()]
     for event in list(rest.values())[: _EVIDENCE_LIMIT - 1]:
-        label = "consequence" if event.role is Role.CONSEQUENCE else "also"
+        label = "consequence" if event.role is LineRole.CONSEQUENCE else "also"
         rank = story.rank_map.of_speaker(event)
         who = "" if rank is None else f", rank {rank}"
         evidence.append(replace(event, text=f"({label}{who}) {event.text}").evidence())

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from vllm_watchdog.diagnosis.log_ranks import RankMap, learn_ranks
-from vllm_watchdog.logs.events import LogEvent, Role, Stage
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.stages import Stage, furthest
+from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import Evidence, Kind
 
 _MAX_PER_ROLE = 96  # distinct fatal events kept of each role, so that consequences cannot crowd out a cause
@@ -13,7 +15,6 @@ _MAX_WARNINGS = 8
 _MAX_INTERFACES = 16
 # The first report after a failure covers time before it, so one proves nothing.
 _REPORTS_TO_RECOVER = 3
-_STAGES = list(Stage)
 _LIBRARIES = {"version": "vllm", "nccl": "nccl", "torch": "torch"}
 # An orderly shutdown breaks connections and aborts threads, but does not produce these.
 _NEVER_FROM_SHUTDOWN = frozenset(
@@ -51,6 +52,8 @@ class LogStory:
 
 def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
     for event in events:
+        if not event.is_understood:
+            continue
         story = _STEPS[event.role](story, event)
         if event.time is not None and event.time != story.time:
             story = replace(story, time=event.time)
@@ -83,7 +86,7 @@ def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tu
 
 
 def _fatal(story: LogStory, event: LogEvent) -> LogStory:
-    if story.stop_requested and (event.role is not Role.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
+    if story.stop_requested and (event.role is not LineRole.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
         return story
     finished = story.batch is not None and story.batch.number("percent") == 100
     if event.death and not story.fatal and finished and event.number("code") is None:
@@ -101,7 +104,7 @@ def _clue(story: LogStory, event: LogEvent) -> LogStory:
     if story.fatal:
         # The kernel's log is often pasted after the server's.
         explains = event.kind is Kind.HOST_OOM and event.signature and any(one.death for one in story.fatal)
-        return _fatal(story, replace(event, role=Role.CAUSE)) if explains else story
+        return _fatal(story, replace(event, role=LineRole.CAUSE)) if explains else story
     return replace(story, clues=_add_or_count(story.clues, event, _MAX_CLUES + 1)[-_MAX_CLUES:])
 
 
@@ -129,7 +132,7 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
 
 def _milestone(story: LogStory, event: LogEvent) -> LogStory:
     story = _fact(story, event)
-    stage = max(story.stage or Stage.ARGUMENTS, event.stage or Stage.ARGUMENTS, key=_STAGES.index)
+    stage = furthest(story.stage, event.stage)
     if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
         return story
     story = replace(story, milestones=story.milestones + 1, stage=stage, last_milestone=event.evidence())
@@ -190,14 +193,14 @@ def _stop(story: LogStory, event: LogEvent) -> LogStory:
 
 
 _STEPS = {
-    Role.CAUSE: _fatal,
-    Role.CONSEQUENCE: _fatal,
-    Role.CLUE: _clue,
-    Role.WARNING: _warning,
-    Role.MILESTONE: _milestone,
-    Role.READY: _ready,
-    Role.STATS: _stats,
-    Role.ACTIVITY: _activity,
-    Role.STOP: _stop,
-    Role.FACT: _fact,
+    LineRole.CAUSE: _fatal,
+    LineRole.CONSEQUENCE: _fatal,
+    LineRole.CLUE: _clue,
+    LineRole.WARNING: _warning,
+    LineRole.MILESTONE: _milestone,
+    LineRole.READY: _ready,
+    LineRole.STATS: _stats,
+    LineRole.ACTIVITY: _activity,
+    LineRole.STOP: _stop,
+    LineRole.FACT: _fact,
 }

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import fields, replace
 
-from vllm_collectors.observations import Role as ProcessRole
-from vllm_watchdog.diagnosis.advice import advice_for
-from vllm_watchdog.diagnosis.log_cause import HANG_BY_STAGE, advice_on, root_cause
+from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.log_cause import advice_on, root_cause
 from vllm_watchdog.diagnosis.log_story import LogStory, absorb
-from vllm_watchdog.logs.events import LogEvent, Role, Stage
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
+from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import (
     HANG_KINDS,
     Confidence,
@@ -24,14 +26,6 @@ _STANDSTILL_REPORTS = 3
 _STANDSTILL_SECONDS = 60
 _WAITS_FOR_LIKELY = 3
 _FIRST_LINES = ("server-version", "arguments")  # the signatures with which a life of the server begins
-_STAGE_WORDS = {
-    Stage.ARGUMENTS: "reading its configuration",
-    Stage.RENDEZVOUS: "connecting its ranks",
-    Stage.WEIGHTS: "loading weights",
-    Stage.COMPILE: "profiling or compiling the model",
-    Stage.WARMUP: "warming up or capturing graphs",
-    Stage.SERVE: "finishing its start",
-}
 
 
 def judge_log(events: Iterable[LogEvent]) -> Verdict:
@@ -40,12 +34,14 @@ def judge_log(events: Iterable[LogEvent]) -> Verdict:
     earlier: LogStory | None = None
     sources: set[str] = set()
     for event in events:
+        if not event.is_understood:
+            continue
         if event.signature in _FIRST_LINES:
             over = story.fatal or story.ready or story.stop_requested
             if over and (event.source in sources or story.stop_requested or not story.stage):
                 earlier = story if story.fatal or _stall(story) else earlier
                 story, sources = LogStory(recognised=True), set()
-        elif event.role is not Role.FACT:
+        elif event.role is not LineRole.FACT:
             sources.add(event.source)
         story = absorb(story, (event,))
     if earlier and not story.fatal and not _stall(story):
@@ -61,7 +57,7 @@ def _judge(story: LogStory) -> Verdict:
             summary="This text has no trace of vLLM or its libraries. Pass the server's output, stdout and stderr.",
         )
     processes = tuple(
-        ProcessVerdict(pid=process.pid, role=ProcessRole.WORKER, rank=process.rank, host=process.host)
+        ProcessVerdict(pid=process.pid, role=Role.WORKER, rank=process.rank, host=process.host)
         for process in sorted(story.rank_map.processes, key=lambda process: process.rank)
     )
     finding = root_cause(story, complete=True)
@@ -160,7 +156,7 @@ def _lone_clue(story: LogStory) -> Finding | None:
     clue = min(clues, key=lambda event: (not event.signature, event.vague))
     if story.warnings and not clue.signature:
         return None
-    finding = root_cause(replace(story, fatal=(replace(clue, role=Role.CAUSE),), clues=()), complete=True)
+    finding = root_cause(replace(story, fatal=(replace(clue, role=LineRole.CAUSE),), clues=()), complete=True)
     return finding and replace(finding, confidence=Confidence.POSSIBLE)
 
 
@@ -169,7 +165,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         return None
     if story.stage is Stage.SERVE and not story.warnings:
         return None  # a script or a headless node prints nothing more
-    kind = HANG_BY_STAGE.get(story.stage, Kind.INIT_HANG)
+    kind = hang_kind(story.stage)
     waits = sum(warning.count for warning in story.warnings)
     telling = next((warning for warning in story.warnings if warning.kind is kind and warning.advice), None)
     interrupted = story.interrupted
@@ -178,7 +174,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         kind=kind,
         phase=Phase.STARTUP,
         confidence=Confidence.LIKELY if waits >= _WAITS_FOR_LIKELY else Confidence.POSSIBLE,
-        summary=f"vLLM got no further than {_STAGE_WORDS[story.stage]}. {ending}",
+        summary=f"vLLM got no further than {words_for(story.stage)}. {ending}",
         evidence=(story.last_milestone, *(sign.evidence() for sign in filter(None, (*story.warnings, interrupted)))),
         advice=advice_on(story, telling, kind) if telling else advice_for(kind),
         cause=story.stage,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from vllm_collectors.observations import Blocker, EngineMetrics, Exit, FlightRecord, Launch, Life, Process, Role
-from vllm_watchdog.diagnosis.frames import Reading
+from vllm_watchdog.diagnosis.frames import StackReading as Reading
 from vllm_watchdog.diagnosis.inputs import Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
 from vllm_watchdog.verdict import Finding, Gap, Incident

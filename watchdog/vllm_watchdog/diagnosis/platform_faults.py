@@ -1,7 +1,7 @@
 """What the kernel's, the kubelet's and the driver's reports mean."""
 
 from vllm_collectors.observations import OomKill, Xid
-from vllm_watchdog.diagnosis.advice import advice_for
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind
 
 # Only the Xids that end a job. The rest are informational or follow one of these.

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.blame import blame
 from vllm_watchdog.diagnosis.frames import Task
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Case, Engine, Memory
 from vllm_watchdog.diagnosis.progress import demand
 from vllm_watchdog.diagnosis.views import all_views, dated_peer_reports
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, Phase
 
 UNDELIVERED = "undelivered"

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from vllm_collectors.observations import Blocker, Role
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.blame import blame
 from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.inputs import View
 from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Basis, Case, Memory
 from vllm_watchdog.diagnosis.views import all_views, capitalised, dated_peer_reports, local_views, name
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase, State
 
 _KIND_OF_STAGE = {"weights": Kind.WEIGHT_LOAD_HANG, "compile": Kind.COMPILE_HANG}

@@ -9,12 +9,12 @@ from posixpath import basename
 from typing import TYPE_CHECKING
 
 from vllm_watchdog import __version__
-from vllm_watchdog.diagnosis.advice import runbook_for
 from vllm_watchdog.evidence import phrases, timeline
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.differences import find_differences
 from vllm_watchdog.evidence.log_context import log_context
 from vllm_watchdog.evidence.merged_stacks import Branch, is_framework, merge_stacks
+from vllm_watchdog.knowledge.advice import runbook_for
 from vllm_watchdog.verdict import Incident, ProcessVerdict
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from posixpath import basename
 from vllm_collectors.environment import Environment
 from vllm_collectors.launch import server_arguments
 from vllm_watchdog.diagnosis.views import ranges
-from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
 
 _HEADLINES = {

@@ -4,8 +4,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vllm_watchdog.diagnosis.advice import runbook_for
-from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.knowledge.advice import runbook_for
+from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.verdict import Culprit, Evidence, Incident, State, Verdict
 
 _COLOURS = {

@@ -12,15 +12,17 @@ from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.client_text import RECORD_ANCHORS
-from vllm_watchdog.logs.decoding import encoding_of
-from vllm_watchdog.logs.events import FAILURE_ROLES, Role, Stage
-from vllm_watchdog.logs.patterns import compile_bounded
+from vllm_watchdog.knowledge.data_files import known_only
+from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
+from vllm_watchdog.knowledge.stages import Stage
+from vllm_watchdog.privacy.client_text import RECORD_ANCHORS
+from vllm_watchdog.privacy.encoding import encoding_of
+from vllm_watchdog.privacy.patterns import compile_bounded
 from vllm_watchdog.verdict import Kind
 
 _MATCH_LIMIT = 2000  # characters around a phrase that a pattern sees
 _FILE_LIMIT = 1024 * 1024
-_SHIPPED = Path(__file__).parent / "signatures"
+_SHIPPED = Path(__file__).parents[1] / "knowledge" / "signatures"
 # Lines that no signature knows, but that the reader must not skip.
 _STRUCTURE = ("Traceback (most", 'File "', 'File \\"', "Error: ", "Exception: ", " stdout P ", " stderr P ")
 
@@ -31,7 +33,7 @@ class Signature(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     id: str = Field(pattern=r"^[\w.-]{1,64}$")
-    role: Role = Role.CAUSE
+    role: LineRole = LineRole.CAUSE
     kind: Kind | None = None
     stage: Stage | None = None
     phrases: tuple[Annotated[str, Field(min_length=4)], ...] = Field(min_length=1)
@@ -51,12 +53,7 @@ class Signature(BaseModel):
     def _one_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    @field_validator("kind")
-    @classmethod
-    def _is_known(cls, kind: Kind | None) -> Kind | None:
-        if kind and not kind.is_known:
-            raise ValueError(f"Input should be one of {', '.join(Kind)}")
-        return kind
+    _known = field_validator("role", "kind", "stage")(known_only)
 
     @field_validator("pattern", mode="before")
     @classmethod
@@ -67,7 +64,7 @@ class Signature(BaseModel):
     def _complete(self) -> Self:
         if self.role in FAILURE_ROLES and self.kind is None:
             raise ValueError(f"a {self.role} needs a kind")
-        if self.role is Role.MILESTONE and self.stage is None:
+        if self.role is LineRole.MILESTONE and self.stage is None:
             raise ValueError("a milestone needs a stage")
         starts = [self.sample.find(phrase) for phrase in self.phrases if phrase in self.sample]
         if not starts or self.confirm(self.sample, min(starts)) is None:

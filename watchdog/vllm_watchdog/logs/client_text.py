@@ -1,26 +1,11 @@
-"""Finds what clients supplied: prompts, outputs and token ids. It is never evidence and never kept."""
+"""Follows what clients supplied across a log's lines. It is never evidence and never kept."""
 
 import re
 from collections.abc import Iterable
 
 from vllm_watchdog.logs.layers import Line, seconds
+from vllm_watchdog.privacy.client_text import CLIENT_TEXT_START, REMOVED
 
-REMOVED = "[removed]"
-RECORD_ANCHORS = ("Received request", "Generated response", "Generated text", " details: ", "rompt: ", "JSON body")
-
-_KEYS = (
-    r"(?:en|de)coder_prompt|prompts?|prompt_text|messages|content|reasoning(?:_content)?|input|input_value"
-    r"|outputs?|(?:output_|generated_|delta_|current_|previous_)?text|body|arguments|query|documents"
-)
-_START = re.compile(
-    r"(?:Received request|Generated response) [^\n]{0,256}?: (?=\w{1,32}:)"
-    r"|Request [^\n]{0,256}? (?:details|JSON body): |(?:Prompt|Generated text|[Rr]equest body): |response_body="
-    rf"|\b(?:{_KEYS})\\?['\"]? ?[:=] ?(?=[bu]?\\?['\"]|[\[({{]{{1,3}} ?\\?['\"{{A-Z]|\[{{1,2}}\d)"
-    r"|token_ids\\?['\"]? ?[:=] ?(?=[\[({]|array|tensor)"
-    # A crash dump's draft tokens, a grammar's rejected ones, and the sampling parameters that hold a client's words.
-    r"|spec_decode_tokens=(?=\{[^}])|(?:for|rejected) tokens (?=\[?\d)"
-    r"|\b(?:stop|bad_words|choice|json|regex|grammar|structural_tag|extra_args)=(?=[\[{]?['\"])"
-)
 _RECORD = re.compile(
     r"(?:Received request|Generated (?:response|text)|Request \S{1,256} (?:details|JSON body)|Prompt:)"
 )
@@ -32,12 +17,6 @@ _REQUEST_LOGGER = re.compile(r"(?:^|/)request_logger\.py:|entrypoints/logger\.py
 _LONGEST_END = 4096
 _DAY = 24 * 3600
 _MAX_ORIGINS = 64
-
-
-def cut_client_text(text: str) -> str:
-    """Cuts to the end of the line: where the client's text ends is itself in the client's hands."""
-    start = _START.search(text)
-    return text[: start.end()] + REMOVED if start else text
 
 
 def _unfinished(text: str) -> bool:
@@ -78,7 +57,7 @@ class ClientText:
             line.text = REMOVED
             return True
         self._opener = None
-        start = _START.search(line.text)
+        start = CLIENT_TEXT_START.search(line.text)
         record = bool(start and _RECORD.match(line.text, start.start()))
         if not record and line.origin and (line.origin in self._origins or _REQUEST_LOGGER.search(line.origin)):
             line.text = REMOVED

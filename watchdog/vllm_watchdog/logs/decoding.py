@@ -2,23 +2,10 @@
 
 import codecs
 
-LINE_LIMIT = 64 * 1024
+from vllm_watchdog.privacy.encoding import BYTES_TO_TELL, LINE_LIMIT, encoding_of
+
 # The end of an overlong line is kept too: a crash often prints at the end of a long progress bar.
 _LINE_END = 8 * 1024
-_SNIFF = 4
-
-
-def encoding_of(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = [byte == 0 for byte in head[:_SNIFF]]
-    if zeros == [False, True, False, True]:
-        return "utf-16-le"
-    if zeros == [True, False, True, False]:
-        return "utf-16-be"
-    return "utf-8"
 
 
 def shorten(line: bytes) -> bytes:
@@ -35,11 +22,12 @@ class Decoder:
         """Returns the lines that `data` completes, each with its newline."""
         if self._head is not None:
             data = self._head + data
-            if len(data) < _SNIFF:
+            if len(data) < BYTES_TO_TELL:
                 self._head = data
                 return b""
             self._head = None
-            if (encoding := encoding_of(data)) != "utf-8":
+            # UTF-8 stays as bytes, so that most lines are never decoded.
+            if not (encoding := encoding_of(data)).startswith("utf-8"):
                 self._wide = codecs.getincrementaldecoder(encoding)(errors="replace")
         if self._wide:
             data = self._wide.decode(data).encode()

@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from vllm_watchdog.logs.decoding import LINE_LIMIT
-from vllm_watchdog.logs.escapes import strip_escapes
 from vllm_watchdog.logs.layers import LEVELS, Line, peel
+from vllm_watchdog.privacy.encoding import LINE_LIMIT
+from vllm_watchdog.privacy.escapes import strip_escapes
 
 _CRI = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.+Z-]{8,32} (std(?:out|err)) )([FP])(?: |$)")
 _MESSAGE_KEYS = ("message", "msg", "MESSAGE", "textPayload", "log")

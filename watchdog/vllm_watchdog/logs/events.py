@@ -1,27 +1,11 @@
 """What the reader makes of a log: small, redacted and serialisable."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.verdict import Evidence, Kind
 
-
-class Role(StrEnum):
-    """What a line means for the diagnosis."""
-
-    CAUSE = "cause"
-    CONSEQUENCE = "consequence"  # fatal, but something else went wrong first
-    CLUE = "clue"  # harmless alone; explains a failure that follows it
-    WARNING = "warning"  # someone is slow; a hang only if the log ends that way
-    MILESTONE = "milestone"
-    READY = "ready"
-    STATS = "stats"
-    ACTIVITY = "activity"  # shows a running server, but not that its engine advances
-    STOP = "stop"
-    FACT = "fact"
-
-
-FAILURE_ROLES = frozenset({Role.CAUSE, Role.CONSEQUENCE, Role.CLUE, Role.WARNING})
 # The settings that a start-up event holds among its fields, and the short name of each.
 PARALLEL_SIZES = {
     "data_parallel_size": "DP",
@@ -30,17 +14,6 @@ PARALLEL_SIZES = {
     "tensor_parallel_size": "TP",
     "nnodes": "nodes",
 }
-
-
-class Stage(StrEnum):
-    """The steps of start-up, in order."""
-
-    ARGUMENTS = "arguments"
-    RENDEZVOUS = "rendezvous"
-    WEIGHTS = "weights"
-    COMPILE = "compile"
-    WARMUP = "warmup"
-    SERVE = "serve"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +28,7 @@ class Speaker:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogEvent:
-    role: Role
+    role: LineRole
     source: str
     line: int
     text: str = ""
@@ -74,6 +47,11 @@ class LogEvent:
     relayed: bool = False  # another process's error, raised again
     repeated: bool = False  # Ray folded other workers' copies into this line
     count: int = 1
+
+    @property
+    def is_understood(self) -> bool:
+        """False for a role or a stage that a later release added."""
+        return self.role.is_known and (self.stage is None or self.stage.is_known)
 
     def evidence(self) -> Evidence:
         times = f" [{self.count} times]" if self.count > 1 else ""

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ahocorasick_rs import AhoCorasick
 
-from vllm_watchdog.logs.events import Role
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.logs.meanings import LineMeaning, strongest
 from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN
-from vllm_watchdog.logs.readings import Reading, strongest
-from vllm_watchdog.logs.tracebacks import Found, Frame, Raised, Traceback
+from vllm_watchdog.logs.tracebacks import Found, Raised, Traceback, TracebackFrame
 from vllm_watchdog.verdict import Kind
 
 _SWALLOWED = ("Exception ignored", "--- Logging error", "Invocation of ", "Unexpected error pre-processing request")
@@ -28,11 +28,13 @@ _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|
 
 @cache
 def _meanings() -> dict[str, AhoCorasick]:
-    groups = tomllib.loads((Path(__file__).parent / "frames.toml").read_text(encoding="utf-8"))
+    groups = tomllib.loads(
+        (Path(__file__).parents[1] / "knowledge" / "traceback_frames.toml").read_text(encoding="utf-8")
+    )
     return {name: AhoCorasick(parts) for name, parts in groups.items()}
 
 
-def _spell(frames: Iterable[Frame]) -> str:
+def _spell(frames: Iterable[TracebackFrame]) -> str:
     return "".join(f"{frame.file[-100:]}:{frame.function}\n" for frame in frames).replace("\\", "/")
 
 
@@ -40,7 +42,7 @@ def _has(meaning: str, stack: str) -> bool:
     return bool(_meanings()[meaning].find_matches_as_indexes(stack))
 
 
-def read_traceback(traceback: Traceback) -> Reading | None:
+def read_traceback(traceback: Traceback) -> LineMeaning | None:
     """None for one that harms nothing."""
     if traceback.first.level in QUIET_LEVELS:
         return None
@@ -56,13 +58,13 @@ def read_traceback(traceback: Traceback) -> Reading | None:
         return _cut_short(traceback)
     raised, found = _root(traceback)
     if ending := _asked_to_end(traceback, found):
-        stop = Reading(role=Role.STOP, line=ending.line, text=ending.message[0], frame=_where(ending))
+        stop = LineMeaning(role=LineRole.STOP, line=ending.line, text=ending.message[0], frame=_where(ending))
         return stop if ending.type == "KeyboardInterrupt" else _lost_device(traceback, stack)
     fatal = traceback.announcement is not None or _has("fatal", stack) or uncaught
     if not fatal and (_has("request", stack) or REQUEST_ORIGIN.search(traceback.first.origin)):
         # Its message may quote the client, so only the exception's type counts.
         dead = next((one for one in traceback.raised if one.type.endswith("EngineDeadError") and one.matches), None)
-        if not dead or dead.matches[0].match.signature.role is not Role.CONSEQUENCE:
+        if not dead or dead.matches[0].match.signature.role is not LineRole.CONSEQUENCE:
             return _one_request(traceback, stack)
         raised, found = dead, dead.matches[0]
     if not fatal and found and found.match.signature.id == "channel-closed":
@@ -74,7 +76,7 @@ def read_traceback(traceback: Traceback) -> Reading | None:
     return reading
 
 
-def _lost_device(traceback: Traceback, stack: str) -> Reading | None:
+def _lost_device(traceback: Traceback, stack: str) -> LineMeaning | None:
     """Catching these does not bring the device's context back."""
     for raised in traceback.raised:
         found = strongest(raised.matches)
@@ -83,14 +85,14 @@ def _lost_device(traceback: Traceback, stack: str) -> Reading | None:
     return None
 
 
-def _one_request(traceback: Traceback, stack: str) -> Reading | None:
+def _one_request(traceback: Traceback, stack: str) -> LineMeaning | None:
     """A request that fails shows a running server. Nothing of its text is kept."""
     if _has("background", stack):
         return None
-    return Reading(role=Role.ACTIVITY, line=traceback.first, text="", fields={"refused": "1"})
+    return LineMeaning(role=LineRole.ACTIVITY, line=traceback.first, text="", fields={"refused": "1"})
 
 
-def _uncaught(traceback: Traceback, frames: list[Frame]) -> bool:
+def _uncaught(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
     """Printed by the interpreter as the process ends, even if it began in code that also serves requests."""
     ours = any("vllm" in frame.file for frame in frames)
     return ours and not traceback.first.origin and any(map(_ends_the_process, traceback.raised))
@@ -109,7 +111,7 @@ def _asked_to_end(traceback: Traceback, found: Found | None) -> Raised | None:
     first, last = traceback.raised[0], traceback.raised[-1]
     if first.type in ("KeyboardInterrupt", "SystemExit"):
         return first
-    explained = found is not None and found.match.signature.role is Role.CAUSE
+    explained = found is not None and found.match.signature.role is LineRole.CAUSE
     return last if last.type == "KeyboardInterrupt" and not explained else None
 
 
@@ -118,7 +120,7 @@ def _root(traceback: Traceback) -> tuple[Raised, Found | None]:
     chain = [(raised, strongest(raised.matches)) for raised in traceback.raised]
     chain = [(raised, found) for raised, found in chain if found or "RayTaskError" not in raised.type] or chain
     causes = [
-        (raised, found) for raised, found in chain if found and found.match.signature.role is not Role.CONSEQUENCE
+        (raised, found) for raised, found in chain if found and found.match.signature.role is not LineRole.CONSEQUENCE
     ]
     if causes:
         return min(causes, key=lambda pair: pair[1].match.signature.vague)
@@ -129,14 +131,14 @@ def _root(traceback: Traceback) -> tuple[Raised, Found | None]:
     return (named or chain)[0]
 
 
-def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, relayed: bool) -> Reading:
+def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, relayed: bool) -> LineMeaning:
     line, match = found or (raised.line, None)
     kind = match.signature.kind if match else None
-    role = match.signature.role if match else Role.CAUSE
-    if role is not Role.CONSEQUENCE:
+    role = match.signature.role if match else LineRole.CAUSE
+    if role is not LineRole.CONSEQUENCE:
         # An exception that was caught and logged is fatal only if something fatal follows.
-        alone = not raised.frames and role is Role.CAUSE and kind in (Kind.DEVICE_OOM, Kind.DEVICE_ERROR)
-        role = Role.CAUSE if fatal or alone or kind in _NO_RETURN else Role.CLUE
+        alone = not raised.frames and role is LineRole.CAUSE and kind in (Kind.DEVICE_OOM, Kind.DEVICE_ERROR)
+        role = LineRole.CAUSE if fatal or alone or kind in _NO_RETURN else LineRole.CLUE
     if match is None:
         own = _spell(raised.frames) or stack
         by_frames = {"weights": Kind.WEIGHT_LOAD_ERROR, "config": Kind.CONFIG_ERROR}
@@ -149,7 +151,7 @@ def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, re
     details = next(({"phase": phase} for phase in ("startup", "serving") if _has(phase, stack)), {})
     if actor := _DEAD_ACTOR.search("\n".join(raised.message)):
         details |= actor.groupdict()
-    return Reading(
+    return LineMeaning(
         fields=details,
         role=role,
         line=raised.line,
@@ -163,12 +165,12 @@ def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, re
     )
 
 
-def _cut_short(traceback: Traceback) -> Reading | None:
+def _cut_short(traceback: Traceback) -> LineMeaning | None:
     found = strongest(traceback.announced)
     if not found:
         return None
     line, match = found
-    return Reading(role=match.signature.role, line=line, text=line.text, match=match, kind=match.signature.kind)
+    return LineMeaning(role=match.signature.role, line=line, text=line.text, match=match, kind=match.signature.kind)
 
 
 def _where(raised: Raised) -> str | None:

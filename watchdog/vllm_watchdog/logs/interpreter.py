@@ -4,16 +4,17 @@ import re
 from collections import deque
 from dataclasses import dataclass, replace
 
+from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
-from vllm_watchdog.logs.events import FAILURE_ROLES, LogEvent, Role, Speaker
+from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.exceptions import read_traceback
 from vllm_watchdog.logs.glued import split_glued
 from vllm_watchdog.logs.layers import HEADING, Line, seconds
+from vllm_watchdog.logs.meanings import read_line, strongest
 from vllm_watchdog.logs.mentions import REQUEST_ORIGIN, announces_traceback, in_quotes, reports_failure
-from vllm_watchdog.logs.readings import read_line, strongest
 from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Found, Traceback
-from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.privacy.redaction import Redactor
 
 _OPEN_LIMIT = 128
 _QUEUE_LIMIT = 4096
@@ -63,7 +64,7 @@ class Interpreter:
         self._expire(line.number)
         if not self._recognised and (line.origin or _LIBRARY.search(line.prefix + line.text[:1000])):
             self._recognised = True
-            self._queue.append(LogEvent(role=Role.FACT, source=self._source, line=line.number, signature="library"))
+            self._queue.append(LogEvent(role=LineRole.FACT, source=self._source, line=line.number, signature="library"))
         if self._client.screen(line):
             return
         for message in split_glued(line):
@@ -84,7 +85,7 @@ class Interpreter:
 
     def mark_end(self, number: int) -> None:
         if self._recognised:
-            end = LogEvent(role=Role.FACT, source=self._source, line=number, time=self._now(), signature="end")
+            end = LogEvent(role=LineRole.FACT, source=self._source, line=number, time=self._now(), signature="end")
             self._queue.append(end)
 
     def drain(self, *, skip_unfinished: bool = False) -> list[LogEvent]:
@@ -193,7 +194,9 @@ class Interpreter:
         for glue in ("", " "):
             whole = replace(first, text=first.text + glue + second.text)
             found = self._catalogue.find(whole.text)
-            across = [match for match in found if match.signature.role is Role.CAUSE and match.start < len(first.text)]
+            across = [
+                match for match in found if match.signature.role is LineRole.CAUSE and match.start < len(first.text)
+            ]
             known = {match.signature.id for match in self._catalogue.find(first.text)}
             if new := [match for match in across if match.signature.id not in known]:
                 self._read_failure(whole, new, None)

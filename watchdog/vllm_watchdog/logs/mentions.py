@@ -2,8 +2,8 @@
 
 import re
 
+from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.logs.catalogue import Match
-from vllm_watchdog.logs.events import Role
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.tracebacks import EXCEPTION
 
@@ -22,7 +22,7 @@ _REPR = re.compile(r"""\w{1,60}Error\(['"]""")  # the V0 engine and its client l
 
 
 def reports_failure(line: Line, match: Match) -> bool:
-    if match.signature.any_level or match.signature.role is Role.WARNING:
+    if match.signature.any_level or match.signature.role is LineRole.WARNING:
         return True
     if line.level:
         return line.level not in QUIET_LEVELS

@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 
-from vllm_watchdog.logs.decoding import LINE_LIMIT
-from vllm_watchdog.logs.escapes import strip_escapes
 from vllm_watchdog.logs.layers import outermost_layer
+from vllm_watchdog.privacy.encoding import LINE_LIMIT
+from vllm_watchdog.privacy.escapes import strip_escapes
 
 Numbered = tuple[int, str]
 

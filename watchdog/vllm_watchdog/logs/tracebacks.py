@@ -21,7 +21,7 @@ _ANY_EXCEPTION = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w{{0,60}}[a-z]\w{{0,60
 _CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 
 
-class Frame(NamedTuple):
+class TracebackFrame(NamedTuple):
     file: str
     line: str
     function: str
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 class Raised:
     type: str
     line: Line
-    frames: list[Frame]
+    frames: list[TracebackFrame]
     matches: list[Found]
     message: list[str] = field(default_factory=list)
 
@@ -49,7 +49,7 @@ class Traceback:
     announcement: Match | None = None  # the line that says a fatal traceback follows
     announced: list[Found] = field(default_factory=list)  # matches before the first frame
     raised: list[Raised] = field(default_factory=list)
-    frames: list[Frame] = field(default_factory=list)
+    frames: list[TracebackFrame] = field(default_factory=list)
     last_number: int = 0
     repeated: bool = False
     _since_frame: int = 0
@@ -97,7 +97,7 @@ class Traceback:
     def _add(self, frame: re.Match[str]) -> None:
         if len(self.frames) >= FRAME_LIMIT:
             del self.frames[FRAME_LIMIT // 2]
-        self.frames.append(Frame(*frame.groups()))
+        self.frames.append(TracebackFrame(*frame.groups()))
         self._in_frames, self._chained, self._since_frame = True, False, 0
 
     def _take(self, line: Line, matches: list[Match]) -> bool:

@@ -4,32 +4,26 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.client_text import REMOVED, cut_client_text
-from vllm_watchdog.logs.decoding import LINE_LIMIT
-from vllm_watchdog.logs.escapes import strip_escapes
-from vllm_watchdog.logs.patterns import compile_bounded
+from vllm_watchdog.privacy.client_text import REMOVED, cut_client_text
+from vllm_watchdog.privacy.encoding import LINE_LIMIT
+from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.patterns import compile_bounded
+from vllm_watchdog.privacy.secret_names import NAME_ENDING, is_secret, may_name_a_secret
 
 _SHORTEST_SECRET = 6  # a shorter value would match ordinary text; it is still removed beside its name
 _MAX_SECRETS = 256
 
-# The end of a name, so that max_tokens, tokenizer and eos_token_id stay readable.
-_NAME = (
-    r"(?i:api[_-]?keys?|(?:access|secret|private|account|license|auth)[_-]key(?:[_-]id)?|(?<![a-z])token|authtoken"
-    r"|secret|passw(?:or)?d|passphrase|credentials?|authorization|cookie|connection[_-]string)|_KEY"
-)
-_SECRET_NAME = re.compile(rf"(?:{_NAME})$")
 _QUOTED = r"""\\"(?:[^\\]|\\[^"])*+(?:\\")?|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
 _ASSIGNED = re.compile(
-    rf"""((?:{_NAME})\\?["']? ?[=:] ?)(?!(?:None|null|True|False|true|false)\b|\[removed\])"""
+    rf"""((?:{NAME_ENDING})\\?["']? ?[=:] ?)(?!(?:None|null|True|False|true|false)\b|\[removed\])"""
     rf"""(\[(?:{_QUOTED}|[^\]"'])*+\]?|{_QUOTED}|(?:(?:Bearer|Basic) )?[^\s&]++)"""
 )
 # --api-key takes several values, so everything up to the next option goes.
-_FLAG = re.compile(rf"""(--[\w-]{{0,40}}?(?:{_NAME})["']?,? +)(?!--)(?:(?! ["']?--?[a-z]{{1,40}}\b).)++""")
+_FLAG = re.compile(rf"""(--[\w-]{{0,40}}?(?:{NAME_ENDING})["']?,? +)(?!--)(?:(?! ["']?--?[a-z]{{1,40}}\b).)++""")
 _SHAPES = re.compile(
     r"(?<=://)[^\s/]{1,512}(?=@)|(?<=Bearer )[\w.~+/=-]{6,}+|(?<=[?&]sig=)[^\s&]++|(?<=Signature=)[^\s&]++"
     r"|\b(?:hf_[A-Za-z0-9]{20,}+|sk-[\w-]{16,}+|gh[pousr]_\w{20,}+|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,512}+\.[\w.-]{16,}+)"
 )
-_MAY_HOLD_A_NAME = re.compile(r"key|token|secret|pass|credential|authoriz|cookie|connection.string")
 _URL_PASSWORD = re.compile(r"://[^\s/:@]{0,256}:([^\s/]{1,256})@")
 _STRINGS = re.compile(r"""["']([^"']{1,4096})["']""")
 
@@ -53,7 +47,7 @@ class Redactor:
         for secret in self._secrets:
             text = text.replace(secret, REMOVED)
         text = text[:LINE_LIMIT]
-        if _MAY_HOLD_A_NAME.search(text.lower()):
+        if may_name_a_secret(text):
             text = _FLAG.sub(rf"\1{REMOVED}", text)
             text = _ASSIGNED.sub(rf"\1{REMOVED}", text)
         text = _SHAPES.sub(REMOVED, text)
@@ -80,7 +74,7 @@ def _split_secrets(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
     values_left = 0
     for argument in argv:
         name, equals, value = argument.partition("=")
-        named = " " not in name and bool(_SECRET_NAME.search(name))
+        named = " " not in name and is_secret(name)
         if values_left and not argument.startswith("--") and not re.fullmatch(r"-[a-zA-Z]{1,3}", argument):
             values_left -= 1
             yield "", argument
@@ -96,7 +90,7 @@ def _split_secrets(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
 def secrets_in(argv: Sequence[str], environ: Mapping[str, str]) -> set[str]:
     """The credentials that a process was given, so that they can be removed where they appear unnamed."""
     found = {secret for _, secret in _split_secrets(argv)}
-    found |= {value for name, value in environ.items() if _SECRET_NAME.search(name)}
+    found |= {value for name, value in environ.items() if is_secret(name)}
     for text in (*argv, *environ.values()):
         found.update(_URL_PASSWORD.findall(text))
     for argument in argv:

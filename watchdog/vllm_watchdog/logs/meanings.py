@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.logs.catalogue import Match
-from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent, Role, Speaker
+from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent, Speaker
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.tracebacks import Found
-from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.verdict import Kind
 
 _TEXT_LIMIT = 600
@@ -19,8 +20,8 @@ _PARALLEL_SIZE = re.compile(rf"\b({'|'.join(PARALLEL_SIZES)})'?[=:] ?(\d{{1,5}})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
-    role: Role
+class LineMeaning:
+    role: LineRole
     line: Line
     text: str
     match: Match | None = None
@@ -67,19 +68,19 @@ def _redacted(fields: dict[str, str], redactor: Redactor) -> dict[str, str]:
     }
 
 
-def read_line(line: Line, match: Match) -> Reading:
+def read_line(line: Line, match: Match) -> LineMeaning:
     """For a line that is no part of a traceback."""
     signature = match.signature
     if signature.stage == "arguments" or "version" in match.fields:
         match.fields.update(_PARALLEL_SIZE.findall(line.text))
-    recoverable = signature.role is Role.CAUSE and line.origin and signature.kind in _RECOVERABLE
-    role = Role.CLUE if recoverable and not signature.any_level else signature.role
-    return Reading(role=role, line=line, text=line.text, match=match, kind=signature.kind)
+    recoverable = signature.role is LineRole.CAUSE and line.origin and signature.kind in _RECOVERABLE
+    role = LineRole.CLUE if recoverable and not signature.any_level else signature.role
+    return LineMeaning(role=role, line=line, text=line.text, match=match, kind=signature.kind)
 
 
 def strongest(matches: Iterable[Found]) -> Found | None:
     """A named cause, else a named consequence, else whatever is left: a wrapper is vague, and its content is not."""
-    order = {Role.CAUSE: 0, Role.CLUE: 0, Role.CONSEQUENCE: 1, Role.WARNING: 4}
+    order = {LineRole.CAUSE: 0, LineRole.CLUE: 0, LineRole.CONSEQUENCE: 1, LineRole.WARNING: 4}
 
     def weakness(found: Found) -> int:
         signature = found.match.signature
