@@ -8,7 +8,10 @@ from vllm_collectors import procfs
 from vllm_collectors.gpu_owners import Use
 from vllm_collectors.observations import Life, OomKill, ProcessTable, Role, Xid
 
-_XID = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:]+)[.\d]*\): (\d+),(?: pid=(\d+))?")
+_XID = re.compile(
+    r"NVRM: Xid \((?:PCI:)?(?P<bus>[0-9a-fA-F:]+)[.\d]*(?P<mig_instance> GPU-I:[^)]{1,32})?\): "
+    r"(?P<code>\d+),(?: pid=(?P<pid>\d+))?"
+)
 _OOM_KILL = re.compile(r"[Oo]ut of memory.{0,40}: Killed process (\d+)")
 _MAX_RECORDS = 2000
 
@@ -60,10 +63,12 @@ class KernelLogCollector:
             return OomKill(life=life, text=text[:300], pid=int(kill[1])) if int(kill[1]) in self._pids else None
         if not (xid := _XID.search(text)):
             return None
-        if xid[3] and int(xid[3]) in self._pids:
-            return Xid(life=life, code=int(xid[2]), text=text[:300], pid=int(xid[3]))
+        if xid["pid"] and int(xid["pid"]) in self._pids:
+            return Xid(life=life, code=int(xid["code"]), text=text[:300], pid=int(xid["pid"]))
         # NVML pads the PCI domain to eight digits and adds the function.
-        use = next((use for use in self._gpus() if f"{xid[1].lower()}." in (use.gpu.bus or "").lower()), None)
+        use = next((use for use in self._gpus() if f"{xid['bus'].lower()}." in (use.gpu.bus or "").lower()), None)
         if use is None:
             return None
-        return Xid(life=life, code=int(xid[2]), text=text[:300], pid=use.pid, is_shared=use.is_shared)
+        # The instance may be a neighbour's, whose processes NVML does not show to this container.
+        is_shared = use.is_shared or bool(xid["mig_instance"])
+        return Xid(life=life, code=int(xid["code"]), text=text[:300], pid=use.pid, is_shared=is_shared)

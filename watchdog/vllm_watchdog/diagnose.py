@@ -82,6 +82,8 @@ def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact
         if not streams:
             raise WatchdogError(f"None of the {len(files)} files is a usable log. {gaps[0].problem}")
         verdict = judge_log(event for _, event in heapq.merge(*streams, key=lambda pair: pair[0]))
+    problems = {"signatures": catalogue.problem, "redact": redactor.problem}
+    gaps += [Gap(source, problem) for source, problem in problems.items() if problem]
     return replace(verdict, gaps=tuple(gaps))
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 
 from vllm_collectors.observations import Frame, Stack
-from vllm_watchdog.diagnosis.frames import is_plumbing, read_stack
+from vllm_watchdog.diagnosis.frames import read_stack
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.phrases import doing, is_culprit, spaced
+from vllm_watchdog.knowledge.frames import folded_frames
 from vllm_watchdog.verdict import Activity, ProcessVerdict, State
 
-_WRAPPERS = ("torch/utils/_contextlib.py", "asyncio/", "uvloop/", "runpy.py", "concurrent/futures/")
 _MAX_DEPTH = 12
 _OLD_SECONDS = 5.0
 
@@ -54,7 +54,7 @@ def merge_stacks(capture: Capture) -> tuple[Branch, ...]:
 
 
 def is_framework(frame: Frame) -> bool:
-    return is_plumbing(frame) or any(part in frame.file for part in _WRAPPERS)
+    return bool(folded_frames().of_frame(frame.name, frame.file))
 
 
 def _lead_thread(stack: Stack) -> tuple[tuple[Frame, ...], tuple[Frame, ...], str]:

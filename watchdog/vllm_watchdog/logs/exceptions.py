@@ -1,18 +1,15 @@
 """Decides what a finished traceback means: whether it was fatal, and which exception of its chain matters."""
 
 import re
-import tomllib
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
 
-from ahocorasick_rs import AhoCorasick
-
+from vllm_watchdog.knowledge.frames import Folded, InTraceback, folded_frames, traceback_frames
 from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Note, SignatureId
 from vllm_watchdog.logs.meanings import LineMeaning, strongest
 from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN
 from vllm_watchdog.logs.tracebacks import Found, Raised, Traceback, TracebackFrame
-from vllm_watchdog.verdict import Kind
+from vllm_watchdog.verdict import Kind, Phase
 
 _SWALLOWED = ("Exception ignored", "--- Logging error", "Invocation of ", "Unexpected error pre-processing request")
 # A process cannot catch these and carry on: its device context is gone.
@@ -21,25 +18,23 @@ _DEAD_ACTOR = re.compile(
     r"pid: (?P<pid>\d{1,9})\n.{0,200}?ip: (?P<ip>[\w.:]{1,45})\n.{0,80}?process has died", re.DOTALL
 )
 _RELAYS = ("Worker failed with error", "RayTaskError", "Call to ")
+_KINDS = {InTraceback.WEIGHTS: Kind.WEIGHT_LOAD_ERROR, InTraceback.CONFIG: Kind.CONFIG_ERROR}
+_PHASES = {InTraceback.STARTUP: Phase.STARTUP, InTraceback.SERVING: Phase.SERVING}
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
 # Anchored, because a client's text can stand later in a message.
 _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|HIP) error: ")
 
 
-@cache
-def _meanings() -> dict[str, AhoCorasick]:
-    groups = tomllib.loads(
-        (Path(__file__).parents[1] / "knowledge" / "traceback_frames.toml").read_text(encoding="utf-8")
-    )
-    return {name: AhoCorasick(parts) for name, parts in groups.items()}
+_Stack = frozenset[InTraceback]  # what its frames mean
 
 
-def _spell(frames: Iterable[TracebackFrame]) -> str:
-    return "".join(f"{frame.file[-100:]}:{frame.function}\n" for frame in frames).replace("\\", "/")
+def _place(frame: TracebackFrame) -> tuple[str, str]:
+    # The start of a long path says where vLLM is installed, which may be in a folder of any name.
+    return frame.function, frame.file[-100:].replace("\\", "/")
 
 
-def _has(meaning: str, stack: str) -> bool:
-    return bool(_meanings()[meaning].find_matches_as_indexes(stack))
+def _meanings(frames: Iterable[TracebackFrame]) -> _Stack:
+    return traceback_frames().of_stack([_place(frame) for frame in frames])
 
 
 def read_traceback(traceback: Traceback) -> LineMeaning | None:
@@ -47,12 +42,11 @@ def read_traceback(traceback: Traceback) -> LineMeaning | None:
     if traceback.first.level in QUIET_LEVELS:
         return None
     frames = [frame for raised in traceback.raised for frame in raised.frames] + traceback.frames
-    stack = _spell(frames)
-    if _has("client", stack):
+    stack = _meanings(frames)
+    if InTraceback.CLIENT in stack:
         return None
     uncaught = _uncaught(traceback, frames)
-    survived = _has("survivable", stack) and ":execute_model" not in stack and not uncaught
-    if survived or traceback.lead_in.startswith(_SWALLOWED):
+    if _was_survived(traceback, stack, uncaught):
         return _lost_device(traceback, stack)
     if not traceback.raised:
         return _cut_short(traceback)
@@ -60,36 +54,62 @@ def read_traceback(traceback: Traceback) -> LineMeaning | None:
     if ending := _asked_to_end(traceback, found):
         stop = LineMeaning(role=LineRole.STOP, line=ending.line, text=ending.message[0], frame=_where(ending))
         return stop if ending.type == "KeyboardInterrupt" else _lost_device(traceback, stack)
-    fatal = traceback.announcement is not None or _has("fatal", stack) or uncaught
-    if not fatal and (_has("request", stack) or REQUEST_ORIGIN.search(traceback.first.origin)):
-        # Its message may quote the client, so only the exception's type counts.
-        dead = next((one for one in traceback.raised if one.type.endswith("EngineDeadError") and one.matches), None)
-        if not dead or dead.matches[0].match.signature.role is not LineRole.CONSEQUENCE:
+    fatal = traceback.announcement is not None or InTraceback.FATAL in stack or uncaught
+    if not fatal and _is_about_a_request(traceback, stack):
+        if not (dead := _dead_engine(traceback)):
             return _one_request(traceback, stack)
         raised, found = dead, dead.matches[0]
-    if not fatal and found and found.match.signature.id == "channel-closed":
-        return None  # any thread can lose a connection
-    relayed = any(part in one.message[0] for one in traceback.raised for part in _RELAYS)
-    reading = _reading(raised, found, stack, fatal=fatal, relayed=relayed)
-    if frames and traceback.first.bare and not any("vllm" in frame.file for frame in frames):
-        reading.fields["foreign"] = "1"  # a client's or a harness's, pasted with the log
-    return reading
+    if not fatal and _is_a_lost_connection(found):
+        return None
+    meaning = _meaning(raised, found, stack, fatal=fatal, relayed=_was_relayed(traceback))
+    if _is_foreign(traceback, frames):
+        meaning.fields[Note.FOREIGN] = "1"
+    return meaning
 
 
-def _lost_device(traceback: Traceback, stack: str) -> LineMeaning | None:
+def _was_survived(traceback: Traceback, stack: _Stack, uncaught: bool) -> bool:
+    one_call_failed = InTraceback.SURVIVABLE in stack and InTraceback.MODEL_STEP not in stack and not uncaught
+    return one_call_failed or traceback.lead_in.startswith(_SWALLOWED)
+
+
+def _is_about_a_request(traceback: Traceback, stack: _Stack) -> bool:
+    return InTraceback.REQUEST in stack or bool(REQUEST_ORIGIN.search(traceback.first.origin))
+
+
+def _dead_engine(traceback: Traceback) -> Raised | None:
+    """A request's error may quote the client, so only the exception's type counts."""
+    dead = next((one for one in traceback.raised if one.type.endswith("EngineDeadError") and one.matches), None)
+    return dead if dead and dead.matches[0].match.signature.role is LineRole.CONSEQUENCE else None
+
+
+def _is_a_lost_connection(found: Found | None) -> bool:
+    """Any thread can lose one."""
+    return found is not None and found.match.signature.id == SignatureId.CHANNEL_CLOSED
+
+
+def _was_relayed(traceback: Traceback) -> bool:
+    return any(part in one.message[0] for one in traceback.raised for part in _RELAYS)
+
+
+def _is_foreign(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
+    """A client's or a harness's, pasted with the log."""
+    return bool(frames) and traceback.first.bare and not any("vllm" in frame.file for frame in frames)
+
+
+def _lost_device(traceback: Traceback, stack: _Stack) -> LineMeaning | None:
     """Catching these does not bring the device's context back."""
     for raised in traceback.raised:
         found = strongest(raised.matches)
         if found and found.match.signature.kind in _NO_RETURN and _DEVICE_SPEAKS.match(raised.message[0]):
-            return _reading(raised, found, stack, fatal=True, relayed=False)
+            return _meaning(raised, found, stack, fatal=True, relayed=False)
     return None
 
 
-def _one_request(traceback: Traceback, stack: str) -> LineMeaning | None:
+def _one_request(traceback: Traceback, stack: _Stack) -> LineMeaning | None:
     """A request that fails shows a running server. Nothing of its text is kept."""
-    if _has("background", stack):
+    if InTraceback.BACKGROUND in stack:
         return None
-    return LineMeaning(role=LineRole.ACTIVITY, line=traceback.first, text="", fields={"refused": "1"})
+    return LineMeaning(role=LineRole.ACTIVITY, line=traceback.first, text="", fields={Note.REFUSED: "1"})
 
 
 def _uncaught(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
@@ -131,7 +151,7 @@ def _root(traceback: Traceback) -> tuple[Raised, Found | None]:
     return (named or chain)[0]
 
 
-def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, relayed: bool) -> LineMeaning:
+def _meaning(raised: Raised, found: Found | None, stack: _Stack, *, fatal: bool, relayed: bool) -> LineMeaning:
     line, match = found or (raised.line, None)
     kind = match.signature.kind if match else None
     role = match.signature.role if match else LineRole.CAUSE
@@ -140,15 +160,14 @@ def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, re
         alone = not raised.frames and role is LineRole.CAUSE and kind in (Kind.DEVICE_OOM, Kind.DEVICE_ERROR)
         role = LineRole.CAUSE if fatal or alone or kind in _NO_RETURN else LineRole.CLUE
     if match is None:
-        own = _spell(raised.frames) or stack
-        by_frames = {"weights": Kind.WEIGHT_LOAD_ERROR, "config": Kind.CONFIG_ERROR}
-        kind = next((kind for meaning, kind in by_frames.items() if _has(meaning, own)), Kind.ENGINE_EXCEPTION)
+        own = _meanings(raised.frames) if raised.frames else stack
+        kind = next((kind for meaning, kind in _KINDS.items() if meaning in own), Kind.ENGINE_EXCEPTION)
     text = raised.message[0]
     if line is not raised.line:
         text = f"{text[:160]} ... {line.text.strip()}"
     elif not match and len(raised.message) > 1 and (text.rstrip().endswith(":") or "validation error" in text):
         text = f"{text} {raised.message[1].strip()}"
-    details = next(({"phase": phase} for phase in ("startup", "serving") if _has(phase, stack)), {})
+    details: dict[str, str] = next(({Note.PHASE: phase} for meaning, phase in _PHASES.items() if meaning in stack), {})
     if actor := _DEAD_ACTOR.search("\n".join(raised.message)):
         details |= actor.groupdict()
     return LineMeaning(
@@ -160,8 +179,8 @@ def _reading(raised: Raised, found: Found | None, stack: str, *, fatal: bool, re
         kind=kind,
         exception=raised.type,
         frame=_where(raised),
-        in_worker=_has("worker", stack),
-        relayed=relayed or _has("relay", _spell(raised.frames[-1:])),
+        in_worker=InTraceback.RANK_CODE in stack,
+        relayed=relayed or InTraceback.RELAY in _meanings(raised.frames[-1:]),
     )
 
 
@@ -175,7 +194,7 @@ def _cut_short(traceback: Traceback) -> LineMeaning | None:
 
 def _where(raised: Raised) -> str | None:
     for frame in reversed(raised.frames):
-        if not _has("plumbing", _spell([frame])):
+        if Folded.WRAPPER not in folded_frames().of_frame(*_place(frame)):
             name = frame.file.replace("\\", "/").rpartition("/")[2]
             return f"{frame.function} ({name}:{frame.line})"
     return None

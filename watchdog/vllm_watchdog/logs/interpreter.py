@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
+from vllm_watchdog.knowledge.names import Marker
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
 from vllm_watchdog.logs.events import LogEvent, Speaker
@@ -64,7 +65,9 @@ class Interpreter:
         self._expire(line.number)
         if not self._recognised and (line.origin or _LIBRARY.search(line.prefix + line.text[:1000])):
             self._recognised = True
-            self._queue.append(LogEvent(role=LineRole.FACT, source=self._source, line=line.number, signature="library"))
+            self._queue.append(
+                LogEvent(role=LineRole.FACT, source=self._source, line=line.number, signature=Marker.LIBRARY)
+            )
         if self._client.screen(line):
             return
         for message in split_glued(line):
@@ -85,7 +88,7 @@ class Interpreter:
 
     def mark_end(self, number: int) -> None:
         if self._recognised:
-            end = LogEvent(role=LineRole.FACT, source=self._source, line=number, time=self._now(), signature="end")
+            end = LogEvent(role=LineRole.FACT, source=self._source, line=number, time=self._now(), signature=Marker.END)
             self._queue.append(end)
 
     def drain(self, *, skip_unfinished: bool = False) -> list[LogEvent]:
@@ -96,8 +99,8 @@ class Interpreter:
             if isinstance(head, LogEvent):
                 events.append(head)
             elif head.closed:
-                if reading := read_traceback(head.traceback):
-                    events.append(reading.event(self._source, self._redactor, head.time, head.traceback.repeated))
+                if meaning := read_traceback(head.traceback):
+                    events.append(meaning.event(self._source, self._redactor, head.time, head.traceback.repeated))
             elif skip_unfinished:
                 waiting.append(head)
             else:
@@ -134,7 +137,7 @@ class Interpreter:
     def _read_message(self, line: Line) -> None:
         previous, self._previous = self._previous, line
         if _ACCESS_LOG.match(line.text):
-            # Its path is the client's text, so the signature "access-log" gets these words instead.
+            # Its path is the client's text, so SignatureId.ACCESS_LOG gets these words instead.
             method = "POST" if ' - "POST ' in line.text[:80] else "GET"
             line.text = f"an HTTP request was answered: {method}" if line.text.endswith("200 OK") else ""
         matches = self._catalogue.find(line.text)

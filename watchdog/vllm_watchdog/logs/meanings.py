@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group
+from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent, Speaker
 from vllm_watchdog.logs.layers import Line
@@ -71,7 +73,7 @@ def _redacted(fields: dict[str, str], redactor: Redactor) -> dict[str, str]:
 def read_line(line: Line, match: Match) -> LineMeaning:
     """For a line that is no part of a traceback."""
     signature = match.signature
-    if signature.stage == "arguments" or "version" in match.fields:
+    if signature.stage is Stage.ARGUMENTS or Group.VERSION in match.fields:
         match.fields.update(_PARALLEL_SIZE.findall(line.text))
     recoverable = signature.role is LineRole.CAUSE and line.origin and signature.kind in _RECOVERABLE
     role = LineRole.CLUE if recoverable and not signature.any_level else signature.role

@@ -1,39 +1,71 @@
-"""Compiles regular expressions that come from data, refusing those that can backtrack without bound."""
+"""Users' regular expressions, which run under a time limit because any of them may backtrack without end."""
 
-import importlib
 import re
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
-_parser: Any = importlib.import_module("re._parser")
-_WIDE = 256
-_MAX_WIDE_REPEATS = 2
+if TYPE_CHECKING:
+    import regex
 
+_LONGEST_SECONDS = 0.1
+# Slow matches spend that allowance, and it grows back at this share of the time that passes.
+_REFILL = 0.02
+# What is left for a text when it is spent: ample for a pattern that does not backtrack.
+_SECONDS_PER_TEXT = 2e-4
+_SECONDS_PER_CHARACTER = 2e-7
+# An escape, a set of characters, or a brace that begins no repeat.
+_TOKEN = re.compile(r"\\N\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(?![\d,]*\})", re.DOTALL)
 
-def compile_bounded(pattern: str) -> re.Pattern[str]:
-    """Raises ValueError with the reason."""
-    try:
-        compiled = re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"it is not a regular expression ({error})") from None
-    wide = 0
-    for name, value in _walk(_parser.parse(pattern)):
-        if name.startswith("GROUPREF"):
-            raise ValueError("back-references can take unbounded time; remove them")
-        if name in ("MAX_REPEAT", "MIN_REPEAT") and value[1] > 1:
-            if any(inner == "BRANCH" or (inner.endswith("_REPEAT") and v[0] != v[1]) for inner, v in _walk(value[2])):
-                raise ValueError("a repeat around a repeat or an alternative can take unbounded time; flatten it")
-            wide += value[1] > _WIDE
-    if wide > _MAX_WIDE_REPEATS:
-        raise ValueError(f"it has over {_MAX_WIDE_REPEATS} open-ended repeats; bound them, as in \\d{{1,9}}")
-    return compiled
+HOW_TO_SPEED_UP = r"Remove repeats that nest or overlap, or bound them, as in \d{1,9}."
+
+T = TypeVar("T")
 
 
-def _walk(node: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, _parser.SubPattern):
-        for operation, value in node:
-            yield str(operation), value
-            yield from _walk(value)
-    elif isinstance(node, tuple | list):
-        for child in node:
-            yield from _walk(child)
+class UserPattern:
+    """Has the syntax of `re`. Its methods raise TimeoutError."""
+
+    def __init__(self, pattern: str) -> None:
+        """Raises ValueError with the reason."""
+        import regex  # only here, so that a watchdog with no such pattern does not pay for it
+
+        try:
+            self._compiled = regex.compile(_TOKEN.sub(_as_re_reads_it, pattern), regex.VERSION0)
+        except (regex.error, ValueError, KeyError, OverflowError, RecursionError) as error:
+            raise ValueError(f"it is not a regular expression ({error})") from None
+        self.pattern = pattern
+        self.timeouts = 0
+        self._allowance = _LONGEST_SECONDS
+        self._spent_at = time.monotonic()
+
+    # The limit counts the whole process's CPU time, so other threads must not run meanwhile: hence concurrent=False.
+    def search(self, text: str, start: int, end: int) -> "regex.Match[str] | None":
+        size = min(end, len(text)) - start
+        return self._timed(size, lambda limit: self._compiled.search(text, start, end, concurrent=False, timeout=limit))
+
+    def sub(self, replacement: str, text: str) -> str:
+        return self._timed(
+            len(text), lambda limit: self._compiled.sub(replacement, text, concurrent=False, timeout=limit)
+        )
+
+    def _timed(self, size: int, run: Callable[[float], T]) -> T:
+        began = time.monotonic()
+        allowance = min(_LONGEST_SECONDS, self._allowance + (began - self._spent_at) * _REFILL)
+        least = _SECONDS_PER_TEXT + size * _SECONDS_PER_CHARACTER
+        try:
+            return run(max(allowance, least))
+        except TimeoutError:
+            self.timeouts += 1
+            raise
+        finally:
+            ended = time.monotonic()
+            if ended - began > least:
+                self._allowance, self._spent_at = max(0.0, allowance - (ended - began)), ended
+
+
+def _as_re_reads_it(token: re.Match[str]) -> str:
+    """`regex` takes {e} for fuzzy matching and [[:name:]] for a POSIX class, where `re` sees plain characters."""
+    text = token[0]
+    if text.startswith("["):
+        return "[" + re.sub(r"(\\.)|\[", lambda inner: inner[1] or r"\[", text[1:])
+    return r"\{" if text == "{" else text

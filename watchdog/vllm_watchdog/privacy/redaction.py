@@ -7,7 +7,7 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.client_text import REMOVED, cut_client_text
 from vllm_watchdog.privacy.encoding import LINE_LIMIT
 from vllm_watchdog.privacy.escapes import strip_escapes
-from vllm_watchdog.privacy.patterns import compile_bounded
+from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
 from vllm_watchdog.privacy.secret_names import NAME_ENDING, is_secret, may_name_a_secret
 
 _SHORTEST_SECRET = 6  # a shorter value would match ordinary text; it is still removed beside its name
@@ -34,6 +34,17 @@ class Redactor:
         self._secrets: tuple[str, ...] = ()
         self.add_secrets(secrets)
 
+    @property
+    def problem(self) -> str | None:
+        """Gives a pattern by its position, because its text may be secret."""
+        slow = [str(position) for position, pattern in enumerate(self._patterns, 1) if pattern.timeouts]
+        if not slow:
+            return None
+        return (
+            f"--redact pattern number {' and '.join(slow)} took too long on some lines, which were removed whole. "
+            f"{HOW_TO_SPEED_UP}"
+        )
+
     def add_secrets(self, secrets: Iterable[str]) -> None:
         """Values to remove wherever they appear, named or not."""
         new = sorted(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
@@ -51,20 +62,23 @@ class Redactor:
             text = _FLAG.sub(rf"\1{REMOVED}", text)
             text = _ASSIGNED.sub(rf"\1{REMOVED}", text)
         text = _SHAPES.sub(REMOVED, text)
-        for pattern in self._patterns:
-            text = pattern.sub(REMOVED, text)
+        try:
+            for pattern in self._patterns:
+                text = pattern.sub(REMOVED, text)
+        except TimeoutError:
+            return REMOVED  # what the pattern would have removed is unknown
         return text
 
     def argv(self, argv: Sequence[str]) -> tuple[str, ...]:
         return tuple(shown + REMOVED if secret else self.line(shown) for shown, secret in _split_secrets(argv))
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
+def _compile(pattern: str) -> UserPattern:
     try:
-        compiled = compile_bounded(pattern)
+        compiled = UserPattern(pattern)
     except ValueError as error:
         raise WatchdogError(f"Cannot redact with the pattern {pattern!r}: {error}. Correct --redact.") from None
-    if compiled.search(""):
+    if compiled.search("", 0, 0):
         raise WatchdogError(f"The pattern {pattern!r} matches empty text. Give --redact one that needs a character.")
     return compiled
 
