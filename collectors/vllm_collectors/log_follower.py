@@ -11,6 +11,7 @@ BACKLOG_BYTES = 2 << 20
 MAX_LAG_BYTES = 16 << 20
 _MAX_COUNTED_BYTES = 1 << 30
 _ANCHOR_BYTES = 64
+_HOLE = bytes(2)
 
 
 class LogFollower:
@@ -58,10 +59,11 @@ class LogFollower:
         wanted = min(CHUNK_BYTES, self._backlog_end - self._offset) if is_backlog else CHUNK_BYTES
         if not (data := os.pread(self._descriptor, wanted, self._offset)):
             return None
+        # A writer without O_APPEND leaves a hole of zeros after a copy-and-truncate. Even one would pass for UTF-16.
+        is_in_hole = data.startswith(_HOLE) or self._anchor.endswith(2 * _HOLE)
         chunk = LogChunk(
             source=self.source,
-            # A writer without O_APPEND leaves a hole of zeros after a copy-and-truncate.
-            data=data.lstrip(b"\0") if data.startswith(b"\0\0") else data,
+            data=data.lstrip(b"\0") if is_in_hole else data,
             restart_at_line=self._lines + 1 if self._restarts else None,
             is_backlog=is_backlog,
             skipped_bytes=skipped,

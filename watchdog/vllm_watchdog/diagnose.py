@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
@@ -65,13 +65,13 @@ def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact
     files = find_logs(paths)
     gaps: list[Gap] = []
     with ExitStack() as stack:
-        advance = stack.enter_context(_progress(files))
+        track = stack.enter_context(_progress(files))
         chunk_size = max(_SMALLEST_CHUNK, _CHUNK // len(files))
         streams = []
         for path in files:
             name = "stdin" if path == STDIN else redactor.line(str(path).encode(errors="replace").decode())
             try:
-                chunks = open_log(path, name, stack, chunk_size, advance, gaps)
+                chunks = open_log(path, name, stack, chunk_size, track, gaps)
             except WatchdogError as error:
                 # One unusable file among several must not cost the verdict on the others.
                 if len(files) == 1:
@@ -100,14 +100,14 @@ def _timed(reader: "LogReader", chunks: Iterator[bytes]) -> Iterator[tuple[float
 
 
 @contextmanager
-def _progress(files: list[Path]) -> Iterator[Callable[[int], None]]:
+def _progress(files: list[Path]) -> Iterator[Callable[[BinaryIO], BinaryIO]]:
     total = sum(path.stat().st_size for path in files if path.is_file())
     if total < _PROGRESS_FROM or not sys.stderr.isatty():
-        yield lambda _: None
+        yield lambda file: file
         return
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Reading", total=total)
-        yield lambda count: bar.advance(task, count)
+        yield lambda file: bar.wrap_file(file, task_id=task)

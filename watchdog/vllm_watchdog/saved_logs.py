@@ -8,15 +8,12 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import BinaryIO, cast
 
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.envelopes import JSON_MESSAGE
 from vllm_watchdog.privacy.encoding import encoding_of
 from vllm_watchdog.verdict import Gap
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 STDIN = Path("-")
 _MAX_FILES = 200
@@ -53,12 +50,15 @@ def find_logs(paths: Sequence[Path]) -> list[Path]:
 
 
 def open_log(
-    path: Path, name: str, stack: ExitStack, chunk_size: int, advance: Callable[[int], None], gaps: list[Gap]
+    path: Path, name: str, stack: ExitStack, chunk_size: int, track: Callable[[BinaryIO], BinaryIO], gaps: list[Gap]
 ) -> Iterator[bytes]:
-    """Raises at once for a file that is unusable from its start. Damage further on is added to `gaps`."""
+    """Raises at once for a file that is unusable from its start. Damage further on is added to `gaps`.
+
+    `track` wraps the file as it is on disk, so that a progress bar is right for compressed files too.
+    """
     try:
-        raw: IO[bytes] = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
-        counted = io.BufferedReader(_Counted(raw, advance))
+        raw = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
+        counted = io.BufferedReader(cast(io.RawIOBase, track(raw)))
         stream = gzip.GzipFile(fileobj=counted) if counted.peek(2).startswith(b"\x1f\x8b") else counted
         head = _read_head(stream)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -81,33 +81,17 @@ def open_log(
 
 
 def _read_head(stream: io.BufferedIOBase) -> bytes:
-    head = b""
+    """Drops the zeros that rotation by truncation leaves before good text, which would pass for UTF-32."""
+    head, has_hole = b"", False
     try:
         while len(head) < _SNIFF and (more := stream.read1(_SNIFF)):
             head += more
-            if head.startswith(_HOLE):
-                head = _HOLE + head.lstrip(b"\0")  # rotation by truncation leaves zeros before good text
+            if has_hole := has_hole or head.startswith(_HOLE):
+                head = head.lstrip(b"\0")
     except EOFError:
         if not head:  # otherwise the next read meets the same error, and reports it as a gap
             raise
-    return head
-
-
-class _Counted(io.RawIOBase):
-    """Reports bytes as they leave the disk, so that the bar is right for compressed files too."""
-
-    def __init__(self, raw: IO[bytes], advance: Callable[[int], None]) -> None:
-        self._raw, self._advance = raw, advance
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
-        data = self._raw.read(len(view))
-        view[: len(data)] = data
-        self._advance(len(data))
-        return len(data)
+    return _HOLE if has_hole and not head else head  # nothing but zeros is binary, not empty
 
 
 def _refuse_unless_log(head: bytes, name: str) -> None:
@@ -117,9 +101,8 @@ def _refuse_unless_log(head: bytes, name: str) -> None:
     text = head.decode(encoding_of(head), errors="replace")
     if len(head) < _SNIFF and not text.strip("\ufeff \t\r\n"):
         raise WatchdogError(f"{name} is empty. Capture both of vLLM's streams, as in: vllm serve ... > log 2>&1")
-    rest = text.lstrip("\0")
-    odd = sum(char < " " and char not in "\t\n\r\x1b\b" for char in rest)
-    if odd * 20 > len(rest) or not rest:
+    controls = sum(char < " " and char not in "\t\n\r\x1b\b" for char in text)
+    if controls * 20 > len(text) or text.count("\ufffd") * 2 > len(text):
         raise WatchdogError(f"{name} is a binary file, not a log. Pass vLLM's output as text or .gz.")
     # Read by lines, such an export gives wrong verdicts. A pod's description has messages too, and does read well.
     if (

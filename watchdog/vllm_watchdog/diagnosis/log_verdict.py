@@ -10,6 +10,7 @@ from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
 from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.times import elapsed
 from vllm_watchdog.verdict import (
     HANG_KINDS,
     Confidence,
@@ -111,7 +112,7 @@ def _stall(story: LogStory) -> Finding | None:
     if still and still.count < _STANDSTILL_REPORTS:
         # V1 reports a standstill once and then goes quiet.
         ended = story.interrupted.time if story.interrupted else story.time
-        long_enough = still.time is not None and ended is not None and ended - still.time >= _STANDSTILL_SECONDS
+        long_enough = still.time is not None and ended is not None and elapsed(still.time, ended) >= _STANDSTILL_SECONDS
         still = still if long_enough or story.warnings else None
     warnings = [warning for warning in story.warnings if still or _enough_alone(warning, story)]
     if not still and not warnings:
@@ -145,7 +146,7 @@ def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
     if warning.time is None or story.time is None or story.stop_requested:
         return True
     # It repeats for as long as the wait lasts.
-    return story.time - warning.time <= (warning.count + 2) * (warning.number("seconds") or _STANDSTILL_SECONDS)
+    return elapsed(warning.time, story.time) <= (warning.count + 2) * (warning.number("seconds") or _STANDSTILL_SECONDS)
 
 
 def _lone_clue(story: LogStory) -> Finding | None:

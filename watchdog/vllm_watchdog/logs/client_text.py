@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from vllm_watchdog.logs.layers import Line, seconds
+from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.times import DAY, elapsed, seconds
 from vllm_watchdog.privacy.client_text import CLIENT_TEXT_START, REMOVED
 
 _RECORD = re.compile(
@@ -15,7 +16,6 @@ _RECORD_END = re.compile(
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+(')?|"(?:[^"\\]|\\.)*+(")?""")
 _REQUEST_LOGGER = re.compile(r"(?:^|/)request_logger\.py:|entrypoints/logger\.py:")
 _LONGEST_END = 4096
-_DAY = 24 * 3600
 _MAX_ORIGINS = 64
 
 
@@ -80,4 +80,4 @@ class ClientText:
             return line.level != "INFO" and (bool(opener.origin) or line.bare)
         began, now = seconds(opener.stamp), seconds(line.stamp)
         # A record from another day is a log that the client pasted.
-        return began is not None and now is not None and not -60 <= now - began <= _DAY
+        return began is not None and now is not None and not -60 <= elapsed(began, now) <= DAY

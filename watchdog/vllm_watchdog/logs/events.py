@@ -32,7 +32,7 @@ class LogEvent:
     source: str
     line: int
     text: str = ""
-    time: float | None = None  # seconds into the year, in the log's own zone
+    time: float | None = None  # a place in the year, in the log's own zone: see times.py
     speaker: Speaker = Speaker()
     signature: str = ""  # empty for an exception that no signature knows
     kind: Kind | None = None

@@ -11,9 +11,10 @@ from vllm_watchdog.logs.client_text import ClientText
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.exceptions import read_traceback
 from vllm_watchdog.logs.glued import split_glued
-from vllm_watchdog.logs.layers import HEADING, Line, seconds
+from vllm_watchdog.logs.layers import HEADING, Line
 from vllm_watchdog.logs.meanings import read_line, strongest
 from vllm_watchdog.logs.mentions import REQUEST_ORIGIN, announces_traceback, in_quotes, reports_failure
+from vllm_watchdog.logs.times import seconds
 from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Found, Traceback
 from vllm_watchdog.privacy.redaction import Redactor
 

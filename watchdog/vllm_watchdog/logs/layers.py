@@ -4,15 +4,14 @@ import re
 from dataclasses import dataclass, replace
 
 from vllm_watchdog.logs.events import Speaker
+from vllm_watchdog.logs.times import MONTHS
 
 HEADING = "Traceback (most recent call last)"
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-_DAYS_BEFORE = (0, 31, 60, 91, 121, 152, 182, 213, 244, 274, 305, 335)
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
 _ISO = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d| UTC)?"
-_SYSLOG = rf"(?:{'|'.join(_MONTHS)}) [ \d]?\d {_CLOCK}"
+_SYSLOG = rf"(?:{'|'.join(MONTHS)}) [ \d]?\d {_CLOCK}"
 _LEVEL = "|".join(LEVELS)
 _MAX_LAYERS = 10
 
@@ -40,7 +39,6 @@ _LAYER = re.compile(
 )
 # A prefix that this module does not know may stand before vLLM's own prefixes.
 _INNER = re.compile(rf"\([\w =-]{{1,60}} pid=\d|(?:{_LEVEL}) \d\d-\d\d \d\d:|\[rank\d{{1,6}}\]:")
-_STAMP = re.compile(r"(?:\d{4}[-/])?(\d\d|[A-Z][a-z]{2})[-/ ] ?(\d\d?)[T ](\d\d):(\d\d):(\d\d)")
 _REPEATED = re.compile(r" ?\[repeated \d{1,9}x across cluster\].*")
 _GLOG_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
 _NOBODY = Speaker()
@@ -64,17 +62,6 @@ class Line:
     def bare(self) -> bool:
         """Nothing says that a program wrote this."""
         return not (self.level or self.speaker.pid or self.native_pid or self.speaker.rank is not None)
-
-
-def seconds(stamp: str) -> float | None:
-    """Seconds into the year. vLLM prints neither year nor zone, so both are ignored everywhere."""
-    if not (match := _STAMP.match(stamp)):
-        return None
-    name, day, hour, minute, second = match.groups()
-    month = _MONTHS.index(name) + 1 if name in _MONTHS else int(name) if name.isdecimal() else 0
-    if not 1 <= month <= 12:
-        return None
-    return float((((_DAYS_BEFORE[month - 1] + int(day)) * 24 + int(hour)) * 60 + int(minute)) * 60 + int(second))
 
 
 def outermost_layer(text: str) -> str | None:

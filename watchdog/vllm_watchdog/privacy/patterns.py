@@ -14,8 +14,8 @@ _REFILL = 0.02
 # What is left for a text when it is spent: ample for a pattern that does not backtrack.
 _SECONDS_PER_TEXT = 2e-4
 _SECONDS_PER_CHARACTER = 2e-7
-# An escape, a set of characters, or a brace that begins no repeat.
-_TOKEN = re.compile(r"\\N\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(?![\d,]*\})", re.DOTALL)
+# An escape, a comment, a set of characters, or a brace that begins no repeat.
+_TOKEN = re.compile(r"\\N\{[^}]*\}|\\.|\(\?#[^)]*\)|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(?![\d,]*\})", re.DOTALL)
 
 HOW_TO_SPEED_UP = r"Remove repeats that nest or overlap, or bound them, as in \d{1,9}."
 
