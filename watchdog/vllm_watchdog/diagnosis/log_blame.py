@@ -1,12 +1,15 @@
 """Which rank a log proves to be at fault. A wrong name is worse than none."""
 
 from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from vllm_watchdog.diagnosis.log_ranks import RankMap
 from vllm_watchdog.diagnosis.log_story import LogStory
 from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group
 from vllm_watchdog.logs.events import LogEvent
-from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind
+from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind, Stance, Testimony
 
 DEVICE_KINDS = frozenset({Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_ERROR})
 # Whoever reports these was waiting for someone else.
@@ -17,15 +20,37 @@ _MAX_RANKS = 4096
 _V0_WORKERS = ("VllmWorkerProcess", "RayWorkerWrapper")  # never rank 0, which is the driver
 
 
+@dataclass(frozen=True, slots=True)
+class Blame:
+    culprit: Culprit | None
+    reason: str  # why the name was given or withheld
+    witnesses: tuple[Testimony, ...]
+
+
+class _Case(NamedTuple):
+    story: LogStory
+    root: LogEvent
+    complete: bool
+
+
+class _Answer(NamedTuple):
+    culprit: Culprit | None
+    reason: str
+
+
+_FOLDED = _Answer(None, "Ray folded several workers' lines into one, so the log does not show who printed them.")
+_SEVERAL = _Answer(None, "More than one process reported this error.")
+
+
 def _named_in(ranks: RankMap, event: LogEvent) -> Culprit | None:
     """The process that a message names, as against the one that printed it."""
-    if (rank := event.number("rank")) is not None:
+    if (rank := event.number(Group.RANK)) is not None:
         return _filled(ranks, Culprit(rank, event.speaker.pid, event.speaker.host))
-    if (index := event.number("worker")) is not None:
+    if (index := event.number(Group.WORKER)) is not None:
         rank = ranks.of_worker_index(index, event.speaker.name)
         return None if rank is None else _filled(ranks, Culprit(rank))
-    if (pid := event.number("pid")) is not None:
-        rank = ranks.of_pid(pid, event.fields.get("ip"))
+    if (pid := event.number(Group.PID)) is not None:
+        rank = ranks.of_pid(pid, event.fields.get(Group.IP))
         if rank is None and "VllmWorkerProcess" in event.text and ranks.world_size == 2:
             rank = 1
         return _filled(ranks, Culprit(rank, pid))
@@ -50,36 +75,119 @@ def _filled(ranks: RankMap, culprit: Culprit) -> Culprit:
     return Culprit(culprit.rank, culprit.pid or process.pid, culprit.host or process.host) if process else culprit
 
 
-def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Culprit | None:
+def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Blame:
     """`complete` says that no more lines will come, so that a rank's silence means something."""
-    ranks = story.rank_map
-    if root.role is LineRole.CONSEQUENCE:
-        return _first_to_die(story, root) if root.death else None
-    if root.kind is Kind.COLLECTIVE_TIMEOUT:
-        return _straggler(story, complete)
-    named = _named_in(ranks, root)
-    if root.kind in WAITING_KINDS and not _left_the_others_waiting(story, root):
-        return None if root.repeated else named
-    if root.kind in _SHARED_KINDS and (not complete or (root.kind is Kind.CONFIG_ERROR and root.vague)):
+    case = _Case(story, root, complete)
+    for witness, ask in _WITNESSES:
+        if answer := ask(case):
+            return _blame(witness, answer)
+    return _blame("log_printers", _Answer(None, "The log does not show that the error came from a rank."))
+
+
+def _blame(witness: str, answer: _Answer) -> Blame:
+    culprit, reason = answer
+    ranks = (culprit.rank,) if culprit and culprit.rank is not None else ()
+    return Blame(culprit, reason, (Testimony(witness, Stance.NAMES if culprit else Stance.ABSTAINS, reason, ranks),))
+
+
+def _only_consequences(case: _Case) -> _Answer | None:
+    if case.root.role is not LineRole.CONSEQUENCE:
         return None
-    if named and (named.rank is not None or root.kind is Kind.HOST_OOM):
-        return named
-    family = DEVICE_KINDS if root.kind in DEVICE_KINDS else {root.kind}
-    alike = [event for event in story.fatal if event.role is LineRole.CAUSE and event.kind in family]
-    if root.kind is Kind.ENGINE_EXCEPTION:
-        alike = [event for event in alike if event.title == root.title]
-    if root.kind in DEVICE_KINDS:
-        # NCCL words a fault of its own rank's device this way.
-        alike += [event for event in story.fatal if "own_device" in event.fields]
-    if any(event.repeated for event in alike) or _may_be_several(ranks, alike) or _driver_was_first(story, root):
+    if not case.root.death:
+        return _Answer(None, "The log shows only the consequences of a failure, and not where it began.")
+    return _first_to_die(case.story, case.root, "It is the first process whose death the log reports.")
+
+
+def _late_for_a_collective(case: _Case) -> _Answer | None:
+    if case.root.kind is not Kind.COLLECTIVE_TIMEOUT:
         return None
+    ranks = case.story.rank_map
+    reports = [event for event in case.story.fatal if event.kind is Kind.COLLECTIVE_TIMEOUT and not event.relayed]
+    speakers = (ranks.of_speaker(event) for event in reports if event.role is LineRole.CAUSE)
+    waiting = {rank for rank in speakers if rank is not None}
+    if not waiting:
+        return _Answer(None, "The log does not show which ranks reported the timeout.")
+    if any(event.repeated for event in reports):
+        return _FOLDED
+    if not case.complete and len(waiting) != ranks.world_size:
+        return _Answer(None, "Not every rank has reported the timeout, and the others may yet do so.")
+    if (rank := _behind(reports, ranks)) is not None:
+        return _Answer(_filled(ranks, Culprit(rank)), "It alone is behind in its group's sequence of collectives.")
+    if case.complete and (rank := _silent(waiting, reports, ranks)) is not None:
+        return _Answer(_filled(ranks, Culprit(rank)), "It is the only rank that did not report waiting.")
+    return _Answer(None, "The log shows no single rank that is behind the others or silent.")
+
+
+def _was_waiting(case: _Case) -> _Answer | None:
+    if case.root.kind not in WAITING_KINDS or _left_the_others_waiting(case.story, case.root):
+        return None
+    if case.root.repeated:
+        return _FOLDED
+    if named := _named_in(case.story.rank_map, case.root):
+        return _Answer(named, "The message of the process that waited names it.")
+    return _Answer(None, "The process that reported this was waiting for another, and does not say which.")
+
+
+def _strikes_every_rank(case: _Case) -> _Answer | None:
+    root = case.root
+    is_general_setup_error = root.kind is Kind.CONFIG_ERROR and root.vague
+    others_may_yet_report = root.kind in _SHARED_KINDS and not case.complete
+    if is_general_setup_error or others_may_yet_report:
+        return _Answer(None, "This fault usually strikes every rank, so the first to report it is only the quickest.")
+    return None
+
+
+def _named_by_the_message(case: _Case) -> _Answer | None:
+    named = _named_in(case.story.rank_map, case.root)
+    # A pid with no rank may be any program's, but the one that was killed for its memory is worth knowing.
+    is_telling = named is not None and (named.rank is not None or case.root.kind is Kind.HOST_OOM)
+    return _Answer(named, "The message itself names it.") if is_telling else None
+
+
+def _who_printed_it(case: _Case) -> _Answer | None:
+    ranks, alike = case.story.rank_map, _errors_like_the_root(case)
+    if any(event.repeated for event in alike):
+        return _FOLDED
+    if _may_be_several(ranks, alike):
+        return _SEVERAL
+    if _driver_was_first(case.story, case.root):
+        return _Answer(None, "Rank 0 runs in the engine's process, whose failure ends the others before they report.")
     suspects = [suspect for event in alike if (suspect := _printer_of(ranks, event))]
-    if suspects:
-        return _the_only(suspects, ranks)
-    # A driver's or the kernel's message has no prefix; the worker that died next is the one it was about.
-    anonymous = not root.speaker.name and not root.frame and root.kind is not Kind.HOST_OOM
-    death = next((event for event in story.fatal if event.death), None)
-    return _first_to_die(story, death) if anonymous and death and root.count == 1 else None
+    return _the_only(suspects, ranks) if suspects else None
+
+
+def _who_died_next(case: _Case) -> _Answer | None:
+    """A driver's or the kernel's message has no prefix; the worker that died next is the one it was about."""
+    root = case.root
+    is_anonymous = not root.speaker.name and not root.frame and root.kind is not Kind.HOST_OOM
+    death = next((event for event in case.story.fatal if event.death), None)
+    if is_anonymous and death and root.count == 1:
+        return _first_to_die(case.story, death, "The message names no process, and this is the one that died next.")
+    return None
+
+
+# The first witness that has an answer decides, whether it gives a name or withholds one.
+_WITNESSES = (
+    ("log_deaths", _only_consequences),
+    ("log_collectives", _late_for_a_collective),
+    ("log_waits", _was_waiting),
+    ("log_shared_fault", _strikes_every_rank),
+    ("log_message", _named_by_the_message),
+    ("log_printers", _who_printed_it),
+    ("log_next_death", _who_died_next),
+)
+
+
+def _errors_like_the_root(case: _Case) -> list[LogEvent]:
+    root, fatal = case.root, case.story.fatal
+    causes = [event for event in fatal if event.role is LineRole.CAUSE]
+    if root.kind in DEVICE_KINDS:
+        # NCCL has words of its own for a fault of its rank's device.
+        from_nccl = [event for event in fatal if Group.OWN_DEVICE in event.fields]
+        return [event for event in causes if event.kind in DEVICE_KINDS] + from_nccl
+    if root.kind is Kind.ENGINE_EXCEPTION:
+        return [event for event in causes if (event.kind, event.title) == (root.kind, root.title)]
+    return [event for event in causes if event.kind == root.kind]
 
 
 def _may_be_several(ranks: RankMap, alike: list[LogEvent]) -> bool:
@@ -104,11 +212,16 @@ def _driver_was_first(story: LogStory, root: LogEvent) -> bool:
     return starting and driver and not own_device
 
 
-def _first_to_die(story: LogStory, death: LogEvent) -> Culprit | None:
+def _first_to_die(story: LogStory, death: LogEvent, reason: str) -> _Answer:
     """Deaths that are reported alike are reported in no particular order."""
     alike = [event for event in story.fatal if event.signature == death.signature]
     victims = {victim(story.rank_map, event) for event in alike}
-    return victims.pop() if len(victims) == 1 and not any(event.repeated for event in alike) else None
+    if any(event.repeated for event in alike):
+        return _FOLDED
+    if len(victims) > 1:
+        return _Answer(None, "Several processes died, and the log does not show which was first.")
+    dead = next(iter(victims), None)
+    return _Answer(dead, reason if dead else "The log reports a death, but not which rank it was.")
 
 
 def _left_the_others_waiting(story: LogStory, root: LogEvent) -> bool:
@@ -117,43 +230,31 @@ def _left_the_others_waiting(story: LogStory, root: LogEvent) -> bool:
     return root.kind is Kind.COLLECTIVE_ERROR and root.in_worker and timed_out
 
 
-def _the_only(suspects: list[Culprit], ranks: RankMap) -> Culprit | None:
+def _the_only(suspects: list[Culprit], ranks: RankMap) -> _Answer:
     ranked = {suspect.rank for suspect in suspects if suspect.rank is not None}
     pids = {(suspect.pid, suspect.host) for suspect in suspects if suspect.pid is not None}
+    if len(ranked) > 1 or len(pids) > 1:
+        return _SEVERAL
     nameless = any(suspect.rank is None and suspect.pid is None for suspect in suspects)
-    if len(ranked) > 1 or len(pids) > 1 or (nameless and ranks.world_size != 1):
-        return None
     best = max(suspects, key=lambda suspect: (suspect.rank is not None, suspect.pid is not None))
-    return None if best == Culprit(host=best.host) else best
-
-
-def _straggler(story: LogStory, complete: bool) -> Culprit | None:
-    """The one rank that is behind the others in a group's sequence of collectives, or that alone said nothing."""
-    ranks = story.rank_map
-    reports = [event for event in story.fatal if event.kind is Kind.COLLECTIVE_TIMEOUT and not event.relayed]
-    waiting = {
-        rank for event in reports if event.role is LineRole.CAUSE and (rank := ranks.of_speaker(event)) is not None
-    }
-    if not waiting or any(event.repeated for event in reports):
-        return None
-    if not complete and len(waiting) != ranks.world_size:
-        return None
-    behind = _behind(reports, ranks)
-    if behind is None and complete:
-        behind = _silent(waiting, reports, ranks)
-    return None if behind is None else _filled(ranks, Culprit(behind))
+    if (nameless and ranks.world_size != 1) or best == Culprit(host=best.host):
+        return _Answer(None, "A process printed this error with no prefix that says which it is.")
+    return _Answer(best, "It is the only process that reported this error.")
 
 
 def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:
     groups: dict[str, dict[int, tuple[int, int]]] = {}
     for event in reports:
-        rank, completed = ranks.of_speaker(event), event.number("completed")
+        rank, completed = ranks.of_speaker(event), event.number(Group.COMPLETED)
         if rank is not None and completed is not None:
-            groups.setdefault(event.fields.get("group", ""), {})[rank] = completed, event.number("enqueued") or 0
+            groups.setdefault(event.fields.get(Group.GROUP, ""), {})[rank] = (
+                completed,
+                event.number(Group.ENQUEUED) or 0,
+            )
     if not groups and (ranks.world_size or 0) == ranks.size("TP"):
         # With no group's name, numbers compare only where there is just one group.
         for event in reports:
-            if (rank := ranks.of_speaker(event)) is not None and (sequence := event.number("sequence")) is not None:
+            if (rank := ranks.of_speaker(event)) is not None and (sequence := event.number(Group.SEQUENCE)) is not None:
                 groups.setdefault("", {})[rank] = sequence, 0
     stragglers = set()
     for progress in groups.values():

@@ -1,13 +1,17 @@
 """Picks the root cause among a log's fatal events."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.log_blame import DEVICE_KINDS, WAITING_KINDS, blame, victim
 from vllm_watchdog.diagnosis.log_story import LogStory
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group, Note
 from vllm_watchdog.knowledge.stages import hang_kind
+from vllm_watchdog.knowledge.xids import meaning_of
+from vllm_watchdog.logs.annotations import with_label
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 
@@ -21,7 +25,7 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
     root = _root(story)
     if root is None or root.kind is None:
         return None
-    culprit = blame(story, root, complete=complete)
+    blamed = blame(story, root, complete=complete)
     kind, phase = root.kind, _phase(story)
     # A timeout says only that something was slow; during start-up, the stage says what.
     only_a_timeout = kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague)
@@ -35,11 +39,14 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
         kind=kind,
         phase=phase,
         confidence=confidence,
-        summary=_summary(root, culprit),
-        culprit=culprit,
+        summary=_summary(root, blamed.culprit),
+        culprit=blamed.culprit,
         evidence=_evidence(story, root),
         advice=advice_on(story, root, kind),
         cause=root.signature or f"{root.title} in {(root.frame or '').partition(' ')[0]}",
+        rule="logged_failure",
+        culprit_reason=blamed.reason,
+        witnesses=blamed.witnesses,
     )
 
 
@@ -51,7 +58,7 @@ def only_consequences(story: LogStory) -> bool:
 
 def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
     """The signature's own advice first. A sentence that needs a value which the log lacks is left out."""
-    others = [name for name in story.interfaces if name != event.fields.get("missing")]
+    others = [name for name in story.interfaces if name != event.fields.get(Group.MISSING)]
     values = event.fields | ({"interfaces": ", ".join(others)} if others else {})
     fitted = [
         _PLACEHOLDER.sub(lambda name: values[name[1]], sentence)
@@ -67,7 +74,7 @@ def _phase(story: LogStory) -> Phase | None:
     if story.stage:
         return Phase.STARTUP
     # An excerpt has no milestones, but its frames may tell.
-    phases = [event.fields["phase"] for event in story.fatal if event.fields.get("phase") in list(Phase)]
+    phases = [event.fields[Note.PHASE] for event in story.fatal if event.fields.get(Note.PHASE) in list(Phase)]
     return Phase(phases[0]) if phases else None
 
 
@@ -77,6 +84,16 @@ def _root(story: LogStory) -> LogEvent | None:
     causes = _independent_causes(story)
     root = _best_cause(causes) if causes else _best_consequence(story)
     return _explanation(story, root) or root
+
+
+def worst_xid(event: LogEvent, others: Iterable[LogEvent]) -> LogEvent:
+    """A failing GPU often reports a mild Xid first. An event that is no Xid is returned as it is."""
+    return max((event, *others), key=_severity) if _severity(event) else event
+
+
+def _severity(event: LogEvent) -> int:
+    meaning = meaning_of(event.number(Group.XID) or 0)
+    return meaning.severity if meaning else 0
 
 
 def _independent_causes(story: LogStory) -> list[LogEvent]:
@@ -104,6 +121,7 @@ def _best_cause(causes: list[LogEvent]) -> LogEvent:
     if first.kind in DEVICE_KINDS | WAITING_KINDS:
         # Broken hardware shows as any of these, and the kernel's report can come late.
         first = next((event for event in causes if event.kind is Kind.HARDWARE_FAULT), first)
+        first = worst_xid(first, causes)
     if first.relayed:
         first = next((event for event in causes if event.kind is first.kind and not event.relayed), first)
     if first.vague:
@@ -127,7 +145,7 @@ def _best_consequence(story: LogStory) -> LogEvent:
             # A worker that lost its peer and then died is not where it began.
             if not lost_a_peer or (dead and dead.rank is not None and not {dead.rank, None} & lost_a_peer):
                 return event
-            if dead and dead.rank not in lost_a_peer and event.number("code") == -9:
+            if dead and dead.rank not in lost_a_peer and event.number(Group.CODE) == -9:
                 return event
     consequences = [event for event in story.fatal if event.role is LineRole.CONSEQUENCE] or list(story.fatal)
     return min(consequences, key=lambda event: (event.vague, event.death, event.kind is Kind.WORKER_DIED))
@@ -135,7 +153,8 @@ def _best_consequence(story: LogStory) -> LogEvent:
 
 def _explanation(story: LogStory, root: LogEvent) -> LogEvent | None:
     """A line that was harmless alone, printed just before a failure that says less than it does."""
-    return next((replace(clue, role=LineRole.CAUSE) for clue in story.clues if _explains(clue, root)), None)
+    clues = [clue for clue in story.clues if _explains(clue, root)]
+    return replace(worst_xid(clues[0], clues), role=LineRole.CAUSE) if clues else None
 
 
 def _explains(clue: LogEvent, root: LogEvent) -> bool:
@@ -171,16 +190,16 @@ def _summary(root: LogEvent, culprit: Culprit | None) -> str:
 
 def _evidence(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:
     """The root, then one line for each other thing that went wrong."""
-    rest: dict[tuple[str, str], LogEvent] = {}
+    rest: dict[tuple[str | None, ...], LogEvent] = {}
     for event in story.fatal:
         if (event.source, event.line) != (root.source, root.line):
-            key = event.signature or event.title, event.fields.get("completed", "")
+            key = event.signature or event.title, event.fields.get(Group.COMPLETED), event.fields.get(Group.XID)
             seen = rest.get(key)
             rest[key] = replace(seen, count=seen.count + event.count) if seen else event
     evidence = [root.evidence()]
     for event in list(rest.values())[: _EVIDENCE_LIMIT - 1]:
-        label = "consequence" if event.role is LineRole.CONSEQUENCE else "also"
-        rank = story.rank_map.of_speaker(event)
-        who = "" if rank is None else f", rank {rank}"
-        evidence.append(replace(event, text=f"({label}{who}) {event.text}").evidence())
+        is_consequence, rank = event.role is LineRole.CONSEQUENCE, story.rank_map.of_speaker(event)
+        evidence.append(
+            replace(event, text=with_label(event.text, is_consequence=is_consequence, rank=rank)).evidence()
+        )
     return tuple(evidence)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_watchdog.diagnosis.log_ranks import RankMap, learn_ranks
 from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group, Marker, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, furthest
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import Evidence, Kind
@@ -15,7 +16,7 @@ _MAX_WARNINGS = 8
 _MAX_INTERFACES = 16
 # The first report after a failure covers time before it, so one proves nothing.
 _REPORTS_TO_RECOVER = 3
-_LIBRARIES = {"version": "vllm", "nccl": "nccl", "torch": "torch"}
+_TELL_APART = (Group.PID, Group.WORKER, Group.RANK, Group.XID)  # events that differ in one of these are no repeats
 # An orderly shutdown breaks connections and aborts threads, but does not produce these.
 _NEVER_FROM_SHUTDOWN = frozenset(
     {Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_OOM, Kind.HOST_OOM}
@@ -30,9 +31,7 @@ class LogStory:
     last_milestone: Evidence | None = None
     ready: bool = False
     stop_requested: bool = False
-    failures: int = 0
     ranks: dict[str, int] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
     interfaces: tuple[str, ...] = ()
     rank_map: RankMap = field(default_factory=RankMap)
     fatal: tuple[LogEvent, ...] = ()
@@ -62,7 +61,7 @@ def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
 
 def forget_failures(story: LogStory) -> LogStory:
     """The server made progress after them, so they were not fatal."""
-    return replace(story, failures=0, fatal=(), clues=(), warnings=(), standstill=None, reports_since_failure=0)
+    return replace(story, fatal=(), clues=(), warnings=(), standstill=None, reports_since_failure=0)
 
 
 def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogEvent, ...]:
@@ -72,7 +71,7 @@ def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tu
             other.signature == event.signature
             and other.speaker == event.speaker
             and (other.role, other.title, other.source) == (event.role, event.title, event.source)
-            and all(other.fields.get(name) == event.fields.get(name) for name in ("pid", "worker", "rank"))
+            and all(other.fields.get(name) == event.fields.get(name) for name in _TELL_APART)
         ):
             merged = replace(
                 other,
@@ -88,12 +87,11 @@ def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tu
 def _fatal(story: LogStory, event: LogEvent) -> LogStory:
     if story.stop_requested and (event.role is not LineRole.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
         return story
-    finished = story.batch is not None and story.batch.number("percent") == 100
-    if event.death and not story.fatal and finished and event.number("code") is None:
+    finished = story.batch is not None and story.batch.number(Group.PERCENT) == 100
+    if event.death and not story.fatal and finished and event.number(Group.CODE) is None:
         return story  # a script's normal exit prints this too
     return replace(
         story,
-        failures=story.failures + 1,
         fatal=_add_or_count(story.fatal, event, _MAX_PER_ROLE),
         failed_while_ready=story.failed_while_ready if story.fatal else story.ready,
         reports_since_failure=0,
@@ -118,14 +116,13 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
     fields = event.fields
     rank_map = learn_ranks(story.rank_map, event)
     interfaces = story.interfaces
-    if "interface" in fields and fields["interface"] not in interfaces:
-        interfaces = (*interfaces, fields["interface"])[:_MAX_INTERFACES]
+    if Group.INTERFACE in fields and fields[Group.INTERFACE] not in interfaces:
+        interfaces = (*interfaces, fields[Group.INTERFACE])[:_MAX_INTERFACES]
     return replace(
         story,
-        recognised=story.recognised or event.signature == "library",
+        recognised=story.recognised or event.signature == Marker.LIBRARY,
         rank_map=rank_map,
         ranks=story.ranks if rank_map is story.rank_map else rank_map.local(),
-        versions=story.versions | {name: fields[key] for key, name in _LIBRARIES.items() if key in fields},
         interfaces=interfaces,
     )
 
@@ -136,7 +133,7 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
     if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
         return story
     story = replace(story, milestones=story.milestones + 1, stage=stage, last_milestone=event.evidence())
-    if event.signature == "engine-start" or event.speaker.name.startswith(("EngineCore", "APIServer")):
+    if event.signature == SignatureId.ENGINE_START or event.speaker.name.startswith(("EngineCore", "APIServer")):
         story = replace(story, engine_seen=True)
     return story if story.fatal else replace(story, clues=(), warnings=())
 
@@ -151,15 +148,15 @@ def _ready(story: LogStory, event: LogEvent) -> LogStory:
 def _activity(story: LogStory, event: LogEvent) -> LogStory:
     if story.fatal:
         return story
-    if "percent" in event.fields:
+    if Group.PERCENT in event.fields:
         return replace(forget_failures(story), ready=True, batch=event)
-    if "served" in event.fields:
+    if Group.SERVED in event.fields:
         return replace(story, ready=True)
-    if "refused" in event.fields:
+    if Note.REFUSED in event.fields:
         story = replace(story, request_failed=True)
-    if "sleep" in event.fields:
-        return replace(forget_failures(story), ready=True, asleep=event.fields["sleep"] == "fall asleep")
-    if "post" in event.fields and story.stats is None and story.ready:
+    if Group.SLEEP in event.fields:
+        return replace(forget_failures(story), ready=True, asleep=event.fields[Group.SLEEP] == "fall asleep")
+    if Group.POST in event.fields and story.stats is None and story.ready:
         # A streaming answer begins even in a hang, but with statistics off nothing else shows a recovery.
         return replace(story, warnings=(), clues=())
     # A sidecar or a proxy can answer while the engine is still starting.
@@ -169,7 +166,7 @@ def _activity(story: LogStory, event: LogEvent) -> LogStory:
 def _stats(story: LogStory, event: LogEvent) -> LogStory:
     before, fields = story.stats, event.fields
     story = replace(story, stats=event, ready=story.ready or not story.fatal)
-    tokens = any(fields.get(name, "0").strip("0.") for name in ("prompt", "generation"))
+    tokens = any(fields.get(name, "0").strip("0.") for name in (Group.PROMPT, Group.GENERATION))
     if story.fatal:
         reports = story.reports_since_failure + tokens
         # After a death, or with several engines, the tokens may be another engine's.
@@ -178,10 +175,10 @@ def _stats(story: LogStory, event: LogEvent) -> LogStory:
         return forget_failures(story) if recovered else replace(story, reports_since_failure=reports)
     if tokens:
         return forget_failures(story)
-    if not (event.number("running") or event.number("waiting")):
+    if not (event.number(Group.RUNNING) or event.number(Group.WAITING)):
         return replace(story, standstill=None)
     # A long prefill yields no tokens, but fills the cache.
-    if story.standstill is None or (before and before.fields.get("cache") != fields.get("cache")):
+    if story.standstill is None or (before and before.fields.get(Group.CACHE) != fields.get(Group.CACHE)):
         return replace(story, standstill=event)
     return replace(story, standstill=replace(story.standstill, count=story.standstill.count + 1))
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.log_cause import advice_on, root_cause
+from vllm_watchdog.diagnosis.log_cause import advice_on, root_cause, worst_xid
 from vllm_watchdog.diagnosis.log_story import LogStory, absorb
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.times import elapsed
@@ -19,14 +20,19 @@ from vllm_watchdog.verdict import (
     Kind,
     Phase,
     ProcessVerdict,
+    Stance,
     State,
+    Testimony,
     Verdict,
 )
 
 _STANDSTILL_REPORTS = 3
 _STANDSTILL_SECONDS = 60
 _WAITS_FOR_LIKELY = 3
-_FIRST_LINES = ("server-version", "arguments")  # the signatures with which a life of the server begins
+_NO_STACKS = Testimony(
+    "log_ending", Stance.ABSTAINS, "The log shows that progress stopped, but not what each rank was doing."
+)
+_FIRST_LINES = (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS)  # with these a life of the server begins
 
 
 def judge_log(events: Iterable[LogEvent]) -> Verdict:
@@ -61,9 +67,7 @@ def _judge(story: LogStory) -> Verdict:
         ProcessVerdict(pid=process.pid, role=Role.WORKER, rank=process.rank, host=process.host)
         for process in sorted(story.rank_map.processes, key=lambda process: process.rank)
     )
-    finding = root_cause(story, complete=True)
-    if not _loaded_follower(story):
-        finding = finding or _stall(story) or _lone_clue(story) or _unfinished_start(story)
+    finding = root_cause(story, complete=True) or _by_its_ending(story)
     if finding is None:
         state, summary = _without_fault(story)
         return Verdict(state=state, summary=summary, processes=processes)
@@ -78,10 +82,16 @@ def _judge(story: LogStory) -> Verdict:
     )
 
 
+def _by_its_ending(story: LogStory) -> Finding | None:
+    if _loaded_follower(story):
+        return None
+    return next((replace(finding, rule=rule) for rule, find in _ENDINGS if (finding := find(story))), None)
+
+
 def _loaded_follower(story: LogStory) -> bool:
     """A node of workers alone. Once it has its weights, the head may print every further milestone."""
     loaded = story.stage in (Stage.COMPILE, Stage.WARMUP, Stage.SERVE)
-    waits = any(warning.signature != "broadcast-wait" for warning in story.warnings)
+    waits = any(warning.signature != SignatureId.BROADCAST_WAIT for warning in story.warnings)
     return story.rank_map.headless and not story.engine_seen and loaded and not waits
 
 
@@ -92,9 +102,9 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
         return State.SLEEPING, "No fault: vLLM was put to sleep."
     if story.standstill:
         return State.SUSPECT, "The last report shows requests but no tokens, too briefly to tell from a long prefill."
-    if story.batch and story.batch.number("percent") != 100:
+    if story.batch and story.batch.number(Group.PERCENT) != 100:
         return State.SUSPECT, "The log ends in the middle of a batch. If it does not grow, run vllm-watchdog dump."
-    if story.stats and (story.stats.number("running") or story.stats.number("waiting")):
+    if story.stats and (story.stats.number(Group.RUNNING) or story.stats.number(Group.WAITING)):
         return State.SERVING, "No fault: vLLM is serving when the log ends."
     if _loaded_follower(story):
         return State.IDLE, "No fault on this headless node. A hang would show only in the head node's log: pass it too."
@@ -106,21 +116,15 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
 
 
 def _stall(story: LogStory) -> Finding | None:
-    if story.stage and not story.ready:
+    is_starting = story.stage is not None and not story.ready
+    if is_starting:
         return None
-    still = story.standstill
-    if still and still.count < _STANDSTILL_REPORTS:
-        # V1 reports a standstill once and then goes quiet.
-        ended = story.interrupted.time if story.interrupted else story.time
-        long_enough = still.time is not None and ended is not None and elapsed(still.time, ended) >= _STANDSTILL_SECONDS
-        still = still if long_enough or story.warnings else None
+    still = story.standstill if _stood_still(story) else None
     warnings = [warning for warning in story.warnings if still or _enough_alone(warning, story)]
     if not still and not warnings:
         return None
     lead = min(warnings, key=lambda one: one.kind is Kind.ENGINE_STALL, default=None)
-    kind = lead.kind if lead and lead.kind else Kind.ENGINE_STALL
-    if still and still.number("deferred") and not still.number("running"):
-        kind = Kind.KV_TRANSFER_STALL
+    kind = _kind_of_stall(still, lead)
     what = lead.title if lead else "Requests are pending but no tokens are produced"
     signs = sorted([*warnings, *filter(None, [still])], key=lambda event: (event.time or 0, event.line))
     return Finding(
@@ -131,30 +135,52 @@ def _stall(story: LogStory) -> Finding | None:
         evidence=tuple(sign.evidence() for sign in signs),
         advice=advice_on(story, lead, kind) if lead else advice_for(kind),
         cause=lead.signature if lead else "standstill",
+        culprit_reason=_NO_STACKS.reason,
+        witnesses=(_NO_STACKS,),
     )
 
 
+def _stood_still(story: LogStory) -> bool:
+    """Whether the reports of pending work and no tokens are too many, or too old, for a long prefill."""
+    still = story.standstill
+    if still is None:
+        return False
+    # V1 reports a standstill once and then goes quiet.
+    ended = story.interrupted.time if story.interrupted else story.time
+    lasted = still.time is not None and ended is not None and elapsed(still.time, ended) >= _STANDSTILL_SECONDS
+    return still.count >= _STANDSTILL_REPORTS or lasted or bool(story.warnings)
+
+
+def _kind_of_stall(still: LogEvent | None, warning: LogEvent | None) -> Kind:
+    only_transfers_are_pending = still and still.number(Group.DEFERRED) and not still.number(Group.RUNNING)
+    if only_transfers_are_pending:
+        return Kind.KV_TRANSFER_STALL
+    return warning.kind if warning and warning.kind else Kind.ENGINE_STALL
+
+
 def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
-    if warning.signature != "broadcast-wait":
+    if warning.signature != SignatureId.BROADCAST_WAIT:
         # One failed transfer or one slow callback is routine.
         return warning.kind is not Kind.KV_TRANSFER_STALL and (
             warning.kind is not Kind.FRONTEND_STALL or warning.count > 1
         )
     if "Worker" in warning.speaker.name:
         # In some versions idle workers print it too.
-        return bool(story.stats and story.stats.number("running"))
+        return bool(story.stats and story.stats.number(Group.RUNNING))
     if warning.time is None or story.time is None or story.stop_requested:
         return True
     # It repeats for as long as the wait lasts.
-    return elapsed(warning.time, story.time) <= (warning.count + 2) * (warning.number("seconds") or _STANDSTILL_SECONDS)
+    return elapsed(warning.time, story.time) <= (warning.count + 2) * (
+        warning.number(Group.SECONDS) or _STANDSTILL_SECONDS
+    )
 
 
 def _lone_clue(story: LogStory) -> Finding | None:
     """In an excerpt, or at the end of a start that got no further, an error that nothing outlived is the fault."""
-    clues = [clue for clue in story.clues if clue.signature or story.stage or "foreign" not in clue.fields]
+    clues = [clue for clue in story.clues if clue.signature or story.stage or Note.FOREIGN not in clue.fields]
     if story.ready or story.stop_requested or story.stage is Stage.SERVE or not clues:
         return None
-    clue = min(clues, key=lambda event: (not event.signature, event.vague))
+    clue = worst_xid(min(clues, key=lambda event: (not event.signature, event.vague)), clues)
     if story.warnings and not clue.signature:
         return None
     finding = root_cause(replace(story, fatal=(replace(clue, role=LineRole.CAUSE),), clues=()), complete=True)
@@ -179,4 +205,10 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         evidence=(story.last_milestone, *(sign.evidence() for sign in filter(None, (*story.warnings, interrupted)))),
         advice=advice_on(story, telling, kind) if telling else advice_for(kind),
         cause=story.stage,
+        culprit_reason=_NO_STACKS.reason,
+        witnesses=(_NO_STACKS,),
     )
+
+
+# With no logged failure, the first of these rules that finds a fault decides.
+_ENDINGS = (("log_standstill", _stall), ("lone_error", _lone_clue), ("unfinished_start", _unfinished_start))

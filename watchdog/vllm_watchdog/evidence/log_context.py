@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 
 from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.logs.annotations import without_annotations
 
 _BEFORE, _AFTER = 10, 4
 # Other processes repeat an error within this many lines. An equal line further back is an earlier fault's.
 _ONE_BURST = 200
-_ANNOTATION = re.compile(r"^\(\w+\) | \[\d+ times\]$")
 _PROBE = re.compile(r'"GET /(?:metrics|health) HTTP/1.1" 200')
 
 
@@ -25,7 +25,7 @@ def log_context(capture: Capture) -> LogContext | None:
         return None
     logs = (*capture.logs_at_incident, *capture.logs)
     if quoted := next((item for item in incident.evidence if item.source == "log"), None):
-        words = _ANNOTATION.sub("", quoted.text).strip()[:80]
+        words = without_annotations(quoted.text).strip()[:80]
         # A peer's log has another name here than in its evidence.
         for log in sorted(logs, key=lambda log: log.source != quoted.file):
             lines = log.text.splitlines()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.stages import Stage
+from vllm_watchdog.logs.annotations import with_count
 from vllm_watchdog.verdict import Evidence, Kind
 
 # The settings that a start-up event holds among its fields, and the short name of each.
@@ -54,8 +55,7 @@ class LogEvent:
         return self.role.is_known and (self.stage is None or self.stage.is_known)
 
     def evidence(self) -> Evidence:
-        times = f" [{self.count} times]" if self.count > 1 else ""
-        return Evidence("log", self.text + times, self.line, self.source)
+        return Evidence("log", with_count(self.text, self.count), self.line, self.source)
 
     def number(self, name: str) -> int | None:
         value = self.fields.get(name, "")
