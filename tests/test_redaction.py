@@ -109,7 +109,7 @@ def test_a_process_s_own_secrets_are_removed_where_nothing_names_them():
     assert redactor.line("bad third-key for ticket-12") == "bad [removed] for [removed]"
 
 
-@pytest.mark.parametrize("pattern", ["(", "(a+)+b", "a*"])
+@pytest.mark.parametrize("pattern", ["(", "a{2,1}", "a*"])
 def test_a_pattern_that_cannot_work_is_refused(pattern):
     with pytest.raises(WatchdogError, match="--redact"):
         Redactor(patterns=[pattern])

@@ -154,3 +154,13 @@ def test_a_dump_that_names_a_class_or_is_too_large_is_refused(monkeypatch):
     monkeypatch.setattr(flight_dump, "MAX_BYTES", 10)
     with pytest.raises(ValueError, match="larger"):
         flight_dump.last_collectives(flight(1))
+
+
+def test_an_xid_of_a_mig_instance_is_read_and_may_be_a_neighbours(tmp_path):
+    path = tmp_path / "kmsg"
+    path.touch()
+    ours = Use(Gpu(index=0, bus="00000000:01:00.0"), None, False)
+    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], str(path))
+    line = "4,1,1,-;NVRM: Xid (PCI:0000:01:00 GPU-I:05 GPU-CI:00): 31, pid={}, name=python, MMU Fault\n"
+    path.write_text(line.format(4242) + line.format(777))
+    assert [(xid.code, xid.pid, xid.is_shared) for xid in collector.collect()] == [(31, 4242, False), (31, None, True)]

@@ -99,3 +99,12 @@ def test_a_read_error_is_a_problem_and_once_it_has_passed_a_rotation_is_live_aga
     log.rename(f"{log}.1")
     log.write_bytes(b"fresh\n")
     assert live(read()) == b"fresh\n"
+
+
+@pytest.mark.parametrize("zeros", [5000, log_follower.CHUNK_BYTES + 1, 2 * log_follower.CHUNK_BYTES + 3])
+def test_a_log_truncated_under_its_writer_is_read_past_the_zeros(log, zeros):
+    log.write_bytes(b"old\n")
+    read = follow(log)
+    read()
+    log.write_bytes(bytes(zeros) + b"new\n")
+    assert live(read()) == b"new\n"

@@ -69,3 +69,17 @@ def test_running_the_model_while_the_engine_is_built_is_start_up():
 )
 def test_a_ray_worker_is_not_taken_for_the_executor_that_shares_its_file(stack, activity):
     assert read(constructed(stack)).activity == activity
+
+
+@pytest.mark.parametrize(
+    ("stack", "name"),
+    [
+        ("main > run@asyncio/runners.py", "run"),
+        (f"{WORKER} > forward > _call_impl@torch/nn/modules/module.py", "forward"),
+        (f"{WORKER} > forward > wait@threading.py", "forward"),
+        (f"{WORKER} > forward > result@concurrent/futures/_base.py", "result"),
+        (f"{WORKER} > forward > all_reduce > spin", "all_reduce"),
+    ],
+)
+def test_the_frame_that_names_a_fault(stack, name):
+    assert read(constructed(stack)).frame.name == name

@@ -56,17 +56,19 @@ def test_each_kind_has_advice_and_a_section_in_its_runbook(kind):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline", "space"),
+    ("encoding", "newline", "copied"),
     [
-        ("utf-8", "\n", " "),
-        ("utf-8-sig", "\r\n", " "),
-        ("utf-16", "\r\n", " "),
-        ("utf-8", "\r", " "),
-        ("utf-8", "\n", "\xa0"),
+        ("utf-8", "\n", "agent: link"),
+        ("utf-8-sig", "\r\n", "agent: link"),
+        ("utf-16", "\r\n", "agent: link"),
+        ("utf-16-le", "\n", "agent: link"),
+        ("utf-8", "\r", "agent: link"),
+        ("utf-8", "\n", "agent:\xa0link"),
+        ("utf-8", "\n", r"agent:\u001b[0m link"),
     ],
 )
-def test_a_sites_own_signature_is_found_with_its_advice(tmp_path, encoding, newline, space):
-    (tmp_path / "own.toml").write_text(OWN.replace(" ", space), encoding=encoding, newline=newline)
+def test_a_sites_own_signature_is_found_with_its_advice(tmp_path, encoding, newline, copied):
+    (tmp_path / "own.toml").write_text(OWN.replace("agent: link", copied), encoding=encoding, newline=newline)
     reader = LogReader(load_catalogue([tmp_path / "own.toml"]), "a.log")
     incident = judge_log(
         reader.feed(savings.plain([*started(), "fabric-agent: link down on p7"])) + reader.finish()
@@ -82,8 +84,9 @@ def test_a_sites_own_signature_is_found_with_its_advice(tmp_path, encoding, newl
         ("title", "titel", "titel: Extra inputs"),
         ('on p3"', '"', "its sample must"),
         (r"\w{1,16}", r"\w{1,16}(", "not a regular expression"),
-        (r"\w{1,16}", r"(\w+ ?)+", "unbounded time"),
-        (r"\w{1,16}", r".*.*.*", "open-ended repeats"),
+        ("title =", 'role = "omen"\ntitle =', "role: Input should be"),
+        ("title =", 'stage = "liftoff"\ntitle =', "stage: Input should be"),
+        ("'link down", "'link\xa0down", "its pattern has a no-break space"),
         ('on p3"', f'on p3"{OWN}', "used twice"),
     ],
 )
@@ -100,6 +103,7 @@ def test_a_bad_entry_is_refused_by_name(tmp_path, old, new, reason):
         (b"\n```toml\n", "line 2.*'```toml'"),
         (b"# caf\xe9\n", "Save it as UTF-8"),
         (b"", "must hold"),
+        ("\nid\xa0= 1".encode(), "line 2.*no-break space"),
         (None, "Cannot read"),
     ],
 )

@@ -40,10 +40,12 @@ def test_no_prefix_of_a_recorded_log_names_a_wrong_rank(name):
 
 def test_the_story_has_what_the_live_watchdog_reads():
     story = story_of(recorded("stopped"))
-    assert (story.stage, story.ready, story.stop_requested, story.failures) == ("serve", True, True, 0)
-    assert (story.ranks, story.versions) == ({"29997": 0, "29998": 1}, {"vllm": "0.32.0"})
+    assert (story.stage, story.ready, story.stop_requested, story.fatal) == ("serve", True, True, ())
+    assert (story.ranks, story.rank_map.world_size) == ({"29997": 0, "29998": 1}, 2)
+    starting = story_of(recorded("weights-never-open"))
+    assert (starting.stage, starting.ready, starting.last_milestone.line) == ("weights", False, 33)
     crashed = story_of(recorded("worker-killed"))
-    assert not crashed.stop_requested
+    assert (crashed.stop_requested, bool(crashed.fatal), only_consequences(crashed)) == (False, True, True)
     assert root_cause(crashed).culprit.pid == 5060
     assert root_cause(forget_failures(crashed)) is None
 

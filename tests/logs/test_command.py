@@ -4,10 +4,12 @@ import json
 import random
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from rich.console import Console
+from rich.progress import Progress
 
 from tests.logs import savings
 from tests.logs.reading import (
@@ -22,6 +24,7 @@ from tests.logs.reading import (
 from vllm_watchdog.diagnose import diagnose_logs
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.terminal import print_verdict
+from vllm_watchdog.saved_logs import open_log
 from vllm_watchdog.verdict import State, Verdict
 
 
@@ -65,10 +68,11 @@ def test_the_exit_code_tells_healthy_from_unknown_and_unusable(tmp_path):
         (random.Random(1).randbytes(20000), "is a binary file"),
         (b"\x7fELF\x02\x01\x01" + bytes(400), "is a binary file"),
         (bytes(20000), "is a binary file"),
+        (b"\0\0\0\x18" + random.Random(1).randbytes(400), "is a binary file"),
         (b"PK\x03\x04abc", "zip file"),
         (b"\x1f\x8bnot really", "damaged gzip"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_unusable_file_is_refused_with_the_reason(tmp_path, content, reason):
     (tmp_path / "a.log").write_bytes(content)
@@ -156,3 +160,14 @@ def test_the_report_gives_what_who_where_and_what_to_try():
 def test_text_stays_text_in_the_report():
     summary = "[red]a[/] :smile: \x1b]0;title\x07\x1b[2Jb"
     assert shown(Verdict(state=State.UNKNOWN, summary=summary)) == "UNKNOWN\n[red]a[/] :smile: b\n"
+
+
+def test_the_progress_bar_counts_the_bytes_on_disk(tmp_path):
+    path = tmp_path / "a.log.gz"
+    path.write_bytes(gzip.compress(recorded("rank-raises")))
+    bar = Progress(disable=True)
+    task = bar.add_task("Reading", total=path.stat().st_size)
+    with ExitStack() as stack:
+        chunks = open_log(path, "a", stack, 4096, lambda file: bar.wrap_file(file, task_id=task), [])
+        assert b"".join(chunks) == recorded("rank-raises")
+    assert bar.tasks[0].completed == path.stat().st_size

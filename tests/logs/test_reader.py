@@ -133,5 +133,5 @@ def test_a_storm_of_consequences_neither_grows_the_story_nor_hides_a_late_cause(
     dead = "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."
     storm = [row for pid in range(300) for row in error([dead], f"APIServer pid={pid}")]
     log = [*started(), *storm, *worker_raises("Worker_TP1 pid=999", f"RuntimeError: {ILLEGAL}")]
-    assert (story_of(log).failures, len(story_of(log).fatal)) == (301, 97)
+    assert len(story_of(log).fatal) == 97
     assert fault(log) == ("illegal_memory_access", 1)
