@@ -10,7 +10,7 @@ from tests.logs.reading import events_of, lines_of, record, worker_raises
 from vllm_watchdog.codec import to_json
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.log_tail import LogTail
-from vllm_watchdog.redaction import Redactor, secrets_in
+from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 
 LEAKS = [
     "args: Namespace(host=None, api_key='hush', port=8000)",
@@ -109,7 +109,7 @@ def test_a_process_s_own_secrets_are_removed_where_nothing_names_them():
     assert redactor.line("bad third-key for ticket-12") == "bad [removed] for [removed]"
 
 
-@pytest.mark.parametrize("pattern", ["(", "(a+)+b", "a*"])
+@pytest.mark.parametrize("pattern", ["(", "a{2,1}", "a*"])
 def test_a_pattern_that_cannot_work_is_refused(pattern):
     with pytest.raises(WatchdogError, match="--redact"):
         Redactor(patterns=[pattern])

@@ -22,7 +22,7 @@ from vllm_watchdog.evidence.recorder import Recorder
 from vllm_watchdog.intake import Intake, PeerRequest
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.outputs.output import Output
-from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.settings import Settings
 from vllm_watchdog.sources import Sources
 from vllm_watchdog.verdict import Gap, Verdict

@@ -15,7 +15,7 @@ from vllm_collectors.observations import (
     Xid,
 )
 from vllm_collectors.topology import Topology
-from vllm_watchdog.diagnosis.frames import Reading, Task
+from vllm_watchdog.diagnosis.frames import StackReading, Task
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
 from vllm_watchdog.diagnosis.log_story import LogStory
 from vllm_watchdog.verdict import Finding, Gap, Incident, State
@@ -35,7 +35,7 @@ class Member:
     runs_model: bool = False
     signals_steps: bool = False
     output_thread: int | None = None
-    readings: tuple[Reading, ...] = ()  # the last few, newest last
+    readings: tuple[StackReading, ...] = ()  # the last few, newest last
     asked_at: float = 0.0
     still_since: float | None = None  # its main thread has not run since
     stopped_since: float | None = None
@@ -61,7 +61,7 @@ class Member:
     def is_in_its_loop(self) -> bool:
         return bool(self.readings) and self.readings[-1].task in (Task.IDLE, Task.STEP, Task.UTILITY)
 
-    def reading(self, now: float) -> Reading | None:
+    def reading(self, now: float) -> StackReading | None:
         return self.readings[-1] if self.readings and now - self.readings[-1].at <= FRESH_SECONDS else None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_collectors.observations import OomKill, Xid
-from vllm_watchdog.diagnosis.advice import advice_for
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind
 
 # Only the Xids that end a job. The rest are informational or follow one of these.

@@ -8,7 +8,7 @@ from posixpath import basename
 from vllm_collectors.environment import Environment
 from vllm_collectors.launch import server_arguments
 from vllm_collectors.topology import Topology
-from vllm_watchdog.logs.escapes import strip_escapes
+from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
 from vllm_watchdog.wording import ranges
 

@@ -4,16 +4,19 @@ import re
 from collections import deque
 from dataclasses import dataclass, replace
 
+from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
+from vllm_watchdog.knowledge.names import Marker
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
-from vllm_watchdog.logs.events import FAILURE_ROLES, LogEvent, Role, Speaker
+from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.exceptions import read_traceback
 from vllm_watchdog.logs.glued import split_glued
-from vllm_watchdog.logs.layers import HEADING, Line, seconds
+from vllm_watchdog.logs.layers import HEADING, Line
+from vllm_watchdog.logs.meanings import read_line, strongest
 from vllm_watchdog.logs.mentions import REQUEST_ORIGIN, announces_traceback, in_quotes, reports_failure
-from vllm_watchdog.logs.readings import read_line, strongest
+from vllm_watchdog.logs.times import seconds
 from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Found, Traceback
-from vllm_watchdog.redaction import Redactor
+from vllm_watchdog.privacy.redaction import Redactor
 
 _OPEN_LIMIT = 128
 _QUEUE_LIMIT = 4096
@@ -63,7 +66,9 @@ class Interpreter:
         self._expire(line.number)
         if not self._recognised and (line.origin or _LIBRARY.search(line.prefix + line.text[:1000])):
             self._recognised = True
-            self._queue.append(LogEvent(role=Role.FACT, source=self._source, line=line.number, signature="library"))
+            self._queue.append(
+                LogEvent(role=LineRole.FACT, source=self._source, line=line.number, signature=Marker.LIBRARY)
+            )
         if self._client.screen(line):
             return
         for message in split_glued(line):
@@ -84,7 +89,7 @@ class Interpreter:
 
     def mark_end(self, number: int) -> None:
         if self._recognised:
-            end = LogEvent(role=Role.FACT, source=self._source, line=number, time=self._now(), signature="end")
+            end = LogEvent(role=LineRole.FACT, source=self._source, line=number, time=self._now(), signature=Marker.END)
             self._queue.append(end)
 
     def drain(self, *, skip_unfinished: bool = False) -> list[LogEvent]:
@@ -95,8 +100,8 @@ class Interpreter:
             if isinstance(head, LogEvent):
                 events.append(head)
             elif head.closed:
-                if reading := read_traceback(head.traceback):
-                    events.append(reading.event(self._source, self._redactor, head.time, head.traceback.repeated))
+                if meaning := read_traceback(head.traceback):
+                    events.append(meaning.event(self._source, self._redactor, head.time, head.traceback.repeated))
             elif skip_unfinished:
                 waiting.append(head)
             else:
@@ -133,7 +138,7 @@ class Interpreter:
     def _read_message(self, line: Line) -> None:
         previous, self._previous = self._previous, line
         if _ACCESS_LOG.match(line.text):
-            # Its path is the client's text, so the signature "access-log" gets these words instead.
+            # Its path is the client's text, so SignatureId.ACCESS_LOG gets these words instead.
             method = "POST" if ' - "POST ' in line.text[:80] else "GET"
             line.text = f"an HTTP request was answered: {method}" if line.text.endswith("200 OK") else ""
         matches = self._catalogue.find(line.text)
@@ -193,7 +198,9 @@ class Interpreter:
         for glue in ("", " "):
             whole = replace(first, text=first.text + glue + second.text)
             found = self._catalogue.find(whole.text)
-            across = [match for match in found if match.signature.role is Role.CAUSE and match.start < len(first.text)]
+            across = [
+                match for match in found if match.signature.role is LineRole.CAUSE and match.start < len(first.text)
+            ]
             known = {match.signature.id for match in self._catalogue.find(first.text)}
             if new := [match for match in across if match.signature.id not in known]:
                 self._read_failure(whole, new, None)

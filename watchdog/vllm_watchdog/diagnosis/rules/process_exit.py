@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Exit, Role
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.endings import CLEAN, KILLED, LOG_DELAY_SECONDS, TOGETHER_SECONDS, fatal_exits, is_settling
 from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.memory import Case, Member, Memory
@@ -11,6 +10,7 @@ from vllm_watchdog.diagnosis.reasons import with_blame, with_blame_of
 from vllm_watchdog.diagnosis.rules.logged_failure import reported_case
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.views import culprit_of, name, view
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 from vllm_watchdog.wording import capitalised
 

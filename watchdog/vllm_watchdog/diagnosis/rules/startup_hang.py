@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_collectors.observations import Blocker
-from vllm_watchdog.diagnosis.advice import advice_for
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import scene_of
 from vllm_watchdog.diagnosis.frames import describe
@@ -14,6 +13,7 @@ from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lin
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.startup_progress import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.views import all_views, name
+from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
 from vllm_watchdog.wording import capitalised
 
