@@ -68,7 +68,14 @@ class NvmlCollector:
             yield Attachment(name="nvml.txt", text="".join(self._line(gpu) for gpu in gpus))
         elif table.life and (use := self.uses.get(message["index"])):
             text = f"NVML reported Xid {message['xid']} on GPU {use.gpu.index} ({use.gpu.bus})"
-            yield Xid(life=table.life, code=message["xid"], text=text, pid=use.pid, is_shared=use.is_shared)
+            yield Xid(
+                life=table.life,
+                code=message["xid"],
+                text=text,
+                pid=use.pid,
+                is_shared=use.is_shared,
+                is_drivers_text=False,
+            )
 
     def _line(self, gpu: Gpu) -> str:
         used, total = ("?" if size is None else size >> 20 for size in (gpu.memory_used, gpu.memory_total))

@@ -208,6 +208,7 @@ class Xid:
     text: str
     pid: int | None = None  # the server's only process on that device, if there is just one
     is_shared: bool = False  # another program uses the device too
+    is_drivers_text: bool = True  # NVML gives only the code
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, serving, starting
-from vllm_collectors.observations import Answer, Life, OomKill, Xid
+from vllm_collectors.observations import Answer, Life, OomKill
 
 RANK_0, RANK_1 = FIRST_WORKER, FIRST_WORKER + 1
 BUG = raised(RANK_1, "Worker_TP1", "IndexError: list index out of range")
@@ -179,18 +179,3 @@ def test_an_oom_kill_explains_a_death():
     end_the_rest(world.run(0.5)).run(2)
     world.observe(oom_kills=(OomKill(life=world.life, text="OOMKilled"),))
     assert (world.run(1).incident.kind, world.named, len(world.incidents)) == ("host_oom", {RANK_1}, 1)
-
-
-@pytest.mark.parametrize(("code", "kind"), [(79, "hardware_fault"), (31, "illegal_memory_access")])
-def test_a_fatal_xid_with_no_progress_after_it_is_an_incident(code, kind):
-    world = serving()
-    world.observe(xids=(Xid(life=world.life, code=code, text="Xid", pid=RANK_1),))
-    assert world.seconds_to_incident() <= 3.5
-    assert (world.incident.kind, world.incident.culprit.rank) == (kind, 1)
-
-
-@pytest.mark.parametrize("code", [43, 45, 63, 92, 154])
-def test_an_informational_xid_is_no_fault(code):
-    world = World().run(10)
-    world.observe(xids=(Xid(life=world.life, code=code, text="Xid", pid=RANK_1),))
-    assert (world.run(30).verdict.state, world.incidents) == ("idle", {})

@@ -146,3 +146,24 @@ def test_with_no_pid_it_waits_for_a_server_and_finds_its_port_and_log(tmp_path, 
     assert watchdog.reaches("idle")["processes"][0]["host"] == "from-a-variable"
     wait_for(lambda: not watchdog.status()["gaps"], "every source")
     assert "logs/server.log" in watchdog.dump()
+
+
+def test_a_pattern_that_runs_away_is_a_gap_and_the_hang_is_still_caught(server, watch):
+    watchdog = watch(server, *QUICK, "--redact", r"(a|aa)+!b")
+    watchdog.reaches("idle")
+    with server.log.open("a") as log:
+        log.write(f"INFO 12-25 10:00:00 [loader.py:1] Loading weights took {'a' * 60}!c !b\n" * 200)
+    wait_for(lambda: "redact" in [gap["source"] for gap in watchdog.status()["gaps"]], "the gap")
+    (server.faults / "rank1").touch()
+    server.generate(5)
+    watchdog.reaches("stalled")
+
+
+def test_a_key_in_the_config_file_is_removed_wherever_it_is_logged(tmp_path, cleanup, watch):
+    (config := tmp_path / "c.yaml").write_text("api-key: open-sesame\npipeline-parallel-size: 3\n")
+    server = cleanup(StandIn(tmp_path / "server", "--config", config))
+    with server.log.open("a") as log:
+        log.write("INFO 12-25 10:00:00 [auth.py:1] Checking against open-sesame now\n")
+    watchdog = watch(server)
+    assert watchdog.reaches("idle")["topology"]["sizes"]["PP"] == {"count": 3, "source": "config file"}
+    wait_for(lambda: b"against [removed] now" in watchdog.dump().get("logs/server.log", b""), "the redacted line")

@@ -28,6 +28,7 @@ from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.peer_intake import PeerIntake
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 from vllm_watchdog.privacy.variables import allowed_variables
+from vllm_watchdog.verdict import Gap
 
 _FIELDS = {
     Exit: "exits",
@@ -53,6 +54,7 @@ class PeerRequest:
 class Intake:
     def __init__(self, catalogue: Catalogue, redactor: Redactor, *, has_own_patterns: bool = False) -> None:
         self.redactor = redactor
+        self._catalogue = catalogue
         self.logs = LogIntake(catalogue, redactor)
         self.peers = PeerIntake()
         self.environment = Environment()
@@ -92,6 +94,10 @@ class Intake:
             peer_wants_samples=any(each.wants_samples for each in requests),
             group_output_age=min((each.output_age for each in requests if each.output_age is not None), default=None),
         )
+
+    def slow_patterns(self) -> tuple[Gap, ...]:
+        problems = {"redact": self.redactor.problem, "signatures": self._catalogue.problem}
+        return tuple(Gap(source, problem) for source, problem in problems.items() if problem)
 
     def _observe(self, item: object) -> None:
         line = self.redactor.line

@@ -108,6 +108,7 @@ class Monitor:
         self._collect(before.outcome.life)
         health = (*self._sources.health(), *(Health(each.name, each.problem, 0.0) for each in outputs if each.name))
         gaps = tuple(Gap(each.collector, self._intake.redactor.line(each.problem)) for each in health if each.problem)
+        gaps += self._intake.slow_patterns()
         seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps)
         tick = Tick(clock.now(), seen)
         self._state, outcome, wanted = step(self._state, tick.seen, tick.now)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from vllm_collectors.topology import ENGINE_AXES, SETTING_NAMES, Axis, Source, Topology, indexes_in
+from vllm_watchdog.knowledge.names import Group
 from vllm_watchdog.logs.events import LogEvent
 
 _MAX_PROCESSES = 1024
@@ -93,14 +94,14 @@ class RankMap:
 def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
     """Returns `known` itself when the event adds nothing."""
     known = _learn_sizes(known, event)
-    if "v0" in event.fields:
+    if Group.V0 in event.fields:
         known = replace(known, driver_is_rank_zero=True)
-    if "headless" in event.fields:
+    if Group.HEADLESS in event.fields:
         known = replace(known, headless=True)
-    world, rank = event.number("world"), event.number("rank")
-    if "local" in event.fields and (known.size("DP") > 1 or world != (known.world_size or world)):
+    world, rank = event.number(Group.WORLD), event.number(Group.RANK)
+    if Group.LOCAL in event.fields and (known.size("DP") > 1 or world != (known.world_size or world)):
         world = rank = None  # numbered within one engine or one communicator
-    if "communicator" in event.fields and (world is None or world != known.world_size):
+    if Group.COMMUNICATOR in event.fields and (world is None or world != known.world_size):
         world = rank = None
     if world and world > (known.world or 0):
         known = replace(known, world=world)
@@ -123,7 +124,7 @@ def _learn_sizes(known: RankMap, event: LogEvent) -> RankMap:
         return known
     if Axis.TENSOR in counts:  # such a line leaves out only defaults, and settings that its release lacks
         counts = dict.fromkeys((Axis.DATA, *ENGINE_AXES), 1) | counts
-    if Axis.TENSOR in counts and "version" in event.fields:
+    if Axis.TENSOR in counts and Group.VERSION in event.fields:
         engine_at = event.source, event.speaker.pid
         is_successor = (
             known.engine_at is not None and known.engine_at[0] == event.source and known.engine_at != engine_at

@@ -170,7 +170,8 @@ class Memory(Lasting):
     story: LogStory = field(default_factory=LogStory)
     backlog: LogStory = field(default_factory=LogStory)
     log_cause: Finding | None = None
-    platform_reports: tuple[Xid | OomKill, ...] = ()  # from the kernel, the driver or the kubelet
+    xids: tuple[tuple[Xid, float], ...] = ()  # each with when it was last seen, the worst first
+    oom_kills: tuple[OomKill, ...] = ()
     failed_at: float | None = None
     stop_at: float | None = None
     case: Case | None = None

@@ -3,6 +3,7 @@
 from vllm_watchdog.diagnosis.endings import is_going_down
 from vllm_watchdog.diagnosis.memory import Case, Memory
 from vllm_watchdog.diagnosis.rules.order import rule_of
+from vllm_watchdog.diagnosis.tracking.failures import reported_failure
 from vllm_watchdog.verdict import Kind, Phase
 
 # A restart would meet the same fault, or the fault is elsewhere.
@@ -12,7 +13,10 @@ _NOT_CURED = (Kind.KV_TRANSFER_STALL, Kind.HARDWARE_FAULT, Kind.CONFIG_ERROR)
 def calls_for_restart(memory: Memory) -> bool:
     after, during_startup = memory.limits.restart_after, memory.limits.restart_during_startup
     case = memory.case
-    if after is None or case is None or case.finding.kind in _NOT_CURED or not memory.living():
+    if after is None or case is None or not memory.living():
+        return False
+    # A hang keeps its kind when the server then fails, but what is reported then still counts.
+    if any(finding and finding.kind in _NOT_CURED for finding in (case.finding, reported_failure(memory))):
         return False
     if memory.waited(case.began_at) < after or (case.finding.phase is Phase.STARTUP and not during_startup):
         return False

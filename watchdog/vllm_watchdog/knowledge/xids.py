@@ -32,6 +32,7 @@ class _Xids(Entry):
     severity: int = Field(gt=0)
     is_fatal: bool
     is_contained: bool
+    needs_text: bool = False
 
 
 class _Family(Entry):
@@ -80,19 +81,19 @@ class XidTable(Entry):
         return self
 
 
-def meaning_of(code: int, text: str = "") -> XidMeaning | None:
-    """None for an Xid that is informational, by its code or by the driver's `text`."""
+def meaning_of(code: int, text: str | None = "") -> XidMeaning | None:
+    """None for an Xid that is informational, by its code or by the driver's `text`, which NVML does not give."""
     if code not in _by_code():
         return None
     family, xids = _by_code()[code]
-    if family.harmless_if and family.harmless_if in text:
+    if family.harmless_if and family.harmless_if in (text or ""):
         return None
     return XidMeaning(
         kind=family.kind,
         title=family.title,
         advice=tuple(sentence.replace(f"{{{Group.XID}}}", str(code)) for sentence in family.advice),
         severity=xids.severity,
-        is_fatal=xids.is_fatal,
+        is_fatal=xids.is_fatal and not (xids.needs_text and text is None),
         names_process=family.names_process,
         is_contained=xids.is_contained,
     )

@@ -7,15 +7,6 @@ from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.logs.annotations import with_count
 from vllm_watchdog.verdict import Evidence, Kind
 
-# The settings that a start-up event holds among its fields, and the short name of each.
-PARALLEL_SIZES = {
-    "data_parallel_size": "DP",
-    "pipeline_parallel_size": "PP",
-    "prefill_context_parallel_size": "PCP",
-    "tensor_parallel_size": "TP",
-    "nnodes": "nodes",
-}
-
 
 @dataclass(frozen=True, slots=True)
 class Speaker:

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from vllm_collectors.topology import SETTING_NAMES
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group
 from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.logs.catalogue import Match
-from vllm_watchdog.logs.events import PARALLEL_SIZES, LogEvent, Speaker
+from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.tracebacks import Found
 from vllm_watchdog.privacy.redaction import Redactor
@@ -18,7 +19,7 @@ _TEXT_LIMIT = 600
 _FIELD_LIMIT = 200
 # vLLM logs these and tries something else; they are fatal when they are raised.
 _RECOVERABLE = (Kind.CONFIG_ERROR, Kind.WEIGHT_LOAD_ERROR, Kind.NETWORK_CONFIG, Kind.DEVICE_ERROR)
-_PARALLEL_SIZE = re.compile(rf"\b({'|'.join(PARALLEL_SIZES)})'?[=:] ?(\d{{1,5}})\b")
+_PARALLEL_SIZE = re.compile(rf"\b({'|'.join(SETTING_NAMES.values())})'?[=:] ?(\d{{1,5}})\b")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import scene_of
-from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Memory
+from vllm_watchdog.diagnosis.platform_faults import xids_since
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
@@ -31,7 +32,8 @@ class EngineStall(Rule):
         # Engines in lockstep stop within moments of each other, and are judged together.
         keys = tuple(key for key, each in pending.items() if memory.waited(each.since) >= memory.limits.suspect_after)
         finding = _undelivered(memory, keys, wait, seconds) if wait.is_turning else _stuck(memory, keys, wait, seconds)
-        finding = replace(finding, evidence=(*finding.evidence, *_gauges(memory, keys, seconds)))
+        xids = xids_since(memory, wait.since - FRESH_SECONDS)
+        finding = replace(finding, evidence=(*finding.evidence, *xids, *_gauges(memory, keys, seconds)))
         return Case(
             finding=explained_by_earlier_lines(finding, memory), rule=self.name, began_at=wait.since, engines=keys
         )

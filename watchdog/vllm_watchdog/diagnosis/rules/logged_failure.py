@@ -35,5 +35,5 @@ def reported_case(memory: Memory) -> Case | None:
         return None
     if memory.stop_at is not None and memory.stop_at < memory.failed_at:  # shutting down is noisy
         return None
-    is_consequence = platform_fault(memory.platform_reports) is None and only_consequences(memory.story)
+    is_consequence = platform_fault(memory) is None and only_consequences(memory.story)
     return Case(finding=finding, rule=LoggedFailure.name, began_at=memory.failed_at, is_consequence=is_consequence)

@@ -14,10 +14,10 @@ from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.startup_progress import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.views import all_views, name
 from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.knowledge.stages import Stage, hang_kind
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
 from vllm_watchdog.wording import capitalised
 
-_KIND_OF_STAGE = {"weights": Kind.WEIGHT_LOAD_HANG, "compile": Kind.COMPILE_HANG}
 _DOING = {Kind.WEIGHT_LOAD_HANG: "Loading the weights", Kind.COMPILE_HANG: "Compiling", Kind.INIT_HANG: "Start-up"}
 
 
@@ -58,14 +58,14 @@ def _finding(memory: Memory, seconds: float) -> Finding:
     return replace(finding, summary=f"{stuck} {finding.summary}", evidence=evidence)
 
 
-def _kind(views: Sequence[View], stage: str | None) -> Kind:
+def _kind(views: Sequence[View], stage: Stage | None) -> Kind:
     activities = {view.activity for view in views}
     if Activity.COMPILING in activities:
         return Kind.COMPILE_HANG
     if any(view.in_weight_load for view in views):
         return Kind.WEIGHT_LOAD_HANG
     has_stacks = activities != {Activity.UNKNOWN}
-    return Kind.INIT_HANG if has_stacks else _KIND_OF_STAGE.get(stage or "", Kind.INIT_HANG)
+    return Kind.INIT_HANG if has_stacks else hang_kind(stage)
 
 
 def _blockers(memory: Memory, views: Sequence[View], culprit: int | None) -> list[Evidence]:

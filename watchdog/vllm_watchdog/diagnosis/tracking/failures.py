@@ -7,10 +7,10 @@ from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.log_cause import root_cause
 from vllm_watchdog.diagnosis.log_story import absorb, forget_failures
 from vllm_watchdog.diagnosis.memory import Engine, Member, Memory
-from vllm_watchdog.diagnosis.platform_faults import platform_fault
+from vllm_watchdog.diagnosis.platform_faults import absorb_reports, platform_fault
 from vllm_watchdog.diagnosis.reasons import with_blame_of
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
-from vllm_watchdog.verdict import Culprit, Finding, Phase
+from vllm_watchdog.verdict import Culprit, Finding, Kind, Phase
 
 # A server that still answers this long after a request to stop was not stopping.
 _LONGEST_DRAIN = 900.0
@@ -28,8 +28,8 @@ def absorb_log(memory: Memory, seen: Observations) -> Memory:
             memory = replace(memory, startup=replace(memory.startup, advanced_at=now))
         memory = replace(memory, story=story, log_cause=root_cause(story))
     if seen.xids or seen.oom_kills:
-        memory = replace(memory, platform_reports=(*memory.platform_reports, *seen.xids, *seen.oom_kills)[:64])
-    has_failed = memory.log_cause is not None or platform_fault(memory.platform_reports) is not None
+        memory = absorb_reports(memory, seen.xids, seen.oom_kills)
+    has_failed = memory.log_cause is not None or platform_fault(memory) is not None
     is_stopping = seen.stop_announced or memory.story.stop_requested
     return replace(
         memory,
@@ -50,12 +50,12 @@ def forget_what_it_survived(before: Memory, memory: Memory) -> Memory:
 
 
 def without_failures(memory: Memory) -> Memory:
-    return replace(memory, story=forget_failures(memory.story), log_cause=None, platform_reports=(), failed_at=None)
+    return replace(memory, story=forget_failures(memory.story), log_cause=None, xids=(), oom_kills=(), failed_at=None)
 
 
 def reported_failure(memory: Memory) -> Finding | None:
     """What the log and the platform report, together, tied to this life's processes."""
-    platform, logged = platform_fault(memory.platform_reports), memory.log_cause
+    platform, logged = platform_fault(memory), memory.log_cause
     finding = _combined(platform, logged) if platform and logged else platform or logged
     return finding and placed(finding, memory)
 
@@ -75,6 +75,8 @@ def _has_served_since(memory: Memory, since: float) -> bool:
 
 def _combined(platform: Finding, logged: Finding) -> Finding:
     """The platform knows why; the log may know where."""
+    if logged.kind is Kind.HARDWARE_FAULT and platform.kind is not Kind.HARDWARE_FAULT:
+        return replace(logged, evidence=(*logged.evidence, *platform.evidence))
     combined = replace(platform, evidence=(*platform.evidence, *logged.evidence))
     return with_blame_of(combined, logged) if platform.culprit is None and logged.kind is platform.kind else combined
 
