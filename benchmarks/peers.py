@@ -12,10 +12,10 @@ from tests.diagnosis.stacks import recorded
 from tests.support.programs import StandIn, Watchdog
 from tests.support.waiting import wait_for
 from vllm_collectors.observations import Stack
-from vllm_watchdog.codec import to_json
-from vllm_watchdog.diagnosis.frames import read_stack
 from vllm_watchdog.diagnosis.inputs import NodeReport, View
+from vllm_watchdog.diagnosis.stack_reading import read_stack
 from vllm_watchdog.evidence.capture import NodePage
+from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.verdict import State
 
 RANKS = 8

@@ -5,7 +5,7 @@ import time
 
 from tests.diagnosis.soak import live_healthily
 from tests.diagnosis.world import TICK, World
-from vllm_watchdog.codec import to_json
+from vllm_watchdog.plumbing.codec import to_json
 
 DAY = 24 * 3600
 

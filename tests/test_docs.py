@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_watchdog.settings import Settings
+from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.verdict import Activity, State
 
 ROOT = Path(__file__).parent.parent

@@ -8,7 +8,7 @@ import httpx
 from tests.real import vllm
 from tests.support.waiting import need
 
-_STAND_IN_FILE = "/opt/vllm-watchdog/lib/python3*/site-packages/vllm_watchdog/demo/stand_in.py"
+_STAND_IN_FILE = "/opt/vllm-watchdog/lib/python3*/site-packages/vllm_watchdog/commands/demo/stand_in.py"
 
 
 def image():

@@ -8,13 +8,14 @@ import psutil
 import pytest
 
 from tests.support.waiting import need_program, wait_for
-from vllm_collectors import flight_dump, procfs
-from vllm_collectors.extras import ExtrasCollector
-from vllm_collectors.gpu_owners import Gpu, Use, uses
-from vllm_collectors.kernel_log import KernelLogCollector
-from vllm_collectors.nvml import NvmlCollector
+from vllm_collectors.devices import flight_dump
+from vllm_collectors.devices.extras import ExtrasCollector
+from vllm_collectors.devices.gpu_owners import Gpu, Use, uses
+from vllm_collectors.devices.kernel_log import KernelLogCollector
+from vllm_collectors.devices.nvml import NvmlCollector
 from vllm_collectors.observations import Life, OomKill, Problem, Process, ProcessTable, Role, Xid
-from vllm_collectors.processes import Invocation
+from vllm_collectors.processes.table import Invocation
+from vllm_collectors.system import procfs
 
 LIFE = Life(os.getpid(), procfs.stat(os.getpid()).start_ticks)
 WORKER = Process(pid=4242, role=Role.WORKER, rank=0)
@@ -152,7 +153,7 @@ def test_the_flight_recorder_is_asked_only_in_a_confirmed_stall(tmp_path, monkey
     os.mkfifo(tmp_path / "ask0.pipe")
     pipe = os.open(tmp_path / "ask0.pipe", os.O_RDONLY | os.O_NONBLOCK)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("vllm_collectors.flight_recorder._WRITTEN_WITHIN", 0)
+    monkeypatch.setattr("vllm_collectors.devices.flight_recorder._WRITTEN_WITHIN", 0)
     (tmp_path / "dump0").write_bytes(flight(7))
     os.utime(tmp_path / "dump0", (2e9 + 1e9, 2e9 + 1e9))
     environ = {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE": f"{tmp_path}/ask", "TORCH_FR_DUMP_TEMP_FILE": f"{tmp_path}/dump"}

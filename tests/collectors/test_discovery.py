@@ -9,13 +9,13 @@ import pytest
 
 from tests.support.programs import Program, StandIn, stand_in_command
 from tests.support.waiting import free_port, wait_for
-from vllm_collectors import procfs
-from vllm_collectors.discovery import Discovery
-from vllm_collectors.endpoint import find_endpoint
-from vllm_collectors.exits import ExitCollector
 from vllm_collectors.observations import Life, ProcessTable
-from vllm_collectors.process_index import ProcessIndex
-from vllm_collectors.processes import ProcessCollector
+from vllm_collectors.probes.endpoint import find_endpoint
+from vllm_collectors.processes.discovery import Discovery
+from vllm_collectors.processes.exits import ExitCollector
+from vllm_collectors.processes.index import ProcessIndex
+from vllm_collectors.processes.table import ProcessCollector
+from vllm_collectors.system import procfs
 
 
 def table_reader(pid=None):

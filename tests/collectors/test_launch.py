@@ -3,11 +3,11 @@ import time
 
 import pytest
 
-from vllm_collectors import procfs
-from vllm_collectors.config_file import read_config
-from vllm_collectors.launch import config_path, parse_launch
 from vllm_collectors.observations import Life
-from vllm_collectors.server_files import ServerFiles
+from vllm_collectors.system import procfs
+from vllm_collectors.system.server_files import ServerFiles
+from vllm_collectors.vllm.command_line import config_path, parse_launch
+from vllm_collectors.vllm.config_file import read_config
 
 CONFIG = "tensor-parallel-size: 4\nnnodes: 2\nport: 9\nheadless: false\napi_key: [one, two]\n"
 

@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from vllm_collectors import log_files, log_follower
-from vllm_collectors.log_files import LogFileCollector
+from vllm_collectors.logs import files, follower
+from vllm_collectors.logs.files import LogFileCollector
 from vllm_collectors.observations import LogChunk, Problem, ProcessTable
 
 
 @pytest.fixture
 def log(tmp_path, monkeypatch):
-    monkeypatch.setattr(log_files, "_SEARCH_INTERVAL", 0)
+    monkeypatch.setattr(files, "_SEARCH_INTERVAL", 0)
     return tmp_path / "vllm.log"
 
 
@@ -66,8 +66,8 @@ def test_rotation_truncation_and_deletion_lose_and_repeat_nothing(log, seed):
 
 
 def test_a_flood_is_skipped_with_its_size_and_line_numbers_stay_true(log, monkeypatch):
-    monkeypatch.setattr(log_follower, "MAX_LAG_BYTES", 10_000)
-    monkeypatch.setattr(log_follower, "BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(follower, "MAX_LAG_BYTES", 10_000)
+    monkeypatch.setattr(follower, "BACKLOG_BYTES", 1000)
     log.touch()
     read = follow(log)
     read()
@@ -101,7 +101,7 @@ def test_a_read_error_is_a_problem_and_once_it_has_passed_a_rotation_is_live_aga
     assert live(read()) == b"fresh\n"
 
 
-@pytest.mark.parametrize("zeros", [5000, log_follower.CHUNK_BYTES + 1, 2 * log_follower.CHUNK_BYTES + 3])
+@pytest.mark.parametrize("zeros", [5000, follower.CHUNK_BYTES + 1, 2 * follower.CHUNK_BYTES + 3])
 def test_a_log_truncated_under_its_writer_is_read_past_the_zeros(log, zeros):
     log.write_bytes(b"old\n")
     read = follow(log)

@@ -6,13 +6,13 @@ import pytest
 from tests.diagnosis.world import World
 from tests.support.ports import HEAD, serving, silence
 from tests.support.waiting import wait_for
-from vllm_collectors import peers
 from vllm_collectors.observations import PeerPage
-from vllm_collectors.peers import PeerCollector, leader_worker_set_peers
-from vllm_watchdog.codec import to_json
+from vllm_collectors.probes import peers
+from vllm_collectors.probes.peers import PeerCollector, leader_worker_set_peers
 from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.evidence.capture import NodePage
-from vllm_watchdog.peer_intake import PeerIntake
+from vllm_watchdog.live.peer_intake import PeerIntake
+from vllm_watchdog.plumbing.codec import to_json
 
 
 @pytest.mark.parametrize(("index", "expected"), [("0", ["llm-0-1.llm.prod", "llm-0-2.llm.prod"]), ("1", [])])

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from tests.support.ports import HEAD, endless, garbage, self_signed, serving, silence, trickle
 from tests.support.waiting import free_port
-from vllm_collectors.endpoint import Endpoint, find_endpoint
-from vllm_collectors.launch import parse_launch
 from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable, Role
-from vllm_collectors.probe import ProbeCollector
-from vllm_collectors.vllm_metrics import parse_metrics
+from vllm_collectors.probes.endpoint import Endpoint, find_endpoint
+from vllm_collectors.probes.server import ProbeCollector
+from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.metrics import parse_metrics
 
 PAGE = b"""\
 # HELP vllm:num_requests_running Number of requests.

@@ -5,10 +5,10 @@ import signal
 import pytest
 
 from tests.support.waiting import wait_for
-from vllm_collectors import procfs
 from vllm_collectors.observations import Life
-from vllm_collectors.pyspy import PySpy, StackError, parse_dump
-from vllm_collectors.stacks import StackCollector
+from vllm_collectors.stacks.pyspy import PySpy, StackError, parse_dump
+from vllm_collectors.stacks.sampler import StackCollector
+from vllm_collectors.system import procfs
 
 
 def dump_of(*threads):

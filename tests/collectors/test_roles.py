@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_collectors.launch import parse_launch, server_arguments
-from vllm_collectors.process_index import Entry
-from vllm_collectors.roles import place
+from vllm_collectors.processes.index import Entry
+from vllm_collectors.vllm.command_line import parse_launch, server_arguments
+from vllm_collectors.vllm.titles import place
 
 
 def placed(command, *family):

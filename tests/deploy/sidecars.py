@@ -1,7 +1,7 @@
 """What must hold for every pod that carries the sidecar, whichever file describes it."""
 
 from tests.deploy.rendering import sidecar_of
-from vllm_watchdog.settings import Settings, load_settings
+from vllm_watchdog.config.settings import Settings, load_settings
 
 
 def settings_of(sidecar):

@@ -6,8 +6,8 @@ from tests.diagnosis.soak import live_healthily
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD
 from tests.diagnosis.world import FIRST_WORKER, World, stuck
 from vllm_collectors.observations import Life
-from vllm_watchdog.codec import to_json
 from vllm_watchdog.diagnosis.inputs import Inherited
+from vllm_watchdog.plumbing.codec import to_json
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -2,7 +2,7 @@ import pytest
 
 from tests.diagnosis.stacks import ENGINE, WORKER, constructed, recorded
 from vllm_collectors.observations import Stack
-from vllm_watchdog.diagnosis.frames import read_stack
+from vllm_watchdog.diagnosis.stack_reading import read_stack
 
 
 def read(threads):

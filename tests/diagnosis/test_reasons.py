@@ -7,8 +7,8 @@ from tests.diagnosis.world import API, FIRST_WORKER, World, raised, starting, st
 from vllm_collectors.observations import Answer, Probe
 from vllm_watchdog.diagnosis.rules.order import RULES
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.evidence.page import render_page
-from vllm_watchdog.evidence.report import render_report
+from vllm_watchdog.reports.page import render_page
+from vllm_watchdog.reports.report import render_report
 
 RANK_1 = FIRST_WORKER + 1
 

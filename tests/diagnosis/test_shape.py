@@ -4,8 +4,8 @@ import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, RENDEZVOUS
 from tests.diagnosis.world import FIRST_WORKER, World, starting, stuck, two_nodes
-from vllm_collectors.launch import parse_launch
 from vllm_collectors.observations import FlightRecord
+from vllm_collectors.vllm.command_line import parse_launch
 
 UNREAD_CONFIG = parse_launch(["vllm", "serve", "m", "--port", "8000", "--config", "c.yaml"])
 SCRIPT = parse_launch(["python", "job.py"])

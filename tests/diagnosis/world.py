@@ -16,12 +16,12 @@ from vllm_collectors.observations import (
     Role,
     Stack,
 )
-from vllm_collectors.processes import ProcessCollector
+from vllm_collectors.processes.table import ProcessCollector
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Limits, Observations, PeerAnswer, Tick, Wanted
+from vllm_watchdog.live.loop import TICK_SECONDS
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
-from vllm_watchdog.monitor import TICK_SECONDS
 
 TICK = TICK_SECONDS
 LIMITS = Limits()

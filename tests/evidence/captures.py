@@ -1,11 +1,11 @@
 """Constructed captures: a server of any size whose ranks wait in a collective for one of them."""
 
-from vllm_collectors.environment import Environment
 from vllm_collectors.observations import Frame, Role, Stack, Thread
+from vllm_collectors.system.environment import Environment
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import Scene
-from vllm_watchdog.diagnosis.frames import describe, read_stack
 from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.stack_reading import describe, read_stack
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import (

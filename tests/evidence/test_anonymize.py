@@ -7,10 +7,10 @@ import pytest
 from tests.evidence.captures import environment, hang
 from tests.support.programs import bundle_files
 from vllm_watchdog.evidence.anonymize import anonymized
-from vllm_watchdog.evidence.bundle import build_bundle
 from vllm_watchdog.evidence.capture import LogExcerpt
-from vllm_watchdog.evidence.differences import find_differences
-from vllm_watchdog.evidence.merged_stacks import merge_stacks
+from vllm_watchdog.reports.differences import find_differences
+from vllm_watchdog.reports.merged_stacks import merge_stacks
+from vllm_watchdog.storage.bundle import build_bundle
 
 
 def masked(text, *arguments, host="gpu7", variables=None):

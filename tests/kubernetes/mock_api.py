@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.support.waiting import need_program
-from vllm_collectors.kube_api import KubeApi
+from vllm_collectors.kubernetes.api import KubeApi
 
 POD = "vllm-0"
 

@@ -1,8 +1,8 @@
 import subprocess
 
 from tests.support.waiting import wait_for
-from vllm_collectors import clock, procfs
 from vllm_collectors.observations import Life, Problem, Process, ProcessTable
+from vllm_collectors.system import clock, procfs
 
 
 class Container:

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_collectors.log_cursor import MAX_LINE_BYTES, LogCursor
+from vllm_collectors.kubernetes.log_cursor import MAX_LINE_BYTES, LogCursor
 
 
 def stamped(tenths, text):

@@ -4,8 +4,8 @@ import pytest
 
 from tests.kubernetes.mock_api import POD, make_certificate
 from tests.kubernetes.pod import Calls
-from vllm_collectors import pod_log
-from vllm_collectors.kube_api import KubeApi
+from vllm_collectors.kubernetes import pod_log
+from vllm_collectors.kubernetes.api import KubeApi
 
 
 class Follower(Calls):

@@ -3,9 +3,9 @@ import time
 import pytest
 
 from tests.kubernetes.pod import Calls
-from vllm_collectors.lifetimes import Lifetimes
+from vllm_collectors.kubernetes.lifetimes import Lifetimes
+from vllm_collectors.kubernetes.pod_status import PodStatusCollector
 from vllm_collectors.observations import OomKill, StopNotice
-from vllm_collectors.pod_status import PodStatusCollector
 
 
 def watching(api, container, name="vllm"):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from vllm_watchdog.diagnosis.log_story import LogStory, absorb
-from vllm_watchdog.diagnosis.log_verdict import judge_log
+from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
+from vllm_watchdog.diagnosis.from_log.verdict import judge_log
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
 

@@ -9,7 +9,7 @@ from tests.logs.reading import (
     started,
     worker_raises,
 )
-from vllm_watchdog.diagnosis.log_verdict import judge_log
+from vllm_watchdog.diagnosis.from_log.verdict import judge_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.knowledge.advice import advice_for, runbook_for
 from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES

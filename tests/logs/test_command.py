@@ -21,10 +21,10 @@ from tests.logs.reading import (
     started,
     worker_raises,
 )
-from vllm_watchdog.diagnose import diagnose_logs
+from vllm_watchdog.commands.diagnose import diagnose_logs
+from vllm_watchdog.commands.saved_logs import open_log
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.evidence.terminal import print_verdict
-from vllm_watchdog.saved_logs import open_log
+from vllm_watchdog.reports.terminal import print_verdict
 from vllm_watchdog.verdict import State, Verdict
 
 

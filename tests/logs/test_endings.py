@@ -19,7 +19,7 @@ from tests.logs.reading import (
     worker_dies,
     worker_raises,
 )
-from vllm_watchdog.diagnosis.log_cause import root_cause
+from vllm_watchdog.diagnosis.from_log.cause import root_cause
 from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES
 from vllm_watchdog.logs.catalogue import load_catalogue
 

@@ -16,8 +16,8 @@ from tests.logs.reading import (
     worker_dies,
     worker_raises,
 )
-from vllm_watchdog.diagnosis.log_cause import root_cause
-from vllm_watchdog.diagnosis.log_story import LogStory, absorb
+from vllm_watchdog.diagnosis.from_log.cause import root_cause
+from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
 

@@ -24,14 +24,14 @@ from tests.logs.reading import (
     worker_dies,
     worker_raises,
 )
-from vllm_watchdog.codec import from_json, to_json
-from vllm_watchdog.diagnosis.log_story import LogStory, absorb
+from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.decoding import Decoder
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.logs.tracebacks import FRAME_LIMIT
+from vllm_watchdog.plumbing.codec import from_json, to_json
 from vllm_watchdog.privacy.encoding import LINE_LIMIT
 
 CHATTER = [f"node-a:9:9 [0] NCCL INFO Channel {n % 24:02}/0 : 0[0] -> 1[1] via P2P/IPC" for n in range(2500)]

@@ -16,10 +16,10 @@ from tests.logs.reading import (
     worker_dies,
     worker_raises,
 )
-from vllm_watchdog.codec import from_json, to_json
-from vllm_watchdog.diagnosis.log_story import LogStory, absorb
+from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.logs.annotations import without_annotations
 from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.plumbing.codec import from_json, to_json
 
 
 def raises(rank, exception="KeyError: 3"):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.logs import savings
 from tests.logs.reading import started, worker_raises
-from vllm_watchdog.diagnose import diagnose_logs
+from vllm_watchdog.commands.diagnose import diagnose_logs
 from vllm_watchdog.privacy.redaction import Redactor
 
 SLOW = "(?:a|aa)+$"

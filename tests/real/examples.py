@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from tests.evidence.browser import Browser
 from tests.real.vllm import Vllm
+from tests.reports.browser import Browser
 from tests.support.programs import Watchdog
 
 DOCS = Path(__file__).parents[2] / "docs"

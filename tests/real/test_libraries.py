@@ -7,11 +7,11 @@ import pytest
 
 from tests.real.vllm import FAULT_CODE, extras, program
 from tests.support.programs import Program, cli
-from vllm_collectors import procfs
-from vllm_collectors.commands import Commands
-from vllm_collectors.flight_recorder import flight_records
+from vllm_collectors.devices.flight_recorder import flight_records
 from vllm_collectors.observations import Life
-from vllm_collectors.server_files import ServerFiles
+from vllm_collectors.system import procfs
+from vllm_collectors.system.commands import Commands
+from vllm_collectors.system.server_files import ServerFiles
 from vllm_watchdog.diagnosis.blame.flight_recorder import late_rank
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(300)]

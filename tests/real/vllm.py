@@ -10,7 +10,7 @@ import httpx
 
 from tests.support.programs import Program
 from tests.support.waiting import free_port, need, wait_for
-from vllm_collectors.vllm_metrics import parse_metrics
+from vllm_collectors.vllm.metrics import parse_metrics
 
 RIG = Path(os.environ.get("VLLM_RIG", Path.home() / ".cache/vllm-watchdog-rig"))
 MODEL = RIG / "model"

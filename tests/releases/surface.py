@@ -14,9 +14,9 @@ from tests.deploy.rendering import CHART
 from tests.support.programs import StandIn, Watchdog
 from tests.support.waiting import wait_for
 from vllm_watchdog.cli import app
-from vllm_watchdog.evidence.bundle import Manifest
 from vllm_watchdog.evidence.capture import NodePage
-from vllm_watchdog.evidence.store import Record
+from vllm_watchdog.storage.bundle import Manifest
+from vllm_watchdog.storage.state_folder import Record
 from vllm_watchdog.verdict import Verdict
 
 ROUTES = (

@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.bundles import edited, packed
 from tests.support.programs import bundle_files, cli
-from vllm_watchdog.codec import to_json
 from vllm_watchdog.diagnosis.replay import agree, replay
-from vllm_watchdog.evidence.replay import SavedBundle
-from vllm_watchdog.evidence.report import render_report
-from vllm_watchdog.evidence.store import Store
+from vllm_watchdog.plumbing.codec import to_json
+from vllm_watchdog.reports.report import render_report
+from vllm_watchdog.storage.saved_bundle import SavedBundle
+from vllm_watchdog.storage.state_folder import Store
 
 FOLDER = Path(__file__).with_name("format-1")
 FAULTS = {

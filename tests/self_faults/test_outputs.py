@@ -16,7 +16,7 @@ import pytest
 from tests.self_faults.vigil import IS_REAL_TIME, answering, frozen, problem, undisturbed
 from tests.support.programs import bundle_files
 from tests.support.waiting import need_namespace
-from vllm_watchdog.server.serve import MAX_CONNECTIONS
+from vllm_watchdog.http.serve import MAX_CONNECTIONS
 
 ASK_FOR_A_DUMP = b"GET /dump HTTP/1.0\r\nHost: localhost\r\n\r\n"
 

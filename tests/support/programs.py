@@ -14,7 +14,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import wait_for
-from vllm_watchdog.demo import stand_in
+from vllm_watchdog.commands.demo import stand_in
 
 WATCHDOG = [sys.executable, "-m", "vllm_watchdog"]
 

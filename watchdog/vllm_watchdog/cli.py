@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from vllm_watchdog import __version__
-from vllm_watchdog.diagnose import diagnose
+from vllm_watchdog.commands.diagnose import diagnose
+from vllm_watchdog.config.options import with_settings
+from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.options import with_settings
-from vllm_watchdog.settings import Settings
 
 _ALL = tuple(Settings.model_fields)
 _DUMP_OPTIONS = (
@@ -48,7 +48,7 @@ def _root(
 def watch(settings: Settings) -> None:
     """Watch a vLLM server from beside it, and serve verdicts, metrics and bundles."""
     _require_linux()
-    from vllm_watchdog.launcher import become_supervisor
+    from vllm_watchdog.commands.watch import become_supervisor
 
     become_supervisor(settings, [])
 
@@ -58,7 +58,7 @@ def watch(settings: Settings) -> None:
 def run(settings: Settings, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Start vLLM and watch it as its parent, which also shows its output and exit code."""
     _require_linux()
-    from vllm_watchdog.launcher import become_supervisor
+    from vllm_watchdog.commands.watch import become_supervisor
 
     become_supervisor(settings.model_copy(update={"pid": None}), command)
 
@@ -76,7 +76,7 @@ def dump(
 ) -> None:
     """Save one bundle now, with no watchdog running."""
     _require_linux()
-    from vllm_watchdog.dump import save_bundle
+    from vllm_watchdog.commands.dump import save_bundle
 
     save_bundle(settings, output, until_judged=wait, anonymize=anonymize)
 
@@ -84,7 +84,7 @@ def dump(
 @app.command()
 def anonymize(bundle: Annotated[Path, typer.Argument(help="A saved bundle.")], output: _Output = Path()) -> None:
     """Copy a saved bundle, masking its hosts, addresses and model names."""
-    from vllm_watchdog.evidence.export import save_anonymized_copy
+    from vllm_watchdog.commands.anonymize import save_anonymized_copy
 
     save_anonymized_copy(bundle, output)
 
@@ -97,7 +97,7 @@ def status(
     anonymize: _Anonymize = False,
 ) -> None:
     """Show the report of the watchdog at --listen. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
-    from vllm_watchdog.status import show_status
+    from vllm_watchdog.commands.status import show_status
 
     raise typer.Exit(show_status(settings, as_json=as_json, anonymize=anonymize))
 
@@ -107,7 +107,7 @@ def status(
 def doctor(settings: Settings) -> None:
     """Try each source, with the options that `watch` would get, and say how to fix each gap. Exits 1 for a gap."""
     _require_linux()
-    from vllm_watchdog.doctor.show import run_doctor
+    from vllm_watchdog.commands.doctor.show import run_doctor
 
     raise typer.Exit(run_doctor(settings))
 
@@ -116,7 +116,7 @@ def doctor(settings: Settings) -> None:
 def demo() -> None:
     """Hang a stand-in server and watch the real watchdog catch it."""
     _require_linux()
-    from vllm_watchdog.demo.show import run_demo
+    from vllm_watchdog.commands.demo.show import run_demo
 
     run_demo()
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from vllm_watchdog.codec import to_json
 from vllm_watchdog.diagnosis.replay import agree, replay
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.evidence import phrases
-from vllm_watchdog.evidence.replay import SavedBundle
-from vllm_watchdog.evidence.terminal import print_verdict
+from vllm_watchdog.plumbing.codec import to_json
+from vllm_watchdog.reports import phrases
+from vllm_watchdog.reports.terminal import print_verdict
+from vllm_watchdog.storage.saved_bundle import SavedBundle
 from vllm_watchdog.verdict import Verdict
 
 

@@ -3,14 +3,14 @@
 from dataclasses import fields, replace
 
 from vllm_collectors.observations import ProcessTable, Role
-from vllm_watchdog.diagnosis import incidents, members, progress, sampling, shape, startup_progress
-from vllm_watchdog.diagnosis.changes import take_changes
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Lasting, Memory
 from vllm_watchdog.diagnosis.outcome import Outcome
-from vllm_watchdog.diagnosis.outcomes import outcome_of
+from vllm_watchdog.diagnosis.policy import incidents, sampling
+from vllm_watchdog.diagnosis.policy.changes import take_changes
+from vllm_watchdog.diagnosis.policy.conclusion import outcome_of
 from vllm_watchdog.diagnosis.rules.order import strongest_case
-from vllm_watchdog.diagnosis.tracking import departures, failures, peers, port
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Lasting, Memory
+from vllm_watchdog.diagnosis.tracking import departures, failures, peers, port, processes, progress, shape, startup
 
 # A longer gap between steps means that the watchdog was frozen or starved.
 _LOST_SECONDS = 3.0
@@ -32,8 +32,8 @@ def step(memory: Memory, seen: Observations, now: float) -> tuple[Memory, Outcom
     memory = _absorb(memory, seen)
     # Each pass needs the one before it: ranks need sizes, and progress is kept for each engine and its ranks.
     memory = shape.merge_topology(memory)
-    memory = members.assign_ranks(memory)
-    memory = startup_progress.judge_readiness(memory)
+    memory = processes.assign_ranks(memory)
+    memory = startup.judge_readiness(memory)
     memory = progress.judge_pending(memory)
     # Progress forgives a failure, and only an engine that left without one is forgotten.
     memory = failures.forget_what_it_survived(before, memory)
@@ -49,9 +49,9 @@ def _absorb(memory: Memory, seen: Observations) -> Memory:
     for table in seen.tables:
         memory = _absorb_table(memory, table)
     for ended in seen.exits:
-        memory = members.absorb_exit(memory, ended)
+        memory = processes.absorb_exit(memory, ended)
     for stack in seen.stacks:
-        memory = progress.compare_stages(members.absorb_stack(memory, stack), stack.pid)
+        memory = progress.compare_stages(processes.absorb_stack(memory, stack), stack.pid)
     # An answer that was asked for before this life was seen may come from the previous one.
     for probe in (probe for probe in seen.probes if memory.is_first_life or probe.asked_at >= memory.life_seen_at):
         memory = replace(progress.absorb_probe(memory, probe), frontend=port.absorb_answer(memory.frontend, probe))
@@ -78,8 +78,8 @@ def _absorb_table(memory: Memory, table: ProcessTable) -> Memory:
             memory = _new_life(memory, table)
         else:
             table = replace(table, life=memory.life, launch=memory.launch, processes=())
-    updated = members.absorb_table(replace(memory, host=table.host, candidates=table.candidates), table)
-    return startup_progress.measure_growth(memory, progress.count_writes(memory, updated))
+    updated = processes.absorb_table(replace(memory, host=table.host, candidates=table.candidates), table)
+    return startup.measure_growth(memory, progress.count_writes(memory, updated))
 
 
 def _is_concluded(memory: Memory) -> bool:

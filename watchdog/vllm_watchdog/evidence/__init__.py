@@ -1,1 +1,1 @@
-"""Bundles, their store, and reports."""
+"""What is kept in memory for a bundle or a report."""

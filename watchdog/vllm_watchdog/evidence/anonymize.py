@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_collectors.observations import Frame
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.evidence.masks import Masks
+from vllm_watchdog.privacy.masks import Masks
 
 # The diagnosis reads these as its own vocabulary, which a host or a model may happen to be named after.
 _VOCABULARY = frozenset(

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from vllm_collectors.environment import Environment
 from vllm_collectors.observations import Process, Stack
 from vllm_collectors.runner import Health
+from vllm_collectors.system.environment import Environment
 from vllm_watchdog.diagnosis.inputs import NodeReport, Recording
 from vllm_watchdog.verdict import State, Verdict
 

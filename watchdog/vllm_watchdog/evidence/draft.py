@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_watchdog.evidence.capture import Capture, LogExcerpt
-from vllm_watchdog.log_tail import LogTail
+from vllm_watchdog.evidence.log_tail import LogTail
 
 _TELLING_CHARACTERS = 20_000
 

@@ -5,10 +5,10 @@ import json
 import logging
 from typing import TextIO
 
-from vllm_watchdog.codec import to_json
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.verdict import State
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.evidence.keeper import Keeper
 from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.storage.archive import Keeper
 from vllm_watchdog.verdict import Incident
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from vllm_watchdog.background import repeat
+from vllm_watchdog.plumbing.background import repeat
 
 T = TypeVar("T")
 

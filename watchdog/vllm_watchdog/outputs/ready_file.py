@@ -3,11 +3,11 @@
 import time
 from pathlib import Path
 
-from vllm_collectors import clock
-from vllm_watchdog.background import repeat
+from vllm_collectors.system import clock
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.outputs.output import Output
-from vllm_watchdog.whole_files import write_whole
+from vllm_watchdog.plumbing.background import repeat
+from vllm_watchdog.plumbing.whole_files import write_whole
 
 VALID_SECONDS = 10
 _STALE_SECONDS = 3.0

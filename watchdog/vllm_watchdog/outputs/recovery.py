@@ -8,14 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from vllm_collectors import clock, pidfd, procfs
 from vllm_collectors.observations import Life
-from vllm_watchdog.background import repeat
+from vllm_collectors.system import clock, pidfd, procfs
+from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.outputs.output import Output
-from vllm_watchdog.settings import Settings
-from vllm_watchdog.whole_files import write_whole
+from vllm_watchdog.plumbing.background import repeat
+from vllm_watchdog.plumbing.whole_files import write_whole
 
 GRACE_SECONDS = 10.0
 RESULTS = ("restarted", "dry_run", "held", "capped", "failed")

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from vllm_watchdog.diagnosis.outcome import Event, Outcome
 from vllm_watchdog.evidence.draft import Draft
-from vllm_watchdog.evidence.keeper import Keeper
-from vllm_watchdog.evidence.report import render_report
-from vllm_watchdog.evidence.store import Record
 from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.reports.report import render_report
+from vllm_watchdog.storage.archive import Keeper
+from vllm_watchdog.storage.state_folder import Record
 
 # The last lines, and evidence gathered after the verdict, arrive a little later than the verdict.
 _SAVE_AFTER = (0.0, 1.0, 5.0, 20.0)

@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.blame.flight_recorder import flight_recorder
 from vllm_watchdog.diagnosis.blame.scene import Scene, Statement
 from vllm_watchdog.diagnosis.blame.stacks import collective_waits, engine_stack, rank_stacks
 from vllm_watchdog.diagnosis.blame.telling import account_of
-from vllm_watchdog.diagnosis.views import culprit_of
+from vllm_watchdog.diagnosis.tracking.views import culprit_of
 from vllm_watchdog.verdict import Confidence, Finding, Stance, Testimony
 
 # Their names are public, in `incident.witnesses`.

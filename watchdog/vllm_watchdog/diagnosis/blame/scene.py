@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from vllm_collectors.observations import FlightRecord, Role
 from vllm_watchdog.diagnosis.inputs import View
-from vllm_watchdog.diagnosis.memory import Memory
-from vllm_watchdog.diagnosis.views import peer_reports
+from vllm_watchdog.diagnosis.state import Memory
+from vllm_watchdog.diagnosis.tracking.views import peer_reports
 from vllm_watchdog.verdict import Evidence, Stance
 
 

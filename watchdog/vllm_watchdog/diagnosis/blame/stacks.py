@@ -2,9 +2,9 @@
 
 from vllm_watchdog.diagnosis.blame.scene import Scene, Statement, abstains
 from vllm_watchdog.diagnosis.inputs import View
-from vllm_watchdog.diagnosis.views import name, names
+from vllm_watchdog.diagnosis.tracking.views import name, names
+from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Activity, Stance
-from vllm_watchdog.wording import capitalised
 
 _BUSY = (Activity.WORKING, Activity.LOADING, Activity.COMPILING)
 _HELD_UP = (Activity.WAITING_FOR_PEERS, Activity.WAITING_FOR_LOCK)

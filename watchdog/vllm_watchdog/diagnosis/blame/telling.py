@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_watchdog.diagnosis.blame.scene import Scene
-from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.inputs import View
-from vllm_watchdog.diagnosis.views import name, names
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.diagnosis.tracking.views import name, names
+from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity, Evidence
-from vllm_watchdog.wording import capitalised
 
 _MAX_GROUPS = 6
 

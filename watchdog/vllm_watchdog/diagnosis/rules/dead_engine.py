@@ -1,8 +1,8 @@
 """With no process in sight, vLLM's own word is all there is."""
 
-from vllm_watchdog.diagnosis.memory import Case, Memory
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.diagnosis.state import Case, Memory
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.log_cause import only_consequences, root_cause
-from vllm_watchdog.diagnosis.memory import Memory
+from vllm_watchdog.diagnosis.from_log.cause import only_consequences, root_cause
+from vllm_watchdog.diagnosis.state import Memory
 from vllm_watchdog.diagnosis.tracking.failures import placed
 from vllm_watchdog.verdict import HANG_KINDS, Finding
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import scene_of
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Memory
-from vllm_watchdog.diagnosis.platform_faults import xids_since
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, Memory
+from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
+from vllm_watchdog.diagnosis.tracking.views import all_views, views_of_engines
 from vllm_watchdog.diagnosis.tracking.waits import Wait, has_recovered, waits
-from vllm_watchdog.diagnosis.views import all_views, views_of_engines
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 

@@ -1,11 +1,11 @@
 """The API server does not answer, because its event loop is blocked."""
 
 from vllm_collectors.observations import Frame, Role
-from vllm_watchdog.diagnosis.frames import describe
-from vllm_watchdog.diagnosis.memory import Case, Memory
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
-from vllm_watchdog.diagnosis.views import culprit_of, view
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
 

@@ -1,11 +1,11 @@
 """A fatal line in the log, or a fault that the driver or the kernel reports, with no progress after it."""
 
 from vllm_collectors.intervals import PEER_INTERVAL, URGENT_INTERVAL
-from vllm_watchdog.diagnosis.log_cause import only_consequences
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Memory
-from vllm_watchdog.diagnosis.platform_faults import platform_fault
+from vllm_watchdog.diagnosis.from_log.cause import only_consequences
 from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, Memory
 from vllm_watchdog.diagnosis.tracking.failures import engines_concerned, reported_failure
+from vllm_watchdog.diagnosis.tracking.platform_faults import platform_fault
 
 # Two looks at the metrics fit in this, so a server that carries on is seen to.
 _PROOF_SECONDS = 2.5 * URGENT_INTERVAL

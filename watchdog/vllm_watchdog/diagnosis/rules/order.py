@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.endings import is_going_down
-from vllm_watchdog.diagnosis.memory import Case, Memory
 from vllm_watchdog.diagnosis.rules.dead_engine import DeadEngine
 from vllm_watchdog.diagnosis.rules.engine_stall import EngineStall
 from vllm_watchdog.diagnosis.rules.frontend_stall import FrontendStall
@@ -13,6 +11,8 @@ from vllm_watchdog.diagnosis.rules.process_exit import ProcessExit
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.rules.startup_hang import StartupHang
 from vllm_watchdog.diagnosis.rules.stopped_process import StoppedProcess
+from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 
 # These need no timeout and rest on this node's own evidence, so they are what a node tells its peers.
 PROOFS = (ProcessExit(), LoggedFailure(), StoppedProcess())

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.endings import is_going_down, is_settling
-from vllm_watchdog.diagnosis.memory import Case, Memory
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
-from vllm_watchdog.diagnosis.views import dated_peer_reports
-from vllm_watchdog.wording import capitalised
+from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.tracking.exits import is_going_down, is_settling
+from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports
+from vllm_watchdog.plumbing.wording import capitalised
 
 # Ages cross the network, so a smaller difference orders nothing.
 _CLEARLY_EARLIER = 1.0

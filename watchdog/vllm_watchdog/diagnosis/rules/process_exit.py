@@ -3,16 +3,23 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Exit, Role
-from vllm_watchdog.diagnosis.endings import CLEAN, KILLED, LOG_DELAY_SECONDS, TOGETHER_SECONDS, fatal_exits, is_settling
-from vllm_watchdog.diagnosis.frames import describe
-from vllm_watchdog.diagnosis.memory import Case, Member, Memory
 from vllm_watchdog.diagnosis.reasons import with_blame, with_blame_of
 from vllm_watchdog.diagnosis.rules.logged_failure import reported_case
 from vllm_watchdog.diagnosis.rules.rule import Rule
-from vllm_watchdog.diagnosis.views import culprit_of, name, view
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.diagnosis.state import Case, Member, Memory
+from vllm_watchdog.diagnosis.tracking.exits import (
+    CLEAN,
+    KILLED,
+    LOG_DELAY_SECONDS,
+    TOGETHER_SECONDS,
+    fatal_exits,
+    is_settling,
+)
+from vllm_watchdog.diagnosis.tracking.views import culprit_of, name, view
 from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
-from vllm_watchdog.wording import capitalised
 
 _NATIVE = {-4: "SIGILL", -6: "SIGABRT", -7: "SIGBUS", -8: "SIGFPE", -11: "SIGSEGV"}
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from vllm_collectors.intervals import TABLE_INTERVAL
-from vllm_watchdog.diagnosis.memory import Case, Memory
+from vllm_watchdog.diagnosis.state import Case, Memory
 from vllm_watchdog.diagnosis.tracking.waits import waits
 
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 from vllm_collectors.observations import Blocker
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import scene_of
-from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.inputs import View
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Case, Memory
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
-from vllm_watchdog.diagnosis.startup_progress import advanced_at, waits_for_another_node
-from vllm_watchdog.diagnosis.views import all_views, name
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, Memory
+from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
+from vllm_watchdog.diagnosis.tracking.views import all_views, name
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.stages import Stage, hang_kind
+from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
-from vllm_watchdog.wording import capitalised
 
 _DOING = {Kind.WEIGHT_LOAD_HANG: "Loading the weights", Kind.COMPILE_HANG: "Compiling", Kind.INIT_HANG: "Start-up"}
 

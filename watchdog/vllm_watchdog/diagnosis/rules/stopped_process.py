@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.frames import describe
 from vllm_watchdog.diagnosis.inputs import View
-from vllm_watchdog.diagnosis.memory import Case, Memory
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
-from vllm_watchdog.diagnosis.views import culprit_of, names, view
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.tracking.views import culprit_of, names, view
+from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
-from vllm_watchdog.wording import capitalised
 
 _STOPPED_SECONDS = 1.9 * TABLE_INTERVAL  # three tables in a row
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.endings import fatal_exits, only_whole_engines_left
-from vllm_watchdog.diagnosis.memory import Memory
-from vllm_watchdog.diagnosis.startup_progress import start_over
+from vllm_watchdog.diagnosis.state import Memory
+from vllm_watchdog.diagnosis.tracking.exits import fatal_exits, only_whole_engines_left
 from vllm_watchdog.diagnosis.tracking.failures import without_failures
+from vllm_watchdog.diagnosis.tracking.startup import start_over
 
 _GOES_ON_SECONDS = 10.0
 

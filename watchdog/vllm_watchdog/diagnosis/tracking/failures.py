@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.from_log.cause import root_cause
+from vllm_watchdog.diagnosis.from_log.story import absorb, forget_failures
 from vllm_watchdog.diagnosis.inputs import Observations
-from vllm_watchdog.diagnosis.log_cause import root_cause
-from vllm_watchdog.diagnosis.log_story import absorb, forget_failures
-from vllm_watchdog.diagnosis.memory import Engine, Member, Memory
-from vllm_watchdog.diagnosis.platform_faults import absorb_reports, platform_fault
 from vllm_watchdog.diagnosis.reasons import with_blame_of
+from vllm_watchdog.diagnosis.state import Engine, Member, Memory
+from vllm_watchdog.diagnosis.tracking.platform_faults import absorb_reports, platform_fault
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
 from vllm_watchdog.verdict import Culprit, Finding, Kind, Phase
 

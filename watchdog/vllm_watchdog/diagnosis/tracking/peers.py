@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.inputs import Observations, PeerAnswer, View
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Memory
-from vllm_watchdog.diagnosis.views import ranks_in_sight
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Memory
+from vllm_watchdog.diagnosis.tracking.views import ranks_in_sight
 from vllm_watchdog.verdict import Activity
 
 _FORGOTTEN_SECONDS = 60.0

@@ -4,7 +4,7 @@ from dataclasses import replace
 from http import HTTPStatus
 
 from vllm_collectors.observations import Answer, Probe
-from vllm_watchdog.diagnosis.memory import Frontend
+from vllm_watchdog.diagnosis.state import Frontend
 
 
 def absorb_answer(frontend: Frontend, probe: Probe) -> Frontend:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from vllm_collectors.intervals import PROBE_INTERVAL
-from vllm_watchdog.diagnosis.frames import Task
-from vllm_watchdog.diagnosis.memory import FRESH_SECONDS, Engine, Memory
-from vllm_watchdog.diagnosis.progress import demand
-from vllm_watchdog.diagnosis.views import dated_peer_reports, views_of_engines
+from vllm_watchdog.diagnosis.stack_reading import Task
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Engine, Memory
+from vllm_watchdog.diagnosis.tracking.progress import demand
+from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports, views_of_engines
 from vllm_watchdog.verdict import Activity, Kind
 
 _UTILITY_ALLOWANCES = 5

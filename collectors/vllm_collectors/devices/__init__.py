@@ -1,0 +1,1 @@
+"""GPUs: NVML, the kernel's log, vendors' tools and Flight Recorder."""

@@ -1,0 +1,74 @@
+"""Xids and OOM kills from the kernel's log, counted only for this server. Silent when the log cannot be read."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from vllm_collectors.devices.gpu_owners import Use
+from vllm_collectors.observations import Life, OomKill, ProcessTable, Role, Xid
+from vllm_collectors.system import procfs
+
+_XID = re.compile(
+    r"NVRM: Xid \((?:PCI:)?(?P<bus>[0-9a-fA-F:]+)[.\d]*(?P<mig_instance> GPU-I:[^)]{1,32})?\): "
+    r"(?P<code>\d+),(?: pid=(?P<pid>\d+))?"
+)
+_OOM_KILL = re.compile(r"[Oo]ut of memory.{0,40}: Killed process (\d+)")
+_MAX_RECORDS = 2000
+
+
+class KernelLogCollector:
+    name = "kernel_log"
+    deadline = 15.0
+
+    def __init__(
+        self, table: Callable[[], ProcessTable], gpus: Callable[[], Iterable[Use]], path: str = "/dev/kmsg"
+    ) -> None:
+        self.interval = 1.0
+        self._table = table
+        self._gpus = gpus
+        self._life: Life | None = None
+        self._pids: set[int] = set()
+        self._descriptor: int | None = None
+        try:  # each reader has a position of its own, so nothing is taken from the system's logger
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            os.lseek(self._descriptor, 0, os.SEEK_END)
+        except OSError:
+            self.interval = 3600.0
+
+    def collect(self) -> Iterator[Xid | OomKill]:
+        table = self._table()
+        if table.life != self._life:
+            self._life, self._pids = table.life, set()
+        # The dead are remembered: a kill is read after its victim has gone. The kernel logs the host's pids.
+        if procfs.sees_host_pids():
+            self._pids |= {process.pid for process in table.processes if process.role is not Role.OTHER}
+        for text in self._messages():
+            if table.life and (report := self._ours(text, table.life)):
+                yield report
+
+    def _messages(self) -> Iterator[str]:
+        for _ in range(_MAX_RECORDS if self._descriptor is not None else 0):
+            try:
+                data = os.read(self._descriptor or 0, 8192)
+            except BrokenPipeError:  # the ring has overwritten some
+                continue
+            except OSError:
+                return
+            if not data:
+                return
+            yield from (line.partition(";")[2] for line in data.decode(errors="replace").splitlines())
+
+    def _ours(self, text: str, life: Life) -> Xid | OomKill | None:
+        if kill := _OOM_KILL.search(text):
+            return OomKill(life=life, text=text[:300], pid=int(kill[1])) if int(kill[1]) in self._pids else None
+        if not (xid := _XID.search(text)):
+            return None
+        if xid["pid"] and int(xid["pid"]) in self._pids:
+            return Xid(life=life, code=int(xid["code"]), text=text[:300], pid=int(xid["pid"]))
+        # NVML pads the PCI domain to eight digits and adds the function.
+        use = next((use for use in self._gpus() if f"{xid['bus'].lower()}." in (use.gpu.bus or "").lower()), None)
+        if use is None:
+            return None
+        # The instance may be a neighbour's, whose processes NVML does not show to this container.
+        is_shared = use.is_shared or bool(xid["mig_instance"])
+        return Xid(life=life, code=int(xid["code"]), text=text[:300], pid=use.pid, is_shared=is_shared)

@@ -1,0 +1,1 @@
+"""The pod's log and status, through the Kubernetes API."""

@@ -1,0 +1,93 @@
+"""The few calls that a pod makes to the Kubernetes API about itself."""
+
+import contextlib
+import os
+import ssl
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import httpx
+
+from vllm_collectors.system.addresses import host_and_port
+
+_SECONDS = 5.0
+
+
+class KubeError(Exception):
+    """`status` is the API's answer, or None if there was none."""
+
+    def __init__(self, text: str, status: int | None = None) -> None:
+        super().__init__(text)
+        self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
+
+
+class KubeApi:
+    """Credentials are read at each call: the kubelet rotates them, and their absence must not stop the watchdog."""
+
+    def __init__(self, pod: str, credentials: Path, environ: Mapping[str, str] = os.environ) -> None:
+        self.pod = pod
+        self._credentials = credentials
+        self._host = environ.get("KUBERNETES_SERVICE_HOST", "")
+        self._port = environ.get("KUBERNETES_SERVICE_PORT", "443")
+
+    def namespace(self) -> str:
+        return self._credential("namespace")
+
+    def create(self, resource: str, body: object) -> None:
+        with self._call("POST", resource, f"create {resource}", {}, _SECONDS, body):
+            pass
+
+    def read(self, path: str, right: str, query: Mapping[str, str], silence: float) -> Iterator[bytes]:
+        """`right` words the permission for an error. `silence` is the read timeout."""
+        with self._call("GET", path, right, query, silence) as response:
+            yield b""  # connected
+            yield from response.iter_bytes()
+
+    @contextlib.contextmanager
+    def _call(
+        self, method: str, path: str, right: str, query: Mapping[str, str], silence: float, body: object = None
+    ) -> Iterator[httpx.Response]:
+        if not self._host:
+            raise KubeError("KUBERNETES_SERVICE_HOST is not set. Outside a pod, leave out --pod.")
+        url = f"https://{host_and_port(self._host, self._port)}/api/v1/namespaces/{self.namespace()}/{path}"
+        headers = {"Authorization": f"Bearer {self._credential('token')}", "Accept-Encoding": "identity"}
+        timeout = httpx.Timeout(_SECONDS, read=silence)
+        try:
+            trust = ssl.create_default_context(cadata=self._credential("ca.crt"))
+            with httpx.stream(
+                method, url, params=query, json=body, headers=headers, timeout=timeout, verify=trust, trust_env=False
+            ) as response:
+                if not response.is_success:
+                    raise KubeError(_explain_status(response.status_code, right), response.status_code)
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError, ValueError) as error:
+            raise KubeError(self._explain_no_answer(error)) from None
+
+    def _explain_no_answer(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+            authority = self._credentials / "ca.crt"
+            return f"{authority} does not vouch for the Kubernetes API. Mount the cluster's kube-root-ca.crt there."
+        return f"The Kubernetes API cannot be reached ({type(error).__name__}). Check the pod's egress rules."
+
+    def _credential(self, name: str) -> str:
+        try:
+            return (self._credentials / name).read_text(errors="replace").strip()
+        except OSError as error:
+            raise KubeError(
+                f"{self._credentials / name} cannot be read: {error.strerror}. "
+                "Mount the service account's token in this container, or leave out --pod."
+            ) from None
+
+
+def _explain_status(status: int, right: str) -> str:
+    if status == httpx.codes.FORBIDDEN:
+        return f"The pod's service account may not {right}. Bind it to a Role that allows this."
+    if status == httpx.codes.UNAUTHORIZED:
+        return "The Kubernetes API does not accept the service account's token. Check its volume."
+    if status in (httpx.codes.BAD_REQUEST, httpx.codes.NOT_FOUND):
+        return f"The Kubernetes API answered {status} when asked to {right}. Check --pod and --container."
+    return f"The Kubernetes API answered {status} when asked to {right}. It will be asked again."

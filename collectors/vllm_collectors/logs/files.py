@@ -1,0 +1,115 @@
+"""Follows log files and globs through rotation, and finds the server's own when they are regular files."""
+
+import glob
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from vllm_collectors.logs.follower import LogFollower
+from vllm_collectors.observations import LogChunk, Problem, Process, ProcessTable, Role
+from vllm_collectors.system import procfs
+
+MAX_FILES = 128
+_SEARCH_INTERVAL = 1.0
+# A writer keeps using a renamed file until it is told to reopen.
+_KEEP_ROTATED_SECONDS = 60.0
+
+_FileId = tuple[int, int]
+
+
+class LogFileCollector:
+    name = "log"
+    interval = 0.5
+    deadline = 15.0
+
+    def __init__(self, patterns: Sequence[str], table: Callable[[], ProcessTable], *, is_needed: bool = True) -> None:
+        """It is not needed when the server's output comes by another way, and then only adds what that lacks."""
+        self._is_needed = is_needed
+        self._patterns = patterns
+        self._table = table
+        self._followers: dict[_FileId, LogFollower] = {}
+        self._needed_at: dict[_FileId, float] = {}
+        # After a remount such a file comes back as another, and its old lines must not pass for new ones.
+        self._lost: dict[str, None] = {}
+        self._searched_at: float | None = None
+        self._started_at = time.time()
+        self._problem: str | None = None
+
+    def collect(self) -> Iterator[LogChunk | Problem]:
+        now = time.monotonic()
+        if self._searched_at is None or now - self._searched_at >= _SEARCH_INTERVAL:
+            self._search(now)
+        for identity, follower in list(self._followers.items()):
+            try:
+                for chunk in follower.read():
+                    self._needed_at[identity] = now
+                    yield chunk
+                self._lost.pop(follower.source, None)
+            except OSError as error:
+                self._lost = dict.fromkeys([*self._lost, follower.source][-MAX_FILES:])
+                is_rotated_away = self._needed_at[identity] != self._searched_at
+                if not is_rotated_away or isinstance(error, PermissionError):
+                    yield Problem(text=f"{follower.source} cannot be read: {error.strerror}. Check its mode and mount.")
+            if now - self._needed_at[identity] > _KEEP_ROTATED_SECONDS and self._searched_at == now:
+                self._followers.pop(identity).close()
+                del self._needed_at[identity]
+        if self._problem:
+            yield Problem(text=self._problem)
+
+    def _search(self, now: float) -> None:
+        self._problem = None
+        is_first = self._searched_at is None
+        self._searched_at = now
+        for pattern in self._patterns:
+            paths = [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True))
+            for path in paths:
+                if not path.endswith((".gz", ".zst", ".xz")):
+                    # A later match of a glob with a name like an earlier one's is a rotated copy.
+                    is_copy = any(path.startswith(f.source) and path != f.source for f in self._followers.values())
+                    self._follow(path, path, now, has_backlog=is_first or is_copy)
+            if not paths:
+                self._problem = f"No file matches --log {pattern} yet. Check the path."
+        processes = self._table().processes
+        for path, source in self._outputs(processes):
+            self._follow(path, source, now, has_backlog=True, quietly=True)
+        if self._is_needed and processes and not self._followers and self._problem is None:
+            self._problem = (
+                "vLLM's output is not a regular file that can be read, so causes that only the log names are missed. "
+                "Give --log FILE, or start vLLM with `vllm-watchdog run`."
+            )
+
+    def _outputs(self, processes: Sequence[Process]) -> Iterator[tuple[str, str]]:
+        """Ray gives each worker files of its own, so every process that descends from no other is asked."""
+        pids = {process.pid for process in processes}
+        for process in processes:
+            is_adopted = process.parent not in pids
+            if (is_adopted and self._is_needed and not self._patterns) or (
+                process.role is Role.WORKER and _is_ray_log(process.pid)
+            ):
+                for descriptor in (1, 2):
+                    target = procfs.link(process.pid, f"fd/{descriptor}") or ""
+                    if target.startswith("/") and not target.startswith("/dev/"):
+                        yield f"/proc/{process.pid}/fd/{descriptor}", target.removesuffix(" (deleted)")
+
+    def _follow(self, path: str, source: str, now: float, *, has_backlog: bool, quietly: bool = False) -> None:
+        try:
+            found = os.stat(path)
+            # Reading a pipe or a terminal would steal the server's output.
+            if not stat.S_ISREG(found.st_mode):
+                raise OSError(0, "it is not a regular file")
+            identity = found.st_dev, found.st_ino
+            if identity not in self._followers:
+                if len(self._followers) >= MAX_FILES:
+                    raise OSError(0, f"{MAX_FILES} files are followed already")
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # it may be unreadable
+                is_old = has_backlog or source in self._lost or found.st_mtime < self._started_at - 1
+                self._followers[identity] = LogFollower(path, source, backlog_bytes=found.st_size if is_old else 0)
+            self._needed_at[identity] = now
+        except OSError as error:
+            if not quietly:
+                self._problem = f"{source} is not followed: {error.strerror}. Give --log a readable, regular file."
+
+
+def _is_ray_log(pid: int) -> bool:
+    return "/logs/worker-" in (procfs.link(pid, "fd/1") or "")

@@ -1,0 +1,1 @@
+"""HTTP requests to vLLM's port and to other nodes' watchdogs."""

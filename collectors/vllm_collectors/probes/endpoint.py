@@ -1,0 +1,71 @@
+"""Finds the port that the watched server itself listens on, so that no other server is ever asked."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from vllm_collectors.observations import ProcessTable, Role
+from vllm_collectors.system import procfs
+from vllm_collectors.system.addresses import host_and_port, reachable
+
+_DEFAULT_PORT = 8000
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    url: str
+    unix_socket: str | None = None
+    is_guess: bool = False  # the port of a program that embeds vLLM, which may serve something else
+
+
+def endpoint_from_url(url: str) -> Endpoint:
+    if url.startswith("unix:"):
+        return Endpoint("http://localhost", "/" + url.removeprefix("unix:").lstrip("/"))
+    return Endpoint(url.rstrip("/").removesuffix("/metrics").removesuffix("/v1"))
+
+
+def find_endpoint(table: ProcessTable) -> Endpoint | None:
+    launch = table.launch
+    scheme = "https" if launch.tls else "http"
+    if table.life is None or not table.processes:
+        return None
+    if launch.unix_socket:
+        # Through the server's own view of the file system, which differs in a sidecar.
+        base = "root" if os.path.isabs(launch.unix_socket) else "cwd"
+        paths = (f"/proc/{table.life.pid}/{base}/{launch.unix_socket.lstrip('/')}", launch.unix_socket)
+        return next((Endpoint(f"{scheme}://localhost", path) for path in paths if os.path.exists(path)), None)
+    fronts = {table.life.pid, *(process.pid for process in table.processes if process.role is Role.API)}
+    try:
+        owned = _listening(fronts)
+    except psutil.AccessDenied:
+        owned = {launch.port or _DEFAULT_PORT: launch.host or ""} if launch.serves_http else {}
+    port = launch.port or _DEFAULT_PORT
+    # A port from a configuration file. A process that also runs the model listens for its collectives too.
+    has_own_engine = any(process.role is Role.ENGINE for process in table.processes)
+    is_guess = not launch.port and not launch.serves_http
+    if not launch.port and has_own_engine and len(owned) == 1:
+        [port] = owned
+    if port not in owned:
+        return None
+    return Endpoint(f"{scheme}://{host_and_port(reachable(owned[port]), port)}", is_guess=is_guess)
+
+
+def is_listening(table: ProcessTable) -> bool:
+    """Whether the port on its command line is open in the server's own network namespace. This needs no rights."""
+    if table.life is None or not table.launch.port:
+        return False
+    listener = re.compile(rf":{table.launch.port:04X} 0+:0000 0A ".encode())
+    return any(listener.search(procfs.read(table.life.pid, f"net/{name}", 1 << 16) or b"") for name in ("tcp", "tcp6"))
+
+
+def _listening(pids: set[int]) -> dict[int, str]:
+    owned = {}
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for connection in psutil.Process(pid).net_connections("tcp"):
+                if connection.status == psutil.CONN_LISTEN:
+                    owned[connection.laddr.port] = connection.laddr.ip
+    return owned

@@ -1,0 +1,105 @@
+"""Fetches the other nodes' observations, all at once and under a deadline."""
+
+import ipaddress
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from urllib.parse import urlencode, urlsplit
+
+import httpx
+
+from vllm_collectors.intervals import PEER_INTERVAL
+from vllm_collectors.observations import PeerPage, Problem
+from vllm_collectors.system import clock
+from vllm_collectors.system.addresses import host_and_port
+from vllm_collectors.system.http import bounded_get
+
+MAX_PEERS = 256
+SECONDS = 1.5
+_RESOLVE_EVERY = 15.0
+_MAX_BYTES = 8 << 20
+
+
+def leader_worker_set_peers(environ: Mapping[str, str]) -> list[str]:
+    """The leader asks its workers. Worker i's name is the leader's with "-i" added to the first label."""
+    leader, size = environ.get("LWS_LEADER_ADDRESS", ""), environ.get("LWS_GROUP_SIZE", "")
+    if not leader or not size.isdecimal() or environ.get("LWS_WORKER_INDEX", "0") != "0":
+        return []
+    first, dot, rest = leader.partition(".")
+    return [f"{first}-{index}{dot}{rest}" for index in range(1, min(int(size), MAX_PEERS))]
+
+
+class PeerCollector:
+    name = "peers"
+    deadline = 10.0
+
+    def __init__(self, peers: Sequence[str], default_port: int, headers: Callable[[], Mapping[str, str]]) -> None:
+        self.interval = PEER_INTERVAL
+        self.wants_samples = False
+        self.stall: str | None = None
+        self.output_at: float | None = None
+        self._peers = [peer.rstrip("/") if "://" in peer else f"http://{peer.rstrip('/')}" for peer in peers]
+        self._default_port = default_port
+        self._headers = headers
+        self._pool = ThreadPoolExecutor(64, thread_name_prefix="peer")
+        self._client = httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=MAX_PEERS))
+        self._lookups: dict[str, tuple[float, Future[list[str]]]] = {}
+        self._addresses: dict[str, list[str]] = {}
+        self._in_flight: dict[str, Future[bytes | str]] = {}
+
+    def collect(self) -> Iterator[PeerPage | Problem]:
+        urls = list(dict.fromkeys(url for peer in self._peers for url in self._urls(peer)))[:MAX_PEERS]
+        self._in_flight = {url: call for url, call in self._in_flight.items() if not call.done()}
+        headers = self._headers()
+        calls = {self._pool.submit(self._fetch, url, headers): url for url in urls if url not in self._in_flight}
+        self._in_flight.update({url: call for call, url in calls.items()})
+        failures = dict.fromkeys(urls, f"no answer in {SECONDS:g} s")
+        try:
+            for call in as_completed(calls, SECONDS):
+                answer = call.result()
+                if isinstance(answer, bytes):
+                    del failures[calls[call]]
+                    yield PeerPage(at=clock.now(), peer=calls[call], body=answer)
+                else:
+                    failures[calls[call]] = answer
+        except TimeoutError:
+            pass
+        yield from (PeerPage(at=clock.now(), peer=url, body=None) for url in failures)
+        if failures:
+            url, reason = next(iter(failures.items()))
+            yield Problem(text=f"{len(failures)} of {len(urls)} peers are unreachable. {url}: {reason}.")
+
+    def _fetch(self, url: str, headers: Mapping[str, str]) -> bytes | str:
+        age = {} if self.output_at is None else {"output_age": round(clock.now() - self.output_at, 1)}
+        address = f"{url}/observations?{urlencode({'sample': self.wants_samples, 'stall': self.stall or '', **age})}"
+        try:
+            status, body = bounded_get(self._client, address, seconds=SECONDS, max_bytes=_MAX_BYTES, headers=headers)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            return f"{type(error).__name__}; check that its watchdog runs and listens on that address"
+        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            return "it refused; give every node the same --token-file"
+        return body if status == httpx.codes.OK else f"it answered {status}; check that it is a watchdog"
+
+    def _urls(self, peer: str) -> list[str]:
+        """A name's addresses are looked up in the background, since a resolver has no deadline."""
+        parts = urlsplit(peer)
+        host, port = parts.hostname or "", parts.port or self._default_port
+        if parts.scheme == "https":  # a certificate names the host
+            return [peer]
+        asked_at, lookup = self._lookups.get(host, (0.0, None))
+        if lookup is not None and lookup.done():
+            self._addresses[host] = lookup.result()
+        if lookup is None or (lookup.done() and clock.now() - asked_at > _RESOLVE_EVERY):
+            self._lookups[host] = clock.now(), self._pool.submit(_resolve, host)
+        addresses = self._addresses.get(host, [])
+        hosts = addresses if len(addresses) > 1 else [host]
+        return [f"http://{host_and_port(each, port)}" for each in hosts]
+
+
+def _resolve(host: str) -> list[str]:
+    try:
+        found = {str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
+    except (OSError, UnicodeError):
+        return []
+    # A dual-stack node is still one node.
+    return sorted(each for each in found if ipaddress.ip_address(each).version == 4) or sorted(found)

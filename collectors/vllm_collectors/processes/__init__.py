@@ -1,0 +1,1 @@
+"""Finds the server, lists its processes and sees them exit."""

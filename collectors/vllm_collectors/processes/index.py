@@ -1,0 +1,112 @@
+"""Every visible process's parent and command line, kept cheaply on a host with thousands."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from vllm_collectors.observations import Life
+from vllm_collectors.system import procfs
+
+# A young process may still exec or take a title. An old one rarely does, so it is re-read in turns.
+_YOUNG_SCANS = 60
+_TURNS = 20
+_FEW_PROCESSES = 200  # so few are all re-read each time
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    pid: int
+    parent: int
+    start_ticks: int
+    name: str
+    argv: tuple[str, ...]
+    first_scan: int
+
+    @property
+    def life(self) -> Life:
+        return Life(self.pid, self.start_ticks)
+
+    @property
+    def title(self) -> str:
+        return self.argv[0] if self.argv else self.name
+
+
+class ProcessIndex:
+    def __init__(self, list_pids: Callable[[], Iterable[int]] = procfs.pids) -> None:
+        self._list_pids = list_pids
+        self._scan = 0
+        self._children: dict[int, set[int]] = {}
+        self.entries: dict[int, Entry] = {}
+        self.raylets: set[int] = set()
+
+    def refresh(self, always: Iterable[int] = (), *, in_turns: bool = True) -> None:
+        """Without `in_turns`, a process that is known and of no interest is not even visited."""
+        self._scan += 1
+        listed = set(self._list_pids()) - {os.getpid()}
+        for pid in self.entries.keys() - listed:
+            self._remove(pid)
+        due = (listed - self.entries.keys()).union(always)
+        # A raylet's child takes a new title with each task, at any age.
+        due.update(*(self._children.get(raylet, ()) for raylet in self.raylets))
+        if in_turns:
+            due.update(entry.pid for entry in self.entries.values() if self._is_due(entry))
+        for pid in sorted(due & listed):
+            entry = self._read(pid, self.entries.get(pid))
+            if entry != self.entries.get(pid):
+                self._remove(pid)
+                if entry:
+                    self._add(entry)
+
+    def children(self, pid: int) -> list[Entry]:
+        return [self.entries[child] for child in sorted(self._children.get(pid, ()))]
+
+    def descendants(self, roots: Iterable[int]) -> list[Entry]:
+        """The roots and everything below them, parents first."""
+        found = [self.entries[pid] for pid in dict.fromkeys(roots) if pid in self.entries]
+        seen = {entry.pid for entry in found}
+        for entry in found:  # grows as it is walked
+            below = [child for child in self.children(entry.pid) if child.pid not in seen]
+            seen.update(child.pid for child in below)
+            found.extend(below)
+        return found
+
+    def ancestors(self, pid: int) -> list[int]:
+        found: list[int] = []
+        while (entry := self.entries.get(pid)) and entry.parent not in found:
+            pid = entry.parent
+            found.append(pid)
+        return found
+
+    def _add(self, entry: Entry) -> None:
+        self.entries[entry.pid] = entry
+        self._children.setdefault(entry.parent, set()).add(entry.pid)
+        if entry.name == "raylet":
+            self.raylets.add(entry.pid)
+
+    def _remove(self, pid: int) -> None:
+        if entry := self.entries.pop(pid, None):
+            self.raylets.discard(pid)
+            self._children[entry.parent].remove(pid)
+            if not self._children[entry.parent]:
+                del self._children[entry.parent]
+
+    def _is_due(self, entry: Entry) -> bool:
+        is_young = entry.first_scan > 1 and self._scan - entry.first_scan < _YOUNG_SCANS
+        return is_young or len(self.entries) < _FEW_PROCESSES or entry.pid % _TURNS == self._scan % _TURNS
+
+    def _read(self, pid: int, known: Entry | None) -> Entry | None:
+        stat = procfs.stat(pid)
+        if stat is None or stat.is_dead:
+            return None
+        if known is not None and known.start_ticks != stat.start_ticks:
+            known = None
+        # Reading the command line of a process that is stuck in a page fault can block with it.
+        argv = () if stat.state == "D" and known else _command_line(pid)
+        if known is None:
+            return Entry(pid, stat.parent, stat.start_ticks, stat.name, argv, self._scan)
+        return Entry(pid, stat.parent, stat.start_ticks, stat.name, argv or known.argv, known.first_scan)
+
+
+def _command_line(pid: int) -> tuple[str, ...]:
+    data = (procfs.read(pid, "cmdline", 256 * 1024) or b"").rstrip(b"\0 ")
+    return tuple(data.decode(errors="replace").split("\0")) if data else ()

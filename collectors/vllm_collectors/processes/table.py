@@ -1,0 +1,128 @@
+"""The server's processes: their roles, ranks, states and counters."""
+
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import psutil
+
+from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.observations import Launch, Life, Problem, Process, ProcessTable, Role
+from vllm_collectors.processes.discovery import Discovery
+from vllm_collectors.processes.index import Entry
+from vllm_collectors.system import clock, procfs
+from vllm_collectors.system.server_files import ServerFiles
+from vllm_collectors.vllm.command_line import config_path, parse_launch
+from vllm_collectors.vllm.config_file import read_config
+from vllm_collectors.vllm.titles import Placement, is_ray_worker, place
+
+MAX_PROCESSES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Invocation:
+    """How a server was started. It holds credentials: redact it, never store it."""
+
+    life: Life
+    argv: tuple[str, ...]
+    environ: Mapping[str, str]
+    config_arguments: tuple[str, ...] = ()  # its --config file, spelled as options
+
+
+class ProcessCollector:
+    name = "processes"
+    interval = TABLE_INTERVAL
+    deadline = 5.0
+
+    def __init__(self, discovery: Discovery, on_new_process: Callable[[Life], None], host: str | None = None) -> None:
+        self._discovery = discovery
+        self._on_new_process = on_new_process
+        self._host = host or socket.gethostname()
+        self._tree: tuple[Entry, ...] = ()
+        self._placements: dict[int, Placement] = {}
+        self._own_pids: dict[Life, int] = {}
+        self.invocation: Invocation | None = None
+        self._launch = Launch()
+        self.output_threads: Mapping[int, int] = {}
+        self.latest = ProcessTable(at=clock.now(), host=self._host)
+
+    def collect(self) -> Iterator[Invocation | ProcessTable | Problem]:
+        choice = self._discovery.choose()
+        known = self.invocation
+        if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
+            path = config_path(choice.argv)
+            config = read_config(ServerFiles(choice.life), path) if path else None
+            self.invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid), config or ())
+            self._launch, self._tree = parse_launch(choice.argv, config), ()
+            yield self.invocation
+        tree = choice.tree[:MAX_PROCESSES]
+        if tree != self._tree:
+            if any(is_ray_worker(entry.title) for entry in tree):
+                self._launch = replace(self._launch, uses_ray=True)
+            self._placements = place(tree, self._launch)
+            self._own_pids = {entry.life: self._meet(entry.life) for entry in tree}
+            self._tree = tree
+        at = clock.now()
+        processes = (self._measure(entry, self._placements[entry.pid]) for entry in tree)
+        self.latest = ProcessTable(
+            at=at,
+            host=self._host,
+            life=choice.life,
+            life_age=procfs.seconds_since(choice.life.start_ticks) if choice.life else 0.0,
+            launch=self._launch,
+            processes=tuple(process for process in processes if process is not None),
+            candidates=choice.candidates,
+        )
+        yield self.latest
+        if choice.candidates:
+            pids = ", ".join(map(str, choice.candidates))
+            yield Problem(text=f"Several vLLM servers are running (pids {pids}). Choose one with --pid.")
+
+    def _meet(self, life: Life) -> int:
+        if life in self._own_pids:
+            return self._own_pids[life]
+        self._on_new_process(life)
+        return procfs.own_pid(life.pid)
+
+    def _measure(self, entry: Entry, placement: Placement) -> Process | None:
+        pid = entry.pid
+        stat = procfs.stat(pid)
+        if stat is None or stat.is_dead or stat.start_ticks != entry.start_ticks:
+            return None
+        io = procfs.io_counters(pid)
+        may_be_engine = placement.role is Role.ENGINE or placement.may_be_vllm
+        main_io = (procfs.io_counters(pid, pid) if io and may_be_engine else None) or {}
+        return Process(
+            pid=pid,
+            parent=stat.parent,
+            start_ticks=stat.start_ticks,
+            own_pid=self._own_pids[entry.life],
+            title=placement.title,
+            role=placement.role,
+            rank=placement.rank,
+            engine=placement.engine,
+            may_be_vllm=placement.may_be_vllm,
+            is_compiler=placement.is_compiler,
+            state=stat.state,
+            cpu_seconds=stat.cpu_seconds,
+            rss=stat.rss,
+            major_faults=stat.major_faults,
+            main_runtime=procfs.main_thread_runtime(pid) if may_be_engine else None,
+            bytes_moved=io["rchar"] + io["wchar"] if io else None,
+            main_writes=main_io.get("syscw"),
+            main_bytes_written=main_io.get("wchar"),
+            main_reads=main_io.get("syscr"),
+            output_writes=_writes(pid, self.output_threads[pid]) if pid in self.output_threads else None,
+        )
+
+
+def _writes(pid: int, tid: int) -> int | None:
+    io = procfs.io_counters(pid, tid)
+    return io["syscw"] if io else None
+
+
+def _environ(pid: int) -> Mapping[str, str]:
+    try:
+        return psutil.Process(pid).environ()
+    except (psutil.Error, OSError):
+        return {}

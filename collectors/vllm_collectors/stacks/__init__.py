@@ -1,0 +1,1 @@
+"""Python stacks, read with py-spy."""

@@ -1,0 +1,108 @@
+"""One process's Python stacks, read by py-spy without pausing it."""
+
+import json
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from vllm_collectors.observations import Frame, Stack, Thread
+from vllm_collectors.system import clock, procfs
+from vllm_collectors.system.commands import CommandError, Commands
+
+MAX_THREADS = 64
+MAX_FRAMES = 200
+_ATTEMPTS = 3
+_SECONDS = 2.0
+_NATIVE_SECONDS = 10.0
+# A read that races with the target can stop early and still exit 0. A whole stack ends in one of these.
+_OUTERMOST = ("<module>", "_bootstrap", "_run_module_as_main")
+_NO_RIGHT = (
+    "Stacks cannot be read: no right to trace. Run as vLLM's user and group, and where kernel.yama.ptrace_scope "
+    "is 1 or vLLM is more privileged, add the SYS_PTRACE capability. `vllm-watchdog doctor` says which applies."
+)
+
+
+class StackError(Exception):
+    """py-spy cannot do its job, and will not until someone acts."""
+
+
+def find_py_spy() -> str | None:
+    folders = [os.environ.get("PATH", ""), sysconfig.get_path("scripts"), str(Path(sys.executable).parent)]
+    return shutil.which("py-spy", path=os.pathsep.join(folders))
+
+
+class PySpy:
+    def __init__(self, program: str | None = None) -> None:
+        self._program = program or find_py_spy()
+        self._commands = Commands()
+
+    def dump(self, pid: int) -> Stack | None:
+        """None when the process has gone, is not Python yet, or kept changing under the reader."""
+        for _ in range(_ATTEMPTS):
+            at = clock.now()
+            printed = self._run(pid, ["--json", "--nonblocking"], _SECONDS)
+            if printed is not None and (stack := parse_dump(printed, pid, at)):
+                return stack
+        return None
+
+    def dump_native(self, pid: int) -> str | None:
+        """Pauses the process. With a thread in state D py-spy would hang and keep the others frozen."""
+        stat = procfs.stat(pid)
+        if stat is None or stat.state in "Tt" or procfs.has_thread_in_disk_sleep(pid):
+            return None
+        printed = self._run(pid, ["--native"], _NATIVE_SECONDS)
+        # The header repeats the command line, credentials included.
+        return printed[max(0, printed.find(b"\nThread ")) :].decode(errors="replace") if printed else None
+
+    def _run(self, pid: int, options: list[str], seconds: float) -> bytes | None:
+        if self._program is None:
+            raise StackError("py-spy is not installed. Run `pip install py-spy`.")
+        try:
+            output = self._commands.run(pid, [self._program, "dump", "--pid", str(pid), *options], seconds)
+        except CommandError as error:
+            raise StackError(f"py-spy failed: {error}. Try `py-spy dump --nonblocking --pid {pid}`.") from error
+        if output.status == 0:
+            return output.stdout
+        stat = procfs.stat(pid)
+        if stat is None or stat.is_dead or stat.exiting:
+            return None
+        # Without the right, py-spy often claims that the process is not running.
+        if b"ermission" in output.stderr or b"not permitted" in output.stderr or procfs.link(pid, "exe") is None:
+            raise StackError(_NO_RIGHT)
+        if output.status != 1:
+            raise StackError(f"py-spy ended with status {output.status}. Try `py-spy dump --nonblocking --pid {pid}`.")
+        return None
+
+
+def parse_dump(printed: bytes, pid: int, at: float) -> Stack | None:
+    """None when the main thread is torn. Other torn threads are left out."""
+    try:
+        threads = [_thread(thread) for thread in json.loads(printed)]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise StackError("py-spy printed something other than a dump. Reinstall py-spy 0.4.1 or later.") from error
+    whole = [thread for thread in threads if thread.frames and thread.frames[-1].name.endswith(_OUTERMOST)]
+    # Python's name for the thread is missing until `threading` is imported, and the kernel's id in some containers.
+    main = next((thread for thread in threads if thread.tid == pid or thread.name == "MainThread"), None)
+    main = main or next((thread for thread in whole if not thread.frames[-1].name.endswith("_bootstrap")), None)
+    if main is None or main not in whole:
+        return None
+    return Stack(at=at, pid=pid, threads=(main, *[thread for thread in whole if thread is not main][: MAX_THREADS - 1]))
+
+
+def _thread(thread: Any) -> Thread:
+    frames = [
+        Frame(_text(frame["name"]), _text(frame.get("short_filename") or frame["filename"]), int(frame["line"]))
+        for frame in thread["frames"]
+    ]
+    if len(frames) > MAX_FRAMES:  # both ends carry the meaning
+        del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
+    tid = thread.get("os_thread_id")
+    return Thread(name=_text(thread.get("thread_name") or ""), tid=int(tid) if tid else None, frames=tuple(frames))
+
+
+def _text(value: str) -> str:
+    printable = value if value.isprintable() else "".join(char if char.isprintable() else "?" for char in value)
+    return sys.intern(printable[-200:])

@@ -1,0 +1,51 @@
+"""Samples the stacks that the diagnosis asks for."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+from vllm_collectors.observations import Life, Problem, Stack
+from vllm_collectors.stacks.pyspy import PySpy, StackError
+from vllm_collectors.system import procfs
+
+_AT_ONCE = 4
+_FAILURES_BEFORE_SAYING_SO = 5
+
+
+class StackCollector:
+    name = "stacks"
+    interval = 30.0  # it is woken when there is work
+    deadline = 10.0
+
+    def __init__(self, py_spy: PySpy) -> None:
+        self._py_spy = py_spy
+        self._pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="py-spy")
+        self._lock = threading.Lock()
+        self._asked: dict[Life, None] = {}
+        self._problem: str | None = None
+        self._failures = 0
+
+    def ask(self, processes: Iterable[Life]) -> None:
+        with self._lock:
+            self._asked.update(dict.fromkeys(processes))
+
+    def collect(self) -> Iterator[Stack | Problem]:
+        with self._lock:
+            asked, self._asked = self._asked, {}
+        living = [life.pid for life in asked if procfs.is_alive(life.pid, life.start_ticks)]
+        problem = None
+        for dump in as_completed([self._pool.submit(self._py_spy.dump, pid) for pid in living]):
+            try:
+                stack = dump.result()
+            except StackError as error:
+                problem = str(error)
+                continue
+            self._failures = 0 if stack else self._failures + 1
+            if stack:
+                yield stack
+        if problem is None and self._failures >= _FAILURES_BEFORE_SAYING_SO:
+            problem = "py-spy reads no whole stack. Check that it supports the server's version of Python."
+        if living:
+            self._problem = problem
+        if self._problem:
+            yield Problem(text=self._problem)

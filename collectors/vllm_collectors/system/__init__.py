@@ -1,0 +1,1 @@
+"""The host: /proc, clocks, child programs, files and versions."""

@@ -1,0 +1,94 @@
+"""Versions and settings for a bug report, read from files: nothing of vLLM's is imported or run."""
+
+import contextlib
+import os
+import platform
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from vllm_collectors.observations import Life, ProcessTable
+from vllm_collectors.system import procfs
+
+_DISTRIBUTION = re.compile(
+    r"(vllm\w*|torch|ray|triton|transformers|nvidia_nccl\w*|oneccl\w*|intel_sycl_rt|intel_extension_for_pytorch"
+    r"|habana_torch_plugin|torch_npu|flashinfer_python)-([^-]+)\.(?:dist|egg)-info",
+    re.IGNORECASE,
+)
+_SITE_PACKAGES = re.compile(rb" (/[^\n]*?/(?:site|dist)-packages)/")
+_DRIVERS = {
+    "nvidia driver": "/sys/module/nvidia/version",
+    "amdgpu driver": "/sys/module/amdgpu/version",
+    "habanalabs driver": "/sys/module/habanalabs/version",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Environment:
+    host: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    interfaces: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    argv: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+class EnvironmentCollector:
+    """It leaves `argv` and `variables` empty: those come from the invocation, through redaction."""
+
+    name = "versions"
+    interval = 3.0
+    deadline = 15.0
+    _ATTEMPTS = 20  # the server's packages show only once it has imported a compiled one
+
+    def __init__(self, table: Callable[[], ProcessTable]) -> None:
+        self._table = table
+        self._life: Life | None = None
+        self._attempts_left = 0
+
+    def collect(self) -> Iterator[Environment]:
+        table = self._table()
+        if table.life != self._life:
+            self._life, self._attempts_left = table.life, self._ATTEMPTS
+        if not self._attempts_left or not table.processes:
+            return
+        packages = next(filter(None, (_packages(process.pid) for process in table.processes[:16])), {})
+        self._attempts_left = 0 if "torch" in packages else self._attempts_left - 1
+        versions = {**packages, **_drivers(), **_devices(), "kernel": platform.release()}
+        yield Environment(host=table.host, versions=versions, interfaces=_interfaces())
+
+
+def _packages(pid: int) -> dict[str, str]:
+    versions = {}
+    for folder in set(_SITE_PACKAGES.findall(procfs.read(pid, "maps", 4 << 20) or b"")):
+        with contextlib.suppress(OSError):
+            for name in os.listdir(f"/proc/{pid}/root{os.fsdecode(folder)}"):
+                if match := _DISTRIBUTION.fullmatch(name):
+                    versions[match[1].lower().replace("_", "-")] = match[2]
+    return dict(sorted(versions.items()))
+
+
+def _drivers() -> dict[str, str]:
+    versions = {}
+    for name, path in _DRIVERS.items():
+        with contextlib.suppress(OSError):
+            versions[name] = Path(path).read_text().strip()
+    return versions
+
+
+def _devices() -> dict[str, str]:
+    models: Counter[str] = Counter()
+    with contextlib.suppress(OSError):
+        for path in Path("/proc/driver/nvidia/gpus").glob("*/information"):
+            models.update(re.findall(r"^Model:\s*(.+)$", path.read_text(), re.MULTILINE))
+    return {"devices": ", ".join(f"{count} x {model}" for model, count in models.items())} if models else {}
+
+
+def _interfaces() -> dict[str, tuple[str, ...]]:
+    return {
+        name: tuple(address.address for address in addresses if address.family != psutil.AF_LINK)
+        for name, addresses in list(psutil.net_if_addrs().items())[:256]
+    }

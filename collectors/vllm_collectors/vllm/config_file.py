@@ -1,0 +1,46 @@
+"""Reads the YAML file that vLLM's --config names, as the options that it stands for."""
+
+import json
+import os
+import stat
+import threading
+
+from vllm_collectors.system.server_files import ServerFiles
+
+_MAX_BYTES = 1 << 20
+_SECONDS = 2.0
+_READ_BY_VLLM_WITHIN = 5.0  # of its start: a wrapper may write the file, and vLLM's imports take longer than this
+
+
+def read_config(files: ServerFiles, path: str) -> tuple[str, ...] | None:
+    """None if it cannot be read in time, or has changed since the server read it."""
+    found: list[tuple[str, ...] | None] = []
+    # A dead mount blocks for good, and must not take the process table along.
+    reader = threading.Thread(target=lambda: found.append(_read(files, path)), name="config", daemon=True)
+    reader.start()
+    reader.join(_SECONDS)
+    return found[0] if found else None
+
+
+def _read(files: ServerFiles, path: str) -> tuple[str, ...] | None:
+    import yaml  # few servers have such a file, and the rest need not pay for the import
+
+    try:
+        found = os.stat(path := files.path(path))
+        if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_BYTES:
+            return None
+        if found.st_mtime > files.started_at + _READ_BY_VLLM_WITHIN:
+            return None
+        with open(path, "rb") as file:
+            settings = yaml.safe_load(file)
+        return tuple(word for name, value in settings.items() for word in _as_option(name, value))
+    except (OSError, yaml.YAMLError, AttributeError, TypeError, ValueError, RecursionError):
+        return None
+
+
+def _as_option(name: object, value: object) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{name}"] if value else []
+    if isinstance(value, list):
+        return [f"--{name}", *map(str, value)]
+    return [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]

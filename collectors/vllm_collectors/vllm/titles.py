@@ -1,0 +1,99 @@
+"""Roles and global ranks, from titles, command lines and parentage."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import basename
+
+from vllm_collectors.observations import Launch, Role
+from vllm_collectors.processes.index import Entry
+from vllm_collectors.topology import Axis, Topology, indexes_in
+from vllm_collectors.vllm.command_line import is_python, server_arguments
+
+# VLLM_PROCESS_NAME_PREFIX can replace "VLLM".
+_TITLE = re.compile(r"[^\s:]+::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
+_RAY_WORKER = re.compile(r"ray::RayWorker\w*(\.\w+)?")
+_ROLES = {"APIServer": Role.API, "EngineCore": Role.ENGINE, "Worker": Role.WORKER, "DPCoordinator": Role.OTHER}
+_COMPILER = re.compile(
+    r"cc1(plus)?|(.*-)?(gcc|g\+\+|c\+\+|cc|as|ld|clang(\+\+)?)(-\d+)?|nvcc|ptxas|cicc|cudafe\+\+|ninja|hipcc|icpx|ocloc"
+)
+_HELPERS = ("resource_tracker", "compile_worker", "vllm.model_executor.models.registry")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Placement:
+    title: str
+    role: Role = Role.OTHER
+    rank: int | None = None
+    engine: int | None = None
+    may_be_vllm: bool = False
+    is_compiler: bool = False
+
+
+def titled_role(entry: Entry) -> Role | None:
+    if match := _TITLE.fullmatch(entry.title):
+        return _ROLES[match[1]]
+    return Role.WORKER if is_ray_worker(entry.title) else None
+
+
+def is_ray_worker(title: str) -> bool:
+    return _RAY_WORKER.fullmatch(title) is not None
+
+
+def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
+    """The tree lists parents first. A rank is None unless the titles prove it."""
+    titled = {entry.pid: titled_role(entry) for entry in tree}
+    # A fork keeps its parent's title until it takes one of its own.
+    forks = {entry.pid for entry in tree if titled[entry.pid] and titled[entry.pid] is titled.get(entry.parent)}
+    roles = {pid: None if pid in forks else role for pid, role in titled.items()}
+    workers = [entry for entry in tree if roles[entry.pid] is Role.WORKER]
+    engine_parents = {entry.parent for entry in tree if roles[entry.pid] is Role.ENGINE}
+    has_titled_api = Role.API in roles.values()
+    engines = {entry.pid: _engine_number(entry) for entry in tree if roles[entry.pid] is Role.ENGINE}
+    topology = _with_titles(launch, engines, workers)
+    placed: dict[int, Placement] = {}
+    for entry in tree:
+        parent = placed.get(entry.parent)
+        role = roles[entry.pid]
+        if role is Role.WORKER:
+            indexes = indexes_in(entry.title)
+            engine = indexes.get(Axis.DATA, parent.engine if parent else None)
+            if engine is None and not topology.has_several_engines:
+                engine = 0
+            has_siblings = sum(worker.parent == entry.parent for worker in workers) > 1
+            rank = None if has_siblings and not indexes else topology.rank_at(indexes, engine)
+            placed[entry.pid] = Placement(title=entry.title, role=role, rank=rank, engine=engine)
+        elif role is not None:
+            placed[entry.pid] = Placement(title=entry.title, role=role, engine=engines.get(entry.pid))
+        else:
+            # A fork of the server keeps its command line, but is no second front end.
+            is_launcher = launch.serves_http and parent is None and server_arguments(entry.argv) is not None
+            drives_engines = entry.pid in engine_parents and server_arguments(entry.argv) is None and parent is None
+            placed[entry.pid] = _untitled(entry, parent, is_api=(is_launcher or drives_engines) and not has_titled_api)
+    return placed
+
+
+def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placement:
+    command = " ".join(entry.argv[:5])
+    runs_python = is_python(entry.argv) or server_arguments(entry.argv) is not None or entry.title.startswith("ray::")
+    is_below_worker = parent is not None and parent.role is Role.WORKER
+    return Placement(
+        title=basename(entry.title.split(" ")[0])[:40],
+        role=Role.API if is_api else Role.OTHER,
+        engine=parent.engine if parent else None,
+        may_be_vllm=runs_python and not is_below_worker and not any(helper in command for helper in _HELPERS),
+        is_compiler=_COMPILER.fullmatch(entry.name) is not None or "compile_worker" in command,
+    )
+
+
+def _engine_number(entry: Entry) -> int:
+    """EngineCore_DP1 and, in older releases, EngineCore_1. A lone engine has no number."""
+    number = re.search(r"_(?:DP)?(\d+)", entry.title.rpartition("::")[2])
+    return int(number[1]) if number else 0
+
+
+def _with_titles(launch: Launch, engines: dict[int, int], workers: Sequence[Entry]) -> Topology:
+    by_parent: dict[int, list[str]] = {}
+    for worker in workers:
+        by_parent.setdefault(worker.parent, []).append(worker.title)
+    return launch.topology().with_titles(engines.values(), by_parent.values())

@@ -1,0 +1,81 @@
+import multiprocessing
+import os
+import signal
+
+import pytest
+
+from tests.evidence.captures import hang
+from vllm_watchdog.evidence.draft import Draft, LogEnds
+from vllm_watchdog.plumbing.codec import to_json
+from vllm_watchdog.storage import state_folder as store_module
+from vllm_watchdog.storage.archive import Keeper
+from vllm_watchdog.storage.saved_bundle import read_capture
+from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, Store
+from vllm_watchdog.verdict import Confidence, Incident, Kind, State
+
+
+def record(number, fingerprint="same"):
+    finding = {"kind": Kind.WORKER_DIED, "phase": None, "confidence": Confidence.CERTAIN, "summary": ""}
+    return Record(
+        incident=Incident(**finding, id=f"i{number}", fingerprint=fingerprint, opened_at=number), state=State.CRASHED
+    )
+
+
+def fill(store, records, bundle=b"bundle"):
+    for each in records:
+        store.save(each, bundle)
+        store.prune(store.load())
+    return [each.incident.opened_at for each in store.load()]
+
+
+def test_a_crash_loop_evicts_neither_its_first_incident_nor_another_fault(tmp_path):
+    kept = fill(Store(tmp_path), [record(1, "other"), *map(record, range(2, 60))])
+    assert (len(kept), kept[0], kept[-2:]) == (MAX_INCIDENTS, 59, [2, 1])
+    assert len(list(tmp_path.glob("incidents/*"))) == 2 * MAX_INCIDENTS
+
+
+def test_the_folders_size_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "MAX_BYTES", 350)
+    assert fill(Store(tmp_path), map(record, range(1, 9)), b"x" * 100) == [8, 7, 1]
+
+
+def test_a_kill_in_the_middle_of_a_write_leaves_earlier_bundles_whole_and_lists_no_partial_one(tmp_path):
+    store = Store(tmp_path)
+    store.save(record(1), b"whole")
+
+    def die_while_saving(each):
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        store.save(each, b"half")
+
+    for each in (record(1), record(2)):
+        writer = multiprocessing.get_context("fork").Process(target=die_while_saving, args=(each,))
+        writer.start()
+        writer.join(30)
+        assert writer.exitcode == -signal.SIGKILL
+    assert (store.load(), store.bundle_path("i1").read_bytes()) == ([record(1)], b"whole")
+
+
+def opened_at(time):
+    return to_json(record(0)).replace(b'"opened_at":0.0', b'"opened_at":' + time)
+
+
+@pytest.mark.parametrize("data", [b"", b"{", bytes(500), opened_at(b"NaN"), opened_at(b"1e300")], ids=range(5))
+def test_a_damaged_record_is_skipped_and_left_alone(tmp_path, data):
+    store = Store(tmp_path)
+    store.save(record(1), b"bundle")
+    (damaged := tmp_path / "incidents/i0.json").write_bytes(data)
+    assert fill(store, [record(2)]) == [2, 1]
+    assert damaged.exists()
+
+
+@pytest.mark.parametrize("lose", [os.unlink, lambda path: os.truncate(path, 0)], ids=["deleted", "emptied"])
+def test_a_lost_bundle_does_not_count_as_saved_and_is_saved_again(tmp_path, lose):
+    store = Store(tmp_path)
+    store.save(record(1), b"bundle")
+    lose(store.bundle_path("i1"))
+    keeper = Keeper(store)
+    assert not keeper.is_saved("i1")
+    keeper.keep(record(1), Draft(hang(), LogEnds(), LogEnds()))
+    keeper.flush(60)
+    assert keeper.is_saved("i1")
+    assert read_capture(store.bundle_path("i1")).verdict == hang().verdict

@@ -1,0 +1,114 @@
+"""The `diagnose` command: prints the verdict on logs or a bundle."""
+
+import heapq
+import io
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, BinaryIO
+
+import typer
+
+from vllm_watchdog.commands.saved_logs import STDIN, find_logs, open_log
+from vllm_watchdog.config.options import with_settings
+from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.verdict import Gap, Verdict
+
+if TYPE_CHECKING:
+    from vllm_watchdog.logs.events import LogEvent
+    from vllm_watchdog.logs.reader import LogReader
+
+_CHUNK = 256 * 1024
+_SMALLEST_CHUNK = 16 * 1024
+_PROGRESS_FROM = 32 * 1024 * 1024
+
+
+@with_settings(("signatures", "redact"), reads_other_variables=False)
+def diagnose(
+    settings: Settings,
+    paths: Annotated[list[Path], typer.Argument(help="Logs, folders of logs, .gz files, - for stdin, or one bundle.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+) -> None:
+    """Name the root cause in logs or a bundle. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
+    from vllm_watchdog.storage.saved_bundle import is_bundle
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    if bundles := [path for path in paths if path.is_file() and is_bundle(path)]:
+        if len(paths) > 1:
+            raise WatchdogError(f"{bundles[0]} is a bundle, which is diagnosed alone. Pass it without other paths.")
+        from vllm_watchdog.commands.diagnose_bundle import diagnose_bundle
+
+        raise typer.Exit(diagnose_bundle(bundles[0], as_json=as_json))
+    verdict = diagnose_logs(paths, settings.signatures, settings.redact)
+    if as_json:
+        from vllm_watchdog.plumbing.codec import to_json
+
+        sys.stdout.buffer.write(to_json(verdict, indent=2) + b"\n")
+    else:
+        from vllm_watchdog.reports.terminal import print_verdict
+
+        print_verdict(verdict)
+    raise typer.Exit(verdict.exit_code())
+
+
+def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()) -> Verdict:
+    from vllm_watchdog.diagnosis.from_log.verdict import judge_log
+    from vllm_watchdog.logs.catalogue import load_catalogue
+    from vllm_watchdog.logs.reader import LogReader
+    from vllm_watchdog.privacy.redaction import Redactor
+
+    catalogue, redactor = load_catalogue(signatures), Redactor(redact)
+    files = find_logs(paths)
+    gaps: list[Gap] = []
+    with ExitStack() as stack:
+        track = stack.enter_context(_progress(files))
+        chunk_size = max(_SMALLEST_CHUNK, _CHUNK // len(files))
+        streams = []
+        for path in files:
+            name = "stdin" if path == STDIN else redactor.line(str(path).encode(errors="replace").decode())
+            try:
+                chunks = open_log(path, name, stack, chunk_size, track, gaps)
+            except WatchdogError as error:
+                # One unusable file among several must not cost the verdict on the others.
+                if len(files) == 1:
+                    raise
+                gaps.append(Gap(name, str(error)))
+            else:
+                streams.append(_timed(LogReader(catalogue, name, redactor=redactor), chunks))
+        if not streams:
+            raise WatchdogError(f"None of the {len(files)} files is a usable log. {gaps[0].problem}")
+        verdict = judge_log(event for _, event in heapq.merge(*streams, key=lambda pair: pair[0]))
+    problems = {"signatures": catalogue.problem, "redact": redactor.problem}
+    gaps += [Gap(source, problem) for source, problem in problems.items() if problem]
+    return replace(verdict, gaps=tuple(gaps))
+
+
+def _timed(reader: "LogReader", chunks: Iterator[bytes]) -> Iterator[tuple[float, "LogEvent"]]:
+    """Each event with its place among other files' events. A failure with no time goes after them all."""
+
+    def events() -> Iterator["LogEvent"]:
+        for chunk in chunks:
+            yield from reader.feed(chunk)
+        yield from reader.finish()
+
+    for event in events():
+        yield (event.time if event.time is not None else math.inf if event.kind else 0), event
+
+
+@contextmanager
+def _progress(files: list[Path]) -> Iterator[Callable[[BinaryIO], BinaryIO]]:
+    total = sum(path.stat().st_size for path in files if path.is_file())
+    if total < _PROGRESS_FROM or not sys.stderr.isatty():
+        yield lambda file: file
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("Reading", total=total)
+        yield lambda file: bar.wrap_file(file, task_id=task)

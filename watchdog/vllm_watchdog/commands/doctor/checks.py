@@ -1,0 +1,186 @@
+"""Turns one real look at the server into a line for each source."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from vllm_collectors.observations import Process, ProcessTable
+from vllm_collectors.runner import Health
+from vllm_collectors.stacks.pyspy import find_py_spy
+from vllm_collectors.system import procfs
+from vllm_watchdog.commands.doctor import rights
+from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.reports import phrases
+from vllm_watchdog.reports.differences import find_differences
+from vllm_watchdog.storage.state_folder import Store
+
+_NO_SERVER = (
+    "No vLLM process is visible. If it runs in another container, share its process namespace (Kubernetes: "
+    "shareProcessNamespace: true in the pod's spec; Docker: --pid container:NAME; Compose: pid: service:NAME). "
+    "If its command is not `vllm serve`, give --pid. Where /proc is mounted with hidepid, run as its user."
+)
+_CHECKED_BELOW = ("processes", "stacks", "log", "metrics", "versions", "peers")
+# These report no problem even when they can see nothing, so "ok" would mislead.
+_LISTED_ONLY_IF_FAILING = ("files", "exits", "extras", "nvml", "kernel_log")
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    GAP = "FIX"
+    NOT_TRIED = "--"
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    source: str
+    outcome: Outcome
+    text: str
+
+
+def run_checks(settings: Settings, capture: Capture) -> list[Check]:
+    problems = {each.collector: each.problem for each in capture.collectors}
+    host = next((table.host for table in _tables(capture)), None)
+    living = [each for each in capture.verdict.processes if each.activity != "dead" and each.host == host]
+    own = [each for each in capture.processes if any(each.pid == process.pid for process in living)]
+    problem = problems.get("processes") or (None if own else _NO_SERVER)
+    checks = [_judged("processes", problem, f"Found {phrases.who(living)}.")]
+    if own:
+        checks += _rights(settings, capture, own, problems.get("stacks"))
+    else:
+        checks.append(Check("stacks", Outcome.NOT_TRIED, "There is no process to read."))
+    return [
+        *checks,
+        _log(settings, capture, problems.get("log")),
+        _metrics(settings, capture, problems.get("metrics")),
+        *_environment(capture, problems.get("versions")),
+        _devices(capture),
+        _kernel_log(),
+        *(_from_health(each) for each in capture.collectors if _is_listed(each)),
+        *([] if settings.pod else [Check("kubernetes", Outcome.NOT_TRIED, "In a pod, give --pod for its log.")]),
+        _peers(capture, "peers" in problems, problems.get("peers")),
+        _state_folder(settings),
+    ]
+
+
+def _judged(source: str, problem: str | None, success: str) -> Check:
+    return Check(source, Outcome.GAP, problem) if problem else Check(source, Outcome.OK, success)
+
+
+def _tables(capture: Capture) -> Iterator[ProcessTable]:
+    return (table for tick in (capture.recording.ticks if capture.recording else ()) for table in tick.seen.tables)
+
+
+def _rights(settings: Settings, capture: Capture, own: list[Process], problem: str | None) -> Iterator[Check]:
+    sampled = {each.stack.pid for each in capture.stacks}
+    # A launcher may be a shell, which has no Python stack.
+    wanted = [each for each in own if each.role != "other" or each.may_be_vllm] or own
+    unread = [each for each in wanted if each.pid not in sampled]
+    target = (unread or wanted)[-1]
+    me, server = rights.read_identity(os.getpid()), rights.read_identity(target.pid)
+    if me is None or server is None:
+        yield Check("stacks", Outcome.GAP, f"Process {target.pid} ended during the check. Run it again.")
+        return
+    is_refused = bool(unread) and find_py_spy() is not None and _is_refused(target.pid, problem)
+    if is_refused:
+        problem = rights.why_no_stacks(me, server, rights.read_ptrace_scope())
+    elif unread and not problem:
+        problem = f"Process {target.pid} gave no whole stack. Try `py-spy dump --nonblocking --pid {target.pid}`."
+    yield _judged("stacks", problem, f"Read all {len(wanted)}, without pausing them.")
+    if target.bytes_moved is None and is_refused:
+        yield Check("counters", Outcome.NOT_TRIED, "They need the same right as stacks.")
+    else:
+        hidden = rights.why_no_counters(me, server) if target.bytes_moved is None else None
+        yield _judged("counters", hidden, "Read from /proc.")
+    if settings.restart_after is not None:
+        refused = None if _may_signal(target.pid) else rights.why_no_signals(me, server)
+        yield _judged("signals", refused, "--restart-after may end the server.")
+
+
+def _is_refused(pid: int, problem: str | None) -> bool:
+    return procfs.link(pid, "exe") is None or "right to trace" in (problem or "")
+
+
+def _may_signal(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)  # signal 0 is only a question
+    except OSError:
+        return False
+    return True
+
+
+def _log(settings: Settings, capture: Capture, problem: str | None) -> Check:
+    if not (capture.processes or settings.log or capture.logs):
+        return Check("log", Outcome.NOT_TRIED, "There is no process whose output could be found.")
+    if problem and not settings.log:
+        problem += " Under `run` this is expected: only that watchdog sees the output."
+    if not problem and not capture.logs:
+        return Check("log", Outcome.NOT_TRIED, "Nothing has been read from it yet.")
+    return _judged("log", problem, f"Read {phrases.listed([log.source for log in capture.logs])}.")
+
+
+def _metrics(settings: Settings, capture: Capture, problem: str | None) -> Check:
+    ticks = capture.recording.ticks if capture.recording else ()
+    has_port = settings.url or any(table.launch.serves_http for table in _tables(capture))
+    if any(probe.engines for tick in ticks for probe in tick.seen.probes):
+        return _judged("metrics", problem, "vLLM's /metrics has the engine's counters.")
+    if not has_port:
+        return Check("metrics", Outcome.NOT_TRIED, "No process here serves HTTP. If one should, give --url.")
+    silence = "vLLM's /metrics has not answered yet. If the server is up, check --url."
+    return Check("metrics", Outcome.GAP, problem or silence)
+
+
+def _environment(capture: Capture, problem: str | None) -> Iterator[Check]:
+    for node in capture.environments[:1]:
+        if node.versions or problem:
+            yield _judged("versions", problem, phrases.versions(node))
+    for difference in find_differences(capture.environments):
+        yield Check("mismatch", Outcome.GAP, f"{difference} Correct it and restart vLLM.")
+
+
+def _devices(capture: Capture) -> Check:
+    if read := [name for name in capture.attachments if name.startswith("nvml") or "-smi" in name]:
+        return Check("devices", Outcome.OK, f"Bundles get {phrases.listed(read)}.")
+    how = (
+        "Optional. Neither NVML nor xpu-smi, hl-smi or amd-smi answers here. In a container on NVIDIA's runtime, "
+        "set NVIDIA_VISIBLE_DEVICES to vLLM's GPUs and NVIDIA_DRIVER_CAPABILITIES=utility."
+    )
+    return Check("devices", Outcome.NOT_TRIED, how)
+
+
+def _kernel_log() -> Check:
+    try:
+        os.close(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        how = "For Xids and OOM kills from it, give the watchdog that device and the SYSLOG capability."
+        return Check("kernel_log", Outcome.NOT_TRIED, f"Optional. /dev/kmsg cannot be read: {error.strerror}. {how}")
+    return Check("kernel_log", Outcome.OK, "/dev/kmsg can be read.")
+
+
+def _is_listed(health: Health) -> bool:
+    is_quiet = health.collector in _LISTED_ONLY_IF_FAILING and not health.problem
+    return not is_quiet and health.collector not in _CHECKED_BELOW
+
+
+def _from_health(health: Health) -> Check:
+    if not health.problem and not health.seconds:
+        return Check(health.collector, Outcome.NOT_TRIED, "It had not finished, nor failed, within this check.")
+    return _judged(health.collector, health.problem, "No problem.")
+
+
+def _peers(capture: Capture, is_configured: bool, problem: str | None) -> Check:
+    if not is_configured:
+        return Check("peers", Outcome.NOT_TRIED, "For a server on several nodes, give --peer.")
+    hosts = [node.host or "a node with no server" for node in capture.environments[1:]]
+    silence = None if hosts else "No other watchdog answered. Check --peer, and --listen on each node."
+    return _judged("peers", problem or silence, f"Heard from {phrases.listed(hosts)}.")
+
+
+def _state_folder(settings: Settings) -> Check:
+    try:
+        Store(settings.state_dir).check()
+    except WatchdogError as error:
+        return Check("state folder", Outcome.GAP, f"{error} Or let uid {os.geteuid()} write to this one.")
+    return Check("state folder", Outcome.OK, f"{settings.state_dir} can be written.")

@@ -1,0 +1,183 @@
+"""The options of `watch` and `run`. Each is also a variable, VLLM_WATCHDOG_<NAME>."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from vllm_watchdog.config.variables import Variables, split_values
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.privacy.redaction import Redactor
+
+DEFAULT_PORT = 20411
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h)"
+_HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:(?P<port>[0-9]{1,5}))?"
+_MAX_PORT = 65535
+_MAY_HOLD_A_PASSWORD = ("url", "peer")
+_PLAINER_REASONS = {"bool_parsing": "give true or false", "int_parsing": "give a whole number"}
+
+
+def _seconds(value: object) -> float:
+    text = str(value).strip()
+    text = text + "s" if text[-1:].isdigit() else text
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        raise ValueError("give a duration such as 20s, 2m or 1h30m")
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_DURATION_PART, text))
+    if not 1 <= seconds <= 30 * 24 * 3600:
+        raise ValueError("give a duration from 1s to 720h")
+    return seconds
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, colon, port = address.rpartition(":")
+    if not colon or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > _MAX_PORT:
+        raise ValueError(f"give HOST:PORT, such as 127.0.0.1:{DEFAULT_PORT}")
+    return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def _address(value: str) -> str:
+    address = value.removeprefix("http://").removesuffix("/")  # as the watchdog itself prints it
+    split_address(address)
+    return address
+
+
+def _is_location(pattern: str, value: str) -> bool:
+    match = re.fullmatch(pattern, value)
+    return match is not None and int(match["port"] or 0) <= _MAX_PORT
+
+
+def _url(value: str) -> str:
+    if not _is_location(rf"https?://{_HOST_AND_PORT}(/\S*)?|unix:/.+", value):
+        raise ValueError("give a URL such as http://127.0.0.1:8000 or unix:/run/vllm.sock, without credentials")
+    return value
+
+
+def _peer(value: str) -> str:
+    if not _is_location(rf"(https?://)?{_HOST_AND_PORT}/?", value):
+        raise ValueError(f"give a URL or a DNS name, such as http://node-b:{DEFAULT_PORT}, without credentials")
+    return value
+
+
+def _path(value: object) -> object:
+    # A shell leaves the ~ in --state-dir=~/state, and systemd and Docker leave every one.
+    return os.path.expanduser(value) if isinstance(value, str) else value
+
+
+def _pod(value: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", value):
+        raise ValueError("give this pod's name, from the downward API's metadata.name")
+    return value
+
+
+def _pattern(value: str) -> str:
+    Redactor([value])  # its refusal must come now, and not from a watcher that then fails at every start
+    return value
+
+
+def _several(separators: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: split_values(value, separators) if isinstance(value, str) else value)
+
+
+def _split_at_colons(paths: tuple[Path, ...]) -> tuple[Path, ...]:
+    """Several files may also be given as in PATH."""
+    return tuple(Path(part) for path in paths for part in ([path] if os.path.exists(path) else str(path).split(":")))
+
+
+def _default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "vllm-watchdog")
+
+
+def _option(default: object, metavar: str, description: str) -> Any:
+    return Field(default, title=metavar, description=description)
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+UserPath = Annotated[Path, BeforeValidator(_path)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="VLLM_WATCHDOG_", extra="ignore", frozen=True)
+
+    pid: Annotated[int, Field(gt=0, lt=2**31)] | None = _option(
+        None, "PID", "The server's process, whatever its command line. Default: find it."
+    )
+    log: Annotated[tuple[Annotated[str, BeforeValidator(_path)], ...], NoDecode, _several(",\n")] = _option(
+        (), "PATH", "A log file or glob; repeatable. Default: the server's output, when that is a file."
+    )
+    url: Annotated[str, AfterValidator(_url)] | None = _option(
+        None, "URL", "vLLM's address, or unix:PATH. Default: the port that the server listens on."
+    )
+    peer: Annotated[tuple[Annotated[str, AfterValidator(_peer)], ...], NoDecode, _several(",\n")] = _option(
+        (), "URL", "Another node's watchdog, or a DNS name for many; repeatable."
+    )
+    listen: Annotated[str, AfterValidator(_address)] = _option(
+        f"127.0.0.1:{DEFAULT_PORT}", "HOST:PORT", f"Where to serve. Default: 127.0.0.1:{DEFAULT_PORT}."
+    )
+    token_file: UserPath | None = _option(
+        None, "FILE", "Holds the bearer token for this watchdog's routes and its peers'."
+    )
+    state_dir: UserPath = Field(
+        default_factory=_default_state_dir,
+        title="DIR",
+        description="Where incidents are kept. Default: ~/.local/state/vllm-watchdog.",
+    )
+    stall_after: Seconds = _option(
+        20.0, "TIME", "Pending work with no progress for this long is a stall. Default: 20s."
+    )
+    startup_stall_after: Seconds = _option(120.0, "TIME", "The same for start-up and compiles. Default: 120s.")
+    node_name: str | None = _option(None, "NAME", "This node's name in verdicts. Default: its host name.")
+    signatures: Annotated[tuple[UserPath, ...], NoDecode, _several(",\n"), AfterValidator(_split_at_colons)] = _option(
+        (), "FILE", "A TOML file of your own log signatures; repeatable."
+    )
+    redact: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], NoDecode, _several("\n")] = _option(
+        (), "PATTERN", "A regular expression for more text to remove; repeatable."
+    )
+    native: bool = _option(False, "", "Add native stacks once a stall is confirmed. This pauses each rank briefly.")
+    on_incident: str | None = _option(None, "COMMAND", "Run this with each incident's bundle as its last argument.")
+    on_incident_timeout: Seconds = _option(60.0, "TIME", "The deadline of that command. Default: 60s.")
+    restart_after: Seconds | None = _option(None, "TIME", "End a server that has stalled this long. Default: never.")
+    restart_dry_run: bool = _option(False, "", "Only count the restarts that would be made.")
+    restart_during_startup: bool = _option(False, "", "Also end a server that hangs while starting.")
+    max_restarts_per_hour: Annotated[int, Field(ge=0, le=1000)] = _option(3, "N", "A cap on restarts. Default: 3.")
+    hold_file: UserPath | None = _option(
+        None, "FILE", "No restart while it exists. Default: `hold` in the state folder."
+    )
+    pod: Annotated[str, AfterValidator(_pod)] | None = _option(
+        None, "NAME", "This pod, to follow its log and status and to post Events."
+    )
+    container: str = _option("vllm", "NAME", "The pod's vLLM container. Default: vllm.")
+    service_account_dir: UserPath = _option(
+        Path("/var/run/secrets/kubernetes.io/serviceaccount"), "DIR", "Holds token, ca.crt and namespace, for --pod."
+    )
+    ready_file: UserPath | None = _option(None, "FILE", "Written while the server is stalled, for a readiness probe.")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_utf8(cls, value: object) -> object:
+        """Settings reach the watcher as JSON, which cannot carry other bytes."""
+        values = value if isinstance(value, list) else [value]
+        if any(isinstance(each, str) and re.search("[\ud800-\udfff]", each) for each in values):
+            raise ValueError("give text in UTF-8")
+        return value
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, Variables(settings_cls)
+
+
+def load_settings(options: dict[str, Any]) -> Settings:
+    try:
+        return Settings(**options)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        origin = f"--{name.replace('_', '-')}" if name in options else f"VLLM_WATCHDOG_{name.upper()}"
+        reason = _PLAINER_REASONS.get(first["type"]) or first["msg"].removeprefix("Value error, ")
+        shown = "" if name in _MAY_HOLD_A_PASSWORD else f" {str(first['input'])[:80]!r}"
+        raise WatchdogError(f"{origin}{shown} is not valid: {reason[0].lower()}{reason[1:]}.") from None

@@ -1,0 +1,279 @@
+"""Which rank a log proves to be at fault. A wrong name is worse than none."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_watchdog.diagnosis.from_log.ranks import RankMap
+from vllm_watchdog.diagnosis.from_log.story import LogStory
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind, Stance, Testimony
+
+DEVICE_KINDS = frozenset({Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_ERROR})
+# Whoever reports these was waiting for someone else.
+WAITING_KINDS = HANG_KINDS | {Kind.COLLECTIVE_TIMEOUT, Kind.COLLECTIVE_ERROR}
+# These usually strike every rank, so the first to report is only the quickest.
+_SHARED_KINDS = frozenset({Kind.CONFIG_ERROR, Kind.NETWORK_CONFIG, Kind.SHM_EXHAUSTED, Kind.WEIGHT_LOAD_ERROR})
+_MAX_RANKS = 4096
+_V0_WORKERS = ("VllmWorkerProcess", "RayWorkerWrapper")  # never rank 0, which is the driver
+
+
+@dataclass(frozen=True, slots=True)
+class Blame:
+    culprit: Culprit | None
+    reason: str  # why the name was given or withheld
+    witnesses: tuple[Testimony, ...]
+
+
+class _Case(NamedTuple):
+    story: LogStory
+    root: LogEvent
+    complete: bool
+
+
+class _Answer(NamedTuple):
+    culprit: Culprit | None
+    reason: str
+
+
+_FOLDED = _Answer(None, "Ray folded several workers' lines into one, so the log does not show who printed them.")
+_SEVERAL = _Answer(None, "More than one process reported this error.")
+
+
+def _named_in(ranks: RankMap, event: LogEvent) -> Culprit | None:
+    """The process that a message names, as against the one that printed it."""
+    if (rank := event.number(Group.RANK)) is not None:
+        return _filled(ranks, Culprit(rank, event.speaker.pid, event.speaker.host))
+    if (index := event.number(Group.WORKER)) is not None:
+        rank = ranks.of_worker_index(index, event.speaker.name)
+        return None if rank is None else _filled(ranks, Culprit(rank))
+    if (pid := event.number(Group.PID)) is not None:
+        rank = ranks.of_pid(pid, event.fields.get(Group.IP))
+        if rank is None and "VllmWorkerProcess" in event.text and ranks.world_size == 2:
+            rank = 1
+        return _filled(ranks, Culprit(rank, pid))
+    return None
+
+
+def _printer_of(ranks: RankMap, event: LogEvent) -> Culprit | None:
+    # An engine that runs a rank itself also schedules, and a fault there is not the rank's.
+    scheduling = event.speaker.name.startswith("EngineCore") and not event.in_worker
+    rank = None if scheduling else ranks.of_speaker(event)
+    if rank is None and (event.relayed or not (event.in_worker or "Worker" in event.speaker.name)):
+        return None
+    return _filled(ranks, Culprit(rank, event.speaker.pid, event.speaker.host))
+
+
+def victim(ranks: RankMap, death: LogEvent) -> Culprit | None:
+    return _named_in(ranks, death) or (_printer_of(ranks, death) if death.kind is Kind.NATIVE_CRASH else None)
+
+
+def _filled(ranks: RankMap, culprit: Culprit) -> Culprit:
+    process = ranks.process_of(culprit.rank)
+    return Culprit(culprit.rank, culprit.pid or process.pid, culprit.host or process.host) if process else culprit
+
+
+def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Blame:
+    """`complete` says that no more lines will come, so that a rank's silence means something."""
+    case = _Case(story, root, complete)
+    for witness, ask in _WITNESSES:
+        if answer := ask(case):
+            return _blame(witness, answer)
+    return _blame("log_printers", _Answer(None, "The log does not show that the error came from a rank."))
+
+
+def _blame(witness: str, answer: _Answer) -> Blame:
+    culprit, reason = answer
+    ranks = (culprit.rank,) if culprit and culprit.rank is not None else ()
+    return Blame(culprit, reason, (Testimony(witness, Stance.NAMES if culprit else Stance.ABSTAINS, reason, ranks),))
+
+
+def _only_consequences(case: _Case) -> _Answer | None:
+    if case.root.role is not LineRole.CONSEQUENCE:
+        return None
+    if not case.root.death:
+        return _Answer(None, "The log shows only the consequences of a failure, and not where it began.")
+    return _first_to_die(case.story, case.root, "It is the first process whose death the log reports.")
+
+
+def _late_for_a_collective(case: _Case) -> _Answer | None:
+    if case.root.kind is not Kind.COLLECTIVE_TIMEOUT:
+        return None
+    ranks = case.story.rank_map
+    reports = [event for event in case.story.fatal if event.kind is Kind.COLLECTIVE_TIMEOUT and not event.relayed]
+    speakers = (ranks.of_speaker(event) for event in reports if event.role is LineRole.CAUSE)
+    waiting = {rank for rank in speakers if rank is not None}
+    if not waiting:
+        return _Answer(None, "The log does not show which ranks reported the timeout.")
+    if any(event.repeated for event in reports):
+        return _FOLDED
+    if not case.complete and len(waiting) != ranks.world_size:
+        return _Answer(None, "Not every rank has reported the timeout, and the others may yet do so.")
+    if (rank := _behind(reports, ranks)) is not None:
+        return _Answer(_filled(ranks, Culprit(rank)), "It alone is behind in its group's sequence of collectives.")
+    if case.complete and (rank := _silent(waiting, reports, ranks)) is not None:
+        return _Answer(_filled(ranks, Culprit(rank)), "It is the only rank that did not report waiting.")
+    return _Answer(None, "The log shows no single rank that is behind the others or silent.")
+
+
+def _was_waiting(case: _Case) -> _Answer | None:
+    if case.root.kind not in WAITING_KINDS or _left_the_others_waiting(case.story, case.root):
+        return None
+    if case.root.repeated:
+        return _FOLDED
+    if named := _named_in(case.story.rank_map, case.root):
+        return _Answer(named, "The message of the process that waited names it.")
+    return _Answer(None, "The process that reported this was waiting for another, and does not say which.")
+
+
+def _strikes_every_rank(case: _Case) -> _Answer | None:
+    root = case.root
+    is_general_setup_error = root.kind is Kind.CONFIG_ERROR and root.vague
+    others_may_yet_report = root.kind in _SHARED_KINDS and not case.complete
+    if is_general_setup_error or others_may_yet_report:
+        return _Answer(None, "This fault usually strikes every rank, so the first to report it is only the quickest.")
+    return None
+
+
+def _named_by_the_message(case: _Case) -> _Answer | None:
+    named = _named_in(case.story.rank_map, case.root)
+    # A pid with no rank may be any program's, but the one that was killed for its memory is worth knowing.
+    is_telling = named is not None and (named.rank is not None or case.root.kind is Kind.HOST_OOM)
+    return _Answer(named, "The message itself names it.") if is_telling else None
+
+
+def _who_printed_it(case: _Case) -> _Answer | None:
+    ranks, alike = case.story.rank_map, _errors_like_the_root(case)
+    if any(event.repeated for event in alike):
+        return _FOLDED
+    if _may_be_several(ranks, alike):
+        return _SEVERAL
+    if _driver_was_first(case.story, case.root):
+        return _Answer(None, "Rank 0 runs in the engine's process, whose failure ends the others before they report.")
+    suspects = [suspect for event in alike if (suspect := _printer_of(ranks, event))]
+    return _the_only(suspects, ranks) if suspects else None
+
+
+def _who_died_next(case: _Case) -> _Answer | None:
+    """A driver's or the kernel's message has no prefix; the worker that died next is the one it was about."""
+    root = case.root
+    is_anonymous = not root.speaker.name and not root.frame and root.kind is not Kind.HOST_OOM
+    death = next((event for event in case.story.fatal if event.death), None)
+    if is_anonymous and death and root.count == 1:
+        return _first_to_die(case.story, death, "The message names no process, and this is the one that died next.")
+    return None
+
+
+# The first witness that has an answer decides, whether it gives a name or withholds one.
+_WITNESSES = (
+    ("log_deaths", _only_consequences),
+    ("log_collectives", _late_for_a_collective),
+    ("log_waits", _was_waiting),
+    ("log_shared_fault", _strikes_every_rank),
+    ("log_message", _named_by_the_message),
+    ("log_printers", _who_printed_it),
+    ("log_next_death", _who_died_next),
+)
+
+
+def _errors_like_the_root(case: _Case) -> list[LogEvent]:
+    root, fatal = case.root, case.story.fatal
+    causes = [event for event in fatal if event.role is LineRole.CAUSE]
+    if root.kind in DEVICE_KINDS:
+        # NCCL has words of its own for a fault of its rank's device.
+        from_nccl = [event for event in fatal if Group.OWN_DEVICE in event.fields]
+        return [event for event in causes if event.kind in DEVICE_KINDS] + from_nccl
+    if root.kind is Kind.ENGINE_EXCEPTION:
+        return [event for event in causes if (event.kind, event.title) == (root.kind, root.title)]
+    return [event for event in causes if event.kind == root.kind]
+
+
+def _may_be_several(ranks: RankMap, alike: list[LogEvent]) -> bool:
+    """A pid with no rank and a rank with no pid are one process only if they tell the same story."""
+    who = [(event, suspect) for event in alike if (suspect := _printer_of(ranks, event))]
+    unranked = [event for event, suspect in who if suspect.rank is None and suspect.pid is not None]
+    return any(
+        suspect.rank is not None
+        and suspect.pid != other.speaker.pid
+        and (other.signature != event.signature or (suspect.rank == 0 and other.speaker.name in _V0_WORKERS))
+        for event, suspect in who
+        for other in unranked
+    )
+
+
+def _driver_was_first(story: LogStory, root: LogEvent) -> bool:
+    """In a V0 start, rank 0 raises in the engine's own process, which ends the others before they can report."""
+    ranks = story.rank_map
+    starting = story.stage is not None and not story.failed_while_ready
+    own_device = root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
+    driver = ranks.driver_is_rank_zero and (ranks.world_size or 1) > 1 and ranks.of_speaker(root) == 0
+    return starting and driver and not own_device
+
+
+def _first_to_die(story: LogStory, death: LogEvent, reason: str) -> _Answer:
+    """Deaths that are reported alike are reported in no particular order."""
+    alike = [event for event in story.fatal if event.signature == death.signature]
+    victims = {victim(story.rank_map, event) for event in alike}
+    if any(event.repeated for event in alike):
+        return _FOLDED
+    if len(victims) > 1:
+        return _Answer(None, "Several processes died, and the log does not show which was first.")
+    dead = next(iter(victims), None)
+    return _Answer(dead, reason if dead else "The log reports a death, but not which rank it was.")
+
+
+def _left_the_others_waiting(story: LogStory, root: LogEvent) -> bool:
+    """A fault in the network shows on both ends. A call that fails on one rank alone ends in the engine's timeout."""
+    timed_out = any(event.kind is Kind.ENGINE_STALL for event in (*story.fatal, *story.warnings))
+    return root.kind is Kind.COLLECTIVE_ERROR and root.in_worker and timed_out
+
+
+def _the_only(suspects: list[Culprit], ranks: RankMap) -> _Answer:
+    ranked = {suspect.rank for suspect in suspects if suspect.rank is not None}
+    pids = {(suspect.pid, suspect.host) for suspect in suspects if suspect.pid is not None}
+    if len(ranked) > 1 or len(pids) > 1:
+        return _SEVERAL
+    nameless = any(suspect.rank is None and suspect.pid is None for suspect in suspects)
+    best = max(suspects, key=lambda suspect: (suspect.rank is not None, suspect.pid is not None))
+    if (nameless and ranks.world_size != 1) or best == Culprit(host=best.host):
+        return _Answer(None, "A process printed this error with no prefix that says which it is.")
+    return _Answer(best, "It is the only process that reported this error.")
+
+
+def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:
+    groups: dict[str, dict[int, tuple[int, int]]] = {}
+    for event in reports:
+        rank, completed = ranks.of_speaker(event), event.number(Group.COMPLETED)
+        if rank is not None and completed is not None:
+            groups.setdefault(event.fields.get(Group.GROUP, ""), {})[rank] = (
+                completed,
+                event.number(Group.ENQUEUED) or 0,
+            )
+    if not groups and (ranks.world_size or 0) == ranks.size("TP"):
+        # With no group's name, numbers compare only where there is just one group.
+        for event in reports:
+            if (rank := ranks.of_speaker(event)) is not None and (sequence := event.number(Group.SEQUENCE)) is not None:
+                groups.setdefault("", {})[rank] = sequence, 0
+    stragglers = set()
+    for progress in groups.values():
+        for measure in (0, 1):  # by work completed and, where that is level, by work enqueued
+            counts = Counter(numbers[measure] for numbers in progress.values())
+            if len(counts) > 1:
+                stragglers |= {rank for rank, numbers in progress.items() if numbers[measure] == min(counts)}
+                break
+    return stragglers.pop() if len(stragglers) == 1 else None
+
+
+def _silent(waiting: set[int], reports: list[LogEvent], ranks: RankMap) -> int | None:
+    world, width = ranks.world_size, ranks.size("TP")
+    one_node_of_several = (ranks.size("nodes") > 1 or ranks.headless) and len({event.source for event in reports}) == 1
+    unnamed = any(event.in_worker and ranks.of_speaker(event) is None for event in reports)
+    if not world or one_node_of_several or unnamed:
+        return None
+    missing = set(range(min(world, _MAX_RANKS))) - waiting
+    # Only one tensor-parallel group may have been waiting.
+    if len(missing) > 1 and width > 2 and len({rank // width for rank in waiting}) == 1:
+        missing = {rank for rank in missing if rank // width == min(waiting) // width}
+    return missing.pop() if len(missing) == 1 else None

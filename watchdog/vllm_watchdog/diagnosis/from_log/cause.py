@@ -1,0 +1,205 @@
+"""Picks the root cause among a log's fatal events."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.from_log.blame import DEVICE_KINDS, WAITING_KINDS, blame, victim
+from vllm_watchdog.diagnosis.from_log.story import LogStory
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group, Note
+from vllm_watchdog.knowledge.stages import hang_kind
+from vllm_watchdog.knowledge.xids import meaning_of
+from vllm_watchdog.logs.annotations import with_label
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
+
+_EVIDENCE_LIMIT = 8
+_SUMMARY_QUOTE = 200
+_PLACEHOLDER = re.compile(r"\{(\w{1,32})\}")
+
+
+def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
+    """Safe on any prefix of a log. With `complete`, a rank may also be named for what it did not print."""
+    root = _root(story)
+    if root is None or root.kind is None:
+        return None
+    blamed = blame(story, root, complete=complete)
+    kind, phase = root.kind, _phase(story)
+    # A timeout says only that something was slow; during start-up, the stage says what.
+    only_a_timeout = kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague)
+    if only_a_timeout and phase is Phase.STARTUP and story.stage:
+        kind = hang_kind(story.stage)
+    if root.role is LineRole.CONSEQUENCE:
+        confidence = Confidence.LIKELY if root.death else Confidence.POSSIBLE
+    else:
+        confidence = Confidence.LIKELY if root.vague or kind in WAITING_KINDS else Confidence.CERTAIN
+    return Finding(
+        kind=kind,
+        phase=phase,
+        confidence=confidence,
+        summary=_summary(root, blamed.culprit),
+        culprit=blamed.culprit,
+        evidence=_evidence(story, root),
+        advice=advice_on(story, root, kind),
+        cause=root.signature or f"{root.title} in {(root.frame or '').partition(' ')[0]}",
+        rule="logged_failure",
+        culprit_reason=blamed.reason,
+        witnesses=blamed.witnesses,
+    )
+
+
+def only_consequences(story: LogStory) -> bool:
+    """Whether the log shows that something failed, but not what."""
+    root = _root(story)
+    return root is not None and root.role is LineRole.CONSEQUENCE
+
+
+def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
+    """The signature's own advice first. A sentence that needs a value which the log lacks is left out."""
+    others = [name for name in story.interfaces if name != event.fields.get(Group.MISSING)]
+    values = event.fields | ({"interfaces": ", ".join(others)} if others else {})
+    fitted = [
+        _PLACEHOLDER.sub(lambda name: values[name[1]], sentence)
+        for sentence in event.advice
+        if all(name in values for name in _PLACEHOLDER.findall(sentence))
+    ]
+    return (*fitted, *advice_for(kind)[: 1 if fitted else None])
+
+
+def _phase(story: LogStory) -> Phase | None:
+    if story.failed_while_ready:
+        return Phase.SERVING
+    if story.stage:
+        return Phase.STARTUP
+    # An excerpt has no milestones, but its frames may tell.
+    phases = [event.fields[Note.PHASE] for event in story.fatal if event.fields.get(Note.PHASE) in list(Phase)]
+    return Phase(phases[0]) if phases else None
+
+
+def _root(story: LogStory) -> LogEvent | None:
+    if not story.fatal:
+        return None
+    causes = _independent_causes(story)
+    root = _best_cause(causes) if causes else _best_consequence(story)
+    return _explanation(story, root) or root
+
+
+def worst_xid(event: LogEvent, others: Iterable[LogEvent]) -> LogEvent:
+    """A failing GPU often reports a mild Xid first. An event that is no Xid is returned as it is."""
+    return max((event, *others), key=_severity) if _severity(event) else event
+
+
+def _severity(event: LogEvent) -> int:
+    meaning = meaning_of(event.number(Group.XID) or 0)
+    return meaning.severity if meaning else 0
+
+
+def _independent_causes(story: LogStory) -> list[LogEvent]:
+    """Once a worker is dead, what goes wrong in the others follows from that."""
+    ranks = story.rank_map
+    causes: list[LogEvent] = []
+    dead: Culprit | None = None
+    died = False
+    for event in story.fatal:
+        if event.death and event.role is LineRole.CONSEQUENCE and not causes:
+            dead = dead or victim(ranks, event)
+        died = died or event.death
+        front_end_noise = died and not event.signature and event.speaker.name.startswith("APIServer")
+        if event.role is not LineRole.CAUSE or front_end_noise:
+            continue
+        rank = ranks.of_speaker(event)
+        own = dead is None or (rank is not None and rank == dead.rank) or (dead.pid or -1) == event.speaker.pid
+        if own or (rank is None and event.signature and event.kind not in WAITING_KINDS):
+            causes.append(event)
+    return causes
+
+
+def _best_cause(causes: list[LogEvent]) -> LogEvent:
+    first = causes[0]
+    if first.kind in DEVICE_KINDS | WAITING_KINDS:
+        # Broken hardware shows as any of these, and the kernel's report can come late.
+        first = next((event for event in causes if event.kind is Kind.HARDWARE_FAULT), first)
+        first = worst_xid(first, causes)
+    if first.relayed:
+        first = next((event for event in causes if event.kind is first.kind and not event.relayed), first)
+    if first.vague:
+        # A wrapper's content follows it; a timeout that follows is only its result.
+        timeouts = WAITING_KINDS - {Kind.COLLECTIVE_ERROR}
+        named = (event for event in causes if event.signature and not event.vague and event.kind not in timeouts)
+        detail = next((event for event in named if event.kind is not Kind.NATIVE_CRASH), None)
+        if detail and detail.kind is not first.kind:
+            return detail
+    return first
+
+
+def _best_consequence(story: LogStory) -> LogEvent:
+    ranks = story.rank_map
+    lost_a_peer: set[int | None] = set()
+    for event in story.fatal:
+        if event.kind in WAITING_KINDS:
+            lost_a_peer.add(ranks.of_speaker(event))
+        elif event.death:
+            dead = victim(ranks, event)
+            # A worker that lost its peer and then died is not where it began.
+            if not lost_a_peer or (dead and dead.rank is not None and not {dead.rank, None} & lost_a_peer):
+                return event
+            if dead and dead.rank not in lost_a_peer and event.number(Group.CODE) == -9:
+                return event
+    consequences = [event for event in story.fatal if event.role is LineRole.CONSEQUENCE] or list(story.fatal)
+    return min(consequences, key=lambda event: (event.vague, event.death, event.kind is Kind.WORKER_DIED))
+
+
+def _explanation(story: LogStory, root: LogEvent) -> LogEvent | None:
+    """A line that was harmless alone, printed just before a failure that says less than it does."""
+    clues = [clue for clue in story.clues if _explains(clue, root)]
+    return replace(worst_xid(clues[0], clues), role=LineRole.CAUSE) if clues else None
+
+
+def _explains(clue: LogEvent, root: LogEvent) -> bool:
+    if not clue.signature:
+        return root.vague and not root.death and root.kind not in WAITING_KINDS
+    if not clue.vague:
+        return root.vague or root.role is LineRole.CONSEQUENCE or clue.kind is root.kind
+    return root.role is LineRole.CONSEQUENCE and (clue.kind is Kind.HOST_OOM or (root.vague and not root.death))
+
+
+def _summary(root: LogEvent, culprit: Culprit | None) -> str:
+    who = ""
+    if culprit and culprit.rank is not None:
+        who = f"rank {culprit.rank}"
+    elif culprit and culprit.pid is not None:
+        who = f"process {culprit.pid}"
+    if not root.signature:
+        quote = root.text if len(root.text) <= _SUMMARY_QUOTE else root.text[:_SUMMARY_QUOTE] + "..."
+        where = f"In {root.frame}, " if root.frame else ""
+        sentence = f"{where}{who or 'vLLM'} raised {quote}"
+        return sentence[0].upper() + sentence[1:]
+    title = root.title or f"The log matches the signature {root.signature}"
+    if root.kind is Kind.COLLECTIVE_TIMEOUT:
+        return (
+            f"{title}; the others waited for {who}." if who else f"{title}; the log does not show which rank was late."
+        )
+    telling = root.frame and not root.relayed and root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
+    where = f", in {root.frame}" if telling else ""
+    unseen = " The cause is not in this log." if root.role is LineRole.CONSEQUENCE else ""
+    lead = f"{who.capitalize()}: " if who else ""
+    return f"{lead}{title}{where}.{unseen}"
+
+
+def _evidence(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:
+    """The root, then one line for each other thing that went wrong."""
+    rest: dict[tuple[str | None, ...], LogEvent] = {}
+    for event in story.fatal:
+        if (event.source, event.line) != (root.source, root.line):
+            key = event.signature or event.title, event.fields.get(Group.COMPLETED), event.fields.get(Group.XID)
+            seen = rest.get(key)
+            rest[key] = replace(seen, count=seen.count + event.count) if seen else event
+    evidence = [root.evidence()]
+    for event in list(rest.values())[: _EVIDENCE_LIMIT - 1]:
+        is_consequence, rank = event.role is LineRole.CONSEQUENCE, story.rank_map.of_speaker(event)
+        evidence.append(
+            replace(event, text=with_label(event.text, is_consequence=is_consequence, rank=rank)).evidence()
+        )
+    return tuple(evidence)

@@ -1,0 +1,203 @@
+"""What a log has said so far about one life of the server: a bounded fold over its events."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from vllm_watchdog.diagnosis.from_log.ranks import RankMap, learn_ranks
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group, Marker, Note, SignatureId
+from vllm_watchdog.knowledge.stages import Stage, furthest
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.verdict import Evidence, Kind
+
+_MAX_PER_ROLE = 96  # distinct fatal events kept of each role, so that consequences cannot crowd out a cause
+_MAX_CLUES = 8
+_MAX_WARNINGS = 8
+_MAX_INTERFACES = 16
+# The first report after a failure covers time before it, so one proves nothing.
+_REPORTS_TO_RECOVER = 3
+_TELL_APART = (Group.PID, Group.WORKER, Group.RANK, Group.XID)  # events that differ in one of these are no repeats
+# An orderly shutdown breaks connections and aborts threads, but does not produce these.
+_NEVER_FROM_SHUTDOWN = frozenset(
+    {Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_OOM, Kind.HOST_OOM}
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LogStory:
+    recognised: bool = False  # there is a trace of vLLM or its libraries
+    milestones: int = 0
+    stage: Stage | None = None
+    last_milestone: Evidence | None = None
+    ready: bool = False
+    stop_requested: bool = False
+    ranks: dict[str, int] = field(default_factory=dict)
+    interfaces: tuple[str, ...] = ()
+    rank_map: RankMap = field(default_factory=RankMap)
+    fatal: tuple[LogEvent, ...] = ()
+    clues: tuple[LogEvent, ...] = ()  # between the last progress and the first failure
+    warnings: tuple[LogEvent, ...] = ()  # since the last progress
+    failed_while_ready: bool = False
+    reports_since_failure: int = 0
+    stats: LogEvent | None = None
+    standstill: LogEvent | None = None  # the first of the reports in a row that show work pending and nothing moving
+    interrupted: LogEvent | None = None
+    batch: LogEvent | None = None  # the progress bar of an offline script
+    asleep: bool = False
+    request_failed: bool = False
+    engine_seen: bool = False  # otherwise the log may be of workers alone
+    time: float | None = None
+
+
+def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
+    for event in events:
+        if not event.is_understood:
+            continue
+        story = _STEPS[event.role](story, event)
+        if event.time is not None and event.time != story.time:
+            story = replace(story, time=event.time)
+    return story
+
+
+def forget_failures(story: LogStory) -> LogStory:
+    """The server made progress after them, so they were not fatal."""
+    return replace(story, fatal=(), clues=(), warnings=(), standstill=None, reports_since_failure=0)
+
+
+def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogEvent, ...]:
+    """A repeat of a kept event only raises its count. `limit` is for each role."""
+    for index, other in enumerate(kept):
+        if (
+            other.signature == event.signature
+            and other.speaker == event.speaker
+            and (other.role, other.title, other.source) == (event.role, event.title, event.source)
+            and all(other.fields.get(name) == event.fields.get(name) for name in _TELL_APART)
+        ):
+            merged = replace(
+                other,
+                count=other.count + 1,
+                repeated=other.repeated or event.repeated,
+                in_worker=other.in_worker or event.in_worker,
+                fields=event.fields | other.fields,
+            )
+            return (*kept[:index], merged, *kept[index + 1 :])
+    return (*kept, event) if sum(other.role is event.role for other in kept) < limit else kept
+
+
+def _fatal(story: LogStory, event: LogEvent) -> LogStory:
+    if story.stop_requested and (event.role is not LineRole.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
+        return story
+    finished = story.batch is not None and story.batch.number(Group.PERCENT) == 100
+    if event.death and not story.fatal and finished and event.number(Group.CODE) is None:
+        return story  # a script's normal exit prints this too
+    return replace(
+        story,
+        fatal=_add_or_count(story.fatal, event, _MAX_PER_ROLE),
+        failed_while_ready=story.failed_while_ready if story.fatal else story.ready,
+        reports_since_failure=0,
+    )
+
+
+def _clue(story: LogStory, event: LogEvent) -> LogStory:
+    if story.fatal:
+        # The kernel's log is often pasted after the server's.
+        explains = event.kind is Kind.HOST_OOM and event.signature and any(one.death for one in story.fatal)
+        return _fatal(story, replace(event, role=LineRole.CAUSE)) if explains else story
+    return replace(story, clues=_add_or_count(story.clues, event, _MAX_CLUES + 1)[-_MAX_CLUES:])
+
+
+def _warning(story: LogStory, event: LogEvent) -> LogStory:
+    return (
+        story if story.stop_requested else replace(story, warnings=_add_or_count(story.warnings, event, _MAX_WARNINGS))
+    )
+
+
+def _fact(story: LogStory, event: LogEvent) -> LogStory:
+    fields = event.fields
+    rank_map = learn_ranks(story.rank_map, event)
+    interfaces = story.interfaces
+    if Group.INTERFACE in fields and fields[Group.INTERFACE] not in interfaces:
+        interfaces = (*interfaces, fields[Group.INTERFACE])[:_MAX_INTERFACES]
+    return replace(
+        story,
+        recognised=story.recognised or event.signature == Marker.LIBRARY,
+        rank_map=rank_map,
+        ranks=story.ranks if rank_map is story.rank_map else rank_map.local(),
+        interfaces=interfaces,
+    )
+
+
+def _milestone(story: LogStory, event: LogEvent) -> LogStory:
+    story = _fact(story, event)
+    stage = furthest(story.stage, event.stage)
+    if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
+        return story
+    story = replace(story, milestones=story.milestones + 1, stage=stage, last_milestone=event.evidence())
+    if event.signature == SignatureId.ENGINE_START or event.speaker.name.startswith(("EngineCore", "APIServer")):
+        story = replace(story, engine_seen=True)
+    return story if story.fatal else replace(story, clues=(), warnings=())
+
+
+def _ready(story: LogStory, event: LogEvent) -> LogStory:
+    if story.ready:
+        return story
+    story = forget_failures(_milestone(story, event))
+    return replace(story, ready=True, stage=Stage.SERVE, stop_requested=False)
+
+
+def _activity(story: LogStory, event: LogEvent) -> LogStory:
+    if story.fatal:
+        return story
+    if Group.PERCENT in event.fields:
+        return replace(forget_failures(story), ready=True, batch=event)
+    if Group.SERVED in event.fields:
+        return replace(story, ready=True)
+    if Note.REFUSED in event.fields:
+        story = replace(story, request_failed=True)
+    if Group.SLEEP in event.fields:
+        return replace(forget_failures(story), ready=True, asleep=event.fields[Group.SLEEP] == "fall asleep")
+    if Group.POST in event.fields and story.stats is None and story.ready:
+        # A streaming answer begins even in a hang, but with statistics off nothing else shows a recovery.
+        return replace(story, warnings=(), clues=())
+    # A sidecar or a proxy can answer while the engine is still starting.
+    return replace(story, ready=True) if story.stage in (None, Stage.SERVE) and not story.ready else story
+
+
+def _stats(story: LogStory, event: LogEvent) -> LogStory:
+    before, fields = story.stats, event.fields
+    story = replace(story, stats=event, ready=story.ready or not story.fatal)
+    tokens = any(fields.get(name, "0").strip("0.") for name in (Group.PROMPT, Group.GENERATION))
+    if story.fatal:
+        reports = story.reports_since_failure + tokens
+        # After a death, or with several engines, the tokens may be another engine's.
+        others = story.rank_map.size("DP") > 1 or any(one.death or one.kind is Kind.WORKER_DIED for one in story.fatal)
+        recovered = reports >= _REPORTS_TO_RECOVER and not others
+        return forget_failures(story) if recovered else replace(story, reports_since_failure=reports)
+    if tokens:
+        return forget_failures(story)
+    if not (event.number(Group.RUNNING) or event.number(Group.WAITING)):
+        return replace(story, standstill=None)
+    # A long prefill yields no tokens, but fills the cache.
+    if story.standstill is None or (before and before.fields.get(Group.CACHE) != fields.get(Group.CACHE)):
+        return replace(story, standstill=event)
+    return replace(story, standstill=replace(story.standstill, count=story.standstill.count + 1))
+
+
+def _stop(story: LogStory, event: LogEvent) -> LogStory:
+    if story.fatal:
+        return story
+    return replace(story, stop_requested=True, interrupted=story.interrupted or event)
+
+
+_STEPS = {
+    LineRole.CAUSE: _fatal,
+    LineRole.CONSEQUENCE: _fatal,
+    LineRole.CLUE: _clue,
+    LineRole.WARNING: _warning,
+    LineRole.MILESTONE: _milestone,
+    LineRole.READY: _ready,
+    LineRole.STATS: _stats,
+    LineRole.ACTIVITY: _activity,
+    LineRole.STOP: _stop,
+    LineRole.FACT: _fact,
+}

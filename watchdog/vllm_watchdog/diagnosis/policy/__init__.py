@@ -1,0 +1,1 @@
+"""What follows from the rules: incidents, their changes, the summary, sampling and recovery."""

@@ -1,0 +1,25 @@
+"""The one place that decides what is news about an incident."""
+
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.outcome import Change, Event
+from vllm_watchdog.diagnosis.state import Announced, Memory
+from vllm_watchdog.verdict import Verdict
+
+
+def take_changes(memory: Memory, verdict: Verdict) -> tuple[Memory, tuple[Change, ...]]:
+    changes = [Change(Event.RESOLVED, incident, verdict.state) for incident in memory.resolved]
+    current = Announced(verdict.incident, verdict.state, bool(memory.living())) if verdict.incident else None
+    if current and (event := _event(memory.announced, current)):
+        changes.append(Change(event, current.incident, verdict.state))
+    return replace(memory, resolved=(), announced=current), tuple(changes)
+
+
+def _event(last: Announced | None, current: Announced) -> Event | None:
+    if last is None or last.incident.id != current.incident.id:
+        return Event.OPENED
+    if (last.incident.kind, last.incident.culprit) != (current.incident.kind, current.incident.culprit):
+        return Event.CHANGED
+    if (last.state, last.has_processes) != (current.state, current.has_processes):
+        return Event.SERVER_CHANGED
+    return None

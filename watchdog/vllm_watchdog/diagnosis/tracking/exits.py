@@ -1,0 +1,123 @@
+"""Tells the exits of a crash from those of a shutdown or a scale-down."""
+
+import signal
+
+from vllm_collectors.observations import Exit, Role
+from vllm_watchdog.diagnosis.state import Member, Memory
+
+SETTLE_SECONDS = 1.5
+TOGETHER_SECONDS = 0.4
+LOG_DELAY_SECONDS = 1.0
+_CARRIED_ON_SECONDS = 3.0
+_SLOWEST_SHUTDOWN = 30.0
+
+# Linux's numbers: `diagnose` replays bundles on any system.
+KILLED = -9
+CLEAN = (0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
+
+
+def is_settling(memory: Memory) -> bool:
+    """The last lines, the other exits and the peers' reports are still on their way."""
+    seconds = 2 * SETTLE_SECONDS if memory.peers else SETTLE_SECONDS
+    return any(memory.now - ended.at < seconds for _, ended in memory.exits()[:1])
+
+
+def fatal_exits(memory: Memory) -> list[tuple[Member, Exit]]:
+    return [(member, ended) for member, ended in memory.exits() if _is_fatal(member, ended, memory)]
+
+
+def ended_cleanly(memory: Memory) -> bool:
+    """Asked only when no exit is fatal."""
+    exits = memory.exits()
+    closed_since = memory.frontend.closed_since
+    closed_first = bool(exits and memory.startup.is_ready and closed_since and closed_since < exits[0][1].at)
+    was_torn_down = any(member.role is Role.WORKER and ended.status == KILLED for member, ended in exits)
+    began_cleanly = any(ended.status in CLEAN for _, ended in exits[:1])
+    return memory.stop_at is not None or closed_first or was_torn_down or began_cleanly
+
+
+def is_going_down(memory: Memory) -> bool:
+    """Then silence proves nothing. An engine that leaves in good order does not take the others along."""
+    exits = memory.exits()
+    if not exits:
+        return False
+    if is_settling(memory) or memory.stop_at is not None or memory.failed_at is not None or fatal_exits(memory):
+        return True
+    has_closed = memory.frontend.answered_at > 0 and memory.frontend.closed_since is not None
+    return has_closed or not memory.living(Role.ENGINE) or not only_whole_engines_left(memory)
+
+
+def only_whole_engines_left(memory: Memory) -> bool:
+    return all(_left_with_its_engine(member, ended, memory) for member, ended in memory.exits())
+
+
+def _is_fatal(member: Member, ended: Exit, memory: Memory) -> bool:
+    is_launcher_killed = ended.status == KILLED and _is_launcher(member, memory)
+    # The orphans of a killed launcher log a shutdown of their own.
+    if memory.stop_at is not None and memory.stop_at <= ended.at + (0 if is_launcher_killed else LOG_DELAY_SECONDS):
+        return False
+    if ended.status is None or ended.status in CLEAN:
+        return memory.stop_at is None and _is_missed(member, ended, memory)
+    return ended.status != KILLED or not (_is_teardown(member, ended, memory) or _follows_a_shutdown(ended, memory))
+
+
+def _is_missed(member: Member, ended: Exit, memory: Memory) -> bool:
+    """It left quietly, but the rest of the server carries on and needs it."""
+    if _left_with_its_engine(member, ended, memory) and memory.living(Role.ENGINE):
+        return False
+    still_answers = memory.frontend.answered_at - ended.at >= _CARRIED_ON_SECONDS
+    is_orphaned = member.role is Role.ENGINE and _launcher_exit(memory) is not None
+    was_left_behind = not is_orphaned and any(each.exit is None for each in _family(member, ended, memory))
+    return still_answers or (was_left_behind and memory.table_at - ended.at >= _SLOWEST_SHUTDOWN)
+
+
+def _follows_a_shutdown(ended: Exit, memory: Memory) -> bool:
+    """vLLM kills whatever is slow to leave once a process has left in order, or the port has closed."""
+    first = memory.exits()[0][1]
+    closed_since = memory.frontend.closed_since if memory.frontend.answered_at else None
+    has_closed = closed_since is not None and closed_since < ended.at
+    return has_closed or (first.status in CLEAN and first.at < ended.at - TOGETHER_SECONDS)
+
+
+def _is_teardown(member: Member, ended: Exit, memory: Memory) -> bool:
+    """vLLM's launcher ends an engine with SIGKILL to its whole tree, in a clean shutdown as after a fault."""
+    was_launcher_killed = (launcher := _launcher_exit(memory)) is not None and launcher.status == KILLED
+    if member.role not in (Role.ENGINE, Role.WORKER) or was_launcher_killed:
+        return False
+    family = _family(member, ended, memory)
+    together = {
+        each.role
+        for each in family
+        if each.exit
+        and each.exit.status in (KILLED, -signal.SIGTERM)
+        and abs(each.exit.at - ended.at) <= TOGETHER_SECONDS
+    }
+    if member.role is Role.WORKER:
+        return Role.ENGINE in together
+    if any(each.role is Role.WORKER for each in family):
+        return Role.WORKER in together
+    # A lone engine's kill looks the same either way, until the log or a port that stays open tells.
+    has_port = memory.frontend.answered_at > 0
+    return has_port and memory.failed_at is None and memory.frontend.answered_at - ended.at < LOG_DELAY_SECONDS
+
+
+def _is_launcher(member: Member, memory: Memory) -> bool:
+    return memory.life is not None and member.pid == memory.life.pid
+
+
+def _launcher_exit(memory: Memory) -> Exit | None:
+    return next((ended for member, ended in memory.exits() if _is_launcher(member, memory)), None)
+
+
+def _family(member: Member, ended: Exit, memory: Memory) -> list[Member]:
+    """The other processes of its engine, without those that came later to take their place."""
+    if member.role not in (Role.ENGINE, Role.WORKER):
+        return []
+    alike = (each for each in memory.members.values() if each.engine_key == member.engine_key and each is not member)
+    return [each for each in alike if each.role in (Role.ENGINE, Role.WORKER) and each.met_at < ended.at]
+
+
+def _left_with_its_engine(member: Member, ended: Exit, memory: Memory) -> bool:
+    if member.role not in (Role.ENGINE, Role.WORKER) or _is_launcher(member, memory):
+        return False
+    return all(each.exit for each in _family(member, ended, memory))

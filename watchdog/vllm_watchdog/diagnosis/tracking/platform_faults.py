@@ -1,0 +1,85 @@
+"""What the reports of the kernel, the kubelet and the driver mean."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from vllm_collectors.observations import OomKill, Xid
+from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.state import Memory
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.knowledge.xids import XidMeaning, meaning_of
+from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind
+
+_MAX_REPORTS = 64
+_MAX_EVIDENCE = 6
+
+
+def absorb_reports(memory: Memory, xids: Iterable[Xid], oom_kills: Iterable[OomKill]) -> Memory:
+    """A GPU repeats its Xids, so each is kept once, with its latest time. The bound drops the least severe."""
+    latest = {(xid.code, xid.pid, xid.is_drivers_text): (xid, at) for xid, at in memory.xids}
+    latest |= {(xid.code, xid.pid, xid.is_drivers_text): (xid, memory.now) for xid in xids if _meaning(xid)}
+    worst_first = sorted(latest.values(), key=lambda pair: _badness(pair[0]), reverse=True)
+    return replace(
+        memory, xids=tuple(worst_first[:_MAX_REPORTS]), oom_kills=(*memory.oom_kills, *oom_kills)[:_MAX_REPORTS]
+    )
+
+
+def platform_fault(memory: Memory) -> Finding | None:
+    """Broken hardware comes first, then a kill for lack of memory, then the faults of a kernel."""
+    xids = [xid for xid, _ in memory.xids]
+    meaning = _meaning(xids[0]) if xids else None
+    if meaning and meaning.is_fatal and (meaning.kind is Kind.HARDWARE_FAULT or not memory.oom_kills):
+        return _xid_finding(meaning, xids)
+    return _oom_finding(memory.oom_kills[0]) if memory.oom_kills else None
+
+
+def xids_since(memory: Memory, since: float) -> list[Evidence]:
+    """Even one that opens no incident belongs in the evidence of a stall."""
+    return [Evidence("device", xid.text) for xid, at in memory.xids if at >= since][:_MAX_EVIDENCE]
+
+
+def _meaning(xid: Xid) -> XidMeaning | None:
+    """None also for an error that may be a neighbour's alone."""
+    meaning = meaning_of(xid.code, xid.text if xid.is_drivers_text else None)
+    return None if meaning and meaning.is_contained and xid.is_shared else meaning
+
+
+def _badness(xid: Xid) -> tuple[bool, int]:
+    meaning = _meaning(xid)
+    return (meaning.is_fatal, meaning.severity) if meaning else (False, 0)
+
+
+def _xid_finding(meaning: XidMeaning, worst_first: list[Xid]) -> Finding:
+    code = worst_first[0].code
+    finding = Finding(
+        kind=meaning.kind,
+        phase=None,
+        confidence=Confidence.CERTAIN,
+        summary=f"{meaning.title} (Xid {code}).",
+        evidence=tuple(Evidence("device", xid.text) for xid in worst_first[:_MAX_EVIDENCE]),
+        advice=(*meaning.advice, *advice_for(meaning.kind)),
+        cause=f"xid {code}",
+    )
+    pids = {xid.pid for xid in worst_first if xid.code == code and xid.pid}
+    if not meaning.names_process:
+        return with_blame(finding, None, "driver", f"The process that Xid {code} names may be a bystander.")
+    if len(pids) != 1:
+        return with_blame(
+            finding, None, "driver", f"Xid {code} was reported for {len(pids) or 'none'} of the processes."
+        )
+    return with_blame(finding, Culprit(pid=pids.pop()), "driver", f"Xid {code} was reported for this process alone.")
+
+
+def _oom_finding(kill: OomKill) -> Finding:
+    finding = Finding(
+        kind=Kind.HOST_OOM,
+        phase=None,
+        confidence=Confidence.CERTAIN,
+        summary="The kernel killed a process for lack of memory.",
+        evidence=(Evidence("process", kill.text),),
+        advice=advice_for(Kind.HOST_OOM),
+        cause="oom",
+    )
+    if kill.pid is None:
+        return with_blame(finding, None, "kernel", "The report does not say which process was killed.")
+    return with_blame(finding, Culprit(pid=kill.pid), "kernel", "The kernel's report names this process.")

@@ -1,0 +1,159 @@
+"""Keeps the list of the server's processes: who they are, what their stacks said, and how they ended."""
+
+from dataclasses import replace
+
+from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
+from vllm_collectors.topology import Source, Topology, indexes_in
+from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
+from vllm_watchdog.diagnosis.state import Member, Memory
+from vllm_watchdog.verdict import Activity
+
+_READINGS_KEPT = 3
+_MAX_DEAD = 256
+
+
+def absorb_table(memory: Memory, table: ProcessTable) -> Memory:
+    members = {}
+    for process in table.processes:
+        known = memory.members.get(process.pid)
+        is_same = known is not None and known.process.start_ticks == process.start_ticks
+        members[process.pid] = _updated(known if is_same else None, process, table.at)
+    gone = [each for each in memory.members.values() if each.pid not in members and _matters(each, memory)]
+    for member in gone[:_MAX_DEAD]:
+        members[member.pid] = replace(member, exit=member.exit or Exit(at=table.at, pid=member.pid, status=None))
+    return replace(memory, members=members, table_at=table.at, launch=table.launch)
+
+
+def absorb_exit(memory: Memory, ended: Exit) -> Memory:
+    member = memory.members.get(ended.pid)
+    if member is None and memory.life and memory.life.pid == ended.pid:  # it ended before it could be listed
+        member = Member(process=Process(pid=ended.pid, title="the command"), role=Role.OTHER)
+    if member is None or not _matters(member, memory):
+        return memory
+    if known := member.exit:  # the kernel, the table, the parent and the kubelet may each report it
+        ended = replace(
+            known, at=min(known.at, ended.at), status=ended.status if known.status is None else known.status
+        )
+    return _with(memory, replace(member, exit=ended))
+
+
+def absorb_stack(memory: Memory, stack: Stack) -> Memory:
+    member = memory.members.get(stack.pid)
+    if member is None:
+        return memory
+    reading = read_stack(stack)
+    role = reading.role or member.role if member.role is Role.OTHER else member.role
+    return _with(
+        memory,
+        replace(
+            member,
+            role=role,
+            readings=(*member.readings, reading)[-_READINGS_KEPT:],
+            runs_model=member.runs_model or reading.runs_model,
+            signals_steps=member.signals_steps or reading.signals_steps,
+            output_thread=reading.output_thread or member.output_thread,
+        ),
+    )
+
+
+def assign_ranks(memory: Memory) -> Memory:
+    """The collector knows only the command line and the titles. The log and the peers may know more."""
+    topology, members = memory.topology, dict(memory.members)
+    workers = [member for member in members.values() if member.role is Role.WORKER]
+    for member in memory.living(Role.ENGINE, Role.WORKER):
+        engine = member.process.engine if topology.has_several_engines else member.process.engine or 0
+        if member.role is Role.ENGINE:
+            runs_model = member.runs_model or _is_alone(member, workers, memory)
+            rank = topology.rank_of_worker(engine, 0) if runs_model and engine is not None else None
+        else:
+            rank = _rank_of_worker(member, engine, workers, memory)
+        if (rank, engine) != (member.rank, member.engine):
+            members[member.pid] = replace(member, rank=rank, engine=engine)
+    return replace(memory, members=_engines_told_apart(members))
+
+
+def _engines_told_apart(members: dict[int, Member]) -> dict[int, Member]:
+    """Each LLM() of a script calls its engine number 0. The oldest keeps that, and the rest go by their pids."""
+    living = sorted((each for each in members.values() if not each.exit), key=lambda each: each.process.start_ticks)
+    taken, changed = set(), {}
+    for engine in (each for each in living if each.role is Role.ENGINE):
+        if engine.engine_key in taken:
+            changed[engine.pid] = replace(engine, own_engine_pid=engine.pid)
+        taken.add(engine.engine_key)
+    members = members | changed
+    for worker in (each for each in living if each.role is Role.WORKER):
+        parent = members.get(worker.process.parent)
+        if parent and parent.own_engine_pid != worker.own_engine_pid:
+            changed[worker.pid] = replace(worker, own_engine_pid=parent.own_engine_pid)
+    return members | changed
+
+
+def _rank_of_worker(member: Member, engine: int | None, workers: list[Member], memory: Memory) -> int | None:
+    indexes = indexes_in(member.process.title)
+    rank = memory.topology.rank_at(indexes, engine) if indexes else member.process.rank
+    if rank is None:
+        rank = _logged_rank(member, memory)
+    return _rank_by_spawn_order(member, workers, memory.topology) if rank is None else rank
+
+
+def _is_alone(engine: Member, workers: list[Member], memory: Memory) -> bool:
+    has_workers = bool(workers) or any(each.activity is Activity.WAITING_FOR_WORKERS for each in engine.readings)
+    return memory.startup.is_ready and memory.topology.ranks_per_engine in (1, None) and not has_workers
+
+
+def _logged_rank(member: Member, memory: Memory) -> int | None:
+    pid = str(member.process.own_pid or member.pid)
+    # In a restarted container pids repeat, so an old log is trusted only for Ray's workers, which have no other way.
+    backlog = memory.backlog.ranks if member.process.title.startswith("ray::") else {}
+    return memory.story.ranks.get(pid, backlog.get(pid))
+
+
+def _rank_by_spawn_order(member: Member, workers: list[Member], topology: Topology) -> int | None:
+    """Up to release 0.8 workers have no titles and start in order of rank. In V0 the engine is rank 0."""
+    if member.process.role is Role.WORKER or topology.has_several_engines or topology.may_span_nodes:
+        return None
+    if Source.TITLES in {size.source for size in topology.sizes.values()}:  # more may yet be found
+        return None
+    is_v0 = len(workers) + 1 == topology.ranks_per_engine and all(_is_v0_worker(worker) for worker in workers)
+    if len(workers) != topology.ranks_per_engine and not is_v0:
+        return None
+    in_order = sorted(workers, key=lambda worker: (worker.process.start_ticks, worker.pid))
+    return in_order.index(member) + is_v0
+
+
+def _is_v0_worker(worker: Member) -> bool:
+    return any(reading.is_v0_worker for reading in worker.readings)
+
+
+def _updated(known: Member | None, process: Process, at: float) -> Member:
+    member = known or Member(process=process, role=process.role, met_at=at)
+    if member.exit:  # a table taken just before the exit
+        return member
+    is_still = process.main_runtime is not None and process.main_runtime == member.process.main_runtime
+    still_since = member.still_since or at if is_still else at
+    readings = member.readings
+    if readings and readings[-1].task is Task.IDLE and is_still and still_since <= readings[-1].at:
+        # A thread that has not run is where it was, so an idle engine costs no sample.
+        readings = (*readings[:-1], replace(readings[-1], at=max(at, readings[-1].at)))
+    is_titled = process.role is not Role.OTHER or not process.may_be_vllm
+    return replace(
+        member,
+        process=process,
+        readings=readings,
+        still_since=still_since if process.main_runtime is not None else None,
+        # A launcher's role can be taken over by titled front ends; a role read from a stack stays.
+        role=process.role if is_titled or member.process.role is not Role.OTHER else member.role,
+        rank=member.rank if process.rank is None else process.rank,
+        engine=member.engine if process.engine is None else process.engine,
+        # A tracer's stop ("t") is left out: profilers, py-spy included, pause for a moment.
+        stopped_since=(member.stopped_since or at) if process.state == "T" else None,
+        resumed_at=at if member.stopped_since else member.resumed_at,
+    )
+
+
+def _matters(member: Member, memory: Memory) -> bool:
+    return member.role is not Role.OTHER or (memory.life is not None and member.pid == memory.life.pid)
+
+
+def _with(memory: Memory, member: Member) -> Memory:
+    return replace(memory, members={**memory.members, member.pid: member})

@@ -1,0 +1,114 @@
+"""The Prometheus view of the latest snapshot."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from vllm_collectors.system import clock
+from vllm_watchdog import __version__
+from vllm_watchdog.live.watcher import Watcher
+from vllm_watchdog.outputs.recovery import RESULTS
+from vllm_watchdog.verdict import Incident, Kind, State
+
+_PREFIX = "vllm_watchdog_"
+_INCIDENT_LABELS = ["kind", "phase", "rank", "culprit_host", "fingerprint"]
+
+_Samples = Mapping[tuple[str, ...], float]
+
+
+def build_registry(watcher: Watcher) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_WatcherMetrics(watcher))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class _WatcherMetrics(Collector):
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._server()
+        yield from self._incidents()
+        yield from self._itself()
+
+    def _server(self) -> Iterator[Metric]:
+        snapshot = self._watcher.monitor.snapshot
+        verdict = snapshot.verdict
+        yield _gauge(
+            "state", "1 for the server's state.", ["state"], {(each,): each is verdict.state for each in State}
+        )
+        progress = snapshot.outcome.last_progress_at
+        yield _timestamp("last_progress", "When the server last advanced, or 0.", [], {(): progress})
+        doing = Counter((process.role, process.activity) for process in verdict.processes)
+        yield _gauge(
+            "processes", "Processes by role and activity.", ["role", "activity"], {(*k,): v for k, v in doing.items()}
+        )
+        yield _counter("server_starts", "Lives of the server seen.", [], {(): snapshot.server_starts})
+
+    def _incidents(self) -> Iterator[Metric]:
+        watcher = self._watcher
+        incident = watcher.monitor.snapshot.verdict.incident
+        yield _counter(
+            "incidents",
+            "Incidents opened.",
+            ["kind"],
+            {(each,): watcher.keeper.opened[each] for each in (*Kind, *watcher.keeper.opened)},
+        )
+        yield _gauge(
+            "incident_info", "1 for the open incident.", _INCIDENT_LABELS, {_labels(incident): 1} if incident else {}
+        )
+        yield _timestamp(
+            "last_incident",
+            "When the latest incident opened, and the last state while it was open. It survives restarts.",
+            [*_INCIDENT_LABELS, "state"],
+            {
+                (*_labels(each.incident), each.state): each.incident.opened_at or 0
+                for each in watcher.keeper.records[:1]
+            },
+        )
+        outcomes: _Samples = {(each,): watcher.recovery.results[each] if watcher.recovery else 0 for each in RESULTS}
+        yield _counter("restarts", "Restarts that were due, by outcome.", ["outcome"], outcomes)
+        yield _counter(
+            "on_incident_failures",
+            "Failed runs of --on-incident.",
+            [],
+            {(): watcher.hook.failures if watcher.hook else 0},
+        )
+
+    def _itself(self) -> Iterator[Metric]:
+        snapshot = self._watcher.monitor.snapshot
+        up: _Samples = {(each.collector,): each.problem is None for each in snapshot.health}
+        yield _gauge("collector_up", "1 when a source can be read.", ["collector"], up)
+        yield _timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.outcome.at})
+        yield _counter("log_skipped_bytes", "Log bytes left unread in a flood.", [], {(): snapshot.skipped_log_bytes})
+        yield _gauge("build_info", "The watchdog's version.", ["version"], {(__version__,): 1})
+
+
+def _labels(incident: Incident) -> tuple[str, ...]:
+    culprit = incident.culprit
+    rank = "unknown" if culprit is None or culprit.rank is None else str(culprit.rank)
+    return incident.kind, incident.phase or "", rank, (culprit.host if culprit else None) or "", incident.fingerprint
+
+
+def _gauge(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
+    return _filled(GaugeMetricFamily(_PREFIX + name, meaning, labels=labels), samples)
+
+
+def _timestamp(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
+    """Alert rules compare these with Prometheus's time, so they follow the system's clock when it is set."""
+    times = {values: clock.on_system_clock(at) for values, at in samples.items()}
+    return _gauge(f"{name}_timestamp_seconds", meaning, labels, times)
+
+
+def _counter(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
+    return _filled(CounterMetricFamily(_PREFIX + name, meaning, labels=labels), samples)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: _Samples) -> Metric:
+    for labels, value in samples.items():
+        family.add_metric([str(label) for label in labels], float(value))
+    return family

@@ -1,0 +1,177 @@
+"""The routes. Each is asynchronous and short, so that nothing can keep /metrics and /healthz waiting."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse, StreamingResponse
+from prometheus_client import generate_latest
+
+from vllm_collectors.system import clock
+from vllm_collectors.system.environment import Environment
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.anonymize import anonymized
+from vllm_watchdog.evidence.capture import Capture, NodePage
+from vllm_watchdog.http.access import check_access
+from vllm_watchdog.http.metrics import build_registry
+from vllm_watchdog.http.sharing import SharedWork
+from vllm_watchdog.live.intake import PeerRequest
+from vllm_watchdog.live.peer_intake import INSTANCE
+from vllm_watchdog.live.watcher import Watcher
+from vllm_watchdog.plumbing.codec import to_json
+from vllm_watchdog.reports.page import render_page
+from vllm_watchdog.reports.report import render_report
+from vllm_watchdog.storage.bundle import Bundle, build_bundle
+from vllm_watchdog.storage.saved_bundle import read_capture
+from vllm_watchdog.verdict import Incident, State
+
+_LOOP_IS_STUCK_AFTER = 10.0
+_CAPTURE_SECONDS = 10.0
+_CHUNK_BYTES = 64 << 10
+_PEER_LOG_CHARACTERS = 32 << 10
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+def build_app(watcher: Watcher) -> FastAPI:
+    routes = _Routes(watcher)
+    app = FastAPI(openapi_url=None)
+    app.get("/metrics")(routes.metrics)
+    app.get("/healthz")(routes.healthz)
+    guarded = APIRouter(dependencies=[Depends(routes.guard)])
+    guarded.get("/")(routes.page)
+    guarded.get("/status")(routes.status)
+    guarded.get("/report")(routes.report)
+    guarded.get("/dump")(routes.dump)
+    guarded.get("/incidents")(routes.incidents)
+    guarded.get("/incidents/{incident_id}/dump")(routes.incident_dump)
+    guarded.get("/observations")(routes.observations)
+    app.include_router(guarded)
+    return app
+
+
+class _Routes:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._monitor = watcher.monitor
+        self._registry = build_registry(watcher)
+        self._shared = SharedWork()
+        self._one_copy_at_a_time = asyncio.Lock()
+
+    async def guard(self, request: Request) -> None:
+        check_access(request, self._watcher.settings.token_file)
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=_METRICS_TYPE)
+
+    async def healthz(self) -> Response:
+        judged_at = self._monitor.snapshot.outcome.at
+        if judged_at and (age := clock.now() - judged_at) > _LOOP_IS_STUCK_AFTER:
+            return PlainTextResponse(f"The watchdog's loop has not turned for {age:.0f} s. See its log.\n", 503)
+        return PlainTextResponse("ok\n")
+
+    async def status(self) -> Response:
+        return _json(self._monitor.snapshot.verdict)
+
+    async def page(self) -> Response:
+        async def render() -> str:
+            capture = await self._capture(is_fresh=False)
+            return await asyncio.to_thread(render_page, capture, self._incidents())
+
+        return HTMLResponse(await self._shared.get("page", render), headers=_PRIVATE)
+
+    async def report(self, request: Request, anonymize: bool = False) -> Response:
+        async def render() -> str:
+            return await asyncio.to_thread(render_report, await self._fresh_capture(anonymize))
+
+        text = await self._shared.get(("report", anonymize), render)
+        is_browser = "text/html" in request.headers.get("accept", "")  # some would save Markdown, not show it
+        return Response(text, media_type="text/plain" if is_browser else "text/markdown", headers=_PRIVATE)
+
+    async def dump(self, anonymize: bool = False) -> Response:
+        keeper = self._watcher.keeper
+        saved = [each.incident.id for each in keeper.records if keeper.is_saved(each.incident.id)]
+        if saved and self._monitor.snapshot.verdict.state is State.ABSENT:
+            return await self.incident_dump(saved[0], anonymize)
+
+        async def build() -> Bundle:
+            return await asyncio.to_thread(build_bundle, await self._fresh_capture(anonymize))
+
+        return _download(await self._shared.get(("bundle", anonymize), build))
+
+    async def incidents(self) -> Response:
+        return _json(self._incidents())
+
+    async def incident_dump(self, incident_id: str, anonymize: bool = False) -> Response:
+        keeper = self._watcher.keeper
+        if not any(record.incident.id == incident_id for record in keeper.records):
+            raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
+        if not keeper.is_saved(incident_id):
+            await asyncio.to_thread(keeper.flush, _CAPTURE_SECONDS)
+        path = keeper.store.bundle_path(incident_id)
+        if not await asyncio.to_thread(path.is_file):
+            raise HTTPException(404, f"Its bundle is not on disk. {keeper.problem or 'Use /dump for a fresh one.'}")
+        if anonymize:
+            return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
+        return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
+
+    async def observations(self, sample: bool = False, stall: str = "", output_age: float | None = None) -> Response:
+        """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
+        age = output_age if output_age is not None and math.isfinite(output_age) else None
+        self._monitor.note_peer_request(PeerRequest(wants_samples=sample, stall=stall, output_age=age))
+        snapshot = self._monitor.snapshot
+        if clock.now() - snapshot.outcome.at > _LOOP_IS_STUCK_AFTER / 2:
+            raise HTTPException(503, "This watchdog's loop is not turning. See its log.")
+        report, pids = snapshot.outcome.node_report, {process.pid for process in snapshot.outcome.processes}
+        own = (each.stack for each in snapshot.stacks if each.host == report.host and each.stack.pid in pids)
+        ends = snapshot.logs_at_incident
+        logs = await asyncio.to_thread(lambda: ends.excerpts[:4]) if ends else ()
+        page = NodePage(
+            at=clock.now(),
+            instance=INSTANCE,
+            report=report,
+            environment=snapshot.environment or Environment(),
+            stacks=tuple(own) if sample or report.proof else (),
+            logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:]) for log in logs),
+        )
+        return _json(page)
+
+    def _incidents(self) -> list[Incident]:
+        return [record.incident for record in self._watcher.keeper.records]
+
+    async def _anonymized_copy(self, path: Path) -> Bundle:
+        async with self._one_copy_at_a_time:  # each holds a whole capture in memory, twice
+            try:
+                return await asyncio.to_thread(lambda: build_bundle(anonymized(read_capture(path))))
+            except WatchdogError as error:
+                raise HTTPException(500, f"The saved bundle cannot be anonymized. {error}") from None
+
+    async def _fresh_capture(self, anonymize: bool) -> Capture:
+        capture = await self._capture(is_fresh=True)
+        return await asyncio.to_thread(anonymized, capture) if anonymize else capture
+
+    async def _capture(self, *, is_fresh: bool) -> Capture:
+        async def ask() -> Capture:
+            answer = asyncio.wrap_future(self._monitor.ask_for_capture(is_fresh=is_fresh))
+            try:
+                return await asyncio.to_thread((await asyncio.wait_for(answer, _CAPTURE_SECONDS)).finish)
+            except TimeoutError:
+                raise HTTPException(503, "The watchdog's loop is not turning. Try `vllm-watchdog dump`.") from None
+
+        return await self._shared.get(("capture", is_fresh), ask)
+
+
+def _json(value: object) -> Response:
+    return Response(to_json(value) + b"\n", media_type="application/json")
+
+
+def _download(bundle: Bundle) -> Response:
+    async def chunks() -> AsyncIterator[bytes]:  # a slow client then holds one chunk, not a copy of the whole
+        for start in range(0, len(bundle.data), _CHUNK_BYTES):
+            yield bundle.data[start : start + _CHUNK_BYTES]
+
+    headers = {"Content-Disposition": f'attachment; filename="{bundle.name}"', "Content-Length": str(len(bundle.data))}
+    return StreamingResponse(chunks(), media_type="application/gzip", headers=headers)

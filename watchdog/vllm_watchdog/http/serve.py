@@ -1,0 +1,56 @@
+"""Runs the routes on a thread of their own."""
+
+import asyncio
+import socket
+import threading
+from typing import ClassVar
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from vllm_watchdog.http.routes import build_app
+from vllm_watchdog.live.watcher import Watcher
+
+MAX_CONNECTIONS = 256
+_MAX_CONNECTION_SECONDS = 300.0
+
+
+class _BoundedProtocol(H11Protocol):
+    """The oldest connection makes way for a new one, so slow clients can neither pile up nor shut out a scrape."""
+
+    _open: ClassVar[dict["_BoundedProtocol", asyncio.TimerHandle]] = {}
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._open[self] = self.loop.call_later(_MAX_CONNECTION_SECONDS, transport.abort)
+        if len(self._open) > MAX_CONNECTIONS:
+            oldest = next(iter(self._open))
+            self._open.pop(oldest).cancel()
+            oldest.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if deadline := self._open.pop(self, None):
+            deadline.cancel()
+        super().connection_lost(exc)
+
+
+class _QuietServer(uvicorn.Server):
+    async def main_loop(self) -> None:
+        """uvicorn would wake ten times a second, only to keep a Date header and to look for a signal."""
+        await asyncio.Event().wait()
+
+
+def serve_in_background(watcher: Watcher, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        build_app(watcher),
+        http=_BoundedProtocol,
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        proxy_headers=False,
+        access_log=False,
+        log_config=None,
+        log_level="error",
+        timeout_keep_alive=30,  # longer than a peer keeps a connection, so that it never uses one as it closes
+    )
+    threading.Thread(target=_QuietServer(config).run, args=([listener],), name="http", daemon=True).start()

@@ -1,0 +1,1 @@
+"""The watcher process: the loop that joins collectors, diagnosis and outputs."""

@@ -1,0 +1,144 @@
+"""The one way in: whatever the collectors send is redacted here and sorted into observations."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm_collectors.observations import (
+    Attachment,
+    Blocker,
+    Exit,
+    FlightRecord,
+    Life,
+    LogChunk,
+    OomKill,
+    PeerPage,
+    Probe,
+    ProcessTable,
+    Stack,
+    StopNotice,
+    Xid,
+)
+from vllm_collectors.processes.table import Invocation
+from vllm_collectors.system.environment import Environment
+from vllm_watchdog.diagnosis.inputs import Observations
+from vllm_watchdog.evidence.log_tail import LogTail
+from vllm_watchdog.live.log_intake import LogIntake
+from vllm_watchdog.live.peer_intake import PeerIntake
+from vllm_watchdog.logs.catalogue import Catalogue
+from vllm_watchdog.privacy.redaction import Redactor, secrets_in
+from vllm_watchdog.privacy.variables import allowed_variables
+from vllm_watchdog.verdict import Gap
+
+_FIELDS = {
+    Exit: "exits",
+    Probe: "probes",
+    StopNotice: "stops",
+    FlightRecord: "flight_records",
+    Xid: "xids",
+    OomKill: "oom_kills",
+}
+_MAX_ATTACHMENTS = 128
+_ATTACHMENT_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PeerRequest:
+    """What another node's watchdog asks for, along with this node's page."""
+
+    wants_samples: bool = False
+    stall: str = ""  # the id of one that it has confirmed, and saved the stacks of
+    output_age: float | None = None
+
+
+class Intake:
+    def __init__(self, catalogue: Catalogue, redactor: Redactor, *, has_own_patterns: bool = False) -> None:
+        self.redactor = redactor
+        self._catalogue = catalogue
+        self.logs = LogIntake(catalogue, redactor)
+        self.peers = PeerIntake()
+        self.environment = Environment()
+        self.attachments: dict[str, str] = {}
+        self._has_own_patterns = has_own_patterns
+        self._seen: dict[str, list[Any]] = defaultdict(list)
+        self._requests: list[PeerRequest] = []
+
+    def add(self, item: object, life: Life | None) -> None:
+        """`life` is the one that the diagnosis is following."""
+        match item:
+            case LogChunk():
+                self.logs.feed(item, is_backlog=item.is_backlog or item.life not in (None, life))
+            case OomKill() | Xid():
+                if item.life == life:
+                    self._note(_FIELDS[type(item)], replace(item, text=self.redactor.line(item.text)))
+            case PeerPage():
+                self._note("peers", self.peers.read(item))
+            case PeerRequest():
+                self._requests.append(item)
+            case Invocation() | Environment() | Attachment():
+                self._keep(item)
+            case _:
+                self._observe(item)
+
+    def take(self) -> Observations:
+        seen, self._seen = self._seen, defaultdict(list)
+        events, backlog = self.logs.take_events()
+        is_stopping = bool(seen.pop("stops", None))
+        lists: dict[str, Any] = {name: tuple(items) for name, items in seen.items()}
+        requests, self._requests = self._requests, []
+        return Observations(
+            **lists,
+            log_events=events,
+            backlog_events=backlog,
+            stop_announced=is_stopping,
+            peer_wants_samples=any(each.wants_samples for each in requests),
+            group_output_age=min((each.output_age for each in requests if each.output_age is not None), default=None),
+        )
+
+    def slow_patterns(self) -> tuple[Gap, ...]:
+        problems = {"redact": self.redactor.problem, "signatures": self._catalogue.problem}
+        return tuple(Gap(source, problem) for source, problem in problems.items() if problem)
+
+    def _observe(self, item: object) -> None:
+        line = self.redactor.line
+        match item:
+            case ProcessTable():
+                model = item.launch.model
+                self._note("tables", replace(item, launch=replace(item.launch, model=model and line(model))))
+            case Stack():
+                self._note("stacks", self._redacted_stack(item) if self._has_own_patterns else item)
+            case Blocker():
+                self._note("blockers", replace(item, path=line(item.path)))
+            case Exit() | Probe() | StopNotice() | FlightRecord():
+                self._note(_FIELDS[type(item)], item)
+            case _:
+                raise TypeError(f"The intake has no case for {type(item).__name__}")
+
+    def _keep(self, item: Invocation | Environment | Attachment) -> None:
+        if isinstance(item, Invocation):
+            self.redactor.add_secrets(secrets_in((*item.argv, *item.config_arguments), item.environ))
+            variables = {name: self.redactor.line(value) for name, value in allowed_variables(item.environ).items()}
+            self.environment = replace(self.environment, argv=self.redactor.argv(item.argv), variables=variables)
+        elif isinstance(item, Environment):
+            self._seen["interfaces"] = list(item.interfaces)[:16]
+            self.environment = replace(item, argv=self.environment.argv, variables=self.environment.variables)
+        elif item.name in self.attachments or len(self.attachments) < _MAX_ATTACHMENTS:
+            tail = LogTail(self.redactor, _ATTACHMENT_BYTES)
+            tail.feed(item.text.encode(errors="replace") + b"\n")
+            self.attachments[item.name] = tail.text()
+
+    def _redacted_stack(self, stack: Stack) -> Stack:
+        """Frames hold code's names only, but a site's own pattern may be meant for those."""
+        line = self.redactor.line
+        threads = (
+            replace(
+                thread,
+                frames=tuple(replace(each, name=line(each.name), file=line(each.file)) for each in thread.frames),
+            )
+            for thread in stack.threads
+        )
+        return replace(stack, threads=tuple(threads))
+
+    def _note(self, field: str, item: object) -> None:
+        if item is not None:
+            self._seen[field].append(item)

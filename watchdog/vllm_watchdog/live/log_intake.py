@@ -1,0 +1,78 @@
+"""Turns each log's bytes into redacted events, and keeps its redacted end."""
+
+from dataclasses import dataclass
+
+from vllm_collectors.observations import LogChunk
+from vllm_watchdog.evidence.draft import LogEnds
+from vllm_watchdog.evidence.log_tail import LogTail
+from vllm_watchdog.logs.catalogue import Catalogue
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.reader import LogReader
+from vllm_watchdog.privacy.redaction import Redactor
+
+MAX_SOURCES = 64
+_FIRST_TAILS_BYTES = 256 << 10
+_OTHER_TAILS_BYTES = 32 << 10
+
+
+@dataclass
+class _Source:
+    reader: LogReader
+    tail: LogTail
+    is_backlog: bool
+    skipped_bytes: int = 0
+    busy_ticks: int = 0
+
+
+class LogIntake:
+    def __init__(self, catalogue: Catalogue, redactor: Redactor) -> None:
+        self._catalogue = catalogue
+        self._redactor = redactor
+        self._sources: dict[str, _Source] = {}
+        self._events: dict[bool, list[LogEvent]] = {False: [], True: []}
+        self.skipped_bytes = 0
+
+    def feed(self, chunk: LogChunk, *, is_backlog: bool) -> None:
+        source = self._sources.get(chunk.source)
+        if not chunk.data and chunk.restart_at_line is None:
+            if source:
+                self._flush(source)
+            return
+        if source is None:
+            if len(self._sources) >= MAX_SOURCES:
+                del self._sources[list(self._sources)[1]]  # the first is the server's own
+            tail = LogTail(self._redactor, _FIRST_TAILS_BYTES if len(self._sources) < 2 else _OTHER_TAILS_BYTES)
+            source = self._sources[chunk.source] = _Source(self._reader(chunk), tail, is_backlog)
+        elif chunk.restart_at_line is not None:
+            self._events[source.is_backlog] += source.reader.finish()
+            source.reader = self._reader(chunk)
+            skipped = f"{chunk.skipped_bytes} bytes were skipped" if chunk.skipped_bytes else "the log starts afresh"
+            source.tail.feed(f"\n[vllm-watchdog: {skipped} here]\n".encode())
+        elif source.is_backlog != is_backlog:
+            self._flush(source)
+        source.is_backlog = is_backlog
+        source.skipped_bytes += chunk.skipped_bytes
+        self.skipped_bytes += chunk.skipped_bytes
+        source.busy_ticks = source.busy_ticks or 1
+        source.tail.feed(chunk.data)
+        self._events[is_backlog] += source.reader.feed(chunk.data)
+
+    def take_events(self) -> tuple[tuple[LogEvent, ...], tuple[LogEvent, ...]]:
+        """The live ones, then the backlog's."""
+        for source in self._sources.values():
+            source.busy_ticks += bool(source.busy_ticks)
+            if source.busy_ticks > 2:  # an access log never goes quiet, and a finished traceback must not wait for it
+                self._flush(source)
+        events, self._events = self._events, {False: [], True: []}
+        return tuple(events[False]), tuple(events[True])
+
+    def ends(self) -> LogEnds:
+        line = self._redactor.line
+        return LogEnds([(line(name), each.tail.copy(), each.skipped_bytes) for name, each in self._sources.items()])
+
+    def _flush(self, source: _Source) -> None:
+        source.busy_ticks = 0
+        self._events[source.is_backlog] += source.reader.pause()
+
+    def _reader(self, chunk: LogChunk) -> LogReader:
+        return LogReader(self._catalogue, self._redactor.line(chunk.source), chunk.restart_at_line or 1, self._redactor)

@@ -1,0 +1,218 @@
+"""The loop: collect, judge, keep. Its thread owns all state and publishes immutable snapshots."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from vllm_collectors.observations import Life
+from vllm_collectors.runner import Health
+from vllm_collectors.system import clock
+from vllm_collectors.system.environment import Environment
+from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.diagnosis.fold import begin, step
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Tick
+from vllm_watchdog.diagnosis.outcome import Change, Outcome
+from vllm_watchdog.evidence.capture import Capture, HostStack
+from vllm_watchdog.evidence.draft import Draft, LogEnds
+from vllm_watchdog.evidence.recorder import Recorder
+from vllm_watchdog.live.intake import Intake, PeerRequest
+from vllm_watchdog.live.sources import Sources
+from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.privacy.redaction import Redactor
+from vllm_watchdog.verdict import Gap, Verdict
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.5
+_CAPTURING_TICK_SECONDS = 0.1
+_LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
+_FRESH_STACKS_WITHIN = 1.5
+_PEERS_ANSWER_WITHIN = 1.2
+_PRIVATE_SETTINGS = {"redact", "on_incident"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    outcome: Outcome
+    health: tuple[Health, ...] = ()
+    stacks: tuple[HostStack, ...] = ()  # the latest of each process
+    logs_at_incident: LogEnds | None = None
+    environment: Environment | None = None
+    server_starts: int = 0
+    skipped_log_bytes: int = 0
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.outcome.verdict
+
+
+@dataclass
+class _Request:
+    answer: "Future[Draft]"
+    is_fresh: bool
+    sampled_at: float | None = None
+
+
+class Monitor:
+    def __init__(self, settings: Settings, sources: Sources, inherited: Inherited | None = None) -> None:
+        limits = Limits(
+            settings.stall_after, settings.startup_stall_after, settings.restart_after, settings.restart_during_startup
+        )
+        self._state, outcome = begin(limits, inherited)
+        self.snapshot = Snapshot(outcome=outcome)  # for any thread
+        self._latest = self.snapshot  # the outputs have it first
+        self._gaps: tuple[Gap, ...] = ()
+        self._sources = sources
+        redactor = Redactor(settings.redact)
+        self._intake = Intake(load_catalogue(settings.signatures), redactor, has_own_patterns=bool(settings.redact))
+        shown = settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS, exclude_none=True)
+        self._settings = {name: redactor.line(str(value)) for name, value in shown.items()}
+        self._recorder = Recorder(limits)
+        self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
+        self._requests: list[_Request] = []
+        self._wake = threading.Event()
+        self._failed_outputs: set[Output] = set()
+        self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
+        self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
+        self._page_logs: tuple[object, LogEnds] = None, LogEnds()
+
+    def ask_for_capture(self, *, is_fresh: bool) -> "Future[Draft]":
+        """From any thread. A fresh capture samples every process first."""
+        request = _Request(Future(), is_fresh)
+        self._asked.put(request)
+        self._wake.set()
+        return request.answer
+
+    def note_peer_request(self, request: PeerRequest) -> None:
+        """From any thread. The peer asks again within seconds, so one that finds the inbox full can be dropped."""
+        with contextlib.suppress(queue.Full):
+            self._sources.inbox.put_nowait(request)
+
+    def announce(self, change: Change) -> None:
+        """From any thread: adds an output's own news to the stream of changes."""
+        self._announced.put(change)
+        self._wake.set()
+
+    def pause(self) -> None:
+        self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
+        self._wake.clear()
+
+    def cycle(self, outputs: Sequence[Output] = ()) -> Snapshot:
+        before = self.snapshot
+        self._collect(before.outcome.life)
+        health = (*self._sources.health(), *(Health(each.name, each.problem, 0.0) for each in outputs if each.name))
+        gaps = tuple(Gap(each.collector, self._intake.redactor.line(each.problem)) for each in health if each.problem)
+        gaps += self._intake.slow_patterns()
+        seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps)
+        tick = Tick(clock.now(), seen)
+        self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
+        self._gaps = gaps
+        self._record(tick, outcome)
+        announced = [self._announced.get() for _ in range(self._announced.qsize())]
+        self._latest = Snapshot(
+            outcome=replace(outcome, changes=(*announced, *outcome.changes)),
+            health=health,
+            stacks=self._recorder.latest_stacks(),
+            logs_at_incident=self._at_incident[2] if self._at_incident else None,
+            environment=self._intake.environment,
+            server_starts=before.server_starts + (outcome.life != before.outcome.life),
+            skipped_log_bytes=self._intake.logs.skipped_bytes,
+        )
+        # The outputs come first, so that /incidents and the counters never lag behind /status.
+        for output in outputs:
+            self._publish(output)
+        self.snapshot = self._latest
+        self._answer_requests()
+        self._sources.obey(wanted, outcome.life, is_capturing=bool(self._requests))
+        return self.snapshot
+
+    def draft(self, *, is_fresh: bool = True) -> Draft:
+        """On the monitor's thread only."""
+        snapshot, intake = self._latest, self._intake
+        _, stacks_then, logs_then = self._at_incident or ("", (), LogEnds())
+        problems = {gap.source: gap.problem for gap in self._gaps}
+        capture = Capture(
+            at=snapshot.outcome.at,
+            verdict=snapshot.verdict,
+            stacks=self._recorder.stacks(),
+            stacks_at_incident=stacks_then,
+            logs=tuple(intake.peers.logs()),
+            environments=(intake.environment, *intake.peers.environments()),
+            processes=snapshot.outcome.processes,
+            timeline=tuple(self._recorder.timeline),
+            collectors=tuple(replace(each, problem=problems.get(each.collector)) for each in snapshot.health),
+            attachments=dict(intake.attachments),
+            settings=self._settings,
+            recording=self._recorder.recording(),
+        )
+        return Draft(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
+
+    def _publish(self, output: Output) -> None:
+        try:
+            output.publish(self._latest.outcome)
+        except Exception:  # it must cost neither the verdict nor the other outputs
+            if output not in self._failed_outputs:
+                log.exception("The %s output failed. Please report this as a watchdog bug", type(output).__name__)
+            self._failed_outputs.add(output)
+
+    def _logs_for_page(self) -> LogEnds:
+        """Redacting a log is slow, so an open tab gets new logs only with a new line to quote."""
+        incident = self.snapshot.verdict.incident
+        quoted = incident and (incident.id, [each.line for each in incident.evidence if each.source == "log"][:1])
+        if quoted != self._page_logs[0]:
+            self._page_logs = quoted, self._intake.logs.ends() if incident else LogEnds()
+        return self._page_logs[1]
+
+    def _collect(self, life: Life | None) -> None:
+        inbox, log_inbox = self._sources.inbox, self._sources.log_inbox
+        until = time.monotonic() + _LOG_SECONDS_PER_TICK
+        for _ in range(inbox.qsize()):  # first, so that the server's secrets are known before its log is read
+            item = inbox.get_nowait()
+            self._intake.add(item, life)
+            if isinstance(item, PeerRequest) and item.stall:
+                self._sources.gather_extras(item.stall, is_stall=True)
+        with contextlib.suppress(queue.Empty):
+            self._intake.add(log_inbox.get_nowait(), life)
+            while time.monotonic() < until:
+                self._intake.add(log_inbox.get(timeout=0.01), life)
+
+    def _record(self, tick: Tick, outcome: Outcome) -> None:
+        verdict = outcome.verdict
+        self._recorder.record(tick, outcome)
+        for host, stack in self._intake.peers.take_stacks():
+            self._recorder.add_stacks(host, [stack], count=1)  # its own node keeps more
+        if outcome.life != self.snapshot.outcome.life:
+            self._intake.attachments.clear()
+        if verdict.incident is None:
+            self._at_incident = None
+        elif self._at_incident is None or self._at_incident[0] != verdict.incident.id:
+            self._at_incident = verdict.incident.id, self._recorder.latest_stacks(), self._intake.logs.ends()
+
+    def _answer_requests(self) -> None:
+        while not self._asked.empty():
+            self._requests.append(self._asked.get())
+        ready = [request for request in self._requests if self._is_ready(request)]
+        self._requests = [request for request in self._requests if request not in ready]
+        draft = self.draft(is_fresh=any(request.is_fresh for request in ready)) if ready else None
+        for request in ready:
+            if draft and request.answer.set_running_or_notify_cancel():
+                request.answer.set_result(draft)
+
+    def _is_ready(self, request: _Request) -> bool:
+        outcome = self.snapshot.outcome
+        if not request.is_fresh:
+            return True
+        if request.sampled_at is None:
+            request.sampled_at = outcome.at
+            self._sources.sample(outcome.sampled_at)
+        has_all = all(at >= request.sampled_at for at in outcome.sampled_at.values())
+        waited = outcome.at - request.sampled_at
+        # During an incident the peers are sampling already.
+        has_peers = not outcome.has_peers or outcome.verdict.incident is not None or waited >= _PEERS_ANSWER_WITHIN
+        return waited >= _FRESH_STACKS_WITHIN or (has_all and has_peers)

@@ -1,0 +1,126 @@
+"""Starts the collectors, and passes the diagnosis's wishes on to them."""
+
+import os
+import queue
+from collections import deque
+from collections.abc import Iterable
+
+from vllm_collectors.devices.extras import ExtrasCollector
+from vllm_collectors.devices.kernel_log import KernelLogCollector
+from vllm_collectors.devices.nvml import NvmlCollector
+from vllm_collectors.intervals import PEER_INTERVAL, PROBE_INTERVAL, URGENT_INTERVAL
+from vllm_collectors.kubernetes.api import KubeApi
+from vllm_collectors.kubernetes.lifetimes import Lifetimes
+from vllm_collectors.kubernetes.pod_log import PodLogCollector
+from vllm_collectors.kubernetes.pod_status import PodStatusCollector
+from vllm_collectors.logs.files import LogFileCollector
+from vllm_collectors.logs.pipe import LogPipeCollector
+from vllm_collectors.observations import Life, ProcessTable
+from vllm_collectors.probes import peers, server
+from vllm_collectors.processes.blockers import BlockerCollector
+from vllm_collectors.processes.discovery import Discovery
+from vllm_collectors.processes.exits import ExitCollector
+from vllm_collectors.processes.index import ProcessIndex
+from vllm_collectors.processes.table import ProcessCollector
+from vllm_collectors.runner import Collector, Health, Runner
+from vllm_collectors.stacks.pyspy import PySpy
+from vllm_collectors.stacks.sampler import StackCollector
+from vllm_collectors.system.environment import EnvironmentCollector
+from vllm_watchdog.config.settings import Settings, split_address
+from vllm_watchdog.config.tokens import bearer_header
+from vllm_watchdog.diagnosis.inputs import Wanted
+
+
+class Sources:
+    def __init__(self, settings: Settings, output_pipe: int | None = None) -> None:
+        """With `output_pipe`, the server is the supervisor's child and no other is ever watched."""
+        # Logs have a queue of their own, so that a flood delays nothing else.
+        self.inbox: queue.Queue[object] = queue.Queue(2048)
+        self.log_inbox: queue.Queue[object] = queue.Queue(16)
+        self._runners: dict[str, Runner] = {}
+        py_spy = PySpy()
+        exits = ExitCollector()
+        discovery = Discovery(ProcessIndex(), settings.pid, stay_below_pid=output_pipe is not None)
+        self._processes = ProcessCollector(discovery, exits.watch, settings.node_name)
+        self._stacks = StackCollector(py_spy)
+        self._blockers = BlockerCollector()
+        self._probe = server.ProbeCollector(self.table, settings.url, timeout=settings.stall_after / 2)
+        for collector in (self._processes, exits, self._stacks, self._blockers, self._probe):
+            self.add(collector)
+        self.nvml = NvmlCollector(self.table)
+        self.extras = ExtrasCollector(
+            self.table, lambda: self._processes.invocation, py_spy if settings.native else None
+        )
+        kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values())
+        for optional in (EnvironmentCollector(self.table), self.nvml, kernel_log, self.extras):
+            self.add(optional)
+        if output_pipe is not None:
+            self.add(LogPipeCollector(output_pipe), is_log=True)
+        has_other_log = output_pipe is not None or settings.pod is not None
+        self.add(LogFileCollector(settings.log, self.table, is_needed=not has_other_log), is_log=True)
+        self._followed_life: Life | None = None
+        self._gathered: deque[tuple[str, bool]] = deque(maxlen=16)
+        self.pod_status: PodStatusCollector | None = None
+        if settings.pod:
+            api = KubeApi(settings.pod, settings.service_account_dir)
+            self.pod_status = PodStatusCollector(api, settings.container, Lifetimes(self.table))
+            self.add(self.pod_status)
+            if output_pipe is None:
+                self.add(PodLogCollector(api, settings.container, self.table, lambda: self._followed_life), is_log=True)
+        self._peers = None
+        if addresses := settings.peer or peers.leader_worker_set_peers(os.environ):
+            port = split_address(settings.listen)[1]
+            self._peers = peers.PeerCollector(addresses, port, lambda: bearer_header(settings.token_file))
+            self.add(self._peers)
+
+    def table(self) -> ProcessTable:
+        return self._processes.latest
+
+    def add(self, collector: Collector, *, is_log: bool = False) -> None:
+        self._runners[collector.name] = Runner(collector, self.log_inbox if is_log else self.inbox)
+
+    def start(self) -> None:
+        for runner in self._runners.values():
+            runner.start()
+
+    def wake(self, name: str) -> None:
+        self._runners[name].wake()
+
+    def health(self) -> tuple[Health, ...]:
+        return tuple(runner.health() for runner in self._runners.values())
+
+    def sample(self, processes: Iterable[Life]) -> None:
+        self._stacks.ask(processes)
+        self.wake(self._stacks.name)
+
+    def gather_extras(self, occasion: str, *, is_stall: bool) -> None:
+        """Once for each occasion, such as an incident, and again if it becomes a stall."""
+        if (occasion, True) in self._gathered or (occasion, is_stall) in self._gathered:
+            return
+        self._gathered.append((occasion, is_stall))
+        self.extras.ask(is_stall=is_stall)
+        self.wake(self.extras.name)
+
+    def tell_peers(self, stall: str | None) -> None:
+        """Each gathers its own extras, once for each confirmed stall."""
+        if self._peers:
+            self._peers.stall = stall
+
+    def obey(self, wanted: Wanted, life: Life | None, *, is_capturing: bool) -> None:
+        self._followed_life = life
+        self._processes.output_threads = wanted.output_threads
+        self._probe.interval = URGENT_INTERVAL if wanted.is_urgent else PROBE_INTERVAL
+        if wanted.stacks:
+            self.sample(wanted.stacks)
+        if wanted.blockers:
+            self._blockers.ask(wanted.blockers, self.table().launch.model)
+            self.wake(self._blockers.name)
+        if self._peers:
+            is_wanted = wanted.peer_stacks or is_capturing
+            is_news = is_wanted and not self._peers.wants_samples
+            is_awaited = is_capturing and not wanted.peer_stacks
+            self._peers.wants_samples = is_wanted
+            self._peers.output_at = wanted.output_at
+            self._peers.interval = 0.5 if is_awaited else URGENT_INTERVAL if wanted.is_urgent else PEER_INTERVAL
+            if is_news:
+                self.wake(self._peers.name)

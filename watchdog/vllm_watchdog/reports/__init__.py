@@ -1,0 +1,1 @@
+"""Verdicts and captures, for people: Markdown, the page and the terminal."""

@@ -1,0 +1,124 @@
+"""The report: what is stuck, who, why and what to do, as Markdown that reads well in a terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from vllm_watchdog import __version__
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.reports import phrases
+from vllm_watchdog.reports.differences import find_differences
+from vllm_watchdog.reports.markdown import block, prose
+from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
+from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
+
+_MAX_ITEMS = 6
+_MAX_FORKS = 4
+_MAX_STACK_LINES = 40
+_CULPRIT_FRAMES = 6
+_LEAF_FRAMES = 4
+_SHARED_FRAMES = 2
+
+
+def render_report(capture: Capture) -> str:
+    verdict, incident = capture.verdict, capture.verdict.incident
+    headline = phrases.headline(verdict.state)
+    lines = [f"# {headline}", *(["", prose(verdict.summary)] if verdict.summary != f"{headline}." else [])]
+    if incident:
+        lines += ["", *_facts(incident)]
+        lines += _section("Evidence", block(_evidence(incident), 600))
+    lines += _section("Mismatches", _bullets(find_differences(capture.environments)))
+    lines += _section("What to try", _bullets(incident.advice if incident else ()))
+    lines += _section("Stacks (innermost call last)", block(_stacks(capture), 200))
+    lines += _section("Not seen", _bullets([f"{gap.source}: {gap.problem}" for gap in verdict.gaps]))
+    lines += _section("Environment", block(_environment(capture), 2000))
+    return "\n".join(lines) + "\n"
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return ["", f"## {title}", *lines] if lines else []
+
+
+def _bullets(sentences: Sequence[str]) -> list[str]:
+    more = [f"- And {len(sentences) - _MAX_ITEMS} more."] if len(sentences) > _MAX_ITEMS else []
+    return [*(f"- {prose(sentence)}" for sentence in sentences[:_MAX_ITEMS]), *more]
+
+
+def _facts(incident: Incident) -> list[str]:
+    details = (incident.kind, incident.phase and f"during {incident.phase}", incident.confidence)
+    reason = f". {incident.culprit_reason}" if incident.culprit_reason else ""
+    began = f", since {phrases.date(incident.began_at)}" if incident.began_at else ""
+    return _bullets(
+        [
+            f"Culprit: {phrases.culprit_name(incident.culprit) or 'not proven'}{reason}",
+            f"Kind: {', '.join(filter(None, details))}{began}",
+            *([f"Rule: {incident.rule}"] if incident.rule else []),
+        ]
+    )
+
+
+def _evidence(incident: Incident) -> Iterator[str]:
+    for index, item in enumerate(incident.evidence[:_MAX_ITEMS]):
+        yield f"{phrases.place(item)}: {phrases.one_line(item.text, 200 if index else 500)}"
+
+
+def _stacks(capture: Capture) -> list[str]:
+    roots = merge_stacks(capture)
+    lines = list(_forks(roots, ""))
+    if len(lines) > _MAX_STACK_LINES:
+        lines[_MAX_STACK_LINES:] = ["... the rest is on the page and in the bundle"]
+    sampled = {process for root in roots for process in root.processes}
+    unread: dict[str, list[ProcessVerdict]] = {}
+    for process in capture.verdict.processes:
+        if process not in sampled:
+            where = f" in {process.frame}" if process.frame else ""
+            unread.setdefault(phrases.spaced(process.activity) + where, []).append(process)
+    return [*lines, *(f"{phrases.who(alike)}: {doing}, no stack" for doing, alike in list(unread.items())[:_MAX_ITEMS])]
+
+
+def _forks(branches: Sequence[Branch], indent: str) -> Iterator[str]:
+    # The largest group is what the odd ones are compared with, so it always stays.
+    largest = max(branches, key=lambda branch: len(branch.processes), default=None)
+    shown = [branch for index, branch in enumerate(branches) if index < _MAX_FORKS or branch is largest]
+    for branch in shown:
+        yield indent + _heading(branch)
+        yield from (f"{indent}  | {line}" for line in _frames(branch))
+        yield from _forks(branch.children, indent + "  ")
+    if rest := [process for branch in branches if branch not in shown for process in branch.processes]:
+        yield f"{indent}{phrases.who(rest)}: in {len(branches) - len(shown)} other places"
+
+
+def _heading(branch: Branch) -> str:
+    if branch.activity is None:
+        return phrases.who(branch.processes)
+    age = f" (stack read {phrases.duration(branch.age)} earlier)" if branch.is_old else ""
+    mark = "  <== CULPRIT" if branch.has_culprit else ""
+    return f"{phrases.who(branch.processes)}: {branch.doing}{age}{mark}"
+
+
+def _frames(branch: Branch) -> list[str]:
+    frames = [frame for frame in branch.frames if not is_framework(frame)] or branch.frames[-1:]
+    if branch.children:
+        return [describe(frame) for frame in frames[-_SHARED_FRAMES:]]
+    if branch.activity == Activity.IDLE and not branch.has_culprit:
+        return [describe(frame) for frame in frames[-1:]]
+    room = _CULPRIT_FRAMES if branch.has_culprit else _LEAF_FRAMES
+    lines = [describe(frame) for frame in frames]
+    if len(lines) > room + 1:  # the first is where it parts from the others
+        lines[1 : 1 - room] = [f"... {len(lines) - room} more"]
+    return lines
+
+
+def _environment(capture: Capture) -> Iterator[str]:
+    if capture.environments:
+        node = capture.environments[0]
+        facts = {
+            "Versions": phrases.versions(node),
+            "Devices": node.versions.get("devices", "none seen" if node.versions else ""),
+            "Shape": phrases.shape(capture.verdict.topology),
+            "Nodes": phrases.listed([each.host for each in capture.environments]) if capture.environments[1:] else "",
+            "Command": phrases.command_line(node.argv),
+            "Variables": phrases.variables(node),
+        }
+        yield from (f"{name + ':':11}{text}" for name, text in facts.items() if text)
+    masked = "; hosts, addresses and model names are masked" if capture.is_anonymized else ""
+    yield f"{'Report:':11}vllm-watchdog {__version__}, {phrases.date(capture.at)}{masked}"

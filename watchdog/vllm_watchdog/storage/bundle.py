@@ -1,0 +1,126 @@
+"""Writes a capture as a .tar.gz. docs/reference.md describes the format."""
+
+import io
+import logging
+import re
+import tarfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from posixpath import basename
+
+from vllm_collectors.runner import Health
+from vllm_watchdog import __version__
+from vllm_watchdog.diagnosis.inputs import Recording
+from vllm_watchdog.diagnosis.replay import agree, replay
+from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt
+from vllm_watchdog.plumbing.codec import to_json
+from vllm_watchdog.reports.page import render_page
+from vllm_watchdog.reports.report import render_report
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Manifest:
+    format_version: int
+    watchdog_version: str = ""
+    created_at: float = 0.0
+    files: tuple[str, ...] = ()
+    collectors: tuple[Health, ...] = ()  # `problem` says what failed and why
+    skipped_log_bytes: int = 0
+    anonymized: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    name: str
+    data: bytes
+
+
+def build_bundle(capture: Capture) -> Bundle:
+    files: dict[str, bytes] = {}
+    for name, data in _files(capture):
+        while name in files:
+            name = "{}/_{}".format(*name.rsplit("/", 1))
+        files[name] = data
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        watchdog_version=__version__,
+        created_at=capture.at,
+        files=tuple(files),
+        collectors=capture.collectors,
+        skipped_log_bytes=sum(log.skipped_bytes for log in capture.logs),
+        anonymized=capture.is_anonymized,
+    )
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=3) as tar:
+        for name, data in {"manifest.json": to_json(manifest, indent=2), **files}.items():
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime, info.mode = len(data), int(capture.at), 0o644
+            tar.addfile(info, io.BytesIO(data))
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(capture.at))
+    return Bundle(f"vllm-watchdog-{stamp}{'-anonymized' * capture.is_anonymized}.tar.gz", archive.getvalue())
+
+
+def _files(capture: Capture) -> Iterator[tuple[str, bytes]]:
+    yield "verdict.json", to_json(capture.verdict, indent=2)
+    yield "report.md", _rendered(render_report, capture)
+    yield "report.html", _rendered(render_page, capture)
+    yield "processes.json", to_json(capture.processes, indent=1)
+    yield "versions.json", to_json(capture.environments, indent=2)
+    yield from _stack_files("stacks", capture.stacks, capture)
+    yield from _stack_files("stacks/at-incident", capture.stacks_at_incident, capture)
+    yield from _log_files("logs", capture.logs)
+    yield from _log_files("logs/at-incident", capture.logs_at_incident)
+    for name, text in capture.attachments.items():
+        yield f"attachments/{_safe_name(name)}", _encoded(text)
+    yield "capture.json", to_json(replace(capture, recording=None))
+    if capture.recording:
+        yield "replay.json", to_json(replace(capture.recording, is_enough=_replays_alike(capture.recording, capture)))
+
+
+def _replays_alike(recording: Recording, capture: Capture) -> bool:
+    """Only then does another result, later on, mean that the rules have changed."""
+    try:
+        return recording.is_enough or agree(replay(recording, capture.verdict), capture.verdict)
+    except Exception:  # a fault in the rules must not cost the evidence
+        logging.getLogger(__name__).exception("A replay failed. Please report this as a watchdog bug")
+        return False
+
+
+def _rendered(render: Callable[[Capture], str], capture: Capture) -> bytes:
+    try:
+        return _encoded(render(capture))
+    except Exception:  # a fault in the presentation must not cost the evidence
+        logging.getLogger(__name__).exception("A report could not be written. Please report this as a watchdog bug")
+        return b"This report could not be written, which is a watchdog bug. Read verdict.json and stacks/ instead.\n"
+
+
+def _stack_files(folder: str, stacks: Iterable[HostStack], capture: Capture) -> Iterator[tuple[str, bytes]]:
+    processes = {(process.host, process.pid): process for process in capture.verdict.processes}
+    texts: dict[str, list[str]] = {}
+    for each in sorted(stacks, key=lambda each: -each.stack.at):
+        process = processes.get((each.host, each.stack.pid))
+        who = "other" if process is None else process.role if process.rank is None else f"rank{process.rank}"
+        lines = texts.setdefault(_safe_name(f"{who}-{each.host}-{each.stack.pid}.txt"), [])
+        lines.append(f"== Process {each.stack.pid}, {max(0.0, capture.at - each.stack.at):.1f} s before this bundle")
+        for thread in each.stack.threads:
+            lines.append(f"Thread {thread.tid or ''} {thread.name}")
+            lines.extend(f"    {frame.name} ({frame.file}:{frame.line})" for frame in thread.frames)
+        lines.append("")
+    for name, lines in texts.items():
+        yield f"{folder}/{name}", _encoded("\n".join(lines))
+
+
+def _log_files(folder: str, logs: Iterable[LogExcerpt]) -> Iterator[tuple[str, bytes]]:
+    for log in logs:
+        yield f"{folder}/{_safe_name(basename(log.source)).removesuffix('.log')}.log", _encoded(log.text)
+
+
+def _safe_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "_", name)[-90:].lstrip(".-") or "unnamed"
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")

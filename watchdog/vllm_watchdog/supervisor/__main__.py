@@ -1,0 +1,3 @@
+from vllm_watchdog.supervisor.supervise import main
+
+main()

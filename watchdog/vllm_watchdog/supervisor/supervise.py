@@ -1,0 +1,173 @@
+"""Keeps the watcher running and, under `run`, parents vLLM. It uses the standard library alone, so little can fail."""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import socket
+import sys
+import time
+
+from vllm_watchdog.supervisor.child import Child, end_orphans
+from vllm_watchdog.supervisor.relay import Copy
+
+SETTINGS_VARIABLE = "_VLLM_WATCHDOG_SETTINGS"
+SOCKET_VARIABLE = "_VLLM_WATCHDOG_SOCKET"
+CONTROL_FD, LISTEN_FD, OUTPUT_FD = 3, 4, 5
+
+# A blocked signal is delivered even when ignored, so under nohup a hangup is left alone.
+_HANGUP = set() if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else {signal.SIGHUP}
+_STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, *_HANGUP}
+_HANDLED = {*_STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
+_FROM_TERMINAL = 0x80  # SI_KERNEL: the whole process group has it already
+_FINISH_SECONDS = 12.0
+_MAX_BACK_OFF = 10.0
+
+
+class WatcherProcess:
+    def __init__(self, settings: dict[str, object], listener: int | None, copy: Copy | None) -> None:
+        self._settings = settings
+        self._listener = listener
+        self._copy = copy
+        self._control: socket.socket | None = None
+        self._started_at = 0.0
+        self._back_off = 0.0
+        self._said: dict[str, None] = {}
+        self.pid: int | None = None
+        self.saw_failure = False
+
+    def keep_running(self) -> None:
+        if self.pid is not None or time.monotonic() < self._started_at + self._back_off:
+            return
+        is_restart = self._started_at > 0
+        has_lasted = time.monotonic() - self._started_at > 60
+        self._back_off = 1.0 if has_lasted else min(_MAX_BACK_OFF, 2 * self._back_off)
+        self._started_at = time.monotonic()
+        if is_restart and self._copy:
+            self._copy.renumber()
+        try:
+            self._spawn()
+        except OSError as error:
+            _warn(f"The watcher could not be started: {error.strerror}. Trying again.")
+
+    def say(self, line: str) -> None:
+        self._said[line] = None
+        if self._control:
+            with contextlib.suppress(OSError):
+                self._control.send(f"{line}\n".encode())
+
+    def note_exit(self, status: int, *, was_expected: bool) -> None:
+        self.read_answers()
+        if self._control:
+            self._control.close()
+        self.pid = self._control = None
+        if not was_expected:
+            _warn(f"The watcher ended with status {status} and is being restarted. vLLM is not affected.")
+
+    def read_answers(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._control and (answers := self._control.recv(4096)):
+                self.saw_failure = answers.endswith(b"1")
+
+    def ask_to_finish(self) -> float:
+        """Returns how long that may take."""
+        if self._control:
+            with contextlib.suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)
+        hook_seconds = self._settings["on_incident_timeout"] if self._settings["on_incident"] else 0
+        return _FINISH_SECONDS + float(str(hook_seconds))
+
+    def _spawn(self) -> None:
+        self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
+        output = self._copy.read_end if self._copy else None
+        wanted = {CONTROL_FD: theirs.fileno(), LISTEN_FD: self._listener, OUTPUT_FD: output}
+        # Moved out of the way first, so that no copy overwrites another's source.
+        moved = {to: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for to, fd in wanted.items() if fd is not None}
+        try:
+            self.pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-P", "-m", "vllm_watchdog.live.watcher_main", *map(str, moved)],
+                {**os.environ, SETTINGS_VARIABLE: json.dumps(self._settings), "MALLOC_ARENA_MAX": "2"},
+                file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in moved.items()],
+                setpgroup=0,  # Ctrl-C is for vLLM: the watcher has to see how it ends
+                setsigmask=(),
+            )
+        finally:
+            theirs.close()
+            for descriptor in moved.values():
+                os.close(descriptor)
+        for line in list(self._said):
+            self.say(line)
+
+
+def supervise(settings: dict[str, object], listener: int | None, command: list[str]) -> int:
+    inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
+    copy = Copy() if command else None
+    try:
+        child = Child(command, copy, inherited_mask) if copy else None
+    except OSError as error:
+        _warn(f"{command[0]} could not be started: {error.strerror}. Check the command after `--`.")
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    watcher = WatcherProcess({**settings, "pid": child.pid} if child else settings, listener, copy)
+    _serve(watcher, child)
+    if child and child.status is not None:
+        child.drain(0.5)
+        watcher.keep_running()
+        watcher.say(f"exit {child.status}")
+    _finish(watcher, child)
+    if child is None or child.status is None:
+        return 0
+    end_orphans()
+    child.drain(30.0)
+    return 128 - child.status if child.status < 0 else child.status or int(watcher.saw_failure)
+
+
+def _serve(watcher: WatcherProcess, child: Child | None) -> None:
+    while child is None or child.status is None:
+        watcher.keep_running()
+        received = signal.sigtimedwait(_HANDLED, 1.0)
+        if received and received.si_signo in _HANDLED - {signal.SIGCHLD}:
+            if child is None and received.si_signo in _STOPS:
+                return
+            if received.si_signo in _STOPS:
+                watcher.say("stop")
+            if child and received.si_code != _FROM_TERMINAL:
+                os.kill(child.pid, received.si_signo)
+        watcher.read_answers()
+        _reap(watcher, child, is_finishing=False)
+
+
+def _finish(watcher: WatcherProcess, child: Child | None) -> None:
+    until = time.monotonic() + watcher.ask_to_finish()
+    while watcher.pid is not None and time.monotonic() < until:
+        signal.sigtimedwait({signal.SIGCHLD}, 0.2)
+        _reap(watcher, child, is_finishing=True)
+    watcher.read_answers()
+    if watcher.pid is not None:
+        os.kill(watcher.pid, signal.SIGKILL)
+
+
+def _reap(watcher: WatcherProcess, child: Child | None, *, is_finishing: bool) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            status = os.waitstatus_to_exitcode(ended[1])
+            if ended[0] == watcher.pid:
+                watcher.note_exit(status, was_expected=is_finishing)
+            elif child and ended[0] == child.pid:
+                child.status = status
+
+
+def _warn(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"vllm-watchdog: {text}\n".encode())
+
+
+def main() -> None:
+    """Its arguments are `vllm-watchdog watch` or `vllm-watchdog run -- COMMAND...`, so that `ps` reads as typed."""
+    settings = json.loads(os.environ.pop(SETTINGS_VARIABLE))
+    listener = int(number) if (number := os.environ.pop(SOCKET_VARIABLE, "")) else None
+    if listener is not None:
+        os.set_inheritable(listener, False)
+    os._exit(supervise(settings, listener, sys.argv[4:]))
