@@ -12,7 +12,7 @@ from tests.diagnosis.stacks import recorded
 from tests.support.programs import StandIn, Watchdog
 from tests.support.waiting import wait_for
 from vllm_collectors.observations import Stack
-from vllm_watchdog.diagnosis.inputs import NodeReport, View
+from vllm_watchdog.diagnosis.inputs import NodeReport, ProcessView
 from vllm_watchdog.diagnosis.stack_reading import read_stack
 from vllm_watchdog.evidence.capture import NodePage
 from vllm_watchdog.plumbing.codec import to_json
@@ -29,7 +29,7 @@ def page(node, *, has_stacks):
         stacks.append(Stack(at=0, pid=1000 + rank, threads=threads))
         reading = read_stack(stacks[-1])
         doing = {"activity": reading.activity, "frame": reading.frame, "is_steady": True}
-        views.append(View(pid=1000 + rank, host=f"node{node}", rank=rank, engine=0, **doing))
+        views.append(ProcessView(pid=1000 + rank, host=f"node{node}", rank=rank, engine=0, **doing))
     report = NodeReport(host=f"node{node}", state=State.SERVING, views=tuple(views), quiet_for=1000)
     return to_json(NodePage(at=0, instance=str(node), report=report, stacks=tuple(stacks) if has_stacks else ()))
 

@@ -13,6 +13,6 @@ if __name__ == "__main__":
     world, chance, began = World().run(5), random.Random(0), time.process_time()
     for day in range(1, 8):
         live_healthily(world, chance, DAY)
-        print(f"day {day}: {len(world.incidents)} incidents, memory {len(to_json(world.memory))} bytes", flush=True)
+        print(f"day {day}: {len(world.incidents)} incidents, memory {len(to_json(world.fold_state))} bytes", flush=True)
     print(f"{(time.process_time() - began) / (7 * DAY / TICK) * 1000:.2f} ms a step, with the simulation")
     raise SystemExit(bool(world.incidents))

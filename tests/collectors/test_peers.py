@@ -43,7 +43,7 @@ def test_each_node_behind_one_name_counts_once_from_the_first_round_after_the_lo
         assert ask() == 1  # by name
         is_resolved.set()
         wait_for(lambda: ask() == 2, "both addresses")
-    assert sorted(each.report.host for each in world.memory.last_answers.values()) == ["b", "c"]
+    assert sorted(each.report.host for each in world.fold_state.last_answers.values()) == ["b", "c"]
     assert (len(intake.environments()), world.verdict.gaps) == (2, ())
 
 

@@ -97,10 +97,10 @@ def test_the_restricted_profile_gives_both_containers_one_user_and_no_capability
 
 def test_the_monitor_the_policy_and_the_service_select_the_pods(everything):
     labels = everything["Deployment"]["spec"]["template"]["metadata"]["labels"]
-    monitor = everything["PodMonitor"]["spec"]
-    assert monitor["selector"]["matchLabels"] == everything["Service"]["spec"]["selector"] == labels
+    loop = everything["PodMonitor"]["spec"]
+    assert loop["selector"]["matchLabels"] == everything["Service"]["spec"]["selector"] == labels
     assert everything["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"] == labels
-    assert monitor["podMetricsEndpoints"][0]["port"] == sidecar_of(pod_spec(everything))["ports"][0]["name"]
+    assert loop["podMetricsEndpoints"][0]["port"] == sidecar_of(pod_spec(everything))["ports"][0]["name"]
 
 
 def test_a_policy_with_no_peers_does_not_open_the_watchdogs_port():

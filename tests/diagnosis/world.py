@@ -72,7 +72,7 @@ class World:
         self.show("0.32-idle")
 
     def restart_watcher(self, inherited=None):
-        self.memory, self.outcome = begin(self.limits, inherited)
+        self.fold_state, self.outcome = begin(self.limits, inherited)
 
     def add(self, pid, role, **fields):
         counters = dict.fromkeys(("bytes_moved", "main_writes", "output_writes"), 0 if self.may_trace else None)
@@ -164,7 +164,7 @@ class World:
         self._sample()
         self._ask_peers()
         tick, self._next = Tick(self.now, Observations(**self._next)), {}
-        self.memory, self.outcome, self.wanted = step(self.memory, tick.seen, self.now)
+        self.fold_state, self.outcome, self.wanted = step(self.fold_state, tick.seen, self.now)
         for listener in self.listeners:
             listener(tick, self.outcome)
         self.changes += self.outcome.changes

@@ -4,7 +4,7 @@ from vllm_collectors.observations import Frame, Role, Stack, Thread
 from vllm_collectors.system.environment import Environment
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import Scene
-from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe, read_stack
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment
 from vllm_watchdog.knowledge.advice import advice_for
@@ -89,7 +89,7 @@ def hang(ranks=2, stuck=1, frames_of=None):
         stacks.append(HostStack(f"node-{(rank or 0) // 8}", stack(pid, frames)))
         reading = read_stack(stacks[-1].stack)
         shared = {"pid": pid, "host": stacks[-1].host, "role": role, "rank": rank, "activity": reading.activity}
-        views.append(View(**shared, runs_model=rank is not None, is_steady=True, frame=reading.frame))
+        views.append(ProcessView(**shared, runs_model=rank is not None, is_steady=True, frame=reading.frame))
         processes.append(ProcessVerdict(**shared, frame=describe(reading.frame)))
     fault = incident(summary="", advice=advice_for(Kind.ENGINE_STALL), rule="engine_stall")
     fault = find_blame(fault, Scene(ranks=tuple(views[2:]), engines=(views[1],), expected_ranks=ranks), 21)

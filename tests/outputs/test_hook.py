@@ -14,8 +14,8 @@ from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.outputs.hook import IncidentHook
 from vllm_watchdog.outputs.saver import Saver
-from vllm_watchdog.storage.archive import Keeper
-from vllm_watchdog.storage.state_folder import Store
+from vllm_watchdog.storage.archive import Archive
+from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.verdict import Confidence, Culprit, Incident, Kind, State, Verdict
 
 INCIDENT = Incident(
@@ -25,8 +25,8 @@ INCIDENT = Incident(
 
 def run(command, folder, *changes, seconds=60):
     """Each change is an event and an incident."""
-    keeper = Keeper(Store(folder))
-    saver, hook = Saver(keeper, lambda: Draft(hang(), LogEnds(), LogEnds())), IncidentHook(command, seconds, keeper)
+    archive = Archive(StateFolder(folder))
+    saver, hook = Saver(archive, lambda: Draft(hang(), LogEnds(), LogEnds())), IncidentHook(command, seconds, archive)
     for event, incident in changes:
         verdict = Verdict(state=State.STALLED, summary="", incident=incident)
         for output in (saver, hook):

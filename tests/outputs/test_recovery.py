@@ -30,7 +30,7 @@ def hung(seconds=70):
 
 def is_due(world, after=60, during_startup=False):
     limits = replace(world.limits, restart_after=after, restart_during_startup=during_startup)
-    return calls_for_restart(replace(world.memory, limits=limits))
+    return calls_for_restart(replace(world.fold_state, limits=limits))
 
 
 def test_the_delay_counts_from_the_start_of_the_stall():
@@ -83,10 +83,10 @@ def test_a_stopped_or_dead_worker_needs_no_pending_work():
 @pytest.mark.parametrize("kind", [Kind.KV_TRANSFER_STALL, Kind.HARDWARE_FAULT, Kind.CONFIG_ERROR])
 def test_a_fault_that_a_restart_cannot_cure_gets_none(kind):
     world = hung()
-    case = world.memory.case
-    world.memory = replace(world.memory, case=replace(case, finding=replace(case.finding, kind=kind)))
+    case = world.fold_state.case
+    world.fold_state = replace(world.fold_state, case=replace(case, finding=replace(case.finding, kind=kind)))
     assert not is_due(world, during_startup=True)
-    assert calls_for_withdrawal(world.memory) == (kind is not Kind.KV_TRANSFER_STALL)
+    assert calls_for_withdrawal(world.fold_state) == (kind is not Kind.KV_TRANSFER_STALL)
 
 
 def test_a_hang_while_starting_is_restarted_only_if_asked():

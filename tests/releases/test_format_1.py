@@ -11,7 +11,7 @@ from vllm_watchdog.diagnosis.replay import agree, replay
 from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.reports.report import render_report
 from vllm_watchdog.storage.saved_bundle import SavedBundle
-from vllm_watchdog.storage.state_folder import Store
+from vllm_watchdog.storage.state_folder import StateFolder
 
 FOLDER = Path(__file__).with_name("format-1")
 FAULTS = {
@@ -37,7 +37,7 @@ def holds(whole, part):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_state_folders_record_is_listed_with_every_field(name):
-    store = Store(FOLDER / name)
+    store = StateFolder(FOLDER / name)
     [record], [path] = store.load(), FOLDER.glob(f"{name}/incidents/*.json")
     assert (record.incident.kind, record.incident.culprit and record.incident.culprit.rank) == FAULTS[name]
     assert record.incident.digest() == record.incident.fingerprint

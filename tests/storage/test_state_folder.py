@@ -8,9 +8,9 @@ from tests.evidence.captures import hang
 from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.storage import state_folder as store_module
-from vllm_watchdog.storage.archive import Keeper
+from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.storage.saved_bundle import read_capture
-from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, Store
+from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, StateFolder
 from vllm_watchdog.verdict import Confidence, Incident, Kind, State
 
 
@@ -29,18 +29,18 @@ def fill(store, records, bundle=b"bundle"):
 
 
 def test_a_crash_loop_evicts_neither_its_first_incident_nor_another_fault(tmp_path):
-    kept = fill(Store(tmp_path), [record(1, "other"), *map(record, range(2, 60))])
+    kept = fill(StateFolder(tmp_path), [record(1, "other"), *map(record, range(2, 60))])
     assert (len(kept), kept[0], kept[-2:]) == (MAX_INCIDENTS, 59, [2, 1])
     assert len(list(tmp_path.glob("incidents/*"))) == 2 * MAX_INCIDENTS
 
 
 def test_the_folders_size_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(store_module, "MAX_BYTES", 350)
-    assert fill(Store(tmp_path), map(record, range(1, 9)), b"x" * 100) == [8, 7, 1]
+    assert fill(StateFolder(tmp_path), map(record, range(1, 9)), b"x" * 100) == [8, 7, 1]
 
 
 def test_a_kill_in_the_middle_of_a_write_leaves_earlier_bundles_whole_and_lists_no_partial_one(tmp_path):
-    store = Store(tmp_path)
+    store = StateFolder(tmp_path)
     store.save(record(1), b"whole")
 
     def die_while_saving(each):
@@ -61,7 +61,7 @@ def opened_at(time):
 
 @pytest.mark.parametrize("data", [b"", b"{", bytes(500), opened_at(b"NaN"), opened_at(b"1e300")], ids=range(5))
 def test_a_damaged_record_is_skipped_and_left_alone(tmp_path, data):
-    store = Store(tmp_path)
+    store = StateFolder(tmp_path)
     store.save(record(1), b"bundle")
     (damaged := tmp_path / "incidents/i0.json").write_bytes(data)
     assert fill(store, [record(2)]) == [2, 1]
@@ -70,12 +70,12 @@ def test_a_damaged_record_is_skipped_and_left_alone(tmp_path, data):
 
 @pytest.mark.parametrize("lose", [os.unlink, lambda path: os.truncate(path, 0)], ids=["deleted", "emptied"])
 def test_a_lost_bundle_does_not_count_as_saved_and_is_saved_again(tmp_path, lose):
-    store = Store(tmp_path)
+    store = StateFolder(tmp_path)
     store.save(record(1), b"bundle")
     lose(store.bundle_path("i1"))
-    keeper = Keeper(store)
-    assert not keeper.is_saved("i1")
-    keeper.keep(record(1), Draft(hang(), LogEnds(), LogEnds()))
-    keeper.flush(60)
-    assert keeper.is_saved("i1")
+    archive = Archive(store)
+    assert not archive.is_saved("i1")
+    archive.keep(record(1), Draft(hang(), LogEnds(), LogEnds()))
+    archive.flush(60)
+    assert archive.is_saved("i1")
     assert read_capture(store.bundle_path("i1")).verdict == hang().verdict

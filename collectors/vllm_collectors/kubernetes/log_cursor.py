@@ -10,7 +10,7 @@ _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d
 _BILLION = 10**9
 
 
-class Line(NamedTuple):
+class StampedLine(NamedTuple):
     at: float
     text: bytes
     begins_log: bool  # it is the first of another container, or of a rotated file
@@ -25,8 +25,8 @@ class LogCursor:
     def since_time(self) -> str | None:
         return rfc3339(self._newest // _BILLION) if self._newest else None
 
-    def reading(self) -> "Reading":
-        return Reading(self)
+    def reading(self) -> "LogAnswer":
+        return LogAnswer(self)
 
     def place(self) -> tuple[int, int]:
         return self._newest, self._lines_from_newest
@@ -41,7 +41,7 @@ class LogCursor:
         return parsed is not None and parsed[0] <= self._newest
 
 
-class Reading:
+class LogAnswer:
     """Splits one answer into the lines that the cursor has not passed."""
 
     def __init__(self, cursor: LogCursor) -> None:
@@ -52,17 +52,17 @@ class Reading:
         self._unfinished = b""
         self.complaint: str | None = None  # the kubelet writes its own errors into the answer, without a stamp
 
-    def feed(self, data: bytes) -> list[Line]:
+    def feed(self, data: bytes) -> list[StampedLine]:
         *whole, unfinished = (self._unfinished + data).split(b"\n")
         self._unfinished = unfinished[:MAX_LINE_BYTES]
         return [line for raw in whole if (line := self._line(raw))]
 
-    def finish(self, *, is_whole: bool) -> list[Line]:
+    def finish(self, *, is_whole: bool) -> list[StampedLine]:
         """A dead container's last words may lack their newline. A line cut by the connection will come again."""
         is_wanted = self._unfinished and (is_whole or _parse(self._unfinished) is None)
         return self.feed(b"\n") if is_wanted else []
 
-    def _line(self, raw: bytes) -> Line | None:
+    def _line(self, raw: bytes) -> StampedLine | None:
         if (parsed := _parse(raw)) is None:
             self.complaint = raw[:200].decode(errors="replace")
             return None
@@ -74,7 +74,7 @@ class Reading:
             return None
         self._repeats = 0
         self._cursor.advance(stamp)
-        return Line(stamp / _BILLION, raw[start:MAX_LINE_BYTES] + b"\n", is_first)
+        return StampedLine(stamp / _BILLION, raw[start:MAX_LINE_BYTES] + b"\n", is_first)
 
 
 def rfc3339(seconds: float) -> str:

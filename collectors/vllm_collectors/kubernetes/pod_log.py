@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from vllm_collectors.kubernetes.api import KubeApi, KubeError
 from vllm_collectors.kubernetes.lifetimes import UNSEEN_SECONDS, Lifetimes
-from vllm_collectors.kubernetes.log_cursor import Line, LogCursor, rfc3339
+from vllm_collectors.kubernetes.log_cursor import LogCursor, StampedLine, rfc3339
 from vllm_collectors.kubernetes.stream import Stream
 from vllm_collectors.observations import Life, LogChunk, Problem, ProcessTable
 
@@ -130,7 +130,7 @@ class PodLogCollector:
         if reading.complaint and is_followed and self._pids():
             self._problem = f"The kubelet says: {reading.complaint}. Check `kubectl logs --follow` on this pod."
 
-    def _deliver(self, lines: list[Line], *, is_flood: bool) -> _Steps:
+    def _deliver(self, lines: list[StampedLine], *, is_flood: bool) -> _Steps:
         if not lines:
             return
         if is_flood and self._began < lines[-1].at < time.time() - _MAX_LAG_SECONDS:
@@ -146,20 +146,20 @@ class PodLogCollector:
             lines = lines[len(alike) :]
             yield self._chunk(alike)
 
-    def _origin(self, line: Line) -> tuple[Life | None, bool]:
+    def _origin(self, line: StampedLine) -> tuple[Life | None, bool]:
         life = self._lifetimes.running_at(line.at)
         # Where no process can be seen at all, the log is all that there is.
         is_stray = life is None and self._lifetimes.latest() is not None
         return life, is_stray or line.at < self._began
 
-    def _is_too_early(self, line: Line) -> bool:
+    def _is_too_early(self, line: StampedLine) -> bool:
         self._lifetimes.refresh()
         life, age = self._lifetimes.running_at(line.at), abs(time.time() - line.at)
         if life is None:
             return age < UNSEEN_SECONDS
         return life == self._lifetimes.latest() != self._followed() and age < _HOLD_SECONDS
 
-    def _chunk(self, lines: list[Line]) -> LogChunk:
+    def _chunk(self, lines: list[StampedLine]) -> LogChunk:
         life, is_backlog = self._origin(lines[0])
         skipped, self._skipped_bytes = self._skipped_bytes, 0
         number = 1 if lines[0].begins_log else self._line_number

@@ -5,7 +5,7 @@ import time
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.live.loop import Monitor
+from vllm_watchdog.live.loop import Loop
 from vllm_watchdog.live.sources import Sources
 
 # Long enough for two looks at every counter, and to prove a stopped process.
@@ -16,22 +16,22 @@ _CAPTURE_SECONDS = 5.0
 def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     """With `until_judged`, a server that looks stuck is watched until it moves or --stall-after has passed."""
     sources = Sources(settings)
-    monitor = Monitor(settings, sources)
+    loop = Loop(settings, sources)
     sources.start()
     began = time.monotonic()
     patience = settings.stall_after + _CAPTURE_SECONDS if until_judged else 0.0
-    while _needs_longer(monitor.snapshot.outcome, time.monotonic() - began, patience, has_url=bool(settings.url)):
-        monitor.pause()
-        monitor.cycle()
+    while _needs_longer(loop.snapshot.outcome, time.monotonic() - began, patience, has_url=bool(settings.url)):
+        loop.pause()
+        loop.cycle()
     sources.gather_extras("one look", is_stall=False)
-    answer = monitor.ask_for_capture(is_fresh=True)
+    answer = loop.ask_for_capture(is_fresh=True)
     until = time.monotonic() + _CAPTURE_SECONDS
     while (not answer.done() or sources.extras.is_busy) and time.monotonic() < until:
-        monitor.pause()
-        monitor.cycle()
-    monitor.cycle()
+        loop.pause()
+        loop.cycle()
+    loop.cycle()
     sources.nvml.close()
-    return monitor.draft().finish()
+    return loop.draft().finish()
 
 
 def _needs_longer(outcome: Outcome, waited: float, patience: float, *, has_url: bool) -> bool:

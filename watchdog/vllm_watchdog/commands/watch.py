@@ -13,7 +13,7 @@ from vllm_watchdog.config.tokens import read_token
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.outputs.hook import parse_command
-from vllm_watchdog.storage.state_folder import Store
+from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.supervisor.supervise import SETTINGS_VARIABLE, SOCKET_VARIABLE
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def become_supervisor(settings: Settings, command: list[str]) -> NoReturn:
             return None
 
     listener = attempt(lambda: _listen(settings.listen), "HTTP")
-    attempt(Store(settings.state_dir).check, "saved bundles")
+    attempt(StateFolder(settings.state_dir).check, "saved bundles")
     environ = {**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()}
     if listener:
         listener.set_inheritable(True)

@@ -41,7 +41,7 @@ class Inherited:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class View:
+class ProcessView:
     """One process as the rules see it. It holds no time, so it means the same on a node with another clock."""
 
     pid: int
@@ -62,7 +62,7 @@ class NodeReport:
 
     host: str = ""
     state: State = State.UNKNOWN
-    views: tuple[View, ...] = ()
+    views: tuple[ProcessView, ...] = ()
     proof: Finding | None = None  # a death, a stopped process or a fatal line on that node
     proof_is_consequence: bool = False
     proof_age: float = 0.0

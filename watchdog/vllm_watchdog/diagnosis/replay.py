@@ -9,15 +9,15 @@ from vllm_watchdog.verdict import HANG_KINDS, Verdict
 
 def replay(recording: Recording, given: Verdict) -> Verdict:
     """Of the verdict that was given it takes one fact: when a hang began, if that was before the recording."""
-    memory, outcome = begin(recording.limits)
+    state, outcome = begin(recording.limits)
     for tick in recording.earlier:
-        memory, outcome, _ = step(memory, tick.seen, tick.now)
+        state, outcome, _ = step(state, tick.seen, tick.now)
     if recording.ticks:
         start, incident = recording.ticks[0].now, given.incident
         began_at = incident.began_at if incident and incident.kind in HANG_KINDS else None
-        memory = replace(memory, watching_since=start, head_start=max(0.0, start - (began_at or start)))
+        state = replace(state, watching_since=start, head_start=max(0.0, start - (began_at or start)))
     for tick in recording.ticks:
-        memory, outcome, _ = step(memory, tick.seen, tick.now)
+        state, outcome, _ = step(state, tick.seen, tick.now)
     return outcome.verdict
 
 

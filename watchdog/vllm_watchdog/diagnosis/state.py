@@ -25,7 +25,7 @@ _FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Member:
+class TrackedProcess:
     process: Process
     role: Role
     met_at: float = 0.0
@@ -66,7 +66,7 @@ class Member:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Engine:
+class EngineProgress:
     metrics: EngineMetrics | None = None
     metrics_at: float = 0.0
     pending_since: float | None = None
@@ -149,7 +149,7 @@ class Lasting:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Memory(Lasting):
+class FoldState(Lasting):
     """Its own fields belong to one life of the server, and begin afresh with the next."""
 
     life: Life | None = None
@@ -160,8 +160,8 @@ class Memory(Lasting):
     topology: Topology = field(default_factory=Topology)
     departed_engines: frozenset[int] = frozenset()
     table_at: float = 0.0
-    members: dict[int, Member] = field(default_factory=dict)
-    engines: dict[int, Engine] = field(default_factory=dict)
+    members: dict[int, TrackedProcess] = field(default_factory=dict)
+    engines: dict[int, EngineProgress] = field(default_factory=dict)
     frontend: Frontend = field(default_factory=Frontend)
     startup: Startup = field(default_factory=Startup)
     blockers: tuple[Blocker, ...] = ()
@@ -178,16 +178,16 @@ class Memory(Lasting):
     found_at: float = 0.0  # when a rule last fired
     incident: Incident | None = None
 
-    def living(self, *roles: Role) -> list[Member]:
+    def living(self, *roles: Role) -> list[TrackedProcess]:
         return [each for each in self.members.values() if each.exit is None and (not roles or each.role in roles)]
 
-    def stopped(self) -> list[Member]:
+    def stopped(self) -> list[TrackedProcess]:
         return [each for each in self.living(Role.API, Role.ENGINE, Role.WORKER) if each.stopped_since]
 
-    def exits(self) -> list[tuple[Member, Exit]]:
+    def exits(self) -> list[tuple[TrackedProcess, Exit]]:
         return sorted(((each, each.exit) for each in self.members.values() if each.exit), key=lambda pair: pair[1].at)
 
-    def engine_process(self, key: int) -> Member | None:
+    def engine_process(self, key: int) -> TrackedProcess | None:
         return next((member for member in self.living(Role.ENGINE) if member.engine_key == key), None)
 
     def waited(self, since: float, until: float | None = None) -> float:

@@ -1,4 +1,4 @@
-"""A capture whose logs are not redacted yet. That takes up to a second, which the monitor's thread cannot spare."""
+"""A capture whose logs are not redacted yet. That takes up to a second, which the loop's thread cannot spare."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

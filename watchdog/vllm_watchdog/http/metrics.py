@@ -36,7 +36,7 @@ class _WatcherMetrics(Collector):
         yield from self._itself()
 
     def _server(self) -> Iterator[Metric]:
-        snapshot = self._watcher.monitor.snapshot
+        snapshot = self._watcher.loop.snapshot
         verdict = snapshot.verdict
         yield _gauge(
             "state", "1 for the server's state.", ["state"], {(each,): each is verdict.state for each in State}
@@ -51,12 +51,12 @@ class _WatcherMetrics(Collector):
 
     def _incidents(self) -> Iterator[Metric]:
         watcher = self._watcher
-        incident = watcher.monitor.snapshot.verdict.incident
+        incident = watcher.loop.snapshot.verdict.incident
         yield _counter(
             "incidents",
             "Incidents opened.",
             ["kind"],
-            {(each,): watcher.keeper.opened[each] for each in (*Kind, *watcher.keeper.opened)},
+            {(each,): watcher.archive.opened[each] for each in (*Kind, *watcher.archive.opened)},
         )
         yield _gauge(
             "incident_info", "1 for the open incident.", _INCIDENT_LABELS, {_labels(incident): 1} if incident else {}
@@ -67,7 +67,7 @@ class _WatcherMetrics(Collector):
             [*_INCIDENT_LABELS, "state"],
             {
                 (*_labels(each.incident), each.state): each.incident.opened_at or 0
-                for each in watcher.keeper.records[:1]
+                for each in watcher.archive.records[:1]
             },
         )
         outcomes: _Samples = {(each,): watcher.recovery.results[each] if watcher.recovery else 0 for each in RESULTS}
@@ -80,7 +80,7 @@ class _WatcherMetrics(Collector):
         )
 
     def _itself(self) -> Iterator[Metric]:
-        snapshot = self._watcher.monitor.snapshot
+        snapshot = self._watcher.loop.snapshot
         up: _Samples = {(each.collector,): each.problem is None for each in snapshot.health}
         yield _gauge("collector_up", "1 when a source can be read.", ["collector"], up)
         yield _timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.outcome.at})

@@ -56,7 +56,7 @@ def build_app(watcher: Watcher) -> FastAPI:
 class _Routes:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._monitor = watcher.monitor
+        self._loop = watcher.loop
         self._registry = build_registry(watcher)
         self._shared = SharedWork()
         self._one_copy_at_a_time = asyncio.Lock()
@@ -68,13 +68,13 @@ class _Routes:
         return Response(generate_latest(self._registry), media_type=_METRICS_TYPE)
 
     async def healthz(self) -> Response:
-        judged_at = self._monitor.snapshot.outcome.at
+        judged_at = self._loop.snapshot.outcome.at
         if judged_at and (age := clock.now() - judged_at) > _LOOP_IS_STUCK_AFTER:
             return PlainTextResponse(f"The watchdog's loop has not turned for {age:.0f} s. See its log.\n", 503)
         return PlainTextResponse("ok\n")
 
     async def status(self) -> Response:
-        return _json(self._monitor.snapshot.verdict)
+        return _json(self._loop.snapshot.verdict)
 
     async def page(self) -> Response:
         async def render() -> str:
@@ -92,9 +92,9 @@ class _Routes:
         return Response(text, media_type="text/plain" if is_browser else "text/markdown", headers=_PRIVATE)
 
     async def dump(self, anonymize: bool = False) -> Response:
-        keeper = self._watcher.keeper
-        saved = [each.incident.id for each in keeper.records if keeper.is_saved(each.incident.id)]
-        if saved and self._monitor.snapshot.verdict.state is State.ABSENT:
+        archive = self._watcher.archive
+        saved = [each.incident.id for each in archive.records if archive.is_saved(each.incident.id)]
+        if saved and self._loop.snapshot.verdict.state is State.ABSENT:
             return await self.incident_dump(saved[0], anonymize)
 
         async def build() -> Bundle:
@@ -106,14 +106,14 @@ class _Routes:
         return _json(self._incidents())
 
     async def incident_dump(self, incident_id: str, anonymize: bool = False) -> Response:
-        keeper = self._watcher.keeper
-        if not any(record.incident.id == incident_id for record in keeper.records):
+        archive = self._watcher.archive
+        if not any(record.incident.id == incident_id for record in archive.records):
             raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
-        if not keeper.is_saved(incident_id):
-            await asyncio.to_thread(keeper.flush, _CAPTURE_SECONDS)
-        path = keeper.store.bundle_path(incident_id)
+        if not archive.is_saved(incident_id):
+            await asyncio.to_thread(archive.flush, _CAPTURE_SECONDS)
+        path = archive.folder.bundle_path(incident_id)
         if not await asyncio.to_thread(path.is_file):
-            raise HTTPException(404, f"Its bundle is not on disk. {keeper.problem or 'Use /dump for a fresh one.'}")
+            raise HTTPException(404, f"Its bundle is not on disk. {archive.problem or 'Use /dump for a fresh one.'}")
         if anonymize:
             return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
         return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
@@ -121,8 +121,8 @@ class _Routes:
     async def observations(self, sample: bool = False, stall: str = "", output_age: float | None = None) -> Response:
         """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
         age = output_age if output_age is not None and math.isfinite(output_age) else None
-        self._monitor.note_peer_request(PeerRequest(wants_samples=sample, stall=stall, output_age=age))
-        snapshot = self._monitor.snapshot
+        self._loop.note_peer_request(PeerRequest(wants_samples=sample, stall=stall, output_age=age))
+        snapshot = self._loop.snapshot
         if clock.now() - snapshot.outcome.at > _LOOP_IS_STUCK_AFTER / 2:
             raise HTTPException(503, "This watchdog's loop is not turning. See its log.")
         report, pids = snapshot.outcome.node_report, {process.pid for process in snapshot.outcome.processes}
@@ -140,7 +140,7 @@ class _Routes:
         return _json(page)
 
     def _incidents(self) -> list[Incident]:
-        return [record.incident for record in self._watcher.keeper.records]
+        return [record.incident for record in self._watcher.archive.records]
 
     async def _anonymized_copy(self, path: Path) -> Bundle:
         async with self._one_copy_at_a_time:  # each holds a whole capture in memory, twice
@@ -155,7 +155,7 @@ class _Routes:
 
     async def _capture(self, *, is_fresh: bool) -> Capture:
         async def ask() -> Capture:
-            answer = asyncio.wrap_future(self._monitor.ask_for_capture(is_fresh=is_fresh))
+            answer = asyncio.wrap_future(self._loop.ask_for_capture(is_fresh=is_fresh))
             try:
                 return await asyncio.to_thread((await asyncio.wait_for(answer, _CAPTURE_SECONDS)).finish)
             except TimeoutError:

@@ -59,7 +59,7 @@ class _Request:
     sampled_at: float | None = None
 
 
-class Monitor:
+class Loop:
     def __init__(self, settings: Settings, sources: Sources, inherited: Inherited | None = None) -> None:
         limits = Limits(
             settings.stall_after, settings.startup_stall_after, settings.restart_after, settings.restart_during_startup
@@ -133,7 +133,7 @@ class Monitor:
         return self.snapshot
 
     def draft(self, *, is_fresh: bool = True) -> Draft:
-        """On the monitor's thread only."""
+        """On the loop's thread only."""
         snapshot, intake = self._latest, self._intake
         _, stacks_then, logs_then = self._at_incident or ("", (), LogEnds())
         problems = {gap.source: gap.problem for gap in self._gaps}

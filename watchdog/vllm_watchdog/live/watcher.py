@@ -6,7 +6,7 @@ from typing import TextIO
 
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.inputs import Inherited
-from vllm_watchdog.live.loop import Monitor, Snapshot
+from vllm_watchdog.live.loop import Loop, Snapshot
 from vllm_watchdog.live.sources import Sources
 from vllm_watchdog.outputs.announcer import Announcer
 from vllm_watchdog.outputs.hook import IncidentHook
@@ -15,8 +15,8 @@ from vllm_watchdog.outputs.pod_events import PodEvents
 from vllm_watchdog.outputs.ready_file import ReadyFile
 from vllm_watchdog.outputs.recovery import Recovery
 from vllm_watchdog.outputs.saver import Saver
-from vllm_watchdog.storage.archive import Keeper
-from vllm_watchdog.storage.state_folder import Store
+from vllm_watchdog.storage.archive import Archive
+from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.verdict import State
 
 log = logging.getLogger(__name__)
@@ -26,24 +26,24 @@ class Watcher:
     def __init__(self, settings: Settings, output_pipe: int | None, incident_lines: TextIO) -> None:
         self.settings = settings
         self.sources = Sources(settings, output_pipe)
-        self.keeper = Keeper(Store(settings.state_dir))
-        still_open = (each for each in self.keeper.records[:1] if each.incident.resolved_at is None)
-        self.monitor = Monitor(
+        self.archive = Archive(StateFolder(settings.state_dir))
+        still_open = (each for each in self.archive.records[:1] if each.incident.resolved_at is None)
+        self.loop = Loop(
             settings, self.sources, next((Inherited(each.life, each.incident) for each in still_open), None)
         )
         self.hook = (
-            IncidentHook(settings.on_incident, settings.on_incident_timeout, self.keeper)
+            IncidentHook(settings.on_incident, settings.on_incident_timeout, self.archive)
             if settings.on_incident
             else None
         )
         self.recovery = (
-            Recovery(settings, self._is_evidence_safe, self.monitor.announce) if settings.restart_after else None
+            Recovery(settings, self._is_evidence_safe, self.loop.announce) if settings.restart_after else None
         )
         pod = self.sources.pod_status
         # The hook waits for the saver's bundle, and recovery for both.
         outputs: list[Output | None] = [
             Announcer(incident_lines),
-            Saver(self.keeper, self.monitor.draft),
+            Saver(self.archive, self.loop.draft),
             PodEvents(pod.api, settings.container, lambda: pod.uid) if pod else None,
             ReadyFile(settings.ready_file) if settings.ready_file else None,
             self.hook,
@@ -53,10 +53,10 @@ class Watcher:
         self._last_failure = ""
 
     def run_until(self, is_done: Callable[[Snapshot], bool]) -> None:
-        while not is_done(self.monitor.snapshot):
-            self.monitor.pause()
+        while not is_done(self.loop.snapshot):
+            self.loop.pause()
             try:
-                self._gather_once_saved(self.monitor.cycle(self._outputs))
+                self._gather_once_saved(self.loop.cycle(self._outputs))
             except Exception as error:  # /healthz fails if no cycle succeeds
                 if repr(error) != self._last_failure:
                     log.exception("A cycle failed, and the next will be tried. Please report this as a watchdog bug")
@@ -68,12 +68,12 @@ class Watcher:
             output.finish()
 
     def _is_evidence_safe(self, incident_id: str) -> bool:
-        return self.keeper.is_saved(incident_id) and (self.hook is None or self.hook.is_idle)
+        return self.archive.is_saved(incident_id) and (self.hook is None or self.hook.is_idle)
 
     def _gather_once_saved(self, snapshot: Snapshot) -> None:
         """The stacks are on disk before anything touches the server."""
         incident, is_stall = snapshot.verdict.incident, snapshot.verdict.state is State.STALLED
-        saved = incident.id if incident and self.keeper.is_saved(incident.id) else None
+        saved = incident.id if incident and self.archive.is_saved(incident.id) else None
         self.sources.tell_peers(saved if is_stall else None)
         if saved:
             self.sources.gather_extras(saved, is_stall=is_stall)

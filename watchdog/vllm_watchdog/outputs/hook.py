@@ -13,7 +13,7 @@ from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
-from vllm_watchdog.storage.archive import Keeper
+from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.verdict import Incident
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,10 @@ def parse_command(command: str) -> list[str]:
 class IncidentHook(Output):
     """It runs once for each incident, and again only when the kind or the culprit changes."""
 
-    def __init__(self, command: str, seconds: float, keeper: Keeper) -> None:
+    def __init__(self, command: str, seconds: float, archive: Archive) -> None:
         self._argv = parse_command(command)
         self._seconds = seconds
-        self._keeper = keeper
+        self._archive = archive
         self._outbox = Outbox("on-incident", self._hand_over, limit=_MAX_WAITING, retry_seconds=1.0)
         self._newest: Incident | None = None
         self.failures = 0
@@ -54,14 +54,14 @@ class IncidentHook(Output):
         return self._outbox.is_empty
 
     def finish(self) -> None:
-        self._outbox.wait(self._seconds, unless=lambda: self._keeper.problem)
+        self._outbox.wait(self._seconds, unless=lambda: self._archive.problem)
 
     def _hand_over(self, incident: Incident) -> bool:
-        self._keeper.flush(_SAVE_SECONDS)
-        if self._keeper.is_being_saved(incident.id):
+        self._archive.flush(_SAVE_SECONDS)
+        if self._archive.is_being_saved(incident.id):
             return False
         is_superseded = self._newest is not None and self._newest is not incident and self._newest.id == incident.id
-        bundle = self._keeper.own_bundle(incident.id)
+        bundle = self._archive.own_bundle(incident.id)
         if bundle and not is_superseded and (failure := self._run(incident, bundle)):
             self.failures += 1
             log.warning("--on-incident %s. Run it by hand on %s.", failure, bundle)

@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.outcome import Event, Outcome
 from vllm_watchdog.evidence.draft import Draft
 from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.reports.report import render_report
-from vllm_watchdog.storage.archive import Keeper
+from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.storage.state_folder import Record
 
 # The last lines, and evidence gathered after the verdict, arrive a little later than the verdict.
@@ -18,8 +18,8 @@ _FINISH_SECONDS = 3.0
 class Saver(Output):
     name = "store"
 
-    def __init__(self, keeper: Keeper, draft: Callable[[], Draft]) -> None:
-        self._keeper = keeper
+    def __init__(self, archive: Archive, draft: Callable[[], Draft]) -> None:
+        self._archive = archive
         self._draft = draft
         self._save_at: list[float] = []
         self._record: Record | None = None
@@ -27,26 +27,26 @@ class Saver(Output):
     def publish(self, outcome: Outcome) -> None:
         for change in outcome.changes:
             if change.event is Event.RESOLVED:
-                self._keeper.resolve(change.incident)
+                self._archive.resolve(change.incident)
             elif change.is_new_finding or change.event is Event.SERVER_CHANGED:
                 self._save_at = [outcome.at + delay for delay in _SAVE_AFTER]
         incident = outcome.verdict.incident
         self._record = Record(incident=incident, state=outcome.verdict.state, life=outcome.life) if incident else None
         if self._record and self._save_at and outcome.at >= self._save_at[0]:
-            self._keeper.keep(self._record, self._draft())
+            self._archive.keep(self._record, self._draft())
             del self._save_at[0]
 
     @property
     def problem(self) -> str | None:
-        return self._keeper.problem
+        return self._archive.problem
 
     def finish(self) -> None:
         """An open incident's evidence must outlive this process."""
-        keeper = self._keeper
+        archive = self._archive
         if self._record:
             identity, draft = self._record.incident.id, self._draft()
-            keeper.keep(self._record, draft)
-            keeper.flush(_FINISH_SECONDS)
-            where = f"Bundle: {keeper.store.bundle_path(identity)}" if keeper.is_saved(identity) else keeper.problem
+            archive.keep(self._record, draft)
+            archive.flush(_FINISH_SECONDS)
+            where = f"Bundle: {archive.folder.bundle_path(identity)}" if archive.is_saved(identity) else archive.problem
             print(f"{render_report(draft.finish())}\n{where or ''}", file=sys.stderr, flush=True)
-        keeper.flush(_FINISH_SECONDS)
+        archive.flush(_FINISH_SECONDS)

@@ -1,4 +1,4 @@
-"""Saves incidents off the monitor's thread, so that a slow or full disk delays no verdict."""
+"""Saves incidents off the loop's thread, so that a slow or full disk delays no verdict."""
 
 import threading
 from collections import Counter
@@ -8,7 +8,7 @@ from pathlib import Path
 from vllm_watchdog.evidence.draft import Draft
 from vllm_watchdog.plumbing.background import repeat
 from vllm_watchdog.storage.bundle import build_bundle
-from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, Store
+from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, StateFolder
 from vllm_watchdog.verdict import Incident, Kind
 
 _RETRY_SECONDS = 10.0
@@ -16,17 +16,17 @@ _MAX_UNSAVED = 3
 _MAX_LISTED = 10 * MAX_INCIDENTS  # reached only while the disk refuses them, since saving prunes
 
 
-class Keeper:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.records: tuple[Record, ...] = tuple(store.load())  # newest first; listed even if the disk refuses them
+class Archive:
+    def __init__(self, folder: StateFolder) -> None:
+        self.folder = folder
+        self.records: tuple[Record, ...] = tuple(folder.load())  # newest first; listed even if the disk refuses them
         self.opened: Counter[Kind] = Counter()
         self.problem: str | None = None
-        self._has_bundle = {each.incident.id for each in self.records if store.has_bundle(each.incident.id)}
+        self._has_bundle = {each.incident.id for each in self.records if folder.has_bundle(each.incident.id)}
         self._inherited = set(self._has_bundle)
         self._unsaved: dict[str, tuple[Record, Draft | None]] = {}
         self._changed = threading.Condition()
-        self._wake = repeat("keeper", self._save_all, _RETRY_SECONDS)
+        self._wake = repeat("archive", self._save_all, _RETRY_SECONDS)
 
     def keep(self, record: Record, draft: Draft | None = None) -> None:
         identity = record.incident.id
@@ -56,7 +56,7 @@ class Keeper:
     def own_bundle(self, incident_id: str) -> Path | None:
         """One that this watcher saved, and not the one before it."""
         is_own = incident_id in self._has_bundle and incident_id not in self._inherited
-        return self.store.bundle_path(incident_id) if is_own else None
+        return self.folder.bundle_path(incident_id) if is_own else None
 
     def flush(self, seconds: float) -> None:
         with self._changed:
@@ -67,7 +67,7 @@ class Keeper:
             work = dict(self._unsaved)
         for identity, (record, draft) in work.items():
             try:
-                self.store.save(record, build_bundle(draft.finish()).data if draft else None)
+                self.folder.save(record, build_bundle(draft.finish()).data if draft else None)
             except OSError as error:
                 self._report(
                     f"Bundles cannot be saved: {error.strerror}. Free or remount the state folder; /dump works."
@@ -79,7 +79,7 @@ class Keeper:
 
     def _finish(self, identity: str, saved: tuple[Record, Draft | None]) -> None:
         listed = list(self.records)
-        evicted = {each.incident.id for each in listed} - {each.incident.id for each in self.store.prune(listed)}
+        evicted = {each.incident.id for each in listed} - {each.incident.id for each in self.folder.prune(listed)}
         with self._changed:
             self.records = tuple(each for each in self.records if each.incident.id not in evicted)
             self._has_bundle -= evicted

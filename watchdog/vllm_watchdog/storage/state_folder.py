@@ -29,7 +29,7 @@ class Record:
     format_version: int = 1
 
 
-class Store:
+class StateFolder:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._folder = state_dir / "incidents"

@@ -15,7 +15,7 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.reports import phrases
 from vllm_watchdog.reports.differences import find_differences
-from vllm_watchdog.storage.state_folder import Store
+from vllm_watchdog.storage.state_folder import StateFolder
 
 _NO_SERVER = (
     "No vLLM process is visible. If it runs in another container, share its process namespace (Kubernetes: "
@@ -180,7 +180,7 @@ def _peers(capture: Capture, is_configured: bool, problem: str | None) -> Check:
 
 def _state_folder(settings: Settings) -> Check:
     try:
-        Store(settings.state_dir).check()
+        StateFolder(settings.state_dir).check()
     except WatchdogError as error:
         return Check("state folder", Outcome.GAP, f"{error} Or let uid {os.geteuid()} write to this one.")
     return Check("state folder", Outcome.OK, f"{settings.state_dir} can be written.")

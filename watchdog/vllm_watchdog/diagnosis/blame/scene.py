@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_collectors.observations import FlightRecord, Role
-from vllm_watchdog.diagnosis.inputs import View
-from vllm_watchdog.diagnosis.state import Memory
+from vllm_watchdog.diagnosis.inputs import ProcessView
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import peer_reports
 from vllm_watchdog.verdict import Evidence, Stance
 
@@ -14,8 +14,8 @@ from vllm_watchdog.verdict import Evidence, Stance
 class Scene:
     """The engines that do not advance, and their ranks."""
 
-    ranks: tuple[View, ...]
-    engines: tuple[View, ...] = ()  # those that run no rank themselves
+    ranks: tuple[ProcessView, ...]
+    engines: tuple[ProcessView, ...] = ()  # those that run no rank themselves
     expected_ranks: int | None  # None: unknown
     server_ranks: int | None = None  # with those of the engines that do advance
     flight_records: tuple[FlightRecord, ...] = ()
@@ -33,7 +33,7 @@ class Scene:
 class Statement:
     stance: Stance
     reason: str
-    processes: tuple[View, ...] = ()
+    processes: tuple[ProcessView, ...] = ()
     is_enough_alone: bool = True  # otherwise its name only confirms another witness's
     evidence: tuple[Evidence, ...] = ()
 
@@ -42,12 +42,12 @@ def abstains(reason: str) -> Statement:
     return Statement(Stance.ABSTAINS, reason)
 
 
-def scene_of(memory: Memory, views: Sequence[View], expected_ranks: int | None) -> Scene:
-    remote = (record for report in peer_reports(memory) for record in report.flight_records)
+def scene_of(state: FoldState, views: Sequence[ProcessView], expected_ranks: int | None) -> Scene:
+    remote = (record for report in peer_reports(state) for record in report.flight_records)
     return Scene(
         ranks=tuple(each for each in views if each.runs_model),
         engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
         expected_ranks=expected_ranks,
-        server_ranks=memory.topology.ranks,
-        flight_records=tuple({record.rank: record for record in (*memory.flight_records, *remote)}.values()),
+        server_ranks=state.topology.ranks,
+        flight_records=tuple({record.rank: record for record in (*state.flight_records, *remote)}.values()),
     )

@@ -1,7 +1,7 @@
 """The witnesses that compare stacks."""
 
 from vllm_watchdog.diagnosis.blame.scene import Scene, Statement, abstains
-from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.tracking.views import name, names
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Activity, Stance
@@ -51,7 +51,7 @@ def rank_stacks(scene: Scene) -> Statement:
     return Statement(Stance.NAMES, "It is the only rank that stays busy, and all the others wait.", (busy[0],))
 
 
-def _is_awaited(busy: View, scene: Scene) -> bool:
+def _is_awaited(busy: ProcessView, scene: Scene) -> bool:
     """A rank that waits for its device can look busy, so an idle peer leaves doubt unless another visibly waits."""
     others = {rank.activity for rank in scene.ranks if rank is not busy}
     is_own_work = busy.activity is not Activity.WORKING

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_watchdog.diagnosis.blame.scene import Scene
-from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.tracking.views import name, names
 from vllm_watchdog.plumbing.wording import capitalised
@@ -20,7 +20,7 @@ class Account:
     cause: str
 
 
-def account_of(scene: Scene, culprit: View | None, seconds: float) -> Account | None:
+def account_of(scene: Scene, culprit: ProcessView | None, seconds: float) -> Account | None:
     """None when no stack was read."""
     sampled = [each for each in (*scene.ranks, *scene.engines) if each.frame and each.activity is not Activity.UNKNOWN]
     others = _alike([process for process in sampled if process is not culprit])
@@ -38,15 +38,15 @@ def account_of(scene: Scene, culprit: View | None, seconds: float) -> Account | 
     return Account(summary, evidence, ",".join(sorted({alike[0].activity for alike in others})))
 
 
-def _alike(processes: Sequence[View]) -> list[list[View]]:
-    groups: dict[object, list[View]] = {}
+def _alike(processes: Sequence[ProcessView]) -> list[list[ProcessView]]:
+    groups: dict[object, list[ProcessView]] = {}
     for process in processes:
         function = process.frame.name if process.frame and process.activity is not Activity.IDLE else None
         groups.setdefault((process.runs_model, process.activity, function), []).append(process)
     return sorted(groups.values(), key=lambda alike: (not alike[0].runs_model, len(alike)))
 
 
-def _clause(alike: Sequence[View], *, for_it: bool) -> str:
+def _clause(alike: Sequence[ProcessView], *, for_it: bool) -> str:
     first, is_one = alike[0], len(alike) == 1
     if first.activity is Activity.IDLE or first.frame is None:
         return f"{names(alike)} {'is' if is_one else 'are'} {first.activity}"
@@ -56,7 +56,7 @@ def _clause(alike: Sequence[View], *, for_it: bool) -> str:
     return f"{names(alike)} {'is' if is_one else 'are'} in {first.frame.name}"
 
 
-def _evidence(alike: Sequence[View]) -> Evidence:
+def _evidence(alike: Sequence[ProcessView]) -> Evidence:
     first = alike[0]
     where = f" in {describe(first.frame)}" if first.frame else ""
     return Evidence("stack", f"{capitalised(names(alike))}: {first.activity.replace('_', ' ')}{where}")

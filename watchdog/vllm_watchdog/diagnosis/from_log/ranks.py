@@ -14,7 +14,7 @@ _ENGINE = re.compile(r"EngineCore_(?:DP)?(\d{1,5})$")
 
 
 @dataclass(frozen=True, slots=True)
-class Process:
+class LoggedRank:
     source: str
     host: str | None
     pid: int
@@ -28,7 +28,7 @@ class RankMap:
     engine_at: tuple[str, int | None] | None = None  # the source and pid of the engine that last gave its sizes
     world: int | None = None
     driver_is_rank_zero: bool = False  # the V0 engine runs rank 0 itself, with no prefix
-    processes: tuple[Process, ...] = ()
+    processes: tuple[LoggedRank, ...] = ()
     headless: bool = False  # the log has a node whose engine is on another
 
     def size(self, axis: str) -> int:
@@ -55,7 +55,7 @@ class RankMap:
         ranks = {one.rank for one in self.processes if one.pid == pid and (address is None or one.host == host)}
         return ranks.pop() if len(ranks) == 1 else None
 
-    def process_of(self, rank: int | None) -> Process | None:
+    def process_of(self, rank: int | None) -> LoggedRank | None:
         found = [process for process in self.processes if process.rank == rank]
         return found[0] if len({process.pid for process in found}) == 1 else None
 
@@ -110,7 +110,7 @@ def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
         rank = known.of_speaker(event)
     if rank is None or speaker.pid is None:
         return known
-    process = Process(event.source, speaker.host, speaker.pid, speaker.name, rank)
+    process = LoggedRank(event.source, speaker.host, speaker.pid, speaker.name, rank)
     same = [p for p in known.processes if (p.pid, p.host, p.source) == (process.pid, process.host, process.source)]
     if same and same[0].rank == rank:
         return known

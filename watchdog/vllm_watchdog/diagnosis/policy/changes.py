@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.outcome import Change, Event
-from vllm_watchdog.diagnosis.state import Announced, Memory
+from vllm_watchdog.diagnosis.state import Announced, FoldState
 from vllm_watchdog.verdict import Verdict
 
 
-def take_changes(memory: Memory, verdict: Verdict) -> tuple[Memory, tuple[Change, ...]]:
-    changes = [Change(Event.RESOLVED, incident, verdict.state) for incident in memory.resolved]
-    current = Announced(verdict.incident, verdict.state, bool(memory.living())) if verdict.incident else None
-    if current and (event := _event(memory.announced, current)):
+def take_changes(state: FoldState, verdict: Verdict) -> tuple[FoldState, tuple[Change, ...]]:
+    changes = [Change(Event.RESOLVED, incident, verdict.state) for incident in state.resolved]
+    current = Announced(verdict.incident, verdict.state, bool(state.living())) if verdict.incident else None
+    if current and (event := _event(state.announced, current)):
         changes.append(Change(event, current.incident, verdict.state))
-    return replace(memory, resolved=(), announced=current), tuple(changes)
+    return replace(state, resolved=(), announced=current), tuple(changes)
 
 
 def _event(last: Announced | None, current: Announced) -> Event | None:

@@ -6,57 +6,57 @@ from vllm_watchdog.diagnosis.policy.recovery import calls_for_restart, calls_for
 from vllm_watchdog.diagnosis.policy.sampling import worth_sampling
 from vllm_watchdog.diagnosis.policy.summary import verdict_of
 from vllm_watchdog.diagnosis.rules.order import PROOFS, rule_of
-from vllm_watchdog.diagnosis.state import Memory
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import local_views
 from vllm_watchdog.verdict import State, Verdict
 
 
-def outcome_of(memory: Memory) -> Outcome:
-    verdict = verdict_of(memory)
+def outcome_of(state: FoldState) -> Outcome:
+    verdict = verdict_of(state)
     is_suspect = verdict.state is State.SUSPECT
     return Outcome(
-        at=memory.now,
+        at=state.now,
         verdict=verdict,
-        node_report=_node_report(memory, verdict),
-        life=memory.life,
-        processes=tuple(member.process for member in memory.members.values()),
-        living=tuple(member.process for member in memory.living()),
+        node_report=_node_report(state, verdict),
+        life=state.life,
+        processes=tuple(member.process for member in state.members.values()),
+        living=tuple(member.process for member in state.living()),
         sampled_at={
-            member.process.life: member.readings[-1].at if member.readings else 0.0 for member in worth_sampling(memory)
+            member.process.life: member.readings[-1].at if member.readings else 0.0 for member in worth_sampling(state)
         },
-        last_progress_at=_last_progress_at(memory),
-        has_listed_processes=memory.table_at > 0,
-        has_peers=bool(memory.peers),
-        is_settling=is_suspect and bool(memory.exits()),
-        may_be_stuck=memory.incident is None and (is_suspect or _has_not_moved_yet(memory)),
-        is_restart_due=calls_for_restart(memory),
-        is_withdrawal_due=calls_for_withdrawal(memory),
+        last_progress_at=_last_progress_at(state),
+        has_listed_processes=state.table_at > 0,
+        has_peers=bool(state.peers),
+        is_settling=is_suspect and bool(state.exits()),
+        may_be_stuck=state.incident is None and (is_suspect or _has_not_moved_yet(state)),
+        is_restart_due=calls_for_restart(state),
+        is_withdrawal_due=calls_for_withdrawal(state),
     )
 
 
-def _last_progress_at(memory: Memory) -> float:
-    moments = (at for engine in memory.engines.values() for at in (engine.delivered_at, engine.turned_at))
-    return max([memory.startup.ready_at or memory.startup.advanced_at, *moments])
+def _last_progress_at(state: FoldState) -> float:
+    moments = (at for engine in state.engines.values() for at in (engine.delivered_at, engine.turned_at))
+    return max([state.startup.ready_at or state.startup.advanced_at, *moments])
 
 
-def _has_not_moved_yet(memory: Memory) -> bool:
+def _has_not_moved_yet(state: FoldState) -> bool:
     """Since watching began, an engine with work has never advanced, or the port has never answered."""
-    unmoved = (each for each in memory.engines.values() if not (each.delivered_at or each.turned_at))
-    is_silent = memory.launch.serves_http and not (memory.frontend.answered_at or memory.frontend.closed_since)
+    unmoved = (each for each in state.engines.values() if not (each.delivered_at or each.turned_at))
+    is_silent = state.launch.serves_http and not (state.frontend.answered_at or state.frontend.closed_since)
     return is_silent or any(each.pending_since for each in unmoved)
 
 
-def _node_report(memory: Memory, verdict: Verdict) -> NodeReport:
+def _node_report(state: FoldState, verdict: Verdict) -> NodeReport:
     """Only this node's own evidence, so that two nodes that ask each other echo nothing."""
-    case = memory.case if memory.case and rule_of(memory.case) in PROOFS else None
+    case = state.case if state.case and rule_of(state.case) in PROOFS else None
     return NodeReport(
-        host=memory.host or "",
+        host=state.host or "",
         state=verdict.state,
-        views=tuple(local_views(memory)),
+        views=tuple(local_views(state)),
         proof=case.finding if case else None,
         proof_is_consequence=case is not None and case.is_consequence,
-        proof_age=memory.now - case.began_at if case else 0.0,
-        flight_records=memory.flight_records,
-        quiet_for=memory.now - memory.startup.advanced_at,
-        topology=memory.topology,
+        proof_age=state.now - case.began_at if case else 0.0,
+        flight_records=state.flight_records,
+        quiet_for=state.now - state.startup.advanced_at,
+        topology=state.topology,
     )

@@ -4,51 +4,49 @@ import time
 from dataclasses import fields, replace
 
 from vllm_watchdog.diagnosis.rules.order import rule_of
-from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 from vllm_watchdog.verdict import HANG_KINDS, Finding, Incident, Kind
 
 
-def follow(memory: Memory, found: Case | None) -> Memory:
-    case, incident = memory.case, memory.incident
+def follow(state: FoldState, found: Case | None) -> FoldState:
+    case, incident = state.case, state.incident
     if case is None or incident is None:
-        return _opened(memory, found) if found else _settle_inherited(memory)
+        return _opened(state, found) if found else _settle_inherited(state)
     if found is not None:
-        case = _refined(case, found, memory)
-        return replace(
-            memory, case=case, incident=_incident(case, incident.id, incident.opened_at), found_at=memory.now
-        )
-    is_over = not is_going_down(memory) and rule_of(case).is_over(case, memory)
-    return resolve(memory) if is_over else memory
+        case = _refined(case, found, state)
+        return replace(state, case=case, incident=_incident(case, incident.id, incident.opened_at), found_at=state.now)
+    is_over = not is_going_down(state) and rule_of(case).is_over(case, state)
+    return resolve(state) if is_over else state
 
 
-def resolve(memory: Memory) -> Memory:
-    if memory.incident is None:
-        return memory
-    return replace(memory, case=None, incident=None, resolved=_with_resolved(memory, memory.incident))
+def resolve(state: FoldState) -> FoldState:
+    if state.incident is None:
+        return state
+    return replace(state, case=None, incident=None, resolved=_with_resolved(state, state.incident))
 
 
-def _with_resolved(memory: Memory, incident: Incident) -> tuple[Incident, ...]:
-    return (*memory.resolved, replace(incident, resolved_at=memory.now))
+def _with_resolved(state: FoldState, incident: Incident) -> tuple[Incident, ...]:
+    return (*state.resolved, replace(incident, resolved_at=state.now))
 
 
-def _opened(memory: Memory, case: Case) -> Memory:
-    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(memory.now))
-    incident = _incident(case, f"{stamp}-{case.finding.digest()[:6]}", memory.now)
-    if memory.inherited and memory.inherited.life == memory.life:
-        incident = _incident(case, memory.inherited.incident.id, memory.inherited.incident.opened_at)
-        memory = replace(memory, inherited=None)
-    return replace(memory, case=case, incident=incident, found_at=memory.now)
+def _opened(state: FoldState, case: Case) -> FoldState:
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(state.now))
+    incident = _incident(case, f"{stamp}-{case.finding.digest()[:6]}", state.now)
+    if state.inherited and state.inherited.life == state.life:
+        incident = _incident(case, state.inherited.incident.id, state.inherited.incident.opened_at)
+        state = replace(state, inherited=None)
+    return replace(state, case=case, incident=incident, found_at=state.now)
 
 
-def _settle_inherited(memory: Memory) -> Memory:
-    if memory.inherited is None or not memory.table_at:
-        return memory
-    is_well = bool(memory.engines) and all(each.delivered_at or each.idle_at for each in memory.engines.values())
-    has_had_time = memory.now - memory.life_seen_at > 2 * memory.limits.stall_after
-    if memory.inherited.life == memory.life and not (is_well and has_had_time):
-        return memory
-    return replace(memory, inherited=None, resolved=_with_resolved(memory, memory.inherited.incident))
+def _settle_inherited(state: FoldState) -> FoldState:
+    if state.inherited is None or not state.table_at:
+        return state
+    is_well = bool(state.engines) and all(each.delivered_at or each.idle_at for each in state.engines.values())
+    has_had_time = state.now - state.life_seen_at > 2 * state.limits.stall_after
+    if state.inherited.life == state.life and not (is_well and has_had_time):
+        return state
+    return replace(state, inherited=None, resolved=_with_resolved(state, state.inherited.incident))
 
 
 def _incident(case: Case, identity: str, opened_at: float | None) -> Incident:
@@ -58,8 +56,8 @@ def _incident(case: Case, identity: str, opened_at: float | None) -> Incident:
     )
 
 
-def _refined(case: Case, found: Case, memory: Memory) -> Case:
-    if _says_less(found, case, memory):
+def _refined(case: Case, found: Case, state: FoldState) -> Case:
+    if _says_less(found, case, state):
         return case
     old, new = case.finding, found.finding
     if (found.rule, new.kind) == (case.rule, old.kind):
@@ -71,10 +69,10 @@ def _refined(case: Case, found: Case, memory: Memory) -> Case:
     return replace(found, began_at=min(case.began_at, found.began_at), engines=engines)
 
 
-def _says_less(found: Case, case: Case, memory: Memory) -> bool:
+def _says_less(found: Case, case: Case, state: FoldState) -> bool:
     """Whether what is found now merely follows from the open case."""
     new_rule, old_rule = rule_of(found), rule_of(case)
-    is_ending = is_going_down(memory) or memory.stop_at is not None
+    is_ending = is_going_down(state) or state.stop_at is not None
     has_a_name = case.finding.culprit is not None
     if not old_rule.finds_hangs:
         is_the_hang_after_a_failure = new_rule.finds_hangs and (is_ending or has_a_name)

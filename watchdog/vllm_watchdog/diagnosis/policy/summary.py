@@ -1,10 +1,10 @@
-"""Puts the memory into words: the state, one sentence, and what each process is doing."""
+"""Puts the fold's state into words: the server's state, one sentence, and what each process is doing."""
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Memory
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import ended_cleanly, is_going_down, is_settling
 from vllm_watchdog.diagnosis.tracking.peers import unreachable_peers
 from vllm_watchdog.diagnosis.tracking.startup import waits_for_another_node
@@ -17,95 +17,95 @@ _NO_SERVER_IS_READY_SOONER = 30.0
 _ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
 
 
-def verdict_of(memory: Memory) -> Verdict:
-    state, summary = _with_incident(memory, memory.incident) if memory.incident else _without_incident(memory)
+def verdict_of(state: FoldState) -> Verdict:
+    judged, summary = _with_incident(state, state.incident) if state.incident else _without_incident(state)
     views = sorted(
-        [*all_views(memory), *unreachable_views(memory)],
+        [*all_views(state), *unreachable_views(state)],
         key=lambda view: (_ROLE_ORDER.get(view.role, 0), view.rank or 0, view.pid),
     )
     unreachable = (
         Gap("peers", f"{peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
-        for peer in unreachable_peers(memory)
+        for peer in unreachable_peers(state)
     )
     return Verdict(
-        state=state,
+        state=judged,
         summary=summary,
-        processes=tuple(_process(view, memory.incident) for view in views),
-        incident=memory.incident,
-        gaps=(*(gap for gap in memory.gaps if _is_missed(gap, state, memory)), *unreachable),
-        topology=memory.topology if memory.life else None,
+        processes=tuple(_process(view, state.incident) for view in views),
+        incident=state.incident,
+        gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *unreachable),
+        topology=state.topology if state.life else None,
     )
 
 
-def _is_missed(gap: Gap, state: State, memory: Memory) -> bool:
+def _is_missed(gap: Gap, judged: State, state: FoldState) -> bool:
     if gap.source == "metrics":
-        has_port = memory.launch.serves_http or memory.life is None
-        return ((has_port and memory.startup.is_ready) or state is State.UNKNOWN) and not is_going_down(memory)
-    return gap.source != "log" or state is not State.ABSENT
+        has_port = state.launch.serves_http or state.life is None
+        return ((has_port and state.startup.is_ready) or judged is State.UNKNOWN) and not is_going_down(state)
+    return gap.source != "log" or judged is not State.ABSENT
 
 
-def _with_incident(memory: Memory, incident: Incident) -> tuple[State, str]:
-    is_hang = memory.case is not None and rule_of(memory.case).finds_hangs
-    if is_going_down(memory):
-        was_stopped = is_hang and memory.stop_at is not None and memory.failed_at is None
+def _with_incident(state: FoldState, incident: Incident) -> tuple[State, str]:
+    is_hang = state.case is not None and rule_of(state.case).finds_hangs
+    if is_going_down(state):
+        was_stopped = is_hang and state.stop_at is not None and state.failed_at is None
         return State.STOPPED if was_stopped else State.CRASHED, incident.summary
-    has_lost_a_peer = any(view.activity is Activity.DEAD for view in (*all_views(memory), *unreachable_views(memory)))
+    has_lost_a_peer = any(view.activity is Activity.DEAD for view in (*all_views(state), *unreachable_views(state)))
     # A failed allocation ends no process by itself.
     is_death = incident.kind in (Kind.WORKER_DIED, Kind.NATIVE_CRASH) or (
         incident.kind is Kind.HOST_OOM and has_lost_a_peer
     )
-    is_gone = memory.life is None and incident.kind not in HANG_KINDS and memory.frontend.closed_since is not None
+    is_gone = state.life is None and incident.kind not in HANG_KINDS and state.frontend.closed_since is not None
     return State.CRASHED if is_death or is_gone else State.STALLED, incident.summary
 
 
-def _without_incident(memory: Memory) -> tuple[State, str]:
-    frontend = memory.frontend
-    if memory.life is None and (not frontend.answered_at or frontend.closed_since):
-        if memory.candidates:
-            pids = ", ".join(map(str, memory.candidates))
+def _without_incident(state: FoldState) -> tuple[State, str]:
+    frontend = state.frontend
+    if state.life is None and (not frontend.answered_at or frontend.closed_since):
+        if state.candidates:
+            pids = ", ".join(map(str, state.candidates))
             return State.UNKNOWN, f"Several vLLM servers are running (pids {pids}). Choose one with --pid."
-        if not memory.table_at:
+        if not state.table_at:
             return State.UNKNOWN, "The processes have not been listed yet."
         return State.ABSENT, "No vLLM server is running. Waiting for one."
-    if ended := _ended(memory):
+    if ended := _ended(state):
         return ended
-    if memory.failed_at is not None and memory.stop_at is None:
+    if state.failed_at is not None and state.stop_at is None:
         return State.SUSPECT, "A fatal error was reported. Watching whether the server carries on."
-    if memory.startup.is_ready:
-        return _serving(memory)
-    if not memory.startup.was_seen:
-        if memory.launch.serves_http and memory.now - memory.born_at < _NO_SERVER_IS_READY_SOONER:
+    if state.startup.is_ready:
+        return _serving(state)
+    if not state.startup.was_seen:
+        if state.launch.serves_http and state.now - state.born_at < _NO_SERVER_IS_READY_SOONER:
             return State.STARTING, "vLLM is starting."
         return State.UNKNOWN, "The process is running, but nothing shows what vLLM is doing."
-    if waits_for_another_node(memory):
+    if waits_for_another_node(state):
         return State.STARTING, "vLLM is starting, and may be waiting for another node."
-    return State.STARTING, f"vLLM is starting: {memory.story.stage}." if memory.story.stage else "vLLM is starting."
+    return State.STARTING, f"vLLM is starting: {state.story.stage}." if state.story.stage else "vLLM is starting."
 
 
-def _ended(memory: Memory) -> tuple[State, str] | None:
-    if not is_going_down(memory):
+def _ended(state: FoldState) -> tuple[State, str] | None:
+    if not is_going_down(state):
         return None
-    if is_settling(memory) and memory.stop_at is None:
+    if is_settling(state) and state.stop_at is None:
         return State.SUSPECT, "A process has exited. Finding out why."
-    if memory.stop_at is None and _answers_after_its_exits(memory):
+    if state.stop_at is None and _answers_after_its_exits(state):
         return State.SUSPECT, "A process has exited, and the server still answers. Watching whether it carries on."
-    if ended_cleanly(memory):
+    if ended_cleanly(state):
         return State.STOPPED, "vLLM was shut down."
     return State.UNKNOWN, "vLLM has ended, and neither an exit status nor a log shows why."
 
 
-def _answers_after_its_exits(memory: Memory) -> bool:
-    return memory.frontend.closed_since is None and memory.frontend.answered_at > memory.exits()[-1][1].at
+def _answers_after_its_exits(state: FoldState) -> bool:
+    return state.frontend.closed_since is None and state.frontend.answered_at > state.exits()[-1][1].at
 
 
-def _serving(memory: Memory) -> tuple[State, str]:
-    now, engines = memory.now, memory.engines.values()
-    quiet = max((memory.waited(wait.since) for wait in waits(memory).values()), default=None)
-    if quiet is not None and quiet >= memory.limits.suspect_after:
+def _serving(state: FoldState) -> tuple[State, str]:
+    now, engines = state.now, state.engines.values()
+    quiet = max((state.waited(wait.since) for wait in waits(state).values()), default=None)
+    if quiet is not None and quiet >= state.limits.suspect_after:
         return State.SUSPECT, f"Work is pending and nothing has advanced for {quiet:.0f} s."
-    if memory.frontend.silent_since is not None:
+    if state.frontend.silent_since is not None:
         return State.SUSPECT, "The API server is slow to answer."
-    if memory.stopped():
+    if state.stopped():
         return State.SUSPECT, "A process is stopped."
     recent = any(now - max(each.delivered_at, each.turned_at) <= _RECENT_SECONDS for each in engines)
     if quiet is not None or recent:
@@ -113,14 +113,14 @@ def _serving(memory: Memory) -> tuple[State, str]:
     if engines and all(each.pending_since is None and now - each.idle_at <= FRESH_SECONDS for each in engines):
         is_asleep = all(each.metrics and each.metrics.asleep for each in engines)
         return (State.SLEEPING, "vLLM is asleep.") if is_asleep else (State.IDLE, "vLLM is idle and ready.")
-    activities = {view.activity for view in local_views(memory) if view.role is Role.WORKER}
+    activities = {view.activity for view in local_views(state) if view.role is Role.WORKER}
     if not engines and activities and Activity.UNKNOWN not in activities:
-        state = State.IDLE if activities == {Activity.IDLE} else State.SERVING
-        return state, "This node runs workers only. The watchdog beside the engine judges their progress."
+        judged = State.IDLE if activities == {Activity.IDLE} else State.SERVING
+        return judged, "This node runs workers only. The watchdog beside the engine judges their progress."
     return State.UNKNOWN, "vLLM is running, but its progress cannot be seen."
 
 
-def _process(view: View, incident: Incident | None) -> ProcessVerdict:
+def _process(view: ProcessView, incident: Incident | None) -> ProcessVerdict:
     culprit = incident.culprit if incident and incident.kind not in HANG_KINDS else None
     has_failed = culprit is not None and (culprit.pid, culprit.host) == (view.pid, view.host)
     return ProcessVerdict(

@@ -2,7 +2,7 @@
 
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
-from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
 
@@ -10,8 +10,8 @@ from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
 class DeadEngine(Rule):
     name = "dead_engine"
 
-    def find(self, memory: Memory) -> Case | None:
-        if memory.life is not None or not memory.frontend.is_unhealthy:
+    def find(self, state: FoldState) -> Case | None:
+        if state.life is not None or not state.frontend.is_unhealthy:
             return None
         finding = Finding(
             kind=Kind.WORKER_DIED,
@@ -23,10 +23,10 @@ class DeadEngine(Rule):
             cause="health",
         )
         finding = with_blame(finding, None, "health", "None of the server's processes can be seen.")
-        return Case(finding=finding, rule=self.name, began_at=memory.frontend.answered_at, is_consequence=True)
+        return Case(finding=finding, rule=self.name, began_at=state.frontend.answered_at, is_consequence=True)
 
-    def is_over(self, case: Case, memory: Memory) -> bool:
-        return memory.frontend.silent_since is None and not memory.frontend.is_unhealthy
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        return state.frontend.silent_since is None and not state.frontend.is_unhealthy
 
-    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+    def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         return False

@@ -8,7 +8,7 @@ from vllm_watchdog.diagnosis.blame.scene import scene_of
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, Memory
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
 from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
 from vllm_watchdog.diagnosis.tracking.views import all_views, views_of_engines
 from vllm_watchdog.diagnosis.tracking.waits import Wait, has_recovered, waits
@@ -22,30 +22,30 @@ class EngineStall(Rule):
     name = "engine_stall"
     finds_hangs = True
 
-    def find(self, memory: Memory) -> Case | None:
-        pending = waits(memory)
-        overdue = [wait for wait in pending.values() if memory.waited(wait.since) >= wait.allowance]
+    def find(self, state: FoldState) -> Case | None:
+        pending = waits(state)
+        overdue = [wait for wait in pending.values() if state.waited(wait.since) >= wait.allowance]
         if not overdue:
             return None
         wait = min(overdue, key=lambda each: each.since)
-        seconds = max(memory.now - wait.since, memory.waited(wait.since))
+        seconds = max(state.now - wait.since, state.waited(wait.since))
         # Engines in lockstep stop within moments of each other, and are judged together.
-        keys = tuple(key for key, each in pending.items() if memory.waited(each.since) >= memory.limits.suspect_after)
-        finding = _undelivered(memory, keys, wait, seconds) if wait.is_turning else _stuck(memory, keys, wait, seconds)
-        xids = xids_since(memory, wait.since - FRESH_SECONDS)
-        finding = replace(finding, evidence=(*finding.evidence, *xids, *_gauges(memory, keys, seconds)))
+        keys = tuple(key for key, each in pending.items() if state.waited(each.since) >= state.limits.suspect_after)
+        finding = _undelivered(state, keys, wait, seconds) if wait.is_turning else _stuck(state, keys, wait, seconds)
+        xids = xids_since(state, wait.since - FRESH_SECONDS)
+        finding = replace(finding, evidence=(*finding.evidence, *xids, *_gauges(state, keys, seconds)))
         return Case(
-            finding=explained_by_earlier_lines(finding, memory), rule=self.name, began_at=wait.since, engines=keys
+            finding=explained_by_earlier_lines(finding, state), rule=self.name, began_at=wait.since, engines=keys
         )
 
-    def is_over(self, case: Case, memory: Memory) -> bool:
-        engines = [memory.engines[key] for key in case.engines if key in memory.engines]
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        engines = [state.engines[key] for key in case.engines if key in state.engines]
         turning_counts = case.finding.cause != _UNDELIVERED
-        return all(has_recovered(each, last_seen_faulty(memory), turning_counts=turning_counts) for each in engines)
+        return all(has_recovered(each, last_seen_faulty(state), turning_counts=turning_counts) for each in engines)
 
 
-def _stuck(memory: Memory, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
-    is_one_of_several = len(keys) == 1 and keys[0] >= 0 and len(memory.engines) > 1
+def _stuck(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
+    is_one_of_several = len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1
     subject = f"Engine {keys[0]}" if is_one_of_several else "The engine"
     finding = Finding(
         kind=wait.kind,
@@ -54,20 +54,20 @@ def _stuck(memory: Memory, keys: tuple[int, ...], wait: Wait, seconds: float) ->
         summary=f"{subject} has had requests and made no progress for {seconds:.0f} s.",
         advice=advice_for(wait.kind),
     )
-    scene = scene_of(memory, views_of_engines(memory, keys), _ranks_involved(memory, keys))
+    scene = scene_of(state, views_of_engines(state, keys), _ranks_involved(state, keys))
     return find_blame(finding, scene, seconds)
 
 
-def _ranks_involved(memory: Memory, keys: tuple[int, ...]) -> int | None:
-    engines, ranks_per_engine = memory.topology.engines, memory.topology.ranks_per_engine
+def _ranks_involved(state: FoldState, keys: tuple[int, ...]) -> int | None:
+    engines, ranks_per_engine = state.topology.engines, state.topology.ranks_per_engine
     if engines is None or ranks_per_engine is None:
         return None
     # An engine out of sight may be the one that these wait for.
-    unseen_engines = max(0, engines - sum(view.role is Role.ENGINE for view in all_views(memory)))
+    unseen_engines = max(0, engines - sum(view.role is Role.ENGINE for view in all_views(state)))
     return ranks_per_engine * (len(keys) + unseen_engines)
 
 
-def _undelivered(memory: Memory, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
+def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
     is_remote = wait.kind is Kind.KV_TRANSFER_STALL
     problem = "Requests have waited for a remote KV cache" if is_remote else "The engine has run without any output"
     finding = Finding(
@@ -80,12 +80,12 @@ def _undelivered(memory: Memory, keys: tuple[int, ...], wait: Wait, seconds: flo
     )
     if is_remote:
         return with_blame(finding, None, "metrics", "The wait is for another server.")
-    if len(keys) == 1 and keys[0] >= 0 and len(memory.engines) > 1:
+    if len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1:
         return with_blame(finding, Culprit(engine=keys[0]), "metrics", "It is the only engine that delivers nothing.")
     return with_blame(finding, None, "metrics", "The engine's loop turns, so no process is stuck.")
 
 
-def _gauges(memory: Memory, keys: tuple[int, ...], seconds: float) -> list[Evidence]:
+def _gauges(state: FoldState, keys: tuple[int, ...], seconds: float) -> list[Evidence]:
     return [
         Evidence(
             "metrics",
@@ -93,5 +93,5 @@ def _gauges(memory: Memory, keys: tuple[int, ...], seconds: float) -> list[Evide
             f"token counters and cache usage flat for {seconds:.0f} s",
         )
         for key in keys[:4]
-        if (metrics := memory.engines[key].metrics)
+        if (metrics := state.engines[key].metrics)
     ]

@@ -4,7 +4,7 @@ from vllm_collectors.observations import Frame, Role
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
@@ -14,19 +14,19 @@ class FrontendStall(Rule):
     name = "frontend_stall"
     finds_hangs = True
 
-    def find(self, memory: Memory) -> Case | None:
-        frontend = memory.frontend
-        if frontend.silent_since is None or not memory.startup.is_ready:
+    def find(self, state: FoldState) -> Case | None:
+        frontend = state.frontend
+        if frontend.silent_since is None or not state.startup.is_ready:
             return None
-        if memory.waited(frontend.silent_since, frontend.timed_out_at) < memory.limits.stall_after:
+        if state.waited(frontend.silent_since, frontend.timed_out_at) < state.limits.stall_after:
             return None
-        servers = [view(member, memory) for member in memory.living(Role.API)]
+        servers = [view(member, state) for member in state.living(Role.API)]
         blocked = [each for each in servers if each.is_steady and each.activity is not Activity.IDLE and each.frame]
         # A loop that is seen idle says that the fault is in the network or the URL.
-        has_stacks = any(member.reading(memory.now) for member in memory.living(Role.API))
+        has_stacks = any(member.reading(state.now) for member in state.living(Role.API))
         if not blocked and (has_stacks or not frontend.answered_at):
             return None
-        finding = _finding(blocked[0].frame if blocked else None, memory.now - frontend.silent_since)
+        finding = _finding(blocked[0].frame if blocked else None, state.now - frontend.silent_since)
         suspects, which = (blocked, "whose loop is blocked") if blocked else (servers, "in sight")
         culprit = culprit_of(suspects[0]) if len(suspects) == 1 else None
         reason = f"It is the only API server {which}." if culprit else f"There are {len(suspects)} API servers {which}."
@@ -34,10 +34,10 @@ class FrontendStall(Rule):
             finding=with_blame(finding, culprit, "api_stacks", reason), rule=self.name, began_at=frontend.silent_since
         )
 
-    def is_over(self, case: Case, memory: Memory) -> bool:
-        return memory.frontend.silent_since is None and not memory.frontend.is_unhealthy
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        return state.frontend.silent_since is None and not state.frontend.is_unhealthy
 
-    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+    def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         """The pending work is the request that a blocked loop leaves unanswered."""
         return case.finding.confidence is not Confidence.POSSIBLE
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
-from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down, is_settling
 from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports
 from vllm_watchdog.plumbing.wording import capitalised
@@ -19,16 +19,16 @@ class PeerFailure(Rule):
     judges_exits = True
     yields_to_a_name = True
 
-    def __init__(self, own_proof: Callable[[Memory], Case | None]) -> None:
+    def __init__(self, own_proof: Callable[[FoldState], Case | None]) -> None:
         self._own_proof = own_proof
 
-    def find(self, memory: Memory) -> Case | None:
+    def find(self, state: FoldState) -> Case | None:
         """A cause beats a consequence, and an earlier fault a later one."""
-        remote = list(self._reported(memory))
-        if not remote or is_settling(memory):
+        remote = list(self._reported(state))
+        if not remote or is_settling(state):
             return None
-        own = self._own_proof(memory)
-        cases = [own, *remote] if own else [case for case in remote if _stands_alone(case, memory)]
+        own = self._own_proof(state)
+        cases = [own, *remote] if own else [case for case in remote if _stands_alone(case, state)]
         if not cases:
             return None
         first, *rest = sorted(cases, key=lambda case: (case.is_consequence, case.began_at))
@@ -40,18 +40,18 @@ class PeerFailure(Rule):
             return replace(first, finding=with_blame(finding, None, "peers", reason))
         return None if first is own else first
 
-    def is_over(self, case: Case, memory: Memory) -> bool:
+    def is_over(self, case: Case, state: FoldState) -> bool:
         """A node that has gone silent has not recovered."""
-        reports = [report for report, _ in dated_peer_reports(memory) if report.host == case.host]
+        reports = [report for report, _ in dated_peer_reports(state) if report.host == case.host]
         is_cleared = bool(reports) and not any(report.proof for report in reports)
-        return is_cleared or any(engine.delivered_after > memory.found_at for engine in memory.engines.values())
+        return is_cleared or any(engine.delivered_after > state.found_at for engine in state.engines.values())
 
-    def _reported(self, memory: Memory) -> Iterator[Case]:
-        for report, received_at in dated_peer_reports(memory):
+    def _reported(self, state: FoldState) -> Iterator[Case]:
+        for report, received_at in dated_peer_reports(state):
             began_at = received_at - report.proof_age
             # A peer still shows the fault of the group's previous life until its own server restarts.
-            is_of_this_life = began_at >= memory.born_at
-            is_shutdown = memory.stop_at is not None and memory.stop_at <= began_at + _CLEARLY_EARLIER
+            is_of_this_life = began_at >= state.born_at
+            is_shutdown = state.stop_at is not None and state.stop_at <= began_at + _CLEARLY_EARLIER
             if report.proof and is_of_this_life and not is_shutdown:
                 finding = replace(report.proof, summary=f"On {report.host}: {capitalised(report.proof.summary)}")
                 reason = finding.culprit_reason or f"The watchdog on {report.host} judged this, and gave no reason."
@@ -64,9 +64,9 @@ class PeerFailure(Rule):
                 )
 
 
-def _stands_alone(case: Case, memory: Memory) -> bool:
+def _stands_alone(case: Case, state: FoldState) -> bool:
     """This node has no proof. If it has shut down in good order, what went wrong elsewhere since then is noise."""
-    follows_a_shutdown = is_going_down(memory) and memory.exits()[0][1].at <= case.began_at + _CLEARLY_EARLIER
+    follows_a_shutdown = is_going_down(state) and state.exits()[0][1].at <= case.began_at + _CLEARLY_EARLIER
     return not case.is_consequence and not follows_a_shutdown
 
 

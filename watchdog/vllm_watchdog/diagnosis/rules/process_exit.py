@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.reasons import with_blame, with_blame_of
 from vllm_watchdog.diagnosis.rules.logged_failure import reported_case
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import Case, Member, Memory
+from vllm_watchdog.diagnosis.state import Case, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking.exits import (
     CLEAN,
     KILLED,
@@ -28,14 +28,14 @@ class ProcessExit(Rule):
     name = "process_exit"
     judges_exits = True
 
-    def find(self, memory: Memory) -> Case | None:
-        if not memory.exits() or is_settling(memory):
+    def find(self, state: FoldState) -> Case | None:
+        if not state.exits() or is_settling(state):
             return None
-        logged, fatal = reported_case(memory), fatal_exits(memory)
+        logged, fatal = reported_case(state), fatal_exits(state)
         if not fatal:
             return logged and replace(logged, rule=self.name)
         member, ended = fatal[0]
-        died = _finding(member, ended, memory, _doubt(fatal, logged, memory))
+        died = _finding(member, ended, state, _doubt(fatal, logged, state))
         if logged is None:
             return Case(finding=died, rule=self.name, began_at=ended.at, is_consequence=died.culprit is None)
         death_leads = died.culprit is not None and not _explains(logged, member, ended)
@@ -49,11 +49,11 @@ class ProcessExit(Rule):
             is_consequence=logged.is_consequence and not death_leads,
         )
 
-    def is_over(self, case: Case, memory: Memory) -> bool:
-        return not memory.exits()  # a fatal one is forgotten only when new processes have taken over
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        return not state.exits()  # a fatal one is forgotten only when new processes have taken over
 
 
-def _explains(logged: Case, member: Member, ended: Exit) -> bool:
+def _explains(logged: Case, member: TrackedProcess, ended: Exit) -> bool:
     if logged.is_consequence or logged.finding.kind in (Kind.WORKER_DIED, Kind.NATIVE_CRASH):
         return False
     # Nothing that a survivor prints afterwards explains a worker's SIGKILL, but the kernel or the kubelet can.
@@ -61,10 +61,10 @@ def _explains(logged: Case, member: Member, ended: Exit) -> bool:
     return ended.status != KILLED or not is_by_another or logged.finding.kind is Kind.HOST_OOM
 
 
-def _doubt(fatal: list[tuple[Member, Exit]], logged: Case | None, memory: Memory) -> str | None:
+def _doubt(fatal: list[tuple[TrackedProcess, Exit]], logged: Case | None, state: FoldState) -> str | None:
     """Why the first fatal exit may not be where the fault began."""
     (member, ended), *later = fatal
-    earlier = [(each, other) for each, other in memory.exits() if other.at < ended.at]
+    earlier = [(each, other) for each, other in state.exits() if other.at < ended.at]
     if logged and _was_logged_first(logged, ended):
         return "The log shows a failure before the first death."
     if any(each.role is Role.WORKER or other.at < ended.at - TOGETHER_SECONDS for each, other in earlier):
@@ -74,7 +74,7 @@ def _doubt(fatal: list[tuple[Member, Exit]], logged: Case | None, memory: Memory
     is_signal = ended.status is not None and ended.status < 0
     if not is_signal and member.role is not Role.WORKER:
         return "It was not ended by a signal, so it may have left because a process below it failed."
-    if not is_signal and memory.topology.may_span_nodes:
+    if not is_signal and state.topology.may_span_nodes:
         return "It was not ended by a signal, so it may have left because of a fault on another node."
     return None
 
@@ -89,8 +89,8 @@ def _was_logged_first(logged: Case, ended: Exit) -> bool:
     return logged.began_at <= ended.at - (0 if is_victim else LOG_DELAY_SECONDS)
 
 
-def _finding(member: Member, ended: Exit, memory: Memory, doubt: str | None) -> Finding:
-    process, how = view(member, memory), _how(ended.status)
+def _finding(member: TrackedProcess, ended: Exit, state: FoldState, doubt: str | None) -> Finding:
+    process, how = view(member, state), _how(ended.status)
     kind = Kind.NATIVE_CRASH if ended.status in _NATIVE else Kind.WORKER_DIED
     evidence = [Evidence("process", f"Process {member.pid} ({member.process.title}) {how}")]
     if process.frame and not doubt:
@@ -99,7 +99,7 @@ def _finding(member: Member, ended: Exit, memory: Memory, doubt: str | None) -> 
     unnamed = f"The server died: a process {how}. Which one failed first is not visible."
     finding = Finding(
         kind=kind,
-        phase=Phase.SERVING if memory.startup.is_ready else Phase.STARTUP,
+        phase=Phase.SERVING if state.startup.is_ready else Phase.STARTUP,
         confidence=Confidence.CERTAIN if ended.status is not None else Confidence.LIKELY,
         summary=unnamed if doubt else f"{capitalised(name(process))} {how}.",
         evidence=tuple(evidence),

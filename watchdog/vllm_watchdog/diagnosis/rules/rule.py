@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from vllm_collectors.intervals import TABLE_INTERVAL
-from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.waits import waits
 
 
@@ -20,17 +20,17 @@ class Rule(ABC):
     yields_to_a_name: ClassVar[bool] = False
 
     @abstractmethod
-    def find(self, memory: Memory) -> Case | None: ...
+    def find(self, state: FoldState) -> Case | None: ...
 
     @abstractmethod
-    def is_over(self, case: Case, memory: Memory) -> bool:
+    def is_over(self, case: Case, state: FoldState) -> bool:
         """Asked once no rule fires. That may be for lack of evidence, so this needs evidence of its own."""
 
-    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+    def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         """Whether the server is stuck enough to act on. A report of a failure alone never is."""
-        return any(memory.waited(wait.since) >= min(wait.allowance, seconds) for wait in waits(memory).values())
+        return any(state.waited(wait.since) >= min(wait.allowance, seconds) for wait in waits(state).values())
 
 
-def last_seen_faulty(memory: Memory) -> float:
+def last_seen_faulty(state: FoldState) -> float:
     """A rule fires on counters that are up to one reading old, so progress just before it counts."""
-    return memory.found_at - TABLE_INTERVAL
+    return state.found_at - TABLE_INTERVAL

@@ -6,11 +6,11 @@ from dataclasses import replace
 from vllm_collectors.observations import Blocker
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import scene_of
-from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, Memory
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, name
 from vllm_watchdog.knowledge.advice import advice_for
@@ -25,40 +25,40 @@ class StartupHang(Rule):
     name = "startup_hang"
     finds_hangs = True
 
-    def find(self, memory: Memory) -> Case | None:
-        is_starting = memory.startup.was_seen and not memory.startup.is_ready
-        is_in_sight = memory.now - memory.table_at <= FRESH_SECONDS and bool(memory.living())
+    def find(self, state: FoldState) -> Case | None:
+        is_starting = state.startup.was_seen and not state.startup.is_ready
+        is_in_sight = state.now - state.table_at <= FRESH_SECONDS and bool(state.living())
         if not (is_starting and is_in_sight):
             return None
-        since = advanced_at(memory)
-        if memory.waited(since) < memory.limits.startup_stall_after or waits_for_another_node(memory):
+        since = advanced_at(state)
+        if state.waited(since) < state.limits.startup_stall_after or waits_for_another_node(state):
             return None
-        finding = _finding(memory, max(memory.now - since, memory.waited(since)))
-        return Case(finding=explained_by_earlier_lines(finding, memory), rule=self.name, began_at=since)
+        finding = _finding(state, max(state.now - since, state.waited(since)))
+        return Case(finding=explained_by_earlier_lines(finding, state), rule=self.name, began_at=since)
 
-    def is_over(self, case: Case, memory: Memory) -> bool:
-        return memory.startup.is_ready or advanced_at(memory) > last_seen_faulty(memory)
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        return state.startup.is_ready or advanced_at(state) > last_seen_faulty(state)
 
-    def shows_stuck(self, case: Case, memory: Memory, seconds: float) -> bool:
+    def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         return True
 
 
-def _finding(memory: Memory, seconds: float) -> Finding:
-    views = all_views(memory)
-    kind = _kind(views, memory.story.stage)
+def _finding(state: FoldState, seconds: float) -> Finding:
+    views = all_views(state)
+    kind = _kind(views, state.story.stage)
     silence = f"Nothing has advanced for {seconds:.0f} s."
     finding = Finding(
         kind=kind, phase=Phase.STARTUP, confidence=Confidence.POSSIBLE, summary=silence, advice=advice_for(kind)
     )
-    finding = find_blame(finding, scene_of(memory, views, memory.topology.ranks), seconds)
-    blockers = _blockers(memory, views, finding.culprit.pid if finding.culprit else None)
+    finding = find_blame(finding, scene_of(state, views, state.topology.ranks), seconds)
+    blockers = _blockers(state, views, finding.culprit.pid if finding.culprit else None)
     stuck = f"{_DOING[kind]} is stuck. {blockers[0].text}." if blockers else f"{_DOING[kind]} is stuck."
-    milestones = [memory.story.last_milestone] if memory.story.last_milestone else []
+    milestones = [state.story.last_milestone] if state.story.last_milestone else []
     evidence = (*blockers, *(finding.evidence or _launcher(views)), *milestones)
     return replace(finding, summary=f"{stuck} {finding.summary}", evidence=evidence)
 
 
-def _kind(views: Sequence[View], stage: Stage | None) -> Kind:
+def _kind(views: Sequence[ProcessView], stage: Stage | None) -> Kind:
     activities = {view.activity for view in views}
     if Activity.COMPILING in activities:
         return Kind.COMPILE_HANG
@@ -68,7 +68,7 @@ def _kind(views: Sequence[View], stage: Stage | None) -> Kind:
     return Kind.INIT_HANG if has_stacks else hang_kind(stage)
 
 
-def _blockers(memory: Memory, views: Sequence[View], culprit: int | None) -> list[Evidence]:
+def _blockers(state: FoldState, views: Sequence[ProcessView], culprit: int | None) -> list[Evidence]:
     activity = {view.pid: view.activity for view in views}
 
     def is_relevant(blocker: Blocker) -> bool:
@@ -78,7 +78,7 @@ def _blockers(memory: Memory, views: Sequence[View], culprit: int | None) -> lis
         return blocker.how == "opening" or doing in (Activity.LOADING, Activity.UNKNOWN)
 
     relevant = sorted(
-        filter(is_relevant, memory.blockers), key=lambda each: (each.pid != culprit, each.how == "reading")
+        filter(is_relevant, state.blockers), key=lambda each: (each.pid != culprit, each.how == "reading")
     )
     return list(dict.fromkeys(Evidence("file", _text(blocker), file=blocker.path) for blocker in relevant))[:4]
 
@@ -89,7 +89,7 @@ def _text(blocker: Blocker) -> str:
     return f"The file {blocker.path} {'does not open' if blocker.how == 'opening' else 'is open for reading'}"
 
 
-def _launcher(views: Sequence[View]) -> list[Evidence]:
+def _launcher(views: Sequence[ProcessView]) -> list[Evidence]:
     return [
         Evidence("stack", f"{capitalised(name(view))} is in {describe(view.frame)}") for view in views if view.frame
     ][:2]

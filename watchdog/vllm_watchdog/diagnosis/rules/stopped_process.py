@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.inputs import View
+from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import Case, Memory
+from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, names, view
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
@@ -21,22 +21,22 @@ class StoppedProcess(Rule):
     finds_hangs = True
     yields_to_a_name = True
 
-    def find(self, memory: Memory) -> Case | None:
-        stopped = memory.stopped()
+    def find(self, state: FoldState) -> Case | None:
+        stopped = state.stopped()
         since = min((member.stopped_since for member in stopped if member.stopped_since), default=None)
-        if since is None or memory.waited(since, memory.table_at) < _STOPPED_SECONDS:
+        if since is None or state.waited(since, state.table_at) < _STOPPED_SECONDS:
             return None
-        views = [view(member, memory) for member in stopped]
-        finding = _finding(views, memory.now - since, is_ready=memory.startup.is_ready)
+        views = [view(member, state) for member in stopped]
+        finding = _finding(views, state.now - since, is_ready=state.startup.is_ready)
         culprit = culprit_of(views[0]) if len(views) == 1 else None
         reason = "It is the only process that is stopped." if culprit else "Several processes are stopped."
         return Case(finding=with_blame(finding, culprit, "process_state", reason), rule=self.name, began_at=since)
 
-    def is_over(self, case: Case, memory: Memory) -> bool:
-        return not memory.stopped()
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        return not state.stopped()
 
 
-def _finding(views: Sequence[View], seconds: float, *, is_ready: bool) -> Finding:
+def _finding(views: Sequence[ProcessView], seconds: float, *, is_ready: bool) -> Finding:
     kind = Kind.FRONTEND_STALL if all(each.role is Role.API for each in views) else Kind.ENGINE_STALL
     pids = " ".join(str(each.pid) for each in views[:16])
     return Finding(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.state import Memory
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import fatal_exits, only_whole_engines_left
 from vllm_watchdog.diagnosis.tracking.failures import without_failures
 from vllm_watchdog.diagnosis.tracking.startup import start_over
@@ -11,40 +11,40 @@ from vllm_watchdog.diagnosis.tracking.startup import start_over
 _GOES_ON_SECONDS = 10.0
 
 
-def forget_departures(memory: Memory) -> Memory:
-    exits = memory.exits()
-    if not exits or memory.now - exits[-1][1].at < _GOES_ON_SECONDS or not only_whole_engines_left(memory):
-        return memory
+def forget_departures(state: FoldState) -> FoldState:
+    exits = state.exits()
+    if not exits or state.now - exits[-1][1].at < _GOES_ON_SECONDS or not only_whole_engines_left(state):
+        return state
     left_at = exits[-1][1].at
-    if _has_been_replaced(memory, left_at):
-        return start_over(without_failures(_without_the_dead(memory)))
-    if fatal_exits(memory) or memory.failed_at is not None:
-        return memory
-    if _others_serve_on(memory, left_at):
+    if _has_been_replaced(state, left_at):
+        return start_over(without_failures(_without_the_dead(state)))
+    if fatal_exits(state) or state.failed_at is not None:
+        return state
+    if _others_serve_on(state, left_at):
         gone = {member.engine for member, _ in exits if member.role is Role.ENGINE and member.engine is not None}
-        story = replace(memory.story, stop_requested=False)
+        story = replace(state.story, stop_requested=False)
         return replace(
-            _without_the_dead(memory), departed_engines=memory.departed_engines | gone, story=story, stop_at=None
+            _without_the_dead(state), departed_engines=state.departed_engines | gone, story=story, stop_at=None
         )
     has_lost_an_engine = any(member.role is Role.ENGINE for member, _ in exits)
-    script_goes_on = has_lost_an_engine and not memory.launch.serves_http and memory.incident is None
-    return start_over(_without_the_dead(memory)) if script_goes_on else memory
+    script_goes_on = has_lost_an_engine and not state.launch.serves_http and state.incident is None
+    return start_over(_without_the_dead(state)) if script_goes_on else state
 
 
-def _has_been_replaced(memory: Memory, left_at: float) -> bool:
+def _has_been_replaced(state: FoldState, left_at: float) -> bool:
     """New processes have taken over, as in a script's next LLM() or on a Ray node. That ends even a crash."""
-    successors = memory.living(Role.ENGINE, Role.WORKER)
+    successors = state.living(Role.ENGINE, Role.WORKER)
     return bool(successors) and all(each.met_at >= left_at and each.is_in_its_loop for each in successors)
 
 
-def _others_serve_on(memory: Memory, left_at: float) -> bool:
-    has_port = memory.frontend.answered_at > 0
-    still_answers = memory.frontend.answered_at - left_at >= _GOES_ON_SECONDS
-    return any(each.met_at < left_at for each in memory.living(Role.ENGINE)) and (still_answers or not has_port)
+def _others_serve_on(state: FoldState, left_at: float) -> bool:
+    has_port = state.frontend.answered_at > 0
+    still_answers = state.frontend.answered_at - left_at >= _GOES_ON_SECONDS
+    return any(each.met_at < left_at for each in state.living(Role.ENGINE)) and (still_answers or not has_port)
 
 
-def _without_the_dead(memory: Memory) -> Memory:
-    members = {member.pid: member for member in memory.living()}
-    gone = {member.engine_key for member, _ in memory.exits()}
-    engines = {key: engine for key, engine in memory.engines.items() if key not in gone}
-    return replace(memory, members=members, engines=engines)
+def _without_the_dead(state: FoldState) -> FoldState:
+    members = {member.pid: member for member in state.living()}
+    gone = {member.engine_key for member, _ in state.exits()}
+    engines = {key: engine for key, engine in state.engines.items() if key not in gone}
+    return replace(state, members=members, engines=engines)

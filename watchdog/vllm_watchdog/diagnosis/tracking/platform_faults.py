@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vllm_collectors.observations import OomKill, Xid
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.diagnosis.state import Memory
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.xids import XidMeaning, meaning_of
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind
@@ -14,28 +14,28 @@ _MAX_REPORTS = 64
 _MAX_EVIDENCE = 6
 
 
-def absorb_reports(memory: Memory, xids: Iterable[Xid], oom_kills: Iterable[OomKill]) -> Memory:
+def absorb_reports(state: FoldState, xids: Iterable[Xid], oom_kills: Iterable[OomKill]) -> FoldState:
     """A GPU repeats its Xids, so each is kept once, with its latest time. The bound drops the least severe."""
-    latest = {(xid.code, xid.pid, xid.is_drivers_text): (xid, at) for xid, at in memory.xids}
-    latest |= {(xid.code, xid.pid, xid.is_drivers_text): (xid, memory.now) for xid in xids if _meaning(xid)}
+    latest = {(xid.code, xid.pid, xid.is_drivers_text): (xid, at) for xid, at in state.xids}
+    latest |= {(xid.code, xid.pid, xid.is_drivers_text): (xid, state.now) for xid in xids if _meaning(xid)}
     worst_first = sorted(latest.values(), key=lambda pair: _badness(pair[0]), reverse=True)
     return replace(
-        memory, xids=tuple(worst_first[:_MAX_REPORTS]), oom_kills=(*memory.oom_kills, *oom_kills)[:_MAX_REPORTS]
+        state, xids=tuple(worst_first[:_MAX_REPORTS]), oom_kills=(*state.oom_kills, *oom_kills)[:_MAX_REPORTS]
     )
 
 
-def platform_fault(memory: Memory) -> Finding | None:
+def platform_fault(state: FoldState) -> Finding | None:
     """Broken hardware comes first, then a kill for lack of memory, then the faults of a kernel."""
-    xids = [xid for xid, _ in memory.xids]
+    xids = [xid for xid, _ in state.xids]
     meaning = _meaning(xids[0]) if xids else None
-    if meaning and meaning.is_fatal and (meaning.kind is Kind.HARDWARE_FAULT or not memory.oom_kills):
+    if meaning and meaning.is_fatal and (meaning.kind is Kind.HARDWARE_FAULT or not state.oom_kills):
         return _xid_finding(meaning, xids)
-    return _oom_finding(memory.oom_kills[0]) if memory.oom_kills else None
+    return _oom_finding(state.oom_kills[0]) if state.oom_kills else None
 
 
-def xids_since(memory: Memory, since: float) -> list[Evidence]:
+def xids_since(state: FoldState, since: float) -> list[Evidence]:
     """Even one that opens no incident belongs in the evidence of a stall."""
-    return [Evidence("device", xid.text) for xid, at in memory.xids if at >= since][:_MAX_EVIDENCE]
+    return [Evidence("device", xid.text) for xid, at in state.xids if at >= since][:_MAX_EVIDENCE]
 
 
 def _meaning(xid: Xid) -> XidMeaning | None:

@@ -5,46 +5,46 @@ from dataclasses import replace
 from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
 from vllm_collectors.topology import Source, Topology, indexes_in
 from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
-from vllm_watchdog.diagnosis.state import Member, Memory
+from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.verdict import Activity
 
 _READINGS_KEPT = 3
 _MAX_DEAD = 256
 
 
-def absorb_table(memory: Memory, table: ProcessTable) -> Memory:
+def absorb_table(state: FoldState, table: ProcessTable) -> FoldState:
     members = {}
     for process in table.processes:
-        known = memory.members.get(process.pid)
+        known = state.members.get(process.pid)
         is_same = known is not None and known.process.start_ticks == process.start_ticks
         members[process.pid] = _updated(known if is_same else None, process, table.at)
-    gone = [each for each in memory.members.values() if each.pid not in members and _matters(each, memory)]
+    gone = [each for each in state.members.values() if each.pid not in members and _matters(each, state)]
     for member in gone[:_MAX_DEAD]:
         members[member.pid] = replace(member, exit=member.exit or Exit(at=table.at, pid=member.pid, status=None))
-    return replace(memory, members=members, table_at=table.at, launch=table.launch)
+    return replace(state, members=members, table_at=table.at, launch=table.launch)
 
 
-def absorb_exit(memory: Memory, ended: Exit) -> Memory:
-    member = memory.members.get(ended.pid)
-    if member is None and memory.life and memory.life.pid == ended.pid:  # it ended before it could be listed
-        member = Member(process=Process(pid=ended.pid, title="the command"), role=Role.OTHER)
-    if member is None or not _matters(member, memory):
-        return memory
+def absorb_exit(state: FoldState, ended: Exit) -> FoldState:
+    member = state.members.get(ended.pid)
+    if member is None and state.life and state.life.pid == ended.pid:  # it ended before it could be listed
+        member = TrackedProcess(process=Process(pid=ended.pid, title="the command"), role=Role.OTHER)
+    if member is None or not _matters(member, state):
+        return state
     if known := member.exit:  # the kernel, the table, the parent and the kubelet may each report it
         ended = replace(
             known, at=min(known.at, ended.at), status=ended.status if known.status is None else known.status
         )
-    return _with(memory, replace(member, exit=ended))
+    return _with(state, replace(member, exit=ended))
 
 
-def absorb_stack(memory: Memory, stack: Stack) -> Memory:
-    member = memory.members.get(stack.pid)
+def absorb_stack(state: FoldState, stack: Stack) -> FoldState:
+    member = state.members.get(stack.pid)
     if member is None:
-        return memory
+        return state
     reading = read_stack(stack)
     role = reading.role or member.role if member.role is Role.OTHER else member.role
     return _with(
-        memory,
+        state,
         replace(
             member,
             role=role,
@@ -56,23 +56,23 @@ def absorb_stack(memory: Memory, stack: Stack) -> Memory:
     )
 
 
-def assign_ranks(memory: Memory) -> Memory:
+def assign_ranks(state: FoldState) -> FoldState:
     """The collector knows only the command line and the titles. The log and the peers may know more."""
-    topology, members = memory.topology, dict(memory.members)
+    topology, members = state.topology, dict(state.members)
     workers = [member for member in members.values() if member.role is Role.WORKER]
-    for member in memory.living(Role.ENGINE, Role.WORKER):
+    for member in state.living(Role.ENGINE, Role.WORKER):
         engine = member.process.engine if topology.has_several_engines else member.process.engine or 0
         if member.role is Role.ENGINE:
-            runs_model = member.runs_model or _is_alone(member, workers, memory)
+            runs_model = member.runs_model or _is_alone(member, workers, state)
             rank = topology.rank_of_worker(engine, 0) if runs_model and engine is not None else None
         else:
-            rank = _rank_of_worker(member, engine, workers, memory)
+            rank = _rank_of_worker(member, engine, workers, state)
         if (rank, engine) != (member.rank, member.engine):
             members[member.pid] = replace(member, rank=rank, engine=engine)
-    return replace(memory, members=_engines_told_apart(members))
+    return replace(state, members=_engines_told_apart(members))
 
 
-def _engines_told_apart(members: dict[int, Member]) -> dict[int, Member]:
+def _engines_told_apart(members: dict[int, TrackedProcess]) -> dict[int, TrackedProcess]:
     """Each LLM() of a script calls its engine number 0. The oldest keeps that, and the rest go by their pids."""
     living = sorted((each for each in members.values() if not each.exit), key=lambda each: each.process.start_ticks)
     taken, changed = set(), {}
@@ -88,27 +88,29 @@ def _engines_told_apart(members: dict[int, Member]) -> dict[int, Member]:
     return members | changed
 
 
-def _rank_of_worker(member: Member, engine: int | None, workers: list[Member], memory: Memory) -> int | None:
+def _rank_of_worker(
+    member: TrackedProcess, engine: int | None, workers: list[TrackedProcess], state: FoldState
+) -> int | None:
     indexes = indexes_in(member.process.title)
-    rank = memory.topology.rank_at(indexes, engine) if indexes else member.process.rank
+    rank = state.topology.rank_at(indexes, engine) if indexes else member.process.rank
     if rank is None:
-        rank = _logged_rank(member, memory)
-    return _rank_by_spawn_order(member, workers, memory.topology) if rank is None else rank
+        rank = _logged_rank(member, state)
+    return _rank_by_spawn_order(member, workers, state.topology) if rank is None else rank
 
 
-def _is_alone(engine: Member, workers: list[Member], memory: Memory) -> bool:
+def _is_alone(engine: TrackedProcess, workers: list[TrackedProcess], state: FoldState) -> bool:
     has_workers = bool(workers) or any(each.activity is Activity.WAITING_FOR_WORKERS for each in engine.readings)
-    return memory.startup.is_ready and memory.topology.ranks_per_engine in (1, None) and not has_workers
+    return state.startup.is_ready and state.topology.ranks_per_engine in (1, None) and not has_workers
 
 
-def _logged_rank(member: Member, memory: Memory) -> int | None:
+def _logged_rank(member: TrackedProcess, state: FoldState) -> int | None:
     pid = str(member.process.own_pid or member.pid)
     # In a restarted container pids repeat, so an old log is trusted only for Ray's workers, which have no other way.
-    backlog = memory.backlog.ranks if member.process.title.startswith("ray::") else {}
-    return memory.story.ranks.get(pid, backlog.get(pid))
+    backlog = state.backlog.ranks if member.process.title.startswith("ray::") else {}
+    return state.story.ranks.get(pid, backlog.get(pid))
 
 
-def _rank_by_spawn_order(member: Member, workers: list[Member], topology: Topology) -> int | None:
+def _rank_by_spawn_order(member: TrackedProcess, workers: list[TrackedProcess], topology: Topology) -> int | None:
     """Up to release 0.8 workers have no titles and start in order of rank. In V0 the engine is rank 0."""
     if member.process.role is Role.WORKER or topology.has_several_engines or topology.may_span_nodes:
         return None
@@ -121,12 +123,12 @@ def _rank_by_spawn_order(member: Member, workers: list[Member], topology: Topolo
     return in_order.index(member) + is_v0
 
 
-def _is_v0_worker(worker: Member) -> bool:
+def _is_v0_worker(worker: TrackedProcess) -> bool:
     return any(reading.is_v0_worker for reading in worker.readings)
 
 
-def _updated(known: Member | None, process: Process, at: float) -> Member:
-    member = known or Member(process=process, role=process.role, met_at=at)
+def _updated(known: TrackedProcess | None, process: Process, at: float) -> TrackedProcess:
+    member = known or TrackedProcess(process=process, role=process.role, met_at=at)
     if member.exit:  # a table taken just before the exit
         return member
     is_still = process.main_runtime is not None and process.main_runtime == member.process.main_runtime
@@ -151,9 +153,9 @@ def _updated(known: Member | None, process: Process, at: float) -> Member:
     )
 
 
-def _matters(member: Member, memory: Memory) -> bool:
-    return member.role is not Role.OTHER or (memory.life is not None and member.pid == memory.life.pid)
+def _matters(member: TrackedProcess, state: FoldState) -> bool:
+    return member.role is not Role.OTHER or (state.life is not None and member.pid == state.life.pid)
 
 
-def _with(memory: Memory, member: Member) -> Memory:
-    return replace(memory, members={**memory.members, member.pid: member})
+def _with(state: FoldState, member: TrackedProcess) -> FoldState:
+    return replace(state, members={**state.members, member.pid: member})

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm_collectors.observations import EngineMetrics, Probe, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Engine, Member, Memory
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, EngineProgress, FoldState, TrackedProcess
 
 # Writes further apart than this are strays, such as vLLM's warning each minute.
 _MAX_WRITE_GAP = 30.0
@@ -12,66 +12,66 @@ _WRITES_OF_A_LINE = 2  # unbuffered, its text and its newline
 _NOTIFICATION_BYTES = 8  # a step signals through an eventfd
 
 
-def absorb_probe(memory: Memory, probe: Probe) -> Memory:
-    engines = dict(memory.engines)
+def absorb_probe(state: FoldState, probe: Probe) -> FoldState:
+    engines = dict(state.engines)
     for metrics in probe.engines:
-        if metrics.engine in memory.topology.departed_engines:  # its series stay, frozen
+        if metrics.engine in state.topology.departed_engines:  # its series stay, frozen
             continue
-        engine = engines.get(metrics.engine, Engine())
+        engine = engines.get(metrics.engine, EngineProgress())
         if engine.metrics and _moved(engine.metrics, metrics):
             engine = _delivered(engine, after=engine.metrics_at, at=probe.at)
         engines[metrics.engine] = replace(engine, metrics=metrics, metrics_at=probe.at)
-    return replace(memory, engines=engines)
+    return replace(state, engines=engines)
 
 
-def count_writes(before: Memory, memory: Memory) -> Memory:
-    engines = dict(memory.engines)
-    gap = min(_MAX_WRITE_GAP, memory.limits.stall_after)
-    for member in memory.living(Role.ENGINE):
+def count_writes(before: FoldState, state: FoldState) -> FoldState:
+    engines = dict(state.engines)
+    gap = min(_MAX_WRITE_GAP, state.limits.stall_after)
+    for member in state.living(Role.ENGINE):
         if (old := before.members.get(member.pid)) is None:
             continue
         key = member.engine_key
-        engine = engines.get(key, Engine())
+        engine = engines.get(key, EngineProgress())
         has_output = _rose(old.process.output_writes, member.process.output_writes)
         if has_output and engine.output_streak_began is not None:
-            engine = _delivered(engine, after=engine.output_streak_began, at=memory.table_at)
+            engine = _delivered(engine, after=engine.output_streak_began, at=state.table_at)
         if has_output or (_rose(old.process.main_writes, member.process.main_writes) and not _only_logged(old, member)):
-            if memory.table_at - engine.wrote_at <= gap:
-                engine = _turned(engine, memory.table_at, gap)
-            engine = replace(engine, wrote_at=memory.table_at)
+            if state.table_at - engine.wrote_at <= gap:
+                engine = _turned(engine, state.table_at, gap)
+            engine = replace(engine, wrote_at=state.table_at)
         engines[key] = replace(engine, output_streak_began=before.table_at if has_output else None)
-    return replace(memory, engines=engines)
+    return replace(state, engines=engines)
 
 
-def compare_stages(memory: Memory, pid: int) -> Memory:
-    member = memory.members.get(pid)
+def compare_stages(state: FoldState, pid: int) -> FoldState:
+    member = state.members.get(pid)
     if member is None or member.role not in (Role.ENGINE, Role.WORKER) or len(member.readings) < 2:
-        return memory
+        return state
     earlier, later = member.readings[-2:]
     key = member.engine_key
-    if key not in memory.engines or None in (earlier.stage, later.stage) or earlier.stage == later.stage:
-        return memory
+    if key not in state.engines or None in (earlier.stage, later.stage) or earlier.stage == later.stage:
+        return state
     # The move may have come just after the earlier sample, and been the last.
-    engine = _turned(memory.engines[key], earlier.at, min(_MAX_WRITE_GAP, memory.limits.stall_after))
-    return replace(memory, engines={**memory.engines, key: engine})
+    engine = _turned(state.engines[key], earlier.at, min(_MAX_WRITE_GAP, state.limits.stall_after))
+    return replace(state, engines={**state.engines, key: engine})
 
 
-def judge_pending(memory: Memory) -> Memory:
-    processes = {member.engine_key: member for member in memory.living(Role.ENGINE)}
+def judge_pending(state: FoldState) -> FoldState:
+    processes = {member.engine_key: member for member in state.living(Role.ENGINE)}
     engines = {
-        key: _with_pending(memory.engines.get(key, Engine()), processes.get(key), memory.now)
-        for key in sorted({*memory.engines, *processes})
+        key: _with_pending(state.engines.get(key, EngineProgress()), processes.get(key), state.now)
+        for key in sorted({*state.engines, *processes})
     }
-    return replace(memory, engines=engines)
+    return replace(state, engines=engines)
 
 
-def demand(engine: Engine, now: float) -> float | None:
+def demand(engine: EngineProgress, now: float) -> float | None:
     if engine.metrics is None or now - engine.metrics_at > FRESH_SECONDS:
         return None
     return engine.metrics.running + engine.metrics.waiting
 
 
-def _with_pending(engine: Engine, process: Member | None, now: float) -> Engine:
+def _with_pending(engine: EngineProgress, process: TrackedProcess | None, now: float) -> EngineProgress:
     reading = process.reading(now) if process else None
     requests = demand(engine, now)
     if reading and reading.task is Task.IDLE and reading.at < engine.turned_at and requests:
@@ -90,17 +90,17 @@ def _with_pending(engine: Engine, process: Member | None, now: float) -> Engine:
     return engine
 
 
-def _pending(engine: Engine, at: float) -> Engine:
+def _pending(engine: EngineProgress, at: float) -> EngineProgress:
     return replace(engine, pending_since=engine.pending_since or at, pending_seen_at=max(at, engine.pending_seen_at))
 
 
-def _delivered(engine: Engine, *, after: float, at: float) -> Engine:
+def _delivered(engine: EngineProgress, *, after: float, at: float) -> EngineProgress:
     return replace(
         engine, delivered_after=max(after, engine.delivered_after), delivered_at=max(at, engine.delivered_at)
     )
 
 
-def _turned(engine: Engine, at: float, gap: float) -> Engine:
+def _turned(engine: EngineProgress, at: float, gap: float) -> EngineProgress:
     since = engine.turning_since if at - engine.turned_at <= gap / 2 else at
     return replace(engine, turning_since=since, turned_at=max(at, engine.turned_at))
 
@@ -109,7 +109,7 @@ def _moved(old: EngineMetrics, new: EngineMetrics) -> bool:
     return (old.tokens, old.cache_usage) != (new.tokens, new.cache_usage)
 
 
-def _only_logged(old: Member, new: Member) -> bool:
+def _only_logged(old: TrackedProcess, new: TrackedProcess) -> bool:
     """At DEBUG a waiting engine logs a line every 5 s. That is text in one or two writes, and no answer woke it."""
     was, now = old.process, new.process
     writes = (now.main_writes or 0) - (was.main_writes or 0)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from vllm_collectors.intervals import PEER_INTERVAL
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, View
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Member, Memory
+from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, ProcessView
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, TrackedProcess
 from vllm_watchdog.plumbing.wording import ranges
 from vllm_watchdog.verdict import Activity, Culprit
 
@@ -15,15 +15,15 @@ _SHOWN_SECONDS = 150.0
 _ONE_MISSED_ANSWER_SECONDS = 3 * PEER_INTERVAL
 
 
-def view(member: Member, memory: Memory) -> View:
-    fresh = [reading for reading in member.readings if memory.now - reading.at <= FRESH_SECONDS]
+def view(member: TrackedProcess, state: FoldState) -> ProcessView:
+    fresh = [reading for reading in member.readings if state.now - reading.at <= FRESH_SECONDS]
     last = member.readings[-1] if member.readings else None
-    activity = last.activity if last and memory.now - last.at <= _SHOWN_SECONDS else Activity.UNKNOWN
+    activity = last.activity if last and state.now - last.at <= _SHOWN_SECONDS else Activity.UNKNOWN
     if member.exit or member.stopped_since is not None:
         activity = Activity.DEAD if member.exit else Activity.STOPPED
-    return View(
+    return ProcessView(
         pid=member.pid,
-        host=memory.host,
+        host=state.host,
         role=member.role,
         rank=member.rank,
         engine=member.engine,
@@ -35,53 +35,51 @@ def view(member: Member, memory: Memory) -> View:
     )
 
 
-def local_views(memory: Memory) -> list[View]:
-    root = memory.life.pid if memory.life else None
-    return [view(each, memory) for each in memory.members.values() if each.role is not Role.OTHER or each.pid == root]
+def local_views(state: FoldState) -> list[ProcessView]:
+    root = state.life.pid if state.life else None
+    return [view(each, state) for each in state.members.values() if each.role is not Role.OTHER or each.pid == root]
 
 
-def peer_reports(memory: Memory) -> list[NodeReport]:
-    return [report for report, _ in dated_peer_reports(memory)]
+def peer_reports(state: FoldState) -> list[NodeReport]:
+    return [report for report, _ in dated_peer_reports(state)]
 
 
-def dated_peer_reports(memory: Memory) -> list[tuple[NodeReport, float]]:
+def dated_peer_reports(state: FoldState) -> list[tuple[NodeReport, float]]:
     """A report's ages count back from the time that it was received."""
-    return [
-        (each.report, each.at) for each in memory.last_answers.values() if each.report and _is_current(each, memory)
-    ]
+    return [(each.report, each.at) for each in state.last_answers.values() if each.report and _is_current(each, state)]
 
 
-def unreachable_views(memory: Memory) -> list[View]:
+def unreachable_views(state: FoldState) -> list[ProcessView]:
     """For people only: the rules treat these ranks as out of sight."""
-    reports = (each.report for each in memory.last_answers.values() if each.report and not _is_current(each, memory))
+    reports = (each.report for each in state.last_answers.values() if each.report and not _is_current(each, state))
     lost = (each for report in reports for each in report.views)
     return [each if each.activity is Activity.DEAD else replace(each, activity=Activity.UNKNOWN) for each in lost]
 
 
-def _is_current(answer: PeerAnswer, memory: Memory) -> bool:
-    return memory.now - answer.at <= _ONE_MISSED_ANSWER_SECONDS
+def _is_current(answer: PeerAnswer, state: FoldState) -> bool:
+    return state.now - answer.at <= _ONE_MISSED_ANSWER_SECONDS
 
 
-def all_views(memory: Memory) -> list[View]:
-    return [*local_views(memory), *(each for report in peer_reports(memory) for each in report.views)]
+def all_views(state: FoldState) -> list[ProcessView]:
+    return [*local_views(state), *(each for report in peer_reports(state) for each in report.views)]
 
 
-def views_of_engines(memory: Memory, keys: Collection[int]) -> list[View]:
+def views_of_engines(state: FoldState, keys: Collection[int]) -> list[ProcessView]:
     """Those engines and their ranks, on every node, with any whose engine is not known."""
-    local = (view(each, memory) for each in memory.living() if each.engine is None or each.engine_key in keys)
-    remote = (each for report in peer_reports(memory) for each in report.views if each.engine in (None, *keys))
+    local = (view(each, state) for each in state.living() if each.engine is None or each.engine_key in keys)
+    remote = (each for report in peer_reports(state) for each in report.views if each.engine in (None, *keys))
     return [each for each in (*local, *remote) if each.role in (Role.ENGINE, Role.WORKER)]
 
 
-def ranks_in_sight(memory: Memory) -> int:
-    return sum(each.runs_model and each.activity is not Activity.DEAD for each in all_views(memory))
+def ranks_in_sight(state: FoldState) -> int:
+    return sum(each.runs_model and each.activity is not Activity.DEAD for each in all_views(state))
 
 
-def culprit_of(process: View) -> Culprit:
+def culprit_of(process: ProcessView) -> Culprit:
     return Culprit(rank=process.rank, pid=process.pid, host=process.host, engine=process.engine)
 
 
-def name(process: View) -> str:
+def name(process: ProcessView) -> str:
     if process.rank is not None:
         return f"rank {process.rank}"
     if process.role is Role.ENGINE:
@@ -89,7 +87,7 @@ def name(process: View) -> str:
     return {Role.API: "the API server", Role.WORKER: f"worker {process.pid}"}.get(process.role, "the server")
 
 
-def names(processes: Sequence[View]) -> str:
+def names(processes: Sequence[ProcessView]) -> str:
     ranks = sorted(process.rank for process in processes if process.rank is not None)
     if len(processes) == 1:
         return name(processes[0])

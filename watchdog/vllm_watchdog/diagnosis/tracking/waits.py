@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Engine, Memory
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.progress import demand
 from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports, views_of_engines
 from vllm_watchdog.verdict import Activity, Kind
@@ -23,59 +23,57 @@ class Wait:
     is_turning: bool = False  # the loop goes round, but delivers nothing
 
 
-def waits(memory: Memory) -> dict[int, Wait]:
+def waits(state: FoldState) -> dict[int, Wait]:
     """Engines whose progress cannot be seen are left out: that is `unknown`."""
-    if not memory.startup.is_ready:
+    if not state.startup.is_ready:
         return {}
-    return {
-        key: _wait(memory, key, engine) for key, engine in memory.engines.items() if _is_pending(memory, key, engine)
-    }
+    return {key: _wait(state, key, engine) for key, engine in state.engines.items() if _is_pending(state, key, engine)}
 
 
-def has_recovered(engine: Engine, since: float, *, turning_counts: bool = True) -> bool:
+def has_recovered(engine: EngineProgress, since: float, *, turning_counts: bool = True) -> bool:
     has_turned = engine.turned_at - max(engine.turning_since, since) >= _TURNING_PROVES_RECOVERY
     return max(engine.delivered_at, engine.idle_at) > since or (has_turned and turning_counts)
 
 
-def _is_pending(memory: Memory, key: int, engine: Engine) -> bool:
-    has_table = memory.engine_process(key) is not None and memory.now - memory.table_at <= _CURRENT_SECONDS
-    is_watched = has_table or _has_metrics(memory, engine)
-    return is_watched and engine.pending_since is not None and memory.now - engine.pending_seen_at <= FRESH_SECONDS
+def _is_pending(state: FoldState, key: int, engine: EngineProgress) -> bool:
+    has_table = state.engine_process(key) is not None and state.now - state.table_at <= _CURRENT_SECONDS
+    is_watched = has_table or _has_metrics(state, engine)
+    return is_watched and engine.pending_since is not None and state.now - engine.pending_seen_at <= FRESH_SECONDS
 
 
-def _has_metrics(memory: Memory, engine: Engine) -> bool:
-    return engine.metrics is not None and memory.now - engine.metrics_at <= _CURRENT_SECONDS
+def _has_metrics(state: FoldState, engine: EngineProgress) -> bool:
+    return engine.metrics is not None and state.now - engine.metrics_at <= _CURRENT_SECONDS
 
 
-def _wait(memory: Memory, key: int, engine: Engine) -> Wait:
+def _wait(state: FoldState, key: int, engine: EngineProgress) -> Wait:
     """Every allowance while serving is chosen here."""
-    now, limits, process = memory.now, memory.limits, memory.engine_process(key)
-    undelivered_since = max(engine.pending_since or now, engine.delivered_at, _compiled_at(memory), _resumed_at(memory))
+    now, limits, process = state.now, state.limits, state.engine_process(key)
+    undelivered_since = max(engine.pending_since or now, engine.delivered_at, _compiled_at(state), _resumed_at(state))
     since = max(undelivered_since, engine.turned_at)
     slow = max(limits.startup_stall_after, limits.stall_after)
     reading = process.reading(now) if process else None
     if reading and reading.task is Task.UTILITY:
-        return Wait(max(since, memory.startup.advanced_at), _UTILITY_ALLOWANCES * slow)
-    if any(view.activity is Activity.COMPILING for view in views_of_engines(memory, [key])):
+        return Wait(max(since, state.startup.advanced_at), _UTILITY_ALLOWANCES * slow)
+    if any(view.activity is Activity.COMPILING for view in views_of_engines(state, [key])):
         return Wait(since, slow, Kind.COMPILE_HANG)
-    metrics = engine.metrics if _has_metrics(memory, engine) else None
+    metrics = engine.metrics if _has_metrics(state, engine) else None
     if metrics and demand(engine, now):
         if metrics.waiting_for_remote_cache and not metrics.running:
             return Wait(undelivered_since, slow, Kind.KV_TRANSFER_STALL, is_turning=True)
-        if memory.waited(undelivered_since) >= slow and now - engine.turned_at < limits.stall_after:
+        if state.waited(undelivered_since) >= slow and now - engine.turned_at < limits.stall_after:
             return Wait(undelivered_since, slow, is_turning=True)
     counts_steps = process is not None and process.signals_steps and process.process.main_writes is not None
     return Wait(since, limits.stall_after if metrics or counts_steps else slow)
 
 
-def _resumed_at(memory: Memory) -> float:
-    return max((member.resumed_at for member in memory.living() if not member.stopped_since), default=0.0)
+def _resumed_at(state: FoldState) -> float:
+    return max((member.resumed_at for member in state.living() if not member.stopped_since), default=0.0)
 
 
-def _compiled_at(memory: Memory) -> float:
+def _compiled_at(state: FoldState) -> float:
     peers = (
         at - report.quiet_for
-        for report, at in dated_peer_reports(memory)
+        for report, at in dated_peer_reports(state)
         if any(view.activity is Activity.COMPILING for view in report.views)
     )
-    return max([memory.startup.compiled_at, *peers])
+    return max([state.startup.compiled_at, *peers])
