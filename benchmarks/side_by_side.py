@@ -16,9 +16,7 @@ from pathlib import Path
 
 from benchmarks.rivals import NAMES, NOBODY, VLLM_ITSELF, Rivals
 from tests.real import weights
-from tests.real.test_hangs import ILLEGAL_ACCESS
-from tests.real.test_shapes import TINY_BATCHES
-from tests.real.vllm import ONE_PROCESS, Vllm
+from tests.real.vllm import ILLEGAL_ACCESS, ONE_PROCESS, TINY_BATCHES, Vllm
 from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
 

@@ -6,9 +6,10 @@ import pytest
 from tests.diagnosis.world import World
 from tests.support.ports import HEAD, serving, silence
 from tests.support.waiting import wait_for
+from vllm_collectors.launchers.leader_worker_set import leader_worker_set_peers
 from vllm_collectors.observations import PeerPage
 from vllm_collectors.probes import peers
-from vllm_collectors.probes.peers import PeerCollector, leader_worker_set_peers
+from vllm_collectors.probes.peers import PeerCollector
 from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.evidence.capture import NodePage
 from vllm_watchdog.live.peer_intake import PeerIntake

@@ -8,15 +8,10 @@ import time
 import pytest
 
 from tests.real.judging import ENFORCES_DEADLINES, caught, resolves, stays, stays_quiet
-from tests.real.vllm import Vllm
+from tests.real.vllm import ILLEGAL_ACCESS, Vllm
 from tests.support.programs import Watchdog, cli
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
-
-ILLEGAL_ACCESS = """\
-[rank1]:[E1225 10:00:00.000000000 ProcessGroupNCCL.cpp:1515] [PG 2 Rank 1] Process group watchdog thread \
-terminated with exception: CUDA error: an illegal memory access was encountered
-"""
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,11 @@ import time
 import pytest
 
 from tests.real.judging import caught, resolves, stays_quiet
-from tests.real.vllm import ONE_PROCESS
+from tests.real.vllm import ONE_PROCESS, TINY_BATCHES
 from tests.support.ports import self_signed
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
-
-TINY_BATCHES = ("--max-num-batched-tokens", "1", "--max-num-seqs", "1", "--no-enable-prefix-caching")
 
 
 def prefill_at_length(server, watchdog):

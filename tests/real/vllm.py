@@ -16,6 +16,11 @@ RIG = Path(os.environ.get("VLLM_RIG", Path.home() / ".cache/vllm-watchdog-rig"))
 MODEL = RIG / "model"
 FAULT_CODE = Path(__file__).parent / "faults"
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+TINY_BATCHES = ("--max-num-batched-tokens", "1", "--max-num-seqs", "1", "--no-enable-prefix-caching")
+ILLEGAL_ACCESS = """\
+[rank1]:[E1225 10:00:00.000000000 ProcessGroupNCCL.cpp:1515] [PG 2 Rank 1] Process group watchdog thread \
+terminated with exception: CUDA error: an illegal memory access was encountered
+"""
 
 
 def program(name, release="0.32"):

@@ -2,8 +2,10 @@
 
 import functools
 import re
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import NamedTuple
+
+from vllm_collectors.system.clock import rfc3339
 
 MAX_LINE_BYTES = 256 << 10
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
@@ -75,10 +77,6 @@ class LogAnswer:
         self._repeats = 0
         self._cursor.advance(stamp)
         return StampedLine(stamp / _BILLION, raw[start:MAX_LINE_BYTES] + b"\n", is_first)
-
-
-def rfc3339(seconds: float) -> str:
-    return datetime.fromtimestamp(int(seconds), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _parse(raw: bytes) -> tuple[int, int] | None:

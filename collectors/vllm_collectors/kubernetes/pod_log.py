@@ -8,9 +8,10 @@ from http import HTTPStatus
 
 from vllm_collectors.kubernetes.api import KubeApi, KubeError
 from vllm_collectors.kubernetes.lifetimes import UNSEEN_SECONDS, Lifetimes
-from vllm_collectors.kubernetes.log_cursor import LogCursor, StampedLine, rfc3339
+from vllm_collectors.kubernetes.log_cursor import LogCursor, StampedLine
 from vllm_collectors.kubernetes.stream import Stream
 from vllm_collectors.observations import Life, LogChunk, Problem, ProcessTable
+from vllm_collectors.system.clock import rfc3339
 
 # A followed log can fall silent with the connection open, so silence is answered by connecting again.
 SILENCE_SECONDS = 10.0

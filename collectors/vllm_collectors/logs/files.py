@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from vllm_collectors.launchers.ray import WORKER_LOG
 from vllm_collectors.logs.follower import LogFollower
 from vllm_collectors.observations import LogChunk, Problem, Process, ProcessTable, Role
 from vllm_collectors.system import procfs
@@ -112,4 +113,4 @@ class LogFileCollector:
 
 
 def _is_ray_log(pid: int) -> bool:
-    return "/logs/worker-" in (procfs.link(pid, "fd/1") or "")
+    return WORKER_LOG in (procfs.link(pid, "fd/1") or "")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from vllm_collectors.launchers.ray import CLIENT_THREADS
 from vllm_collectors.observations import Life, Role
 from vllm_collectors.processes.index import Entry, ProcessIndex
 from vllm_collectors.system import procfs
@@ -108,7 +109,7 @@ class Discovery:
         tree = self._index.descendants([root.pid])
         if any(titled_role(entry) is Role.WORKER for entry in tree) and not parse_launch(root.argv).uses_ray:
             return []
-        if not any(procfs.has_thread_named(entry.pid, ("worker.io", "client.poll")) for entry in tree[:8]):
+        if not any(procfs.has_thread_named(entry.pid, CLIENT_THREADS) for entry in tree[:8]):
             return []
         if any(server.pid != root.pid and server.pid not in raylets for server in self._servers(entries.values())):
             return []

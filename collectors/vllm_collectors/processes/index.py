@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from vllm_collectors.launchers.ray import RAYLET
 from vllm_collectors.observations import Life
 from vllm_collectors.system import procfs
 
@@ -80,7 +81,7 @@ class ProcessIndex:
     def _add(self, entry: Entry) -> None:
         self.entries[entry.pid] = entry
         self._children.setdefault(entry.parent, set()).add(entry.pid)
-        if entry.name == "raylet":
+        if entry.name == RAYLET:
             self.raylets.add(entry.pid)
 
     def _remove(self, pid: int) -> None:

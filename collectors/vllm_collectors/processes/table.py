@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import psutil
 
 from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Launch, Life, Problem, Process, ProcessTable, Role
 from vllm_collectors.processes.discovery import Discovery
 from vllm_collectors.processes.index import Entry
@@ -14,7 +15,7 @@ from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.server_files import ServerFiles
 from vllm_collectors.vllm.command_line import config_path, parse_launch
 from vllm_collectors.vllm.config_file import read_config
-from vllm_collectors.vllm.titles import Placement, is_ray_worker, place
+from vllm_collectors.vllm.titles import Placement, place
 
 MAX_PROCESSES = 1024
 

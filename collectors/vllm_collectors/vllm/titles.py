@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import basename
 
+from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_worker
 from vllm_collectors.observations import Launch, Role
 from vllm_collectors.processes.index import Entry
 from vllm_collectors.topology import Axis, Topology, indexes_in
@@ -12,7 +13,6 @@ from vllm_collectors.vllm.command_line import is_python, server_arguments
 
 # VLLM_PROCESS_NAME_PREFIX can replace "VLLM".
 _TITLE = re.compile(r"[^\s:]+::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
-_RAY_WORKER = re.compile(r"ray::RayWorker\w*(\.\w+)?")
 _ROLES = {"APIServer": Role.API, "EngineCore": Role.ENGINE, "Worker": Role.WORKER, "DPCoordinator": Role.OTHER}
 _COMPILER = re.compile(
     r"cc1(plus)?|(.*-)?(gcc|g\+\+|c\+\+|cc|as|ld|clang(\+\+)?)(-\d+)?|nvcc|ptxas|cicc|cudafe\+\+|ninja|hipcc|icpx|ocloc"
@@ -34,10 +34,6 @@ def titled_role(entry: Entry) -> Role | None:
     if match := _TITLE.fullmatch(entry.title):
         return _ROLES[match[1]]
     return Role.WORKER if is_ray_worker(entry.title) else None
-
-
-def is_ray_worker(title: str) -> bool:
-    return _RAY_WORKER.fullmatch(title) is not None
 
 
 def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
@@ -75,7 +71,9 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
 
 def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placement:
     command = " ".join(entry.argv[:5])
-    runs_python = is_python(entry.argv) or server_arguments(entry.argv) is not None or entry.title.startswith("ray::")
+    runs_python = (
+        is_python(entry.argv) or server_arguments(entry.argv) is not None or entry.title.startswith(TITLE_PREFIX)
+    )
     is_below_worker = parent is not None and parent.role is Role.WORKER
     return Placement(
         title=basename(entry.title.split(" ")[0])[:40],

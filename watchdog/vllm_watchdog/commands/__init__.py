@@ -1,1 +1,1 @@
-"""One module for each command."""
+"""The commands, and the entry point of the watcher process."""

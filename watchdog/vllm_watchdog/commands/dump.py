@@ -6,7 +6,7 @@ from rich.console import Console
 
 from vllm_watchdog.commands.anonymize import refuse_a_terminal, write_bundle
 from vllm_watchdog.commands.look_once import look_once
-from vllm_watchdog.commands.watch import check_settings
+from vllm_watchdog.commands.preflight import check_settings
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized

@@ -1,4 +1,4 @@
-"""Checks everything that can be wrong at the start, then becomes the supervisor."""
+"""`watch` and `run`: open the port and the state folder, then become the supervisor."""
 
 import os
 import socket
@@ -6,30 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from vllm_collectors.system import procfs
 from vllm_collectors.system.addresses import host_and_port
+from vllm_watchdog.commands.preflight import check_settings
 from vllm_watchdog.config.settings import Settings, split_address
-from vllm_watchdog.config.tokens import read_token
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.catalogue import load_catalogue
-from vllm_watchdog.outputs.hook import parse_command
 from vllm_watchdog.storage.state_folder import StateFolder
-from vllm_watchdog.supervisor.supervise import SETTINGS_VARIABLE, SOCKET_VARIABLE
+from vllm_watchdog.supervisor.handover import SETTINGS_VARIABLE, SOCKET_VARIABLE
 
 T = TypeVar("T")
-
-
-def check_settings(settings: Settings) -> None:
-    if settings.pid and ((found := procfs.stat(settings.pid)) is None or found.is_dead):
-        raise WatchdogError(
-            f"There is no process {settings.pid}. In a container, share the server's process namespace."
-        )
-    if settings.signatures:
-        load_catalogue(settings.signatures)
-    if settings.token_file:
-        read_token(settings.token_file)
-    if settings.on_incident:
-        parse_command(settings.on_incident)
 
 
 def become_supervisor(settings: Settings, command: list[str]) -> NoReturn:

@@ -13,6 +13,7 @@ from vllm_collectors.kubernetes.api import KubeApi
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_log import PodLogCollector
 from vllm_collectors.kubernetes.pod_status import PodStatusCollector
+from vllm_collectors.launchers.leader_worker_set import leader_worker_set_peers
 from vllm_collectors.logs.files import LogFileCollector
 from vllm_collectors.logs.pipe import LogPipeCollector
 from vllm_collectors.observations import Life, ProcessTable
@@ -68,7 +69,7 @@ class Sources:
             if output_pipe is None:
                 self.add(PodLogCollector(api, settings.container, self.table, lambda: self._followed_life), is_log=True)
         self._peers = None
-        if addresses := settings.peer or peers.leader_worker_set_peers(os.environ):
+        if addresses := settings.peer or leader_worker_set_peers(os.environ):
             port = split_address(settings.listen)[1]
             self._peers = peers.PeerCollector(addresses, port, lambda: bearer_header(settings.token_file))
             self.add(self._peers)

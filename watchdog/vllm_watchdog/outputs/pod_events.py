@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import httpx
 
 from vllm_collectors.kubernetes.api import KubeApi, KubeError
-from vllm_collectors.kubernetes.log_cursor import rfc3339
+from vllm_collectors.system.clock import rfc3339
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
+from vllm_collectors.launchers.ray import RAYLET
 from vllm_collectors.observations import Life
 from vllm_collectors.system import clock, pidfd, procfs
 from vllm_watchdog.config.settings import Settings
@@ -127,7 +128,7 @@ class Recovery(Output):
 
 def _targets(judged: Outcome) -> set[Life]:
     # On a node of Ray workers the raylet stands in for the launcher, but it is not vLLM's.
-    return {each.life for each in judged.living if each.title != "raylet"}
+    return {each.life for each in judged.living if each.title != RAYLET}
 
 
 def _signal(lives: Iterable[Life], number: int) -> None:

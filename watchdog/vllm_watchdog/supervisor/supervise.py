@@ -10,11 +10,8 @@ import sys
 import time
 
 from vllm_watchdog.supervisor.child import Child, end_orphans
+from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD, OUTPUT_FD, SETTINGS_VARIABLE, SOCKET_VARIABLE
 from vllm_watchdog.supervisor.relay import Copy
-
-SETTINGS_VARIABLE = "_VLLM_WATCHDOG_SETTINGS"
-SOCKET_VARIABLE = "_VLLM_WATCHDOG_SOCKET"
-CONTROL_FD, LISTEN_FD, OUTPUT_FD = 3, 4, 5
 
 # A blocked signal is delivered even when ignored, so under nohup a hangup is left alone.
 _HANGUP = set() if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else {signal.SIGHUP}
@@ -88,7 +85,7 @@ class WatcherProcess:
         try:
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-P", "-m", "vllm_watchdog.live.watcher_main", *map(str, moved)],
+                [sys.executable, "-P", "-m", "vllm_watchdog.commands.watcher_main", *map(str, moved)],
                 {**os.environ, SETTINGS_VARIABLE: json.dumps(self._settings), "MALLOC_ARENA_MAX": "2"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in moved.items()],
                 setpgroup=0,  # Ctrl-C is for vLLM: the watcher has to see how it ends

@@ -6,7 +6,7 @@ import textwrap
 
 from vllm_watchdog.commands.doctor.checks import Outcome, run_checks
 from vllm_watchdog.commands.look_once import look_once
-from vllm_watchdog.commands.watch import check_settings
+from vllm_watchdog.commands.preflight import check_settings
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.reports.phrases import one_line
 

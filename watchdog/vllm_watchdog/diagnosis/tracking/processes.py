@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
 from vllm_collectors.topology import Source, Topology, indexes_in
 from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
@@ -106,7 +107,7 @@ def _is_alone(engine: TrackedProcess, workers: list[TrackedProcess], state: Fold
 def _logged_rank(member: TrackedProcess, state: FoldState) -> int | None:
     pid = str(member.process.own_pid or member.pid)
     # In a restarted container pids repeat, so an old log is trusted only for Ray's workers, which have no other way.
-    backlog = state.backlog.ranks if member.process.title.startswith("ray::") else {}
+    backlog = state.backlog.ranks if is_ray_worker(member.process.title) else {}
     return state.story.ranks.get(pid, backlog.get(pid))
 
 

@@ -14,7 +14,7 @@ from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.http.serve import serve_in_background
 from vllm_watchdog.live.loop import Snapshot
 from vllm_watchdog.live.watcher import Watcher
-from vllm_watchdog.supervisor.supervise import CONTROL_FD, LISTEN_FD, OUTPUT_FD, SETTINGS_VARIABLE
+from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD, OUTPUT_FD, SETTINGS_VARIABLE
 from vllm_watchdog.verdict import State
 
 _LAST_LINES_SECONDS = 1.0
