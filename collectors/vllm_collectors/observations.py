@@ -13,6 +13,19 @@ class Role(OpenEnum):
     OTHER = "other"
 
 
+class Runtime(OpenEnum):
+    """What a process computes on, by the vendor's driver library that it has loaded."""
+
+    CPU = "cpu"  # none
+    CUDA = "cuda"
+    HIP = "hip"
+    LEVEL_ZERO = "level_zero"
+    SYNAPSE = "synapse"
+    ASCEND = "ascend"
+    TPU = "tpu"
+    NEURON = "neuron"
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Launch:
     """What the command line and its config file say about the server. A size that they do not give is None."""
@@ -75,7 +88,8 @@ class Process:
     rss: int = 0
     major_faults: int = 0
     main_runtime: int | None = None  # nanoseconds on a CPU, of an engine's main thread
-    # The counters below need the right to trace.
+    # The rest needs the right to trace.
+    runtime: Runtime | None = None
     bytes_moved: int | None = None
     main_writes: int | None = None
     main_bytes_written: int | None = None
@@ -119,6 +133,9 @@ class Thread:
     name: str
     tid: int | None = None
     frames: tuple[Frame, ...] = ()  # innermost first
+    is_active: bool | None = None  # running, not asleep in the kernel
+    is_blocked_on_a_file: bool = False  # by the kernel's account, which no device can cause
+    native_leaf: str | None = None  # from a dump with native frames: the innermost function that has a name
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -200,6 +217,26 @@ class OomKill:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceReading:
+    """One GPU that the server uses. A value that the GPU does not report is None."""
+
+    index: int
+    uuid: str | None = None
+    pid: int | None = None  # the process whose rank runs on it, where that is certain
+    is_shared: bool = False  # with another rank or program, so the values are not this rank's alone
+    utilisation: int | None = None  # percent of the time in which any kernel ran
+    memory_traffic: int | None = None  # percent of the time in which its memory was read or written
+    power_watts: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeviceReadings:
+    at: float
+    life: Life
+    devices: tuple[DeviceReading, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Xid:
     """An NVIDIA driver error on a device that this life uses."""
 
@@ -209,6 +246,8 @@ class Xid:
     pid: int | None = None  # the server's only process on that device, if there is just one
     is_shared: bool = False  # another program uses the device too
     is_drivers_text: bool = True  # NVML gives only the code
+    device: int | None = None  # its index
+    device_uuid: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

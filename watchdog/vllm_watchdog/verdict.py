@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 
-from vllm_collectors.observations import Role
+from vllm_collectors.observations import DeviceReading, Role
 from vllm_collectors.open_enum import OpenEnum
 from vllm_collectors.topology import Topology
 
@@ -90,6 +90,13 @@ WAITING_ACTIVITIES = frozenset(
 )
 
 
+class Side(OpenEnum):
+    """Where a hang on accelerators is."""
+
+    HOST = "host"
+    DEVICE = "device"
+
+
 class Stance(OpenEnum):
     NAMES = "names"
     CLEARS = "clears"
@@ -104,6 +111,8 @@ class Culprit:
     pid: int | None = None
     host: str | None = None
     engine: int | None = None
+    device: int | None = None  # the GPU's index on that host
+    device_uuid: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +150,7 @@ class Finding:
     rule: str = ""  # the one that fired
     culprit_reason: str = ""  # why a name was given or withheld
     witnesses: tuple[Testimony, ...] = ()
+    side: Side | None = None
 
     def digest(self) -> str:
         rank = self.culprit.rank if self.culprit else None
@@ -167,6 +177,7 @@ class ProcessVerdict:
     host: str | None = None
     activity: Activity = Activity.UNKNOWN
     frame: str | None = None
+    device: DeviceReading | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from vllm_collectors.observations import (
     Blocker,
+    DeviceReading,
+    DeviceReadings,
     Exit,
     FlightRecord,
     Frame,
@@ -54,6 +56,10 @@ class ProcessView:
     is_steady: bool = False  # several recent samples agree on the activity
     in_weight_load: bool = False
     frame: Frame | None = None
+    is_on_accelerator: bool | None = None  # None: unknown
+    host_work: str | None = None  # what it is held up by that no device can cause, in words
+    device: DeviceReading | None = None  # the latest
+    is_device_busy: bool | None = None  # None unless several recent readings of a GPU of its own agree
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,6 +97,7 @@ class Observations:
     flight_records: tuple[FlightRecord, ...] = ()
     log_events: tuple[LogEvent, ...] = ()
     backlog_events: tuple[LogEvent, ...] = ()
+    devices: tuple[DeviceReadings, ...] = ()
     xids: tuple[Xid, ...] = ()
     oom_kills: tuple[OomKill, ...] = ()
     peers: tuple[PeerAnswer, ...] = ()

@@ -53,6 +53,8 @@ class StackReading:
     signals_steps: bool = False
     is_v0_worker: bool = False
     output_thread: int | None = None
+    host_work: str | None = None  # what it is held up by that no device can cause, in words
+    shows_cpu: bool = False  # it runs the code of vLLM's CPU build
 
 
 def read_stack(stack: Stack) -> StackReading:
