@@ -52,7 +52,10 @@ def test_each_witness_of_a_stall_names_clears_or_abstains():
     assert [(each.witness, each.stance, each.ranks) for each in witnesses] == [
         ("engine_stack", "clears", ()),
         ("rank_stacks", "names", (1,)),
+        ("host_work", "abstains", ()),
+        ("idle_device", "abstains", ()),
         ("collective_waits", "clears", (0, 2)),
+        ("cleared_hosts", "abstains", ()),
         ("flight_recorder", "abstains", ()),
     ]
 

@@ -6,6 +6,8 @@ from tests.diagnosis.stacks import recorded
 from vllm_collectors.intervals import PEER_INTERVAL, PROBE_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.observations import (
     Answer,
+    DeviceReading,
+    DeviceReadings,
     EngineMetrics,
     Exit,
     Launch,
@@ -14,6 +16,7 @@ from vllm_collectors.observations import (
     Process,
     ProcessTable,
     Role,
+    Runtime,
     Stack,
 )
 from vllm_collectors.processes.table import ProcessCollector
@@ -40,14 +43,26 @@ class Actor:
     outputs_per_second: int = 0
     bytes_per_second: int = 0
     cpu_per_second: float = 0.0
+    gpu: tuple | None = None  # its utilisation and memory traffic, where NVML can be read
 
 
 class World:
     def __init__(
-        self, ranks=2, engines=1, *, has_metrics=True, may_trace=True, host="a", now=1e9, limits=LIMITS, **launch
+        self,
+        ranks=2,
+        engines=1,
+        *,
+        has_metrics=True,
+        may_trace=True,
+        host="a",
+        now=1e9,
+        limits=LIMITS,
+        runtime=Runtime.CPU,
+        **launch,
     ):
         """`ranks=0` is the single-GPU shape, whose engine runs the model."""
         self.now, self.host, self.may_trace = now, host, may_trace
+        self.runtime = runtime if may_trace else None
         defaults = {"serves_http": True, "port": 8000, "tensor_parallel": ranks or 1, "data_parallel": engines or 1}
         defaults |= {"pipeline_parallel": 1, "context_parallel": 1, "nodes": 1}
         self.launch, self.ranks = Launch(**{**defaults, **launch}), ranks or 1
@@ -76,7 +91,7 @@ class World:
 
     def add(self, pid, role, **fields):
         counters = dict.fromkeys(("bytes_moved", "main_writes", "output_writes"), 0 if self.may_trace else None)
-        process = Process(pid=pid, own_pid=pid, role=role, **counters, **fields)
+        process = Process(pid=pid, own_pid=pid, role=role, runtime=self.runtime, **counters, **fields)
         self.actors[pid] = Actor(process, process)
         return self.actors[pid]
 
@@ -162,6 +177,7 @@ class World:
             self.observe(tables=(table,))
         self._probe()
         self._sample()
+        self._read_devices()
         self._ask_peers()
         tick, self._next = Tick(self.now, Observations(**self._next)), {}
         self.fold_state, self.outcome, self.wanted = step(self.fold_state, tick.seen, self.now)
@@ -216,6 +232,17 @@ class World:
                 self.samples += 1
                 stack = Stack(at=self.now - TICK + 0.05, pid=life.pid, threads=self.actors[life.pid].threads)
                 self.observe(stacks=(stack,))
+
+    def _read_devices(self):
+        if self._is_due(URGENT_INTERVAL if self.wanted.is_urgent or self.wanted.peer_stacks else 10):
+            devices = tuple(
+                DeviceReading(
+                    index=pid % 10, uuid=f"GPU-{pid}", pid=pid, utilisation=actor.gpu[0], memory_traffic=actor.gpu[1]
+                )
+                for pid, actor in self.actors.items()
+                if actor.gpu
+            )
+            self.observe(devices=(DeviceReadings(at=self.now, life=self.life, devices=devices),) if devices else ())
 
     def _ask_peers(self):
         """A peer that is None is unreachable. The others keep time with this world, on clocks of their own."""

@@ -89,7 +89,11 @@ def hang(ranks=2, stuck=1, frames_of=None):
         stacks.append(HostStack(f"node-{(rank or 0) // 8}", stack(pid, frames)))
         reading = read_stack(stacks[-1].stack)
         shared = {"pid": pid, "host": stacks[-1].host, "role": role, "rank": rank, "activity": reading.activity}
-        views.append(ProcessView(**shared, runs_model=rank is not None, is_steady=True, frame=reading.frame))
+        views.append(
+            ProcessView(
+                **shared, runs_model=rank is not None, is_steady=True, is_on_accelerator=False, frame=reading.frame
+            )
+        )
         processes.append(ProcessVerdict(**shared, frame=describe(reading.frame)))
     fault = incident(summary="", advice=advice_for(Kind.ENGINE_STALL), rule="engine_stall")
     fault = find_blame(fault, Scene(ranks=tuple(views[2:]), engines=(views[1],), expected_ranks=ranks), 21)

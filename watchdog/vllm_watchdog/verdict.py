@@ -85,6 +85,7 @@ class Activity(OpenEnum):
     UNKNOWN = "unknown"
 
 
+BUSY_ACTIVITIES = frozenset({Activity.WORKING, Activity.LOADING, Activity.COMPILING})
 WAITING_ACTIVITIES = frozenset(
     {Activity.WAITING_FOR_LOCK, Activity.WAITING_FOR_DEVICE, Activity.WAITING_FOR_PEERS, Activity.WAITING_FOR_WORKERS}
 )
@@ -95,6 +96,7 @@ class Side(OpenEnum):
 
     HOST = "host"
     DEVICE = "device"
+    LIKELY_DEVICE = "likely_device"  # a host spins in a line that may wait for its device, and no GPU is read
 
 
 class Stance(OpenEnum):

@@ -10,7 +10,17 @@ from vllm_watchdog.diagnosis.policy.changes import take_changes
 from vllm_watchdog.diagnosis.policy.conclusion import outcome_of
 from vllm_watchdog.diagnosis.rules.order import strongest_case
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, Lasting
-from vllm_watchdog.diagnosis.tracking import departures, failures, peers, port, processes, progress, shape, startup
+from vllm_watchdog.diagnosis.tracking import (
+    departures,
+    devices,
+    failures,
+    peers,
+    port,
+    processes,
+    progress,
+    shape,
+    startup,
+)
 
 # A longer gap between steps means that the watchdog was frozen or starved.
 _LOST_SECONDS = 3.0
@@ -50,6 +60,8 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
         state = _absorb_table(state, table)
     for ended in seen.exits:
         state = processes.absorb_exit(state, ended)
+    for readings in seen.devices:
+        state = devices.absorb_devices(state, readings)
     for stack in seen.stacks:
         state = progress.compare_stages(processes.absorb_stack(state, stack), stack.pid)
     # An answer that was asked for before this life was seen may come from the previous one.

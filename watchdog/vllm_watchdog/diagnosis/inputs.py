@@ -58,8 +58,10 @@ class ProcessView:
     frame: Frame | None = None
     is_on_accelerator: bool | None = None  # None: unknown
     host_work: str | None = None  # what it is held up by that no device can cause, in words
+    is_asleep: bool = False
     device: DeviceReading | None = None  # the latest
     is_device_busy: bool | None = None  # None unless several recent readings of a GPU of its own agree
+    is_device_computing: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,6 +77,7 @@ class NodeReport:
     flight_records: tuple[FlightRecord, ...] = ()
     quiet_for: float = 0.0  # since its last sign of start-up or compiler progress
     topology: Topology = field(default_factory=Topology)
+    advancing_engines: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

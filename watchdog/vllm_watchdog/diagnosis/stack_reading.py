@@ -7,9 +7,10 @@ from posixpath import basename
 from typing import TypeVar
 
 from vllm_collectors.observations import Frame, Role, Stack
+from vllm_watchdog.diagnosis.host_work import host_work, is_in_driver, shows_cpu_build
 from vllm_watchdog.knowledge.frame_patterns import own_name
 from vllm_watchdog.knowledge.frames import Folded, InStack, folded_frames, stack_frames
-from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity
+from vllm_watchdog.verdict import BUSY_ACTIVITIES, WAITING_ACTIVITIES, Activity
 
 
 class Task(StrEnum):
@@ -55,6 +56,7 @@ class StackReading:
     output_thread: int | None = None
     host_work: str | None = None  # what it is held up by that no device can cause, in words
     shows_cpu: bool = False  # it runs the code of vLLM's CPU build
+    is_asleep: bool = False  # in the kernel. A host that waits for its device spins, as a rule.
 
 
 def read_stack(stack: Stack) -> StackReading:
@@ -68,6 +70,9 @@ def read_stack(stack: Stack) -> StackReading:
     task = _first(_TASKS, meanings)
     stage = next((frame for frame in reversed(lead.frames) if InStack.LOOP_PART in _frame_meanings(frame)), None)
     activity = _activity(task, meanings, lead.frames[0])
+    if activity in BUSY_ACTIVITIES and is_in_driver(lead):
+        activity = Activity.WAITING_FOR_DEVICE
+    others = [thread for thread, _ in threads if thread is not lead]
     return StackReading(
         at=stack.at,
         role=_first(_ROLES, anywhere),
@@ -76,10 +81,13 @@ def read_stack(stack: Stack) -> StackReading:
         frame=_shortened(_telling_frame(lead.frames, activity)),
         stage=Task.IDLE.value if task is Task.IDLE else own_name(stage.name) if stage else None,
         in_weight_load=InStack.LOADING in meanings,
-        runs_model=InStack.RUNS_MODEL in meanings,
+        runs_model=InStack.RUNS_MODEL in anywhere,
         signals_steps=InStack.SIGNALS_STEPS in meanings,
         is_v0_worker=InStack.V0_WORKER in anywhere,
         output_thread=next((thread.tid for thread, meanings in threads if InStack.OUTPUT_THREAD in meanings), None),
+        host_work=host_work(lead, others) if activity in BUSY_ACTIVITIES else None,
+        shows_cpu=shows_cpu_build([lead]),
+        is_asleep=lead.is_active is False,
     )
 
 

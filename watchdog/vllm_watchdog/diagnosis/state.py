@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from vllm_collectors.observations import (
     Blocker,
+    DeviceReading,
     EngineMetrics,
     Exit,
     FlightRecord,
@@ -34,6 +35,8 @@ class TrackedProcess:
     own_engine_pid: int | None = None  # where its engine has the number of another that lives: a second LLM()
     runs_model: bool = False
     signals_steps: bool = False
+    shows_cpu: bool = False
+    device_readings: tuple[tuple[float, DeviceReading], ...] = ()  # the last few with their times, newest last
     output_thread: int | None = None
     readings: tuple[StackReading, ...] = ()  # the last few, newest last
     asked_at: float = 0.0

@@ -5,18 +5,22 @@ from functools import cache
 from pydantic import Field, TypeAdapter
 
 from vllm_watchdog.knowledge.data_files import FOLDER, Entry, load_table
-from vllm_watchdog.verdict import Kind
+from vllm_watchdog.verdict import Kind, Side
 
 
 class Advice(Entry):
     page: str = Field(pattern=r"^[a-z-]+$")
     advice: tuple[str, ...] = Field(min_length=1)
+    on_host: tuple[str, ...] = ()
+    on_device: tuple[str, ...] = ()
 
 
-def advice_for(kind: Kind) -> tuple[str, ...]:
+def advice_for(kind: Kind, side: Side | None = None) -> tuple[str, ...]:
     """Empty for a kind that a later release added."""
     entry = _entries().get(kind)
-    return entry.advice if entry else ()
+    if entry is None:
+        return ()
+    return (entry.on_host if side is Side.HOST else entry.on_device if side else ()) or entry.advice
 
 
 def runbook_for(kind: Kind) -> str:

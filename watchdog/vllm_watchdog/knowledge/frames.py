@@ -49,6 +49,21 @@ class InTraceback(StrEnum):
     MODEL_STEP = "model_step"
 
 
+class OnHost(StrEnum):
+    """The keys of host_frames.toml, which describes them."""
+
+    FILE = "file"
+    SOCKET = "socket"
+    LOCK = "lock"
+    SUBPROCESS = "subprocess"
+    BETWEEN_RANKS = "between_ranks"
+    RUNS_KERNELS = "runs_kernels"
+    HOUSEKEEPING = "housekeeping"
+    CPU_BUILD = "cpu_build"
+    NATIVE_DRIVER = "native_driver"
+    NATIVE_FILE = "native_file"
+
+
 class Folded(StrEnum):
     """The keys of folded_frames.toml, which describes them."""
 
@@ -65,6 +80,11 @@ def stack_frames() -> FramePatterns[InStack]:
 @cache
 def traceback_frames() -> FramePatterns[InTraceback]:
     return FramePatterns(FOLDER / "traceback_frames.toml", InTraceback)
+
+
+@cache
+def host_frames() -> FramePatterns[OnHost]:
+    return FramePatterns(FOLDER / "host_frames.toml", OnHost)
 
 
 @cache

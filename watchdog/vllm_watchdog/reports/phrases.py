@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from posixpath import basename
 
+from vllm_collectors.observations import DeviceReading
 from vllm_collectors.system.environment import Environment
 from vllm_collectors.topology import Topology
 from vllm_collectors.vllm.command_line import server_arguments
@@ -80,8 +81,20 @@ def culprit_name(culprit: Culprit | None) -> str | None:
         f"rank {culprit.rank}" if culprit.rank is not None else "",
         f"engine {culprit.engine}" if culprit.engine is not None and culprit.rank is None else "",
         f"pid {culprit.pid}" if culprit.pid is not None else "",
+        f"GPU {culprit.device}" if culprit.device is not None else "",
+        culprit.device_uuid or "",
     ]
     return " on ".join(filter(None, (", ".join(filter(None, parts)), culprit.host))) or None
+
+
+def device(reading: DeviceReading) -> str:
+    values = {
+        "{} % busy": reading.utilisation,
+        "{} % memory traffic": reading.memory_traffic,
+        "{:.0f} W": reading.power_watts,
+    }
+    known = [form.format(value) for form, value in values.items() if value is not None]
+    return f"GPU {reading.index}{' (shared)' * reading.is_shared}: {', '.join(known) or 'no current reading'}"
 
 
 def is_culprit(process: ProcessVerdict, culprit: Culprit | None) -> bool:

@@ -13,6 +13,7 @@ from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
 
 _MAX_ITEMS = 6
 _MAX_FORKS = 4
+_MAX_DEVICES = 16
 _MAX_STACK_LINES = 40
 _CULPRIT_FRAMES = 6
 _LEAF_FRAMES = 4
@@ -29,6 +30,7 @@ def render_report(capture: Capture) -> str:
     lines += _section("Mismatches", _bullets(find_differences(capture.environments)))
     lines += _section("What to try", _bullets(incident.advice if incident else ()))
     lines += _section("Stacks (innermost call last)", block(_stacks(capture), 200))
+    lines += _section("Devices", block(_devices(capture), 200))
     lines += _section("Not seen", _bullets([f"{gap.source}: {gap.problem}" for gap in verdict.gaps]))
     lines += _section("Environment", block(_environment(capture), 2000))
     return "\n".join(lines) + "\n"
@@ -106,6 +108,16 @@ def _frames(branch: Branch) -> list[str]:
     if len(lines) > room + 1:  # the first is where it parts from the others
         lines[1 : 1 - room] = [f"... {len(lines) - room} more"]
     return lines
+
+
+def _devices(capture: Capture) -> list[str]:
+    """The culprit's first and then the least busy, since a long list is cut."""
+    culprit = capture.verdict.incident.culprit if capture.verdict.incident else None
+    ranks = [(each, each.device) for each in capture.verdict.processes if each.device]
+    if len(ranks) > _MAX_DEVICES:
+        ranks.sort(key=lambda pair: (not phrases.is_culprit(pair[0], culprit), pair[1].utilisation or 0))
+    lines = [f"{phrases.who([process])}: {phrases.device(device)}" for process, device in ranks[:_MAX_DEVICES]]
+    return [*lines, "... the rest is on the page and in the bundle"] if len(ranks) > _MAX_DEVICES else lines
 
 
 def _environment(capture: Capture) -> Iterator[str]:

@@ -64,7 +64,7 @@ def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
 
 
 def _name(culprit: Culprit | None) -> str:
-    parts = {name: getattr(culprit, name, None) for name in ("rank", "engine", "pid", "host")}
+    parts = {name: getattr(culprit, name, None) for name in ("rank", "engine", "pid", "host", "device", "device_uuid")}
     return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None) or "not proven"
 
 

@@ -3,31 +3,39 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from vllm_watchdog.diagnosis.blame.accelerators import cleared_hosts, host_work, idle_device, side_of
 from vllm_watchdog.diagnosis.blame.flight_recorder import flight_recorder
 from vllm_watchdog.diagnosis.blame.scene import Scene, Statement
 from vllm_watchdog.diagnosis.blame.stacks import collective_waits, engine_stack, rank_stacks
-from vllm_watchdog.diagnosis.blame.telling import account_of
+from vllm_watchdog.diagnosis.blame.telling import account_of, nothing_advances
 from vllm_watchdog.diagnosis.tracking.views import culprit_of
-from vllm_watchdog.verdict import Confidence, Finding, Stance, Testimony
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.verdict import Confidence, Finding, Side, Stance, Testimony
 
 # Their names are public, in `incident.witnesses`.
 WITNESSES: dict[str, Callable[[Scene], Statement]] = {
     "engine_stack": engine_stack,
     "rank_stacks": rank_stacks,
+    "host_work": host_work,
+    "idle_device": idle_device,
     "collective_waits": collective_waits,
+    "cleared_hosts": cleared_hosts,
     "flight_recorder": flight_recorder,
 }
 
 
-def find_blame(hang: Finding, scene: Scene, seconds: float) -> Finding:
-    """The hang's own summary and confidence stand only where there is nothing more to say."""
+def find_blame(hang: Finding, scene: Scene, seconds: float | None) -> Finding:
+    """The hang's own summary and confidence stand where there is no more to say. A dump gives no `seconds`."""
     heard = {name: witness(scene) for name, witness in WITNESSES.items()}
     cleared = {process for each in heard.values() if each.stance is Stance.CLEARS for process in each.processes}
     naming = [each for each in heard.values() if each.stance is Stance.NAMES and each.processes[0] not in cleared]
     decisive = next((each for each in naming if each.is_enough_alone), None)
     # A witness that brings its own evidence does not go by the culprit's stack, which may be anywhere.
     by_its_stack = decisive.processes[0] if decisive and not decisive.evidence else None
-    if account := account_of(scene, by_its_stack, seconds):
+    is_the_engine = decisive is heard["engine_stack"] and scene.is_on_accelerators
+    side = Side.HOST if is_the_engine else side_of(scene)
+    hang = replace(hang, side=side, advice=advice_for(hang.kind, side))
+    if account := account_of(scene, by_its_stack, side, seconds):
         hang = replace(
             hang, confidence=Confidence.LIKELY, summary=account.summary, evidence=account.evidence, cause=account.cause
         )
@@ -36,9 +44,13 @@ def find_blame(hang: Finding, scene: Scene, seconds: float) -> Finding:
     if decisive is None:
         return replace(hang, culprit_reason=heard["rank_stacks"].reason)
     if decisive.evidence:
-        summary = f"Nothing has advanced for {seconds:.0f} s. {decisive.reason}"
+        summary = f"{nothing_advances(seconds)}. {decisive.reason}"
         hang = replace(hang, summary=summary, evidence=(*decisive.evidence, *hang.evidence))
-    is_confirmed = sum(each.processes == decisive.processes for each in naming) > 1
+    # Two witnesses that read the same stack confirm nothing.
+    agreeing = [each for each in naming if each.processes == decisive.processes]
+    is_confirmed = len(agreeing) > 1 and any(
+        each in (heard["idle_device"], heard["flight_recorder"]) for each in agreeing
+    )
     return replace(
         hang,
         culprit=culprit_of(decisive.processes[0]),

@@ -1,12 +1,13 @@
 """What the witnesses look at, and the form of their answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_collectors.observations import FlightRecord, Role
+from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.state import FoldState
-from vllm_watchdog.diagnosis.tracking.views import peer_reports
+from vllm_watchdog.diagnosis.tracking.views import names, peer_reports
 from vllm_watchdog.verdict import Evidence, Stance
 
 
@@ -19,6 +20,28 @@ class Scene:
     expected_ranks: int | None  # None: unknown
     server_ranks: int | None = None  # with those of the engines that do advance
     flight_records: tuple[FlightRecord, ...] = ()
+    topology: Topology = field(default_factory=Topology)
+    do_others_advance: bool = False
+
+    @property
+    def is_on_accelerators(self) -> bool:
+        """Assumed, unless a rank is known to run on a CPU."""
+        known = {rank.is_on_accelerator for rank in self.ranks}
+        return bool(known) and (True in known or False not in known)
+
+    @property
+    def doubt(self) -> str | None:
+        """Why the ranks cannot be compared."""
+        if self.blind_spot:
+            return f"{self.blind_spot}."
+        unsteady = [rank for rank in self.ranks if not rank.is_steady]
+        return f"There are no recent stacks that agree with each other for {names(unsteady)}." if unsteady else None
+
+    @property
+    def lone_rank(self) -> ProcessView | None:
+        """One that can be waiting for no other."""
+        may_be_in_lockstep = self.is_on_accelerators and (self.server_ranks or 1) > 1 and not self.do_others_advance
+        return self.ranks[0] if len(self.ranks) == 1 and not may_be_in_lockstep else None
 
     @property
     def blind_spot(self) -> str | None:
@@ -49,5 +72,6 @@ def scene_of(state: FoldState, views: Sequence[ProcessView], expected_ranks: int
         engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
         expected_ranks=expected_ranks,
         server_ranks=state.topology.ranks,
+        topology=state.topology,
         flight_records=tuple({record.rank: record for record in (*state.flight_records, *remote)}.values()),
     )

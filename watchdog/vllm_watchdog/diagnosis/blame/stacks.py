@@ -4,25 +4,26 @@ from vllm_watchdog.diagnosis.blame.scene import Scene, Statement, abstains
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.tracking.views import name, names
 from vllm_watchdog.plumbing.wording import capitalised
-from vllm_watchdog.verdict import Activity, Stance
+from vllm_watchdog.verdict import BUSY_ACTIVITIES, Activity, Stance
 
-_BUSY = (Activity.WORKING, Activity.LOADING, Activity.COMPILING)
 _HELD_UP = (Activity.WAITING_FOR_PEERS, Activity.WAITING_FOR_LOCK)
 
 
 def engine_stack(scene: Scene) -> Statement:
     """An engine that is busy by itself, while its ranks have nothing to do."""
     steady = [engine for engine in scene.engines if engine.is_steady]
-    busy = [engine for engine in steady if engine.activity in _BUSY]
+    busy = [engine for engine in steady if engine.activity in BUSY_ACTIVITIES]
     waiting = tuple(engine for engine in steady if engine.activity is Activity.WAITING_FOR_WORKERS)
     if not busy and waiting:
         return Statement(Stance.CLEARS, "The engine waits for its workers.", waiting)
     if len(busy) != 1:
         return abstains("Several engines are busy." if busy else "No engine process is busy by itself.")
-    all_wait = all(rank.is_steady and rank.activity not in _BUSY for rank in scene.ranks)
+    all_wait = all(rank.is_steady and rank.activity not in BUSY_ACTIVITIES for rank in scene.ranks)
     own_are_idle = all(rank.activity is Activity.IDLE for rank in scene.ranks if rank.engine == busy[0].engine)
     if not (all_wait and own_are_idle):
         return abstains("The engine is busy, but not all of its ranks are idle.")
+    if any(rank.is_device_busy for rank in scene.ranks if rank.engine == busy[0].engine):
+        return abstains("The engine is busy, but may be waiting for its ranks, whose GPUs still have work.")
     return Statement(Stance.NAMES, "The engine stays busy while all of its ranks are idle.", (busy[0],))
 
 
@@ -35,13 +36,15 @@ def collective_waits(scene: Scene) -> Statement:
 
 def rank_stacks(scene: Scene) -> Statement:
     """The one rank that the others wait for."""
-    if scene.blind_spot:
-        return abstains(f"{scene.blind_spot}.")
-    if unsteady := [rank for rank in scene.ranks if not rank.is_steady]:
-        return abstains(f"There are no recent stacks that agree with each other for {names(unsteady)}.")
-    if len(scene.ranks) == 1 and scene.ranks[0].activity in (*_BUSY, Activity.WAITING_FOR_DEVICE):
+    if scene.doubt:
+        return abstains(scene.doubt)
+    if scene.lone_rank and scene.lone_rank.activity in (*BUSY_ACTIVITIES, Activity.WAITING_FOR_DEVICE):
         return Statement(Stance.NAMES, "It is the only rank, and it stays inside its work.", scene.ranks)
-    busy = [rank for rank in scene.ranks if rank.activity in _BUSY]
+    if scene.is_on_accelerators:
+        return abstains(
+            "No rank's own host or GPU is shown to be at fault, and on GPUs the odd stack is often a victim's."
+        )
+    busy = [rank for rank in scene.ranks if rank.activity in BUSY_ACTIVITIES]
     if len(busy) != 1:
         return abstains(f"More than one rank is busy: {names(busy)}." if busy else "Every rank waits or is idle.")
     if not _is_awaited(busy[0], scene):

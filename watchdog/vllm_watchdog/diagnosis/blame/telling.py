@@ -3,14 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vllm_watchdog.diagnosis.blame.accelerators import is_host_cleared
 from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.tracking.views import name, names
 from vllm_watchdog.plumbing.wording import capitalised
-from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity, Evidence
+from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity, Evidence, Side
 
 _MAX_GROUPS = 6
+_ON_ITS_SIDE = {
+    Side.HOST: ", held up on its host",
+    Side.DEVICE: ", waiting for its device",
+    Side.LIKELY_DEVICE: "",
+    None: "",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,22 +27,44 @@ class Account:
     cause: str
 
 
-def account_of(scene: Scene, culprit: ProcessView | None, seconds: float) -> Account | None:
+def account_of(scene: Scene, culprit: ProcessView | None, side: Side | None, seconds: float | None) -> Account | None:
     """None when no stack was read."""
     sampled = [each for each in (*scene.ranks, *scene.engines) if each.frame and each.activity is not Activity.UNKNOWN]
     others = _alike([process for process in sampled if process is not culprit])
     evidence = tuple(_evidence(alike) for alike in ([[culprit]] if culprit else []) + others)[:_MAX_GROUPS]
+    evidence += _device_evidence(scene)
     ranks_alike = [alike for alike in others if alike[0].runs_model][:3]
     if culprit and culprit.frame:
         waiting = "".join(f"; {_clause(alike, for_it=True)}" for alike in ranks_alike)
-        summary = f"{capitalised(name(culprit))} has been in {culprit.frame.name} for {seconds:.0f} s{waiting}."
+        where = (
+            f"is in {culprit.frame.name}"
+            if seconds is None
+            else f"has been in {culprit.frame.name} for {seconds:.0f} s"
+        )
+        summary = f"{capitalised(name(culprit))} {where}{_ON_ITS_SIDE[side] if culprit.runs_model else ''}{waiting}."
         return Account(summary, evidence, culprit.frame.name)
     if not others:
         return None
     doing = "; ".join(_clause(alike, for_it=False) for alike in ranks_alike or others[:1])
-    why = scene.blind_spot or "No rank stands out"
-    summary = f"Nothing has advanced for {seconds:.0f} s: {doing}. {why}, so none is named."
+    summary = f"{nothing_advances(seconds)}: {doing}. {_why_none_is_named(scene, side)}"
     return Account(summary, evidence, ",".join(sorted({alike[0].activity for alike in others})))
+
+
+def nothing_advances(seconds: float | None) -> str:
+    return "Work is under way" if seconds is None else f"Nothing has advanced for {seconds:.0f} s"
+
+
+def _why_none_is_named(scene: Scene, side: Side | None) -> str:
+    if side not in (Side.DEVICE, Side.LIKELY_DEVICE):
+        plain = "No rank is shown to be at fault" if scene.is_on_accelerators else "No rank stands out"
+        return f"{scene.blind_spot or plain}, so none is named."
+    cleared = [rank for rank in scene.ranks if is_host_cleared(rank)]
+    hosts = f"; the host is cleared for {names(cleared)}" if cleared else ""
+    unseen = f" {scene.blind_spot}." if scene.blind_spot else ""
+    if side is Side.DEVICE:
+        return f"The wait is on the devices{hosts}. No rank is named: an Xid or a core dump would show whose."
+    settles = "GPU readings or native stacks would settle that, and an Xid or a core dump would show whose"
+    return f"The wait is probably on the devices{hosts}.{unseen} No rank is named: {settles}."
 
 
 def _alike(processes: Sequence[ProcessView]) -> list[list[ProcessView]]:
@@ -60,3 +89,12 @@ def _evidence(alike: Sequence[ProcessView]) -> Evidence:
     first = alike[0]
     where = f" in {describe(first.frame)}" if first.frame else ""
     return Evidence("stack", f"{capitalised(names(alike))}: {first.activity.replace('_', ' ')}{where}")
+
+
+def _device_evidence(scene: Scene) -> tuple[Evidence, ...]:
+    groups = {
+        word: [rank for rank in scene.ranks if rank.is_device_busy is is_busy]
+        for word, is_busy in (("idle", False), ("busy", True))
+    }
+    parts = [f"{word} for {names(ranks)}" for word, ranks in groups.items() if ranks]
+    return (Evidence("device", f"The GPU is {', and '.join(parts)}"),) if parts else ()

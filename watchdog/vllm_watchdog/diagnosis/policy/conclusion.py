@@ -8,6 +8,7 @@ from vllm_watchdog.diagnosis.policy.summary import verdict_of
 from vllm_watchdog.diagnosis.rules.order import PROOFS, rule_of
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import local_views
+from vllm_watchdog.diagnosis.tracking.waits import advancing_engines
 from vllm_watchdog.verdict import State, Verdict
 
 
@@ -59,4 +60,5 @@ def _node_report(state: FoldState, verdict: Verdict) -> NodeReport:
         flight_records=state.flight_records,
         quiet_for=state.now - state.startup.advanced_at,
         topology=state.topology,
+        advancing_engines=advancing_engines(state),
     )

@@ -131,4 +131,5 @@ def _process(view: ProcessView, incident: Incident | None) -> ProcessVerdict:
         host=view.host,
         activity=Activity.FAILED if has_failed and view.activity is not Activity.DEAD else view.activity,
         frame=describe(view.frame) if view.frame else None,
+        device=view.device,
     )

@@ -10,10 +10,10 @@ from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lin
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
 from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
-from vllm_watchdog.diagnosis.tracking.views import all_views, views_of_engines
-from vllm_watchdog.diagnosis.tracking.waits import Wait, has_recovered, waits
+from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, views_of_engines
+from vllm_watchdog.diagnosis.tracking.waits import Wait, advancing_engines, has_recovered, waits
 from vllm_watchdog.knowledge.advice import advice_for
-from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
+from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, Phase
 
 _UNDELIVERED = "undelivered"
 
@@ -54,8 +54,25 @@ def _stuck(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) 
         summary=f"{subject} has had requests and made no progress for {seconds:.0f} s.",
         advice=advice_for(wait.kind),
     )
+    keys = (*keys, *_held_up_on_peers(state))
     scene = scene_of(state, views_of_engines(state, keys), _ranks_involved(state, keys))
-    return find_blame(finding, scene, seconds)
+    # Engines in lockstep never advance apart, so one that does shows that these wait for no other.
+    advancing = {
+        *advancing_engines(state),
+        *(key for report in peer_reports(state) for key in report.advancing_engines),
+    }
+    return find_blame(finding, replace(scene, do_others_advance=bool(advancing - set(keys))), seconds)
+
+
+def _held_up_on_peers(state: FoldState) -> set[int]:
+    """Under external or hybrid load balancing, this node's metrics leave out the engines that its own may wait for."""
+    return {
+        view.engine
+        for report in peer_reports(state)
+        for view in report.views
+        if view.role is Role.ENGINE and view.engine is not None and view.engine not in state.engines
+        if view.activity is not Activity.IDLE and view.engine not in report.advancing_engines
+    }
 
 
 def _ranks_involved(state: FoldState, keys: tuple[int, ...]) -> int | None:

@@ -9,6 +9,7 @@ from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.reasons import with_blame_of
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking.platform_faults import absorb_reports, platform_fault
+from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
 from vllm_watchdog.verdict import Culprit, Finding, Kind, Phase
 
@@ -87,8 +88,12 @@ def placed(finding: Finding, state: FoldState) -> Finding:
     culprit = finding.culprit
     member = _member(culprit, state) if culprit else None
     if culprit and member:
-        rank = culprit.rank if member.rank is None else member.rank
-        culprit = Culprit(rank=rank, pid=member.pid, host=state.host, engine=member.engine)
+        found = culprit_of(view(member, state))
+        gpu = found if culprit.device is None else culprit
+        rank = culprit.rank if found.rank is None else found.rank
+        culprit = replace(found, rank=rank, device=gpu.device, device_uuid=gpu.device_uuid)
+    elif culprit and culprit.device is not None:
+        culprit = replace(culprit, host=state.host)
     return replace(finding, phase=phase, culprit=culprit)
 
 
@@ -103,4 +108,7 @@ def _member(culprit: Culprit, state: FoldState) -> TrackedProcess | None:
 
     by_pid = filter(has_its_pid, members)
     by_rank = (member for member in members if culprit.rank is not None and member.rank == culprit.rank)
-    return next(by_pid, None) or next(by_rank, None)
+    by_device = [
+        each for each in members if each.device_readings and each.device_readings[-1][1].index == culprit.device
+    ]
+    return next(by_pid, None) or next(by_rank, None) or (by_device[0] if len(by_device) == 1 else None)

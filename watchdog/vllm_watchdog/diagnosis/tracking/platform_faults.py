@@ -16,8 +16,8 @@ _MAX_EVIDENCE = 6
 
 def absorb_reports(state: FoldState, xids: Iterable[Xid], oom_kills: Iterable[OomKill]) -> FoldState:
     """A GPU repeats its Xids, so each is kept once, with its latest time. The bound drops the least severe."""
-    latest = {(xid.code, xid.pid, xid.is_drivers_text): (xid, at) for xid, at in state.xids}
-    latest |= {(xid.code, xid.pid, xid.is_drivers_text): (xid, state.now) for xid in xids if _meaning(xid)}
+    latest = {(xid.code, xid.pid, xid.device, xid.is_drivers_text): (xid, at) for xid, at in state.xids}
+    latest |= {(xid.code, xid.pid, xid.device, xid.is_drivers_text): (xid, state.now) for xid in xids if _meaning(xid)}
     worst_first = sorted(latest.values(), key=lambda pair: _badness(pair[0]), reverse=True)
     return replace(
         state, xids=tuple(worst_first[:_MAX_REPORTS]), oom_kills=(*state.oom_kills, *oom_kills)[:_MAX_REPORTS]
@@ -60,7 +60,14 @@ def _xid_finding(meaning: XidMeaning, worst_first: list[Xid]) -> Finding:
         advice=(*meaning.advice, *advice_for(meaning.kind)),
         cause=f"xid {code}",
     )
+    gpus = {(xid.device, xid.device_uuid) for xid in worst_first if xid.code == code and xid.device is not None}
+    if len(gpus) > 1:
+        return with_blame(finding, None, "driver", f"Xid {code} was reported on {len(gpus)} GPUs.")
     pids = {xid.pid for xid in worst_first if xid.code == code and xid.pid}
+    if gpus:
+        [(index, uuid)], pid = gpus, min(pids) if len(pids) == 1 and meaning.names_process else None
+        culprit = Culprit(pid=pid, device=index, device_uuid=uuid)
+        return with_blame(finding, culprit, "driver", f"Xid {code} was reported on this GPU alone.")
     if not meaning.names_process:
         return with_blame(finding, None, "driver", f"The process that Xid {code} names may be a bystander.")
     if len(pids) != 1:

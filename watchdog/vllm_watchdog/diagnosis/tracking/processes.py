@@ -52,6 +52,7 @@ def absorb_stack(state: FoldState, stack: Stack) -> FoldState:
             readings=(*member.readings, reading)[-_READINGS_KEPT:],
             runs_model=member.runs_model or reading.runs_model,
             signals_steps=member.signals_steps or reading.signals_steps,
+            shows_cpu=member.shows_cpu or reading.shows_cpu,
             output_thread=reading.output_thread or member.output_thread,
         ),
     )

@@ -7,6 +7,7 @@ from vllm_collectors.intervals import PEER_INTERVAL
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking import devices
 from vllm_watchdog.plumbing.wording import ranges
 from vllm_watchdog.verdict import Activity, Culprit
 
@@ -32,6 +33,12 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
         is_steady=len(fresh) >= 2 and all(reading.activity is activity for reading in fresh),
         in_weight_load=last is not None and last.in_weight_load,
         frame=last.frame if last else None,
+        is_on_accelerator=devices.is_on_accelerator(member),
+        host_work=fresh[-1].host_work if fresh and all(reading.host_work for reading in fresh) else None,
+        is_asleep=any(reading.is_asleep for reading in fresh),
+        device=devices.latest_device(member, state.now, FRESH_SECONDS),
+        is_device_busy=devices.is_device_busy(member, state.now),
+        is_device_computing=devices.is_device_computing(member, state.now),
     )
 
 
@@ -76,7 +83,8 @@ def ranks_in_sight(state: FoldState) -> int:
 
 
 def culprit_of(process: ProcessView) -> Culprit:
-    return Culprit(rank=process.rank, pid=process.pid, host=process.host, engine=process.engine)
+    culprit = Culprit(rank=process.rank, pid=process.pid, host=process.host, engine=process.engine)
+    return replace(culprit, device=process.device.index, device_uuid=process.device.uuid) if process.device else culprit
 
 
 def name(process: ProcessView) -> str:

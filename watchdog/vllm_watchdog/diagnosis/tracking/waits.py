@@ -30,6 +30,11 @@ def waits(state: FoldState) -> dict[int, Wait]:
     return {key: _wait(state, key, engine) for key, engine in state.engines.items() if _is_pending(state, key, engine)}
 
 
+def advancing_engines(state: FoldState) -> tuple[int, ...]:
+    moved_at = {key: max(each.delivered_at, each.turned_at) for key, each in state.engines.items()}
+    return tuple(key for key, at in moved_at.items() if state.now - at <= _CURRENT_SECONDS)
+
+
 def has_recovered(engine: EngineProgress, since: float, *, turning_counts: bool = True) -> bool:
     has_turned = engine.turned_at - max(engine.turning_since, since) >= _TURNING_PROVES_RECOVERY
     return max(engine.delivered_at, engine.idle_at) > since or (has_turned and turning_counts)
@@ -54,7 +59,8 @@ def _wait(state: FoldState, key: int, engine: EngineProgress) -> Wait:
     reading = process.reading(now) if process else None
     if reading and reading.task is Task.UTILITY:
         return Wait(max(since, state.startup.advanced_at), _UTILITY_ALLOWANCES * slow)
-    if any(view.activity is Activity.COMPILING for view in views_of_engines(state, [key])):
+    views = views_of_engines(state, [key])
+    if any(view.activity is Activity.COMPILING for view in views):
         return Wait(since, slow, Kind.COMPILE_HANG)
     metrics = engine.metrics if _has_metrics(state, engine) else None
     if metrics and demand(engine, now):
@@ -62,6 +68,8 @@ def _wait(state: FoldState, key: int, engine: EngineProgress) -> Wait:
             return Wait(undelivered_since, slow, Kind.KV_TRANSFER_STALL, is_turning=True)
         if state.waited(undelivered_since) >= slow and now - engine.turned_at < limits.stall_after:
             return Wait(undelivered_since, slow, is_turning=True)
+    if any(view.is_device_computing for view in views):
+        return Wait(since, slow)
     counts_steps = process is not None and process.signals_steps and process.process.main_writes is not None
     return Wait(since, limits.stall_after if metrics or counts_steps else slow)
 
