@@ -67,7 +67,7 @@ def read_stack(stack: Stack) -> StackReading:
     anywhere = frozenset[InStack]().union(*(meanings for _, meanings in threads))
     task = _first(_TASKS, meanings)
     stage = next((frame for frame in reversed(lead.frames) if InStack.LOOP_PART in _frame_meanings(frame)), None)
-    activity = _activity(task, meanings, lead.frames[0])
+    activity = _activity(task, _meanings(_current_work(lead.frames)), lead.frames[0])
     return StackReading(
         at=stack.at,
         role=_first(_ROLES, anywhere),
@@ -98,6 +98,13 @@ def _activity(task: Task | None, meanings: frozenset[InStack], innermost: Frame)
         return marked
     is_in_event_loop = task is None and InStack.EVENT_LOOP in _frame_meanings(innermost)
     return Activity.IDLE if is_in_event_loop else Activity.WORKING
+
+
+def _current_work(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Under one of these the callers no longer say what it does: a compile may time kernels, or load them."""
+    starts = (InStack.TUNING, InStack.WAITING_FOR_DEVICE, InStack.INTERRUPTS_WAIT)
+    ends = (index + 1 for index, frame in enumerate(frames) if not _frame_meanings(frame).isdisjoint(starts))
+    return frames[: next(ends, None)]
 
 
 def _telling_frame(frames: Sequence[Frame], activity: Activity) -> Frame:

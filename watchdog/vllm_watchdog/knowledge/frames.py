@@ -20,6 +20,8 @@ class InStack(StrEnum):
     START = "start"
     BUILDING = "building"
     COMPILING = "compiling"
+    TUNING = "tuning"
+    INTERRUPTS_WAIT = "interrupts_wait"
     WAITING_FOR_LOCK = "waiting_for_lock"
     WAITING_FOR_DEVICE = "waiting_for_device"
     WAITING_FOR_PEERS = "waiting_for_peers"
