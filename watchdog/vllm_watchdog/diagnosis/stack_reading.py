@@ -48,6 +48,9 @@ class StackReading:
     activity: Activity = Activity.UNKNOWN
     frame: Frame | None = None
     stage: str | None = None
+    place: tuple[Frame, ...] = ()  # the whole stack, to tell whether it has moved
+    is_tuning: bool = False
+    is_warming_up: bool = False
     in_weight_load: bool = False
     runs_model: bool = False
     signals_steps: bool = False
@@ -75,6 +78,9 @@ def read_stack(stack: Stack) -> StackReading:
         activity=activity,
         frame=_shortened(_telling_frame(lead.frames, activity)),
         stage=Task.IDLE.value if task is Task.IDLE else own_name(stage.name) if stage else None,
+        place=lead.frames,
+        is_tuning=InStack.TUNING in meanings,
+        is_warming_up=InStack.WARMING_UP in meanings,
         in_weight_load=InStack.LOADING in meanings,
         runs_model=InStack.RUNS_MODEL in meanings,
         signals_steps=InStack.SIGNALS_STEPS in meanings,

@@ -36,6 +36,7 @@ class TrackedProcess:
     signals_steps: bool = False
     output_thread: int | None = None
     readings: tuple[StackReading, ...] = ()  # the last few, newest last
+    moved_at: float = 0.0  # its stack last differed from the one before
     asked_at: float = 0.0
     still_since: float | None = None  # its main thread has not run since
     stopped_since: float | None = None

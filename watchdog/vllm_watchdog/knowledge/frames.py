@@ -21,6 +21,7 @@ class InStack(StrEnum):
     BUILDING = "building"
     COMPILING = "compiling"
     TUNING = "tuning"
+    WARMING_UP = "warming_up"
     INTERRUPTS_WAIT = "interrupts_wait"
     WAITING_FOR_LOCK = "waiting_for_lock"
     WAITING_FOR_DEVICE = "waiting_for_device"

@@ -50,6 +50,7 @@ def absorb_stack(state: FoldState, stack: Stack) -> FoldState:
             member,
             role=role,
             readings=(*member.readings, reading)[-_READINGS_KEPT:],
+            moved_at=member.moved_at if member.readings and member.readings[-1].place == reading.place else stack.at,
             runs_model=member.runs_model or reading.runs_model,
             signals_steps=member.signals_steps or reading.signals_steps,
             output_thread=reading.output_thread or member.output_thread,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import FoldState, Startup, TrackedProcess
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, Startup, TrackedProcess
 from vllm_watchdog.diagnosis.tracking.views import all_views, dated_peer_reports, local_views, ranks_in_sight
 from vllm_watchdog.verdict import Activity, State
 
@@ -14,6 +14,8 @@ _ENOUGH_BYTES = 256 << 10
 _BYTES_PER_FAULT = 128 << 10  # what the kernel reads ahead
 _BUSY_CPU_SECONDS = 0.05
 _PORT_OPENS_WITHIN = 30.0
+_STILL_ALLOWANCES = 5
+_RUNS_KERNELS = (Activity.WORKING, Activity.WAITING_FOR_DEVICE)
 _OWN_WORK = (Activity.LOADING, Activity.COMPILING, Activity.WAITING_FOR_LOCK)
 
 
@@ -25,7 +27,7 @@ def measure_growth(before: FoldState, state: FoldState) -> FoldState:
     grown = startup.window_bytes + sum(_growth(old, new) for old, new in pairs if old)
     if grown >= _ENOUGH_BYTES or not startup.advanced_at:
         startup, grown = replace(startup, advanced_at=at, window_began=at), 0
-    if before.members and any(_compiled(old, new, at) for old, new in pairs):
+    if before.members and any(_compiled(old, new, state) for old, new in pairs):
         startup = replace(startup, advanced_at=at, compiled_at=at)
     return replace(state, startup=replace(startup, window_bytes=grown))
 
@@ -75,11 +77,25 @@ def _growth(old: TrackedProcess, new: TrackedProcess) -> int:
     return max(0, moved) + max(0, now.rss - was.rss) + max(0, now.major_faults - was.major_faults) * _BYTES_PER_FAULT
 
 
-def _compiled(old: TrackedProcess | None, new: TrackedProcess, at: float) -> bool:
-    reading = new.reading(at)
-    if not (new.process.is_compiler or (reading and reading.activity is Activity.COMPILING)):
+def _compiled(old: TrackedProcess | None, new: TrackedProcess, state: FoldState) -> bool:
+    if not (new.process.is_compiler or _is_in_slow_work(new, state)):
         return False
     return old is None or new.process.cpu_seconds - old.process.cpu_seconds >= _BUSY_CPU_SECONDS
+
+
+def _is_in_slow_work(member: TrackedProcess, state: FoldState) -> bool:
+    """A host that waits for a stuck device spins, so CPU time under a stack that stands still counts only so long."""
+    reading = member.reading(state.table_at)
+    if reading is None:
+        return False
+    still_for, allowance = state.table_at - member.moved_at, state.limits.startup_stall_after
+    if reading.activity is Activity.COMPILING:
+        return still_for <= _STILL_ALLOWANCES * allowance
+    if reading.activity not in _RUNS_KERNELS:
+        return False
+    if reading.is_tuning:  # a healthy tuner is found in the same wait nearly every time
+        return still_for <= (allowance if state.startup.is_ready else _STILL_ALLOWANCES * allowance)
+    return reading.is_warming_up and still_for <= FRESH_SECONDS
 
 
 def advanced_at(state: FoldState) -> float:
