@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.programs import StandIn, Watchdog, bundle_files, cli
 from tests.support.waiting import wait_for
-from vllm_watchdog.storage.saved_bundle import replay_bundle
+from vllm_watchdog.diagnosis.replay import agree, replay
+from vllm_watchdog.storage.saved_bundle import SavedBundle
 
 HOST = "tell-tale-host"
 TELLING = (HOST.encode(), b"some/model")
@@ -119,6 +120,7 @@ def test_an_anonymized_bundle_names_no_host_or_model_and_still_replays(stalled, 
     files = bundle_files(path.read_bytes())
     assert [name for name in files if any(each in name.encode() + files[name] for each in TELLING)] == []
     assert "replay.json" in files
-    saved, replayed = json.loads(files["verdict.json"]), replay_bundle(path)
-    assert (replayed.state, replayed.summary) == (saved["state"], saved["summary"])
+    bundle = SavedBundle(path)
+    saved, replayed = bundle.verdict(), replay(bundle.recording(), bundle.verdict())
+    assert (replayed.state, agree(replayed, saved)) == (saved.state, True)
     assert {process.host for process in replayed.processes} == {"host-1"}

@@ -6,12 +6,12 @@ import tomllib
 
 import pytest
 import yaml
-from vllm_watchdog.hook import parse_command
 
 from tests.deploy.rendering import DEPLOY, ROOT, attempt, by_kind, pod_spec, sidecar_of, tool
 from tests.deploy.sidecars import check_pod
 from tests.support.waiting import need_program
 from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.outputs.hook import parse_command
 
 POST_RENDER = DEPLOY / "kustomize/post-render"
 

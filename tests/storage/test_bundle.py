@@ -97,7 +97,7 @@ def test_a_bad_bundle_is_refused_with_its_reason(path, data, words):
     ("limit", "changes"),
     [
         ("MAX_UNPACKED_BYTES", {"logs/big.log": bytes(2 << 20)}),
-        ("_MAX_PART_BYTES", {"saved_bundle.json": bytes(2 << 20)}),
+        ("_MAX_PART_BYTES", {"replay.json": bytes(2 << 20)}),
         ("MAX_UNPACKED_BYTES", {"n" * (2 << 20): b""}),
     ],
     ids=["in all", "one part", "a header"],
@@ -112,10 +112,10 @@ def test_an_oversized_bundle_is_refused(path, monkeypatch, limit, changes):
 @pytest.mark.parametrize("version", [1, FORMAT_VERSION])
 @pytest.mark.parametrize("recording", [b"[" * 100_000, b'{"memory": {"life": 1}, "ticks": 3}'], ids=["deep", "odd"])
 def test_a_damaged_recording_does_not_cost_the_stored_verdict(path, recording, version):
-    path.write_bytes(repacked({"saved_bundle.json": recording, "manifest.json": b'{"format_version": %d}' % version}))
+    path.write_bytes(repacked({"replay.json": recording, "manifest.json": b'{"format_version": %d}' % version}))
     done = cli("diagnose", "--json", path)
     assert (done.returncode, json.loads(done.stdout)["incident"]["culprit"]["rank"]) == (1, 1)
-    assert "its saved_bundle.json is not valid" in " ".join(done.stderr.split())
+    assert "its replay.json is not valid" in " ".join(done.stderr.split())
 
 
 def test_nothing_is_extracted_from_a_good_bundle_or_a_bad_one(tmp_path):
