@@ -19,8 +19,7 @@ def sizes(command, config=None):
 
 def read(path):
     files = ServerFiles(Life(os.getpid(), procfs.stat(os.getpid()).start_ticks))
-    files.started_at = time.time()
-    return read_config(files, str(path))
+    return read_config(files, str(path), time.time() + 1)
 
 
 @pytest.mark.parametrize("option", ["--tensor-parallel 4", "--tensor 4", "--tensor_parallel=4", "-tp=4", "-tp 2 -tp 4"])

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.diagnosis.stacks import IN_FORWARD, recorded
-from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, two_nodes
+from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, two_nodes
 from vllm_collectors.observations import Role
 
 RANK_0, RANK_1 = FIRST_WORKER, FIRST_WORKER + 1
@@ -136,3 +136,46 @@ def test_whatever_exits_and_however_a_hang_afterwards_never_goes_without_an_inci
         world.end(pid, chance.choice([0, None, -15, -9]))
         world.run(chance.choice([0, 0, 0, 0.5, 5]))
     assert world.run(chance.choice([0, 30])).show("0.32-rank1-stuck", engine=0).run(40).incident
+
+
+@pytest.mark.parametrize("has_port", [True, False])
+def test_an_announced_stop_is_not_forgotten_however_slowly_the_engines_leave(has_port):
+    world = World(0, 2, serves_http=has_port, has_metrics=has_port).run(10)
+    world.observe(stop_announced=True)
+    for pid in (ENGINE + 1, ENGINE):
+        world.run(1).end(pid, -9)
+        world.run(70)
+    world.end(API, 1)
+    assert (world.run(10).verdict.state, world.incidents) == ("stopped", {})
+
+
+@each_way_out
+def test_a_server_that_answers_with_no_engine_left_has_crashed(status):
+    world = end_engine(World().run(5).decode().run(5), status)
+    assert world.seconds_to_incident() <= 33
+    assert (world.verdict.state, world.incident.kind) == ("crashed", "worker_died")
+
+
+def test_an_engine_that_is_killed_with_requests_in_flight_is_no_scale_down():
+    world = World(1, 2).run(5).decode(1).run(5).show("0.32-busy", engine=1)
+    assert end_engine(world, -9, (RANK_1, ENGINE + 1)).run(60).incident
+
+
+@pytest.mark.parametrize("phase", [0, 0.5, 1, 1.5])
+def test_killing_a_stopped_engine_is_the_same_incident(phase):
+    world = World(0, 2).run(10)
+    world.change(ENGINE, state="T")
+    world.run(30 + phase).end(ENGINE, -9)
+    assert (len(world.run(60).incidents), world.verdict.state) == (1, "crashed")
+
+
+def test_the_engines_of_a_node_that_is_scaled_away_are_not_missed():
+    leader, peer = World(1, 2), World(1, 2, host="b", serves_http=False, has_metrics=False)
+    for world, other in ((leader, 1), (peer, 0)):
+        del world.actors[ENGINE + other], world.actors[FIRST_WORKER + other]
+    leader.peers["b"] = peer
+    del leader.metrics[1]
+    leader.run(5).decode(0).run(5)
+    end_engine(peer, 0, (RANK_1, ENGINE + 1, API))
+    del leader.run(6).peers["b"]
+    assert (leader.run(90).verdict.gaps, hang_rank_0(leader).run(30).named) == ((), {RANK_0})

@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, RENDEZVOUS
-from tests.diagnosis.world import ENGINE, FIRST_WORKER, RESET, raised, starting, two_nodes
+from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, starting, two_nodes
+from vllm_collectors.observations import Life
 from vllm_watchdog.diagnosis.inputs import PeerAnswer
 from vllm_watchdog.verdict import Activity
 
@@ -103,6 +104,25 @@ def test_a_peer_that_leaves_dns_is_missed_for_as_long_as_its_ranks_are(is_replac
         leader.peers["c"] = two_nodes()[1]
         leader.peers["c"].host = "c"
     assert [gap.source for gap in leader.run(300).verdict.gaps] == gaps
+
+
+def test_a_peers_incident_ends_when_a_healthy_node_has_taken_over_its_rank():
+    leader, peer = two_nodes()
+    leader.run(10)
+    peer.change(REMOTE, state="T")
+    del leader.run(10).peers["b"]
+    assert leader.run(100).incident
+    leader.peers["c"] = two_nodes()[1]
+    leader.peers["c"].host = "c"
+    assert (leader.run(10).verdict.state, leader.verdict.gaps) == ("idle", ())
+
+
+def test_the_next_server_does_not_inherit_the_last_ones_peers():
+    leader, _ = two_nodes()
+    del leader.run(10).peers["b"]
+    alone = World(0)
+    leader.life, leader.launch, leader.actors = Life(API, 2), alone.launch, alone.actors
+    assert (leader.run(20).verdict.topology.ranks, leader.verdict.gaps) == (1, ())
 
 
 def test_an_activity_from_a_later_release_is_neither_work_nor_a_wait():

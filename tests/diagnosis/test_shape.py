@@ -37,13 +37,16 @@ def test_with_an_unread_config_a_rank_is_named_only_once_the_log_shows_that_all_
     assert (world.run(40).named, words in world.incident.summary) == (named, True)
 
 
-@pytest.mark.parametrize(("logged", "states"), [(None, {"starting"}), (2, {"starting"}), (1, {"starting", "stalled"})])
+@pytest.mark.parametrize(
+    ("logged", "states"), [(None, {"starting", "unknown"}), (2, {"starting"}), (1, {"starting", "stalled"})]
+)
 def test_with_an_unread_config_a_node_may_be_waiting_for_another(logged, states):
     world = launched(starting(ranks=1), UNREAD_CONFIG, "VLLM::Worker")
     world.worker(0).threads = RENDEZVOUS
     if logged:
         world.log(engine_start(logged))
     assert world.run(200).states == states
+    assert [gap.source for gap in world.verdict.gaps] == ([] if logged else ["config"])
 
 
 def test_a_peer_that_could_read_the_config_tells_the_leader_its_sizes():

@@ -52,6 +52,7 @@ def test_the_same_xid_on_two_ranks_names_neither():
         *((code, {}) for code in (43, 45, 63, 92, 154)),
         (94, {"is_shared": True}),
         (31, {"is_shared": True}),
+        (109, {"is_shared": True}),
         (145, {"text": "Xid 145, RLW_RXPIPE Nonfatal"}),
         (145, {"is_drivers_text": False}),
     ],

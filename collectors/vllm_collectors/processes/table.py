@@ -1,7 +1,8 @@
 """The server's processes: their roles, ranks, states and counters."""
 
 import socket
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import psutil
@@ -15,7 +16,7 @@ from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.server_files import ServerFiles
 from vllm_collectors.vllm.command_line import config_path, parse_launch
 from vllm_collectors.vllm.config_file import read_config
-from vllm_collectors.vllm.titles import Placement, place
+from vllm_collectors.vllm.titles import Placement, place, titled_role
 
 MAX_PROCESSES = 1024
 
@@ -52,7 +53,7 @@ class ProcessCollector:
         known = self.invocation
         if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
             path = config_path(choice.argv)
-            config = read_config(ServerFiles(choice.life), path) if path else None
+            config = read_config(ServerFiles(choice.life), path, _configured_by(choice.tree)) if path else None
             self.invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid), config or ())
             self._launch, self._tree = parse_launch(choice.argv, config), ()
             yield self.invocation
@@ -115,6 +116,12 @@ class ProcessCollector:
             main_reads=main_io.get("syscr"),
             output_writes=_writes(pid, self.output_threads[pid]) if pid in self.output_threads else None,
         )
+
+
+def _configured_by(tree: Sequence[Entry]) -> float:
+    """When its first engine or worker began. Its own start may be that of a shell which went on to write the file."""
+    ages = (procfs.seconds_since(entry.start_ticks) for entry in tree if titled_role(entry))
+    return time.time() - max(ages, default=0.0) + 1.0  # file systems round their times
 
 
 def _writes(pid: int, tid: int) -> int | None:

@@ -9,27 +9,26 @@ from vllm_collectors.system.server_files import ServerFiles
 
 _MAX_BYTES = 1 << 20
 _SECONDS = 2.0
-_READ_BY_VLLM_WITHIN = 5.0  # of its start: a wrapper may write the file, and vLLM's imports take longer than this
 
 
-def read_config(files: ServerFiles, path: str) -> tuple[str, ...] | None:
-    """None if it cannot be read in time, or has changed since the server read it."""
+def read_config(files: ServerFiles, path: str, read_by: float) -> tuple[str, ...] | None:
+    """None if it cannot be read in time, or has changed since `read_by`, when the server had read it."""
     found: list[tuple[str, ...] | None] = []
     # A dead mount blocks for good, and must not take the process table along.
-    reader = threading.Thread(target=lambda: found.append(_read(files, path)), name="config", daemon=True)
+    reader = threading.Thread(target=lambda: found.append(_read(files, path, read_by)), name="config", daemon=True)
     reader.start()
     reader.join(_SECONDS)
     return found[0] if found else None
 
 
-def _read(files: ServerFiles, path: str) -> tuple[str, ...] | None:
+def _read(files: ServerFiles, path: str, read_by: float) -> tuple[str, ...] | None:
     import yaml  # few servers have such a file, and the rest need not pay for the import
 
     try:
         found = os.stat(path := files.path(path))
         if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_BYTES:
             return None
-        if found.st_mtime > files.started_at + _READ_BY_VLLM_WITHIN:
+        if found.st_mtime > read_by:
             return None
         with open(path, "rb") as file:
             settings = yaml.safe_load(file)

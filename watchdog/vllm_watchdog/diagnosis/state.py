@@ -138,8 +138,6 @@ class Lasting:
     gaps: tuple[Gap, ...] = ()
     host: str | None = None
     candidates: tuple[int, ...] = ()
-    peers: dict[str, PeerAnswer] = field(default_factory=dict)
-    last_answers: dict[str, PeerAnswer] = field(default_factory=dict)  # each peer's last that had a report
     peer_asked_at: float = 0.0
     group_heard_at: float = 0.0
     group_delivered_at: float = 0.0
@@ -167,6 +165,8 @@ class FoldState(Lasting):
     blockers: tuple[Blocker, ...] = ()
     blockers_asked_at: float = 0.0
     flight_records: tuple[FlightRecord, ...] = ()
+    peers: dict[str, PeerAnswer] = field(default_factory=dict)
+    last_answers: dict[str, PeerAnswer] = field(default_factory=dict)  # each peer's last that had a report
     story: LogStory = field(default_factory=LogStory)
     backlog: LogStory = field(default_factory=LogStory)
     log_cause: Finding | None = None
@@ -174,6 +174,7 @@ class FoldState(Lasting):
     oom_kills: tuple[OomKill, ...] = ()
     failed_at: float | None = None
     stop_at: float | None = None
+    is_stop_announced: bool = False  # by a signal or the pod's deletion. A logged stop may be one engine's alone.
     case: Case | None = None
     found_at: float = 0.0  # when a rule last fired
     incident: Incident | None = None

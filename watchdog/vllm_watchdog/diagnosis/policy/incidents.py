@@ -16,7 +16,8 @@ def follow(state: FoldState, found: Case | None) -> FoldState:
     if found is not None:
         case = _refined(case, found, state)
         return replace(state, case=case, incident=_incident(case, incident.id, incident.opened_at), found_at=state.now)
-    is_over = not is_going_down(state) and rule_of(case).is_over(case, state)
+    # An exit is forgotten once it is known to be harmless.
+    is_over = not state.exits() and rule_of(case).is_over(case, state)
     return resolve(state) if is_over else state
 
 

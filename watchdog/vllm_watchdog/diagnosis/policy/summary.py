@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import ended_cleanly, is_going_down, is_settling
 from vllm_watchdog.diagnosis.tracking.peers import unreachable_peers
-from vllm_watchdog.diagnosis.tracking.startup import waits_for_another_node
+from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, local_views, unreachable_views
 from vllm_watchdog.diagnosis.tracking.waits import waits
 from vllm_watchdog.verdict import HANG_KINDS, Activity, Gap, Incident, Kind, ProcessVerdict, State, Verdict
@@ -32,9 +32,19 @@ def verdict_of(state: FoldState) -> Verdict:
         summary=summary,
         processes=tuple(_process(view, state.incident) for view in views),
         incident=state.incident,
-        gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *unreachable),
+        gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *unreachable, *_unknown_size(state)),
         topology=state.topology if state.life else None,
     )
+
+
+def _unknown_size(state: FoldState) -> list[Gap]:
+    if state.topology.ranks is not None or not state.launch.has_unread_options:
+        return []
+    problem = (
+        "vLLM's --config file cannot be read, or has changed since it started. So the number of ranks is unknown, "
+        "and none is named in a hang. Let the watchdog read that file, or vLLM's log."
+    )
+    return [Gap("config", problem)]
 
 
 def _is_missed(gap: Gap, judged: State, state: FoldState) -> bool:
@@ -78,6 +88,12 @@ def _without_incident(state: FoldState) -> tuple[State, str]:
             return State.STARTING, "vLLM is starting."
         return State.UNKNOWN, "The process is running, but nothing shows what vLLM is doing."
     if waits_for_another_node(state):
+        is_overdue = state.waited(advanced_at(state)) >= state.limits.startup_stall_after
+        if is_overdue and state.topology.ranks is None:
+            return (
+                State.UNKNOWN,
+                "Start-up has stopped advancing. The server's size is unknown, so it may be waiting for another node.",
+            )
         return State.STARTING, "vLLM is starting, and may be waiting for another node."
     return State.STARTING, f"vLLM is starting: {state.story.stage}." if state.story.stage else "vLLM is starting."
 

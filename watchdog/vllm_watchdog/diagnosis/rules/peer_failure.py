@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down, is_settling
-from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports
+from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports, peer_reports
 from vllm_watchdog.plumbing.wording import capitalised
+from vllm_watchdog.verdict import Activity
 
 # Ages cross the network, so a smaller difference orders nothing.
 _CLEARLY_EARLIER = 1.0
@@ -41,8 +43,14 @@ class PeerFailure(Rule):
         return None if first is own else first
 
     def is_over(self, case: Case, state: FoldState) -> bool:
-        """A node that has gone silent has not recovered."""
-        reports = [report for report, _ in dated_peer_reports(state) if report.host == case.host]
+        """A node that has gone silent has not recovered, unless another has taken its place."""
+        rank = case.finding.culprit.rank if case.finding.culprit else None
+
+        def stands_for_it(report: NodeReport) -> bool:
+            has_its_rank = any(view.rank == rank and view.activity is not Activity.DEAD for view in report.views)
+            return report.host == case.host or (rank is not None and has_its_rank)
+
+        reports = list(filter(stands_for_it, peer_reports(state)))
         is_cleared = bool(reports) and not any(report.proof for report in reports)
         return is_cleared or any(engine.delivered_after > state.found_at for engine in state.engines.values())
 

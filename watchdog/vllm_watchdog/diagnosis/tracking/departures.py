@@ -9,6 +9,7 @@ from vllm_watchdog.diagnosis.tracking.failures import without_failures
 from vllm_watchdog.diagnosis.tracking.startup import start_over
 
 _GOES_ON_SECONDS = 10.0
+_GOES_ON_WITH_NO_PORT_SECONDS = 60.0  # nothing else tells that from a slow shutdown
 
 
 def forget_departures(state: FoldState) -> FoldState:
@@ -18,7 +19,7 @@ def forget_departures(state: FoldState) -> FoldState:
     left_at = exits[-1][1].at
     if _has_been_replaced(state, left_at):
         return start_over(without_failures(_without_the_dead(state)))
-    if fatal_exits(state) or state.failed_at is not None:
+    if fatal_exits(state) or state.failed_at is not None or state.is_stop_announced:
         return state
     if _others_serve_on(state, left_at):
         gone = {member.engine for member, _ in exits if member.role is Role.ENGINE and member.engine is not None}
@@ -26,8 +27,9 @@ def forget_departures(state: FoldState) -> FoldState:
         return replace(
             _without_the_dead(state), departed_engines=state.departed_engines | gone, story=story, stop_at=None
         )
-    has_lost_an_engine = any(member.role is Role.ENGINE for member, _ in exits)
-    script_goes_on = has_lost_an_engine and not state.launch.serves_http and state.incident is None
+    has_none_of_them = all(each.met_at >= left_at for each in state.living(Role.ENGINE))
+    has_lost_its_engines = has_none_of_them and any(member.role is Role.ENGINE for member, _ in exits)
+    script_goes_on = has_lost_its_engines and not state.launch.serves_http and state.incident is None
     return start_over(_without_the_dead(state)) if script_goes_on else state
 
 
@@ -38,9 +40,17 @@ def _has_been_replaced(state: FoldState, left_at: float) -> bool:
 
 
 def _others_serve_on(state: FoldState, left_at: float) -> bool:
-    has_port = state.frontend.answered_at > 0
-    still_answers = state.frontend.answered_at - left_at >= _GOES_ON_SECONDS
-    return any(each.met_at < left_at for each in state.living(Role.ENGINE)) and (still_answers or not has_port)
+    if not any(each.met_at < left_at for each in state.living(Role.ENGINE)):
+        return False
+    gone = {member.engine_key for member, _ in state.exits()}
+    if any(engine.delivered_after > left_at for key, engine in state.engines.items() if key not in gone):
+        return True
+    # An engine that went in the middle of its work did not leave in good order, unless the rest are seen to serve.
+    if any((engine.pending_since or left_at) < left_at for key, engine in state.engines.items() if key in gone):
+        return False
+    if state.frontend.answered_at:
+        return state.frontend.answered_at - left_at >= _GOES_ON_SECONDS
+    return state.now - left_at >= _GOES_ON_WITH_NO_PORT_SECONDS
 
 
 def _without_the_dead(state: FoldState) -> FoldState:

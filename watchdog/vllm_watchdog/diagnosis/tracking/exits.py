@@ -58,7 +58,11 @@ def _is_fatal(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
         return False
     if ended.status is None or ended.status in CLEAN:
         return state.stop_at is None and _is_missed(member, ended, state)
-    return ended.status != KILLED or not (_is_teardown(member, ended, state) or _follows_a_shutdown(ended, state))
+    if ended.status != KILLED or not (_is_teardown(member, ended, state) or _follows_a_shutdown(ended, state)):
+        return True
+    # It looked like a shutdown, but none followed.
+    still_answers = state.frontend.answered_at - ended.at >= _SLOWEST_SHUTDOWN
+    return still_answers and state.stop_at is None and not state.living(Role.ENGINE)
 
 
 def _is_missed(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:

@@ -35,12 +35,13 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
         state,
         failed_at=state.failed_at or now if has_failed else None,
         stop_at=state.stop_at or now if is_stopping else state.stop_at,
+        is_stop_announced=state.is_stop_announced or seen.stop_announced,
     )
 
 
 def forget_what_it_survived(before: FoldState, state: FoldState) -> FoldState:
     if state.stop_at is not None and state.frontend.answered_at - state.stop_at > _LONGEST_DRAIN:
-        state = replace(state, stop_at=None, story=replace(state.story, stop_requested=False))
+        state = replace(state, stop_at=None, is_stop_announced=False, story=replace(state.story, stop_requested=False))
     if state.failed_at is None or state.exits():
         return state
     # Attaching to a running server also makes it ready, which is no progress.

@@ -5,26 +5,37 @@ from dataclasses import replace
 from vllm_collectors.observations import Role
 from vllm_collectors.topology import Axis, Source, Topology
 from vllm_watchdog.diagnosis.state import FoldState
+from vllm_watchdog.diagnosis.tracking.views import all_views
+from vllm_watchdog.verdict import Activity, State
 
 # A peer's titles show only its own part of the server.
 _STATED = (Source.COMMAND_LINE, Source.CONFIG_FILE, Source.LOG)
+_ENDED = (State.ABSENT, State.STOPPED, State.CRASHED)
 
 
 def merge_topology(state: FoldState) -> FoldState:
     """It is made anew at each step, so a size shrinks when its source does."""
     topology = state.launch.topology().with_sizes(_stated(state.story.rank_map.topology), Source.LOG)
     departed = set(state.departed_engines)
-    for answer in state.last_answers.values():
-        if answer.report:
-            topology = topology.with_sizes(_stated(answer.report.topology), Source.PEERS)
-            departed.update(answer.report.topology.departed_engines)
+    for report in (answer.report for answer in state.last_answers.values() if answer.report):
+        if report.state not in _ENDED:  # or it may show the server before this one
+            topology = topology.with_sizes(_stated(report.topology), Source.PEERS)
+            departed.update(report.topology.departed_engines)
+        elif report.state is State.STOPPED and report.proof is None and state.startup.is_ready:
+            departed.update(
+                view.engine for view in report.views if view.role is Role.ENGINE and view.engine is not None
+            )
     if state.peers:
         topology = topology.with_sizes({Axis.NODES: 1 + len(state.peers)}, Source.PEERS)
     topology = _with_titles(topology, state)
     if topology.ranks is None:  # lines from before watching began may be an earlier server's, so they come last
         topology = topology.with_sizes(_stated(state.backlog.rank_map.topology), Source.LOG)
-    departed -= {member.engine for member in state.living(Role.ENGINE)}
-    return replace(state, topology=replace(topology, departed_engines=tuple(sorted(departed))))
+    if departed:
+        departed -= {
+            view.engine for view in all_views(state) if view.role is Role.ENGINE and view.activity is not Activity.DEAD
+        }
+    topology = replace(topology, departed_engines=tuple(sorted(departed)))
+    return replace(state, topology=topology, departed_engines=frozenset(departed))
 
 
 def _stated(topology: Topology) -> dict[Axis, int]:

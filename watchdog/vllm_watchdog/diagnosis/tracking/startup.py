@@ -51,7 +51,7 @@ def judge_readiness(state: FoldState) -> FoldState:
 def start_over(state: FoldState) -> FoldState:
     """For a program that builds another engine."""
     story = replace(state.story, stop_requested=False, ready=False, stage=None)
-    return replace(state, startup=Startup(advanced_at=state.now), story=story, stop_at=None)
+    return replace(state, startup=Startup(advanced_at=state.now), story=story, stop_at=None, is_stop_announced=False)
 
 
 def _builds_another_engine(state: FoldState) -> bool:
