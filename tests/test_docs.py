@@ -1,19 +1,44 @@
 import re
+import tomllib
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
+from vllm_collectors import intervals
+from vllm_collectors.logs.follower import MAX_LAG_BYTES
+from vllm_collectors.probes import peers
+from vllm_collectors.probes import server as server_probe
+from vllm_collectors.stacks import pyspy
+from vllm_collectors.topology import Source
+from vllm_collectors.vllm import config_file
 from vllm_watchdog.config.settings import Settings
-from vllm_watchdog.verdict import Activity, State
+from vllm_watchdog.diagnosis.blame.hearing import WITNESSES
+from vllm_watchdog.diagnosis.from_log import blame as log_blame
+from vllm_watchdog.diagnosis.from_log import verdict as log_verdict
+from vllm_watchdog.diagnosis.inputs import Limits
+from vllm_watchdog.diagnosis.policy import sampling
+from vllm_watchdog.diagnosis.rules import logged_failure, stopped_process
+from vllm_watchdog.diagnosis.rules.order import RULES
+from vllm_watchdog.diagnosis.tracking import departures, exits, startup, waits
+from vllm_watchdog.storage.bundle import FORMAT_VERSION
+from vllm_watchdog.verdict import Activity, Incident, State, Verdict
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PACKAGE = ROOT / "watchdog/vllm_watchdog"
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.+)$", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def first_column(page, heading):
+    """Of the rows under a heading, up to the next, whose first cell is one name in backticks."""
+    section = (ROOT / "docs" / page).read_text().partition(f"\n{heading}\n")[2].partition("\n#")[0]
+    return re.findall(r"^\| `([^`]+)` \|", section, re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -33,3 +58,78 @@ def test_the_reference_has_every_metric(server, watch):
     names = re.findall(r"^# HELP vllm_watchdog_(\w+)", watch(server).get("/metrics").text, re.MULTILINE)
     assert len(names) > 10
     assert [name for name in names if not re.search(rf"^\| `{name}[`{{]", REFERENCE, re.MULTILINE)] == []
+
+
+def test_the_reference_has_every_field_of_a_verdict_and_its_incident():
+    names = [field.name for shape in (Verdict, Incident) for field in fields(shape)]
+    assert [name for name in names if not re.search(rf"[`.]{name}(\[\])?`", REFERENCE)] == []
+
+
+def test_every_rule_is_documented_in_order():
+    assert first_column("how-it-decides.md", "## The rules") == [rule.name for rule in RULES]
+    endings = [name for name, _ in log_verdict._ENDINGS]
+    assert first_column("logs.md", "## How it decides") == ["rule", "logged_failure", *endings]
+
+
+def test_every_witness_is_documented_in_order():
+    assert first_column("how-it-decides.md", "### In a hang") == list(WITNESSES)
+    assert first_column("logs.md", "### Who is named") == [name for name, _ in log_blame._WITNESSES]
+    assert f"`{log_verdict._NO_STACKS.witness}`" in (ROOT / "docs/logs.md").read_text()
+
+
+def test_every_witness_that_decides_alone_is_documented():
+    source = "".join(path.read_text() for path in PACKAGE.glob("diagnosis/**/*.py"))
+    names = re.findall(r'\bwith_blame\(\s*\w+,[^"\n]*"(\w+)"', source)
+    assert set(first_column("how-it-decides.md", "### In other faults")) == set(names)
+
+
+def test_every_source_of_a_size_is_documented():
+    assert first_column("how-it-decides.md", "## The server's shape") == list(Source)
+
+
+def test_the_runbook_lists_every_xid_with_its_kind_the_worst_first():
+    families = tomllib.loads((PACKAGE / "knowledge/xids.toml").read_text())["family"]
+    groups = sorted(((xids, each) for each in families for xids in each["xids"]), key=lambda pair: -pair[0]["severity"])
+    runbook = (ROOT / "docs/runbooks/devices.md").read_text()
+    rows = re.findall(r"^\| ([\d, ]+) \|[^|]+\| `(\w+)` \| (\w+)", runbook, re.MULTILINE)
+    assert [(codes, kind, opens != "No") for codes, kind, opens in rows] == [
+        (", ".join(map(str, xids["codes"])), family["kind"], xids["is_fatal"]) for xids, family in groups
+    ]
+
+
+DEFAULTS = {name: field.default for name, field in Settings.model_fields.items()}
+NUMBERS = {
+    "how-it-decides.md": [
+        f"{startup._ENOUGH_BYTES >> 10} KiB read, written, paged in or allocated within {startup._WINDOW_SECONDS:g} s",
+        f"{exits.SETTLE_SECONDS:g} s, for the last lines and exits to arrive; {2 * exits.SETTLE_SECONDS:g} s with",
+        f"A process is stopped | {stopped_process._STOPPED_SECONDS:.0f} s",
+        f"{logged_failure._PROOF_SECONDS:g} s; {logged_failure._PROOF_SECONDS_FOR_WORKERS:g} s on a node",
+        f"`--stall-after` ({DEFAULTS['stall_after']:g} s). A stall is `suspect` after {Limits().suspect_after:g} s",
+        f"`--startup-stall-after` ({DEFAULTS['startup_stall_after']:g} s)",
+        f"{waits._UTILITY_ALLOWANCES} times `--startup-stall-after`",
+        f"changed more than {config_file._READ_BY_VLLM_WITHIN:g} s after",
+        f"served on for {departures._GOES_ON_SECONDS:g} s",
+        f"`/proc` | Every {intervals.TABLE_INTERVAL:g} s",
+        f"Every {intervals.PROBE_INTERVAL:g} s, or {intervals.URGENT_INTERVAL:g} s on suspicion",
+        f"`GET /health` every {server_probe._HEALTH_INTERVAL:g} s",
+        f"every {sampling._ROUTINE_SECONDS:g} to {sampling._LONGEST_SECONDS:g} s",
+        f"Every {sampling._SUSPECT_SECONDS:g} s on suspicion, and every {sampling._KNOWN_INCIDENT_SECONDS:g} s during",
+        f"not advancing | Every {sampling._QUIET_ENGINE_SECONDS:g} s",
+        f"`--native`, for up to {pyspy._NATIVE_SECONDS:g} s",
+        f"more than {MAX_LAG_BYTES >> 20} MiB behind",
+    ],
+    "nodes-and-devices.md": [
+        f"asked every {intervals.PEER_INTERVAL:g} s and have {peers.SECONDS:g} s to answer",
+        f"Pauses each rank for up to {pyspy._NATIVE_SECONDS:g} s",
+    ],
+    "reference.md": [
+        f"pauses each rank for up to {pyspy._NATIVE_SECONDS:g} s",
+        f"A `.tar.gz` in format {FORMAT_VERSION}",
+    ],
+}
+
+
+@pytest.mark.parametrize("page", NUMBERS)
+def test_a_pages_numbers_are_those_of_the_code(page):
+    text = " ".join((ROOT / "docs" / page).read_text().split())
+    assert [phrase for phrase in NUMBERS[page] if phrase not in text] == []
