@@ -4,7 +4,7 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-vllm-short test-cluster test-releases bench
+.PHONY: demo test lint test-vllm test-vllm-short test-cluster test-releases check-frames bench
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
@@ -34,6 +34,10 @@ test-cluster: .venv/dev
 test-releases: .venv/dev
 	git archive --prefix=.tools/a46ca18/ a46ca18 collectors watchdog | tar --extract
 	FIRST_RELEASE=$(CURDIR)/.tools/a46ca18 $(BIN)/pytest -m releases -v
+
+check-frames: .venv/runtime
+	$(if $(WHEEL),,$(error No wheel was given. Add WHEEL=PATH, the path of a vLLM wheel))
+	$(BIN)/python -m checks.frames "$(WHEEL)"
 
 bench: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)
