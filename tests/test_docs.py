@@ -11,7 +11,6 @@ from vllm_collectors.probes import peers
 from vllm_collectors.probes import server as server_probe
 from vllm_collectors.stacks import pyspy
 from vllm_collectors.topology import Source
-from vllm_collectors.vllm import config_file
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.blame.hearing import WITNESSES
 from vllm_watchdog.diagnosis.from_log import blame as log_blame
@@ -107,8 +106,8 @@ NUMBERS = {
         f"`--stall-after` ({DEFAULTS['stall_after']:g} s). A stall is `suspect` after {Limits().suspect_after:g} s",
         f"`--startup-stall-after` ({DEFAULTS['startup_stall_after']:g} s)",
         f"{waits._UTILITY_ALLOWANCES} times `--startup-stall-after`",
-        f"changed more than {config_file._READ_BY_VLLM_WITHIN:g} s after",
-        f"served on for {departures._GOES_ON_SECONDS:g} s",
+        f"answered for another {departures._GOES_ON_SECONDS:g} s",
+        f"{departures._GOES_ON_WITH_NO_PORT_SECONDS:g} s where there is no port",
         f"`/proc` | Every {intervals.TABLE_INTERVAL:g} s",
         f"Every {intervals.PROBE_INTERVAL:g} s, or {intervals.URGENT_INTERVAL:g} s on suspicion",
         f"`GET /health` every {server_probe._HEALTH_INTERVAL:g} s",

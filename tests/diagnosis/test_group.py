@@ -4,7 +4,7 @@ import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, RENDEZVOUS
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, starting, two_nodes
-from vllm_collectors.observations import Life
+from vllm_collectors.observations import Answer, Life
 from vllm_watchdog.diagnosis.inputs import PeerAnswer
 from vllm_watchdog.verdict import Activity
 
@@ -47,6 +47,28 @@ def test_a_rank_that_vllm_kills_for_losing_its_peer_is_no_rival_to_the_peer():
     leader.end(ENGINE, -15, delay=0.2)
     leader.end(FIRST_WORKER, -9, delay=0.35)
     assert (leader.run(6).incident.culprit.host, leader.named) == ("b", {REMOTE})
+
+
+@pytest.mark.parametrize("delay", [0.0, 0.2, 0.9, 2.0])
+def test_a_peers_death_is_no_shutdown_to_a_leader_that_has_no_log(delay):
+    leader, peer = two_nodes()
+    leader.run(5).decode().run(10).show("0.32-busy")
+    peer.end(REMOTE, -9)
+    for pid, status in ((ENGINE, -9), (FIRST_WORKER, -9), (API, 0)):
+        leader.end(pid, status, delay=delay)
+    leader.answer = Answer.CLOSED
+    assert (leader.run(8).incident.kind, leader.named, leader.verdict.state) == ("worker_died", {REMOTE}, "crashed")
+
+
+def test_a_death_on_a_peer_after_the_leader_has_left_in_order_is_no_incident():
+    leader, peer = two_nodes()
+    leader.run(5).decode().run(10).show("0.32-busy")
+    for pid, status in ((ENGINE, -9), (FIRST_WORKER, -9), (API, 0)):
+        leader.end(pid, status)
+    leader.answer = Answer.CLOSED
+    leader.run(1)
+    peer.end(REMOTE, -9)
+    assert (leader.run(8).incidents, leader.verdict.state) == ({}, "stopped")
 
 
 def test_a_stopped_rank_on_another_node_is_named_until_it_resumes():

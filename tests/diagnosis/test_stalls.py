@@ -157,6 +157,12 @@ def test_no_rank_is_named_while_some_are_out_of_sight():
     assert "2 of 4 ranks cannot be seen" in world.incident.summary
 
 
+def test_a_busy_engine_is_not_named_while_some_of_its_ranks_are_out_of_sight():
+    world = World(tensor_parallel=4).run(10)
+    world.engine().threads = constructed(f"{stacks.ENGINE} > _process_engine_step > some_new_wait")
+    assert (world.run(30).incident.kind, world.named) == ("engine_stall", set())
+
+
 def test_an_engine_stuck_in_its_scheduler_is_named():
     world = World().run(10)
     world.engine().threads = constructed(f"{stacks.ENGINE} > _process_engine_step > schedule")

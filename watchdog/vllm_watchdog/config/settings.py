@@ -136,7 +136,7 @@ class Settings(BaseSettings):
     redact: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], NoDecode, _several("\n")] = _option(
         (), "PATTERN", "A regular expression for more text to remove; repeatable."
     )
-    native: bool = _option(False, "", "Add native stacks once a stall is confirmed. This pauses each rank briefly.")
+    native: bool = _option(False, "", "Add native stacks once a stall is confirmed. It pauses a rank, 10 s at most.")
     on_incident: str | None = _option(None, "COMMAND", "Run this with each incident's bundle as its last argument.")
     on_incident_timeout: Seconds = _option(60.0, "TIME", "The deadline of that command. Default: 60s.")
     restart_after: Seconds | None = _option(None, "TIME", "End a server that has stalled this long. Default: never.")

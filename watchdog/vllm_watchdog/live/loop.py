@@ -1,4 +1,4 @@
-"""The loop: collect, judge, keep. Its thread owns all state and publishes immutable snapshots."""
+"""The loop: collect, judge, keep. Its thread alone touches the fold, and publishes immutable snapshots."""
 
 import contextlib
 import logging

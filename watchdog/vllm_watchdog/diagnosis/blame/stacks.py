@@ -19,6 +19,8 @@ def engine_stack(scene: Scene) -> Statement:
         return Statement(Stance.CLEARS, "The engine waits for its workers.", waiting)
     if len(busy) != 1:
         return abstains("Several engines are busy." if busy else "No engine process is busy by itself.")
+    if scene.blind_spot:
+        return abstains(f"The engine is busy, but may be waiting for a rank. {scene.blind_spot}.")
     all_wait = all(rank.is_steady and rank.activity not in _BUSY for rank in scene.ranks)
     own_are_idle = all(rank.activity is Activity.IDLE for rank in scene.ranks if rank.engine == busy[0].engine)
     if not (all_wait and own_are_idle):

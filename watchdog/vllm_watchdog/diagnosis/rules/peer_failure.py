@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.state import Case, FoldState
-from vllm_watchdog.diagnosis.tracking.exits import is_going_down, is_settling
+from vllm_watchdog.diagnosis.tracking.exits import TOGETHER_SECONDS, is_going_down, is_settling
 from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports, peer_reports
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Activity
@@ -73,8 +73,11 @@ class PeerFailure(Rule):
 
 
 def _stands_alone(case: Case, state: FoldState) -> bool:
-    """This node has no proof. If it has shut down in good order, what went wrong elsewhere since then is noise."""
-    follows_a_shutdown = is_going_down(state) and state.exits()[0][1].at <= case.began_at + _CLEARLY_EARLIER
+    """This node has no proof. If it has shut down in good order, what went wrong elsewhere since then is noise.
+
+    It must have left first: vLLM takes a node down within a second of a peer's death, and that looks as orderly.
+    """
+    follows_a_shutdown = is_going_down(state) and state.exits()[0][1].at < case.began_at - TOGETHER_SECONDS
     return not case.is_consequence and not follows_a_shutdown
 
 
