@@ -4,7 +4,7 @@ import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, RENDEZVOUS
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, starting, two_nodes
-from vllm_collectors.observations import Life
+from vllm_collectors.observations import Answer, Life
 from vllm_watchdog.diagnosis.inputs import PeerAnswer
 from vllm_watchdog.verdict import Activity
 
@@ -56,6 +56,7 @@ def test_a_peers_death_is_no_shutdown_to_a_leader_that_has_no_log(delay):
     peer.end(REMOTE, -9)
     for pid, status in ((ENGINE, -9), (FIRST_WORKER, -9), (API, 0)):
         leader.end(pid, status, delay=delay)
+    leader.answer = Answer.CLOSED
     assert (leader.run(8).incident.kind, leader.named, leader.verdict.state) == ("worker_died", {REMOTE}, "crashed")
 
 
@@ -64,9 +65,10 @@ def test_a_death_on_a_peer_after_the_leader_has_left_in_order_is_no_incident():
     leader.run(5).decode().run(10).show("0.32-busy")
     for pid, status in ((ENGINE, -9), (FIRST_WORKER, -9), (API, 0)):
         leader.end(pid, status)
+    leader.answer = Answer.CLOSED
     leader.run(1)
     peer.end(REMOTE, -9)
-    assert (leader.run(8).incidents, leader.verdict.state) == ([], "stopped")
+    assert (leader.run(8).incidents, leader.verdict.state) == ({}, "stopped")
 
 
 def test_a_stopped_rank_on_another_node_is_named_until_it_resumes():
