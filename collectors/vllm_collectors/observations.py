@@ -197,9 +197,23 @@ class LogChunk:
     life: Life | None = None  # who wrote it, where the source knows
 
 
+class Cause(OpenEnum):
+    """Of a problem, where a program acts on it."""
+
+    NO_RIGHT_TO_TRACE = "no_right_to_trace"
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Problem:
     """What a collector cannot do and how to fix it. It lasts until that collector's next call."""
+
+    text: str
+    cause: Cause | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Absence:
+    """Why a collector has nothing to read, where nothing is wrong. It lasts until that collector's next call."""
 
     text: str
 
@@ -243,7 +257,7 @@ class Xid:
     life: Life
     code: int
     text: str
-    pid: int | None = None  # the server's only process on that device, if there is just one
+    pid: int | None = None  # the process that the driver names, or else the only rank on that device
     is_shared: bool = False  # another program uses the device too
     is_drivers_text: bool = True  # NVML gives only the code
     device: int | None = None  # its index

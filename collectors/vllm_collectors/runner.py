@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from vllm_collectors.observations import Problem
+from vllm_collectors.observations import Absence, Cause, Problem
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ class Health:
     collector: str
     problem: str | None
     seconds: float
+    cause: Cause | None = None
+    absence: str | None = None  # why there is nothing to read, where nothing is wrong
 
 
 class Runner:
@@ -59,19 +61,18 @@ class Runner:
     def _loop(self) -> None:
         while not self._stopping:
             self._wake.clear()
-            began = time.monotonic()
-            problem = self._call()
-            seconds = time.monotonic() - began
-            self._health = Health(self.collector.name, problem, seconds)
-            self._wake.wait(max(0.0, self.collector.interval - seconds))
+            self._health = self._call()
+            self._wake.wait(max(0.0, self.collector.interval - self._health.seconds))
 
-    def _call(self) -> str | None:
-        problem = None
-        self._silent_since = time.monotonic()
+    def _call(self) -> Health:
+        problem = cause = absence = None
+        began = self._silent_since = time.monotonic()
         try:
             for item in self.collector.collect():
                 if isinstance(item, Problem):
-                    problem = item.text
+                    problem, cause = item.text, item.cause
+                elif isinstance(item, Absence):
+                    absence = item.text
                 else:
                     self._deliver(item)
                 self._silent_since = time.monotonic()
@@ -80,7 +81,7 @@ class Runner:
             if problem != self._health.problem:
                 log.exception("The %s collector failed", self.collector.name)
         self._silent_since = None
-        return problem
+        return Health(self.collector.name, problem, time.monotonic() - began, cause, absence)
 
     def _deliver(self, item: object) -> None:
         while not self._stopping:

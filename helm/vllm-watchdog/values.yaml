@@ -68,6 +68,13 @@ watchdog:
     limits: {memory: 512Mi}
   # Make the pod unready while vLLM is stuck.
   readiness: false
+  # Let the sidecar read Xids and GPU load. It asks for no GPU, but sees all of the node's, and picks out vLLM's.
+  # It needs NVIDIA's container runtime (see vllm.runtimeClassName), set to honour NVIDIA_VISIBLE_DEVICES.
+  nvml: false
+  # Ask each rank for a CUDA core dump when a stall is on the devices. A dump can hold prompts. vLLM needs, in
+  # vllm.env, CUDA_ENABLE_USER_TRIGGERED_COREDUMP=1 and skip_abort in CUDA_COREDUMP_GENERATION_FLAGS. Point its
+  # CUDA_COREDUMP_FILE at a volume, or a restart deletes the dump. The ptrace profile gains DAC_OVERRIDE.
+  cudaCoreDump: false
 
 recovery:
   # End a server that has stalled this long, such as 2m. Empty: never.

@@ -37,7 +37,9 @@ int nvmlDeviceGetIndex(unsigned *gpu, unsigned *index) { *index = *gpu; return O
 int nvmlDeviceGetMinorNumber(unsigned *gpu, unsigned *minor) { *minor = *gpu; return OK; }
 int nvmlDeviceGetName(unsigned *gpu, char *name, unsigned size) { strcpy(name, "Fake GPU"); return OK; }
 int nvmlDeviceGetPciInfo_v3(unsigned *gpu, pci *info) { sprintf(info->bus, "00000000:6%u:00.0", *gpu); return OK; }
-int nvmlDeviceGetUtilizationRates(unsigned *gpu, unsigned *rates) { rates[0] = 100; return OK; }
+int nvmlDeviceGetUtilizationRates(unsigned *gpu, unsigned *rates) { rates[0] = 100; rates[1] = 40; return OK; }
+int nvmlDeviceGetUUID(unsigned *gpu, char *uuid, unsigned size) { sprintf(uuid, "GPU-fake-%u", *gpu); return OK; }
+int nvmlDeviceGetPowerUsage(unsigned *gpu, unsigned *milliwatts) { *milliwatts = 250500; return OK; }
 int nvmlDeviceGetMemoryInfo(unsigned *gpu, big *bytes) { bytes[0] = 80 << 20; bytes[2] = 70 << 20; return OK; }
 
 int nvmlDeviceGetTotalEccErrors(unsigned *gpu, int type, int counter, big *count) {

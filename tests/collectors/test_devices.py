@@ -1,3 +1,4 @@
+import contextlib
 import os
 import pickle
 import subprocess
@@ -10,10 +11,23 @@ import pytest
 from tests.support.waiting import need_program, wait_for
 from vllm_collectors.devices import flight_dump
 from vllm_collectors.devices.extras import ExtrasCollector
-from vllm_collectors.devices.gpu_owners import Gpu, Use, uses
+from vllm_collectors.devices.gpu import Gpu, Use
 from vllm_collectors.devices.kernel_log import KernelLogCollector
 from vllm_collectors.devices.nvml import NvmlCollector
-from vllm_collectors.observations import Life, OomKill, Problem, Process, ProcessTable, Role, Xid
+from vllm_collectors.observations import (
+    Absence,
+    Attachment,
+    DeviceReading,
+    DeviceReadings,
+    Life,
+    OomKill,
+    Problem,
+    Process,
+    ProcessTable,
+    Role,
+    Runtime,
+    Xid,
+)
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system import procfs
 
@@ -49,14 +63,15 @@ def test_nvml_reports_an_xid_on_this_servers_gpu_only(nvml, tmp_path):
     (tmp_path / "xid0").write_text("48")
     (tmp_path / "xid1").write_text("79")
     xid = first(nvml, Xid)
-    assert (xid.code, xid.pid) == (79, WORKER.pid)
+    assert (xid.code, xid.pid, xid.device, xid.device_uuid) == (79, WORKER.pid, 1, "GPU-fake-1")
 
 
 def test_nvml_reports_utilisation_memory_and_ecc_where_the_gpu_has_them(nvml):
-    other, ours = wait_for(lambda: [each for each in nvml.collect() if not isinstance(each, Problem)], "NVML")[
-        0
-    ].text.splitlines()
-    assert "used by this server: utilisation 100 %, 70 of 80 MiB, uncorrected ECC errors 2" in ours
+    other, ours = first(nvml, Attachment).text.splitlines()
+    assert (
+        "used by this server: utilisation 100 %, 70 of 80 MiB, memory traffic 40 %, 250 W, uncorrected ECC errors 2"
+        in ours
+    )
     assert "not known to be used" in other
     assert other.endswith("ECC errors ?")
 
@@ -71,21 +86,55 @@ def test_a_hung_nvml_is_a_problem_and_is_never_started_twice(nvml, tmp_path):
     )
 
 
-def test_in_a_container_a_gpu_is_ours_only_if_no_more_are_open_than_there_are_ranks(monkeypatch):
-    monkeypatch.setattr(procfs, "sees_host_pids", lambda: False)
-    monkeypatch.setattr(
-        procfs, "open_files", lambda _: {"3": "/dev/nvidia1", "4": "/dev/nvidiactl", "5": "/dev/nvidia2"}
-    )
-    gpus = [Gpu(index=index, minor=index) for index in range(3)]
-    assert uses(gpus, TABLE) == []
-    two_ranks = replace(TABLE, processes=(WORKER, replace(WORKER, pid=4243)))
-    assert [use.gpu.index for use in uses(gpus, two_ranks)] == [1, 2]
+def test_readings_are_of_this_servers_gpus_and_come_when_asked_for(nvml):
+    readings = first(nvml, DeviceReadings)
+    values = {"utilisation": 100, "memory_traffic": 40, "power_watts": 250.5}
+    assert readings.devices == (DeviceReading(index=1, uuid="GPU-fake-1", pid=WORKER.pid, **values),)
+    nvml.hurry()
+    assert first(nvml, DeviceReadings).at - readings.at < 9
+
+
+def test_an_xid_just_after_a_rank_took_its_gpu_is_not_dropped(nvml, tmp_path):
+    (tmp_path / "pid1").write_text("2")
+    first(nvml, Attachment)
+    (tmp_path / "pid1").write_text(str(WORKER.pid))
+    (tmp_path / "xid1").write_text("13")
+    assert first(nvml, Xid).pid == WORKER.pid
+
+
+def on(runtime):
+    return lambda: replace(TABLE, processes=(replace(WORKER, runtime=runtime),))
+
+
+def test_a_cuda_server_on_none_of_the_listed_gpus_is_a_problem(nvml, tmp_path, monkeypatch):
+    monkeypatch.setattr(procfs, "seconds_since", lambda _: 600.0)
+    (tmp_path / "pid1").write_text("2")
+    with contextlib.closing(NvmlCollector(on(Runtime.CUDA))) as collector:
+        assert "none of the GPUs" in first(collector, Problem).text
+
+
+@pytest.fixture
+def no_nvml(tmp_path, monkeypatch):
+    (tmp_path / "pynvml.py").write_text("raise SystemExit")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+
+def test_a_cuda_server_without_nvml_is_a_problem_with_a_fix_for_a_manifest(no_nvml):
+    assert "NVIDIA_VISIBLE_DEVICES=all" in first(NvmlCollector(on(Runtime.CUDA)), Problem).text
+
+
+@pytest.mark.parametrize(("runtime", "warnings"), [(Runtime.CPU, 0), (None, 0), (Runtime.HIP, 1)])
+def test_nvml_is_only_absent_where_no_rank_uses_cuda(no_nvml, caplog, runtime, warnings):
+    collector = NvmlCollector(on(runtime))
+    wait_for(lambda: list(collector.collect()) and collector.interval == 1, "the child's end")
+    assert [type(item) for item in collector.collect()] == [Absence]
+    assert caplog.text.count("hip devices, which are not read") == warnings
 
 
 def test_the_kernel_log_counts_only_new_lines_about_this_server(tmp_path):
     path = tmp_path / "kmsg"
     path.write_text("3,1,1,-;Out of memory: Killed process 4242 (old)\n")
-    ours = Use(Gpu(index=0, bus="00000000:6A:00.0"), None, False)
+    ours = Use(Gpu(index=0, uuid="GPU-a", bus="00000000:6A:00.0"), None, False)
     collector = KernelLogCollector(lambda: TABLE, lambda: [ours], str(path))
     with path.open("a") as log:
         log.write(
@@ -97,10 +146,15 @@ def test_the_kernel_log_counts_only_new_lines_about_this_server(tmp_path):
         )
     reports = [(type(each), getattr(each, "code", None), each.pid) for each in collector.collect()]
     assert reports == [(OomKill, None, 4242), (Xid, 79, None), (Xid, 31, 4242)]
+    with path.open("a") as log:
+        log.write("4,7,1,-;NVRM: Xid (PCI:0000:6a:00): 13, pid=4242, name=python, Graphics Exception\n")
+    assert [(each.pid, each.device, each.device_uuid) for each in collector.collect()] == [(4242, 0, "GPU-a")]
 
 
-def test_a_kernel_log_that_cannot_be_read_is_silent(tmp_path):
-    assert list(KernelLogCollector(lambda: TABLE, list, str(tmp_path / "none")).collect()) == []
+def test_a_kernel_log_that_cannot_be_read_is_absent(tmp_path):
+    assert [type(each) for each in KernelLogCollector(lambda: TABLE, list, str(tmp_path / "none")).collect()] == [
+        Absence
+    ]
 
 
 def extras(environ, *argv, is_stall=True):
@@ -108,7 +162,7 @@ def extras(environ, *argv, is_stall=True):
         lambda: TABLE, lambda: Invocation(LIFE, argv, {"HABANA_LOGS": "/none", **environ}), None
     )
     collector.ask(is_stall=is_stall)
-    return list(collector.collect())
+    return [each for each in collector.collect() if not isinstance(each, Absence)]
 
 
 def test_vendor_tools_and_this_lifes_debug_files_are_saved_as_they_are(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Evidence that is too slow or too heavy to gather all the time. Each part is silent when its source is absent."""
+"""Evidence that is too slow or too heavy to gather all the time. Each part is optional."""
 
 import re
 import shutil
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from os.path import basename, dirname
 
 from vllm_collectors.devices.flight_recorder import flight_records
-from vllm_collectors.observations import Attachment, FlightRecord, Problem, ProcessTable, Role
+from vllm_collectors.observations import Absence, Attachment, FlightRecord, Problem, ProcessTable, Role
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.stacks.pyspy import PySpy, StackError
 from vllm_collectors.system.commands import CommandError, Commands
@@ -43,11 +43,16 @@ class ExtrasCollector:
     def is_busy(self) -> bool:
         return bool(self._requests)
 
-    def collect(self) -> Iterator[Attachment | FlightRecord | Problem]:
+    def collect(self) -> Iterator[Attachment | FlightRecord | Problem | Absence]:
         requests, invocation = list(self._requests), self._invocation()
+        is_empty = True
         try:
             if requests and invocation:
-                yield from self._gather(invocation, self._table(), is_stall=any(requests))
+                for item in self._gather(invocation, self._table(), is_stall=any(requests)):
+                    is_empty = False
+                    yield item
+            if is_empty:
+                yield Absence(text="Optional. There is no debug file, xpu-smi, hl-smi or amd-smi for bundles.")
         finally:
             for _ in requests:
                 self._requests.popleft()

@@ -1,48 +1,112 @@
-"""Works out which GPUs the server uses, so that a neighbour's fault is never counted as its own."""
+"""Works out which GPU each rank runs on, so that neither a neighbour's fault nor a peer's is counted as its own."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
 
-from vllm_collectors.observations import ProcessTable, Role
+from vllm_collectors.devices.footprints import Footprint, read_footprint
+from vllm_collectors.devices.gpu import Gpu, Use
+from vllm_collectors.observations import ProcessTable, Runtime
+from vllm_collectors.processes.ranks import model_runners
 from vllm_collectors.system import procfs
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Gpu:
-    index: int
-    name: str | None = None
-    bus: str | None = None
-    minor: int | None = None
-    utilisation: int | None = None
-    memory_used: int | None = None
-    memory_total: int | None = None
-    ecc_errors: int | None = None
-    pids: Sequence[int] | None = None
+_BARE_CONTEXT_BYTES = 2 << 30  # a context that holds no model takes less
+_CLEAR_LEAD = 2
+_FOOTPRINT_SECONDS = 60.0
 
 
-@dataclass(frozen=True, slots=True)
-class Use:
-    gpu: Gpu
-    pid: int | None  # the server's only process on it
-    is_shared: bool
+class GpuOwners:
+    """For one life of a server."""
 
+    def __init__(self, read: Callable[[int], Footprint] = read_footprint) -> None:
+        self._read = read
+        self._footprints: dict[int, Footprint] = {}
+        self._situation: object = None
+        self.uses: dict[int, Use] = {}  # by the GPU's index
 
-def uses(gpus: Sequence[Gpu], table: ProcessTable) -> list[Use]:
-    ranks = [process for process in table.processes if process.role in (Role.ENGINE, Role.WORKER)]
-    # NVML gives the host's pids, which mean nothing in a container.
-    if procfs.sees_host_pids():
+    def update(self, gpus: Sequence[Gpu], table: ProcessTable) -> None:
+        ranks = [process.pid for process in model_runners(table)]
+        self._forget_old_footprints(gpus, table)
         ours = {process.pid for process in table.processes}
-        found = [(gpu, ours.intersection(gpu.pids or ())) for gpu in gpus]
-        return [
-            Use(gpu, min(pids) if len(pids) == 1 else None, pids != set(gpu.pids or ())) for gpu, pids in found if pids
-        ]
-    opened = _opened_minors(process.pid for process in ranks)
-    # CUDA opens every GPU that it can see. More of them than ranks means that some are not in use.
-    if len(opened) > max(1, sum(process.role is Role.WORKER for process in ranks)):
-        return []
-    return [Use(gpu, None, len(gpu.pids or ()) > 1) for gpu in gpus if gpu.minor in opened]
+        if any(ours & set(gpu.contexts or ()) for gpu in gpus) and self._are_pids_local(gpus, ranks):
+            found = _by_pids(gpus, ours, ranks)
+        else:
+            found = self._by_footprints(gpus, table, ranks)
+        # A process that a fault has ended is no longer listed, nor is any on a GPU that is lost.
+        placed, is_in_use = {use.pid for use in found.values()}, {gpu.index: bool(gpu.contexts) for gpu in gpus}
+        kept = {
+            index: use
+            for index, use in self.uses.items()
+            if not is_in_use.get(index) or (use.pid is not None and use.pid not in ours)
+            if use.pid is None or use.pid not in placed
+        }
+        self.uses = kept | found
+
+    def _forget_old_footprints(self, gpus: Sequence[Gpu], table: ProcessTable) -> None:
+        """They are dear to read, and change only when a context or a process comes or goes."""
+        situation = (
+            [set(gpu.contexts or ()) for gpu in gpus],
+            [(process.life, process.runtime) for process in table.processes if process.runtime],
+            time.monotonic() // _FOOTPRINT_SECONDS,
+        )
+        if situation != self._situation:
+            self._situation, self._footprints = situation, {}
+
+    def _footprint(self, pid: int) -> Footprint:
+        if pid not in self._footprints:
+            self._footprints[pid] = self._read(pid)
+        return self._footprints[pid]
+
+    def _are_pids_local(self, gpus: Sequence[Gpu], ranks: Sequence[int]) -> bool:
+        """In a container older drivers give the host's pids, and one of those may equal a pid here by chance.
+
+        So they count only if every rank is among them, and every one is a process here that can have that context.
+        """
+        if procfs.sees_host_pids():
+            return True
+        listed = [(pid, gpu) for gpu in gpus for pid in gpu.contexts or () if pid]  # 0: one that is out of sight
+        placed = {use.pid: index for index, use in self.uses.items()}  # one that is ending may be in only one list
+        return {pid for pid, _ in listed}.union(placed).issuperset(ranks) and all(
+            placed.get(pid) == gpu.index or self._footprint(pid).may_use(gpu) for pid, gpu in listed
+        )
+
+    def _by_footprints(self, gpus: Sequence[Gpu], table: ProcessTable, ranks: Sequence[int]) -> dict[int, Use]:
+        holders = [each.pid for each in table.processes if each.runtime is Runtime.CUDA or each.pid in ranks]
+        on_cpu = {each.pid for each in table.processes if each.runtime is Runtime.CPU}
+        places = {pid: self._footprint(pid).candidates(gpus) for pid in ranks if pid not in on_cpu}
+        # More GPUs than ranks means that some are only open, and not in use.
+        if len(set().union(*places.values())) > len(places):
+            places = {pid: indexes for pid, indexes in places.items() if len(indexes) == 1}
+        found = {}
+        for gpu in gpus:
+            if here := [pid for pid, indexes in places.items() if gpu.index in indexes]:
+                sizes = list((gpu.contexts or {}).values())
+                explained = sum(pid in here or self._footprint(pid).holds(gpu) for pid in holders)
+                settled = sum(len(places[pid]) == 1 for pid in here)
+                models = sum((size or 0) > _BARE_CONTEXT_BYTES for size in sizes)
+                found[gpu.index] = _use(gpu, places, is_shared=len(sizes) > explained or models > max(1, settled))
+        return found
 
 
-def _opened_minors(pids: Iterable[int]) -> set[int]:
-    suffixes = (path.removeprefix("/dev/nvidia") for pid in pids for path in procfs.open_files(pid).values())
-    return {int(suffix) for suffix in suffixes if suffix.isdecimal()}
+def _by_pids(gpus: Sequence[Gpu], ours: set[int], ranks: Sequence[int]) -> dict[int, Use]:
+    places = {pid: _main_gpus(gpus, pid) for pid in ranks}
+    return {
+        gpu.index: _use(gpu, places, is_shared=not ours.issuperset(gpu.contexts))
+        for gpu in gpus
+        if gpu.contexts and not ours.isdisjoint(gpu.contexts)
+    }
+
+
+def _main_gpus(gpus: Sequence[Gpu], pid: int) -> set[int]:
+    """A rank often has a bare context on other GPUs too. Its own is where it holds clearly the most."""
+    held = {gpu.index: gpu.contexts[pid] for gpu in gpus if gpu.contexts and pid in gpu.contexts}
+    most = max((size or 0 for size in held.values()), default=0)
+    return {index for index, size in held.items() if size is None or size * _CLEAR_LEAD >= most}
+
+
+def _use(gpu: Gpu, places: Mapping[int, set[int]], *, is_shared: bool) -> Use:
+    """`places` gives the GPUs that each rank may be on."""
+    here = [pid for pid, indexes in places.items() if gpu.index in indexes]
+    settled = [pid for pid in here if len(places[pid]) == 1]
+    pid = here[0] if len(here) == len(settled) == 1 else None
+    # NVML does not show a container the processes in other partitions.
+    return Use(gpu, pid, is_shared or gpu.is_partitioned, has_several_ranks=len(settled) > 1)

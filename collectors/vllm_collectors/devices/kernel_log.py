@@ -1,11 +1,12 @@
-"""Xids and OOM kills from the kernel's log, counted only for this server. Silent when the log cannot be read."""
+"""Xids and OOM kills from the kernel's log, counted only for this server."""
 
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
-from vllm_collectors.devices.gpu_owners import Use
-from vllm_collectors.observations import Life, OomKill, ProcessTable, Role, Xid
+from vllm_collectors.devices.gpu import Use
+from vllm_collectors.observations import Absence, Life, OomKill, ProcessTable, Role, Xid
 from vllm_collectors.system import procfs
 
 _XID = re.compile(
@@ -29,13 +30,19 @@ class KernelLogCollector:
         self._life: Life | None = None
         self._pids: set[int] = set()
         self._descriptor: int | None = None
+        self._absence: Absence | None = None
         try:  # each reader has a position of its own, so nothing is taken from the system's logger
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._descriptor, 0, os.SEEK_END)
-        except OSError:
+        except OSError as error:
+            how = "For Xids and OOM kills from it, give the watchdog that device and the SYSLOG capability."
+            self._absence = Absence(text=f"Optional. {path} cannot be read: {error.strerror}. {how}")
             self.interval = 3600.0
 
-    def collect(self) -> Iterator[Xid | OomKill]:
+    def collect(self) -> Iterator[Xid | OomKill | Absence]:
+        if self._absence:
+            yield self._absence
+            return
         table = self._table()
         if table.life != self._life:
             self._life, self._pids = table.life, set()
@@ -63,12 +70,15 @@ class KernelLogCollector:
             return OomKill(life=life, text=text[:300], pid=int(kill[1])) if int(kill[1]) in self._pids else None
         if not (xid := _XID.search(text)):
             return None
-        if xid["pid"] and int(xid["pid"]) in self._pids:
-            return Xid(life=life, code=int(xid["code"]), text=text[:300], pid=int(xid["pid"]))
         # NVML pads the PCI domain to eight digits and adds the function.
         use = next((use for use in self._gpus() if f"{xid['bus'].lower()}." in (use.gpu.bus or "").lower()), None)
+        report = Xid(life=life, code=int(xid["code"]), text=text[:300])
+        if use:
+            report = replace(report, device=use.gpu.index, device_uuid=use.gpu.uuid)
+        if xid["pid"] and int(xid["pid"]) in self._pids:
+            return replace(report, pid=int(xid["pid"]))
         if use is None:
             return None
         # The instance may be a neighbour's, whose processes NVML does not show to this container.
         is_shared = use.is_shared or bool(xid["mig_instance"])
-        return Xid(life=life, code=int(xid["code"]), text=text[:300], pid=use.pid, is_shared=is_shared)
+        return replace(report, pid=use.pid, is_shared=is_shared)

@@ -1,18 +1,43 @@
-"""NVIDIA GPUs, through one child process that may hang without harm. Silent when there are none."""
+"""Readings and Xids of the NVIDIA GPUs that the server uses."""
 
-import json
-import os
-import select
-import subprocess
-import sys
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from vllm_collectors.devices.gpu_owners import Gpu, Use, uses
-from vllm_collectors.observations import Attachment, Life, Problem, ProcessTable, Xid
+from vllm_collectors.devices.gpu import Gpu, Use
+from vllm_collectors.devices.gpu_owners import GpuOwners
+from vllm_collectors.devices.nvml_link import NvmlLink
+from vllm_collectors.observations import (
+    Absence,
+    Attachment,
+    DeviceReadings,
+    Life,
+    Problem,
+    Process,
+    ProcessTable,
+    Runtime,
+    Xid,
+)
+from vllm_collectors.processes.ranks import model_runners
+from vllm_collectors.system import clock, procfs
+
+log = logging.getLogger(__name__)
 
 SILENT_SECONDS = 30.0
-_RETRY_SECONDS = 600.0
+_RECEIVE_SECONDS = 1.0
+_CONTEXT_WITHIN = 120.0  # a rank loads the driver some time before it takes a GPU
+_HOW_TO_SEE = (
+    "Run the watchdog on the host or under `vllm-watchdog run`, or set NVIDIA_VISIBLE_DEVICES=all and "
+    "NVIDIA_DRIVER_CAPABILITIES=utility in its container (the chart: watchdog.nvml: true; Docker: --gpus all). "
+    "In a pod that takes NVIDIA's container runtime, which GKE's device plugin does not use."
+)
+_NO_NVML = f"vLLM uses CUDA, but NVML shows no GPU here, so Xids and GPU readings are missed. {_HOW_TO_SEE}"
+_NOT_LISTED = (
+    "vLLM uses CUDA, but none of the GPUs that NVML shows here is known to be its own, so Xids and GPU readings are "
+    f"missed. Check CUDA_VISIBLE_DEVICES. {_HOW_TO_SEE}"
+)
 
 
 class NvmlCollector:
@@ -23,62 +48,111 @@ class NvmlCollector:
         self.interval = 0.1
         self._table = table
         self._silent_seconds = silent_seconds
-        self._child: subprocess.Popen[bytes] | None = None
-        self._heard_at = 0.0
-        self._partial = b""
+        self._link = NvmlLink()
         self._life: Life | None = None
-        self.uses: dict[int, Use] = {}
+        self._owners = GpuOwners()
+        self._has_report = False
+        self._mapped_for: list[Life] = []
+        self._unclaimed: deque[dict[str, Any]] = deque(maxlen=64)
+        self._said: set[Runtime] = set()
 
-    def collect(self) -> Iterator[Xid | Attachment | Problem]:
-        # A child that hangs is never replaced: its successors would pile up behind the same lock.
-        if self._child is None:
-            argv = [sys.executable, "-P", "-m", "vllm_collectors.devices.nvml_child"]
-            null = subprocess.DEVNULL
-            self._child = subprocess.Popen(argv, stdin=null, stdout=subprocess.PIPE, stderr=null)
-            self._heard_at, self.interval = time.monotonic(), 0.1
-        assert self._child.stdout is not None
-        if not select.select([self._child.stdout], [], [], min(5.0, self._silent_seconds))[0]:
-            if time.monotonic() - self._heard_at > self._silent_seconds:
-                yield Problem(text="NVML does not answer, so the driver may be stuck. Look for Xids in `dmesg`.")
-        elif data := os.read(self._child.stdout.fileno(), 1 << 16):
-            self._heard_at = time.monotonic()
-            *lines, self._partial = (self._partial[-(1 << 20) :] + data).split(b"\n")
-            for line in lines:
-                yield from self._read(line)
-        else:
-            self.close()
-            self.interval = _RETRY_SECONDS
+    @property
+    def uses(self) -> dict[int, Use]:
+        return self._owners.uses
+
+    def collect(self) -> Iterator[Xid | DeviceReadings | Attachment | Problem | Absence]:
+        messages, table = self._link.receive(_RECEIVE_SECONDS), self._table()
+        if table.life != self._life:
+            self._life, self._owners = table.life, GpuOwners()
+            self._unclaimed.clear()
+        for message in messages:
+            if "devices" in message:
+                yield from self._report(message["devices"], table)
+            elif xid := self._xid(message):
+                yield xid
+            else:  # a report follows each Xid, and may show that the GPU is the server's
+                self._unclaimed.append(message)
+        self.interval = 0.1 if self._link.is_running else _RECEIVE_SECONDS
+        ranks = model_runners(table)
+        if self._awaits_mapping(ranks):
+            self.hurry()
+        if gap := self._gap(ranks):
+            yield gap
+
+    def hurry(self) -> None:
+        """From any thread. Asks for a reading now, once a second at most."""
+        self._link.ask_for_report()
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child and child.stdout:
-            child.kill()
-            child.stdout.close()
+        self._link.close()
 
-    def _read(self, line: bytes) -> Iterator[Xid | Attachment]:
-        if not line.startswith(b"{"):  # the library prints warnings of its own
-            return
-        message, table = json.loads(line), self._table()
-        if table.life != self._life:
-            self._life, self.uses = table.life, {}
-        if "devices" in message:
-            gpus = [Gpu(**device) for device in message["devices"]]
-            # Kept for the whole life: a process that a fault has ended is no longer listed.
-            self.uses = {**self.uses, **{use.gpu.index: use for use in uses(gpus, table)}}
-            yield Attachment(name="nvml.txt", text="".join(self._line(gpu) for gpu in gpus))
-        elif table.life and (use := self.uses.get(message["index"])):
-            text = f"NVML reported Xid {message['xid']} on GPU {use.gpu.index} ({use.gpu.bus})"
-            yield Xid(
-                life=table.life,
-                code=message["xid"],
-                text=text,
-                pid=use.pid,
-                is_shared=use.is_shared,
-                is_drivers_text=False,
-            )
+    def _report(
+        self, devices: Sequence[dict[str, Any]], table: ProcessTable
+    ) -> Iterator[Xid | DeviceReadings | Attachment]:
+        at, gpus = clock.now(), [Gpu(**{**device, "contexts": dict(device["contexts"])}) for device in devices]
+        self._owners.update(gpus, table)
+        self._has_report, self._mapped_for = True, [rank.life for rank in model_runners(table)]
+        yield Attachment(name="nvml.txt", text="".join(self._line(gpu) for gpu in gpus))
+        readings = tuple(self.uses[gpu.index].reading(gpu) for gpu in gpus if gpu.index in self.uses)
+        if table.life and readings:
+            yield DeviceReadings(at=at, life=table.life, devices=readings)
+        while self._unclaimed:
+            if xid := self._xid(self._unclaimed.popleft()):
+                yield xid
+
+    def _xid(self, message: dict[str, Any]) -> Xid | None:
+        if self._life is None or (use := self.uses.get(message["index"])) is None:
+            return None
+        return Xid(
+            life=self._life,
+            code=message["xid"],
+            text=f"NVML reported Xid {message['xid']} on GPU {use.gpu.index} ({use.gpu.bus})",
+            pid=use.pid,
+            is_shared=use.is_shared,
+            is_drivers_text=False,
+            device=use.gpu.index,
+            device_uuid=use.gpu.uuid,
+        )
+
+    def _awaits_mapping(self, ranks: Sequence[Process]) -> bool:
+        """A fault can end a new rank within seconds, and NVML then no longer says where it ran."""
+        placed = {use.pid for use in self.uses.values()}
+        is_news = self._has_report and self._mapped_for != [rank.life for rank in ranks]
+        return is_news or any(
+            rank.runtime is Runtime.CUDA and rank.pid not in placed and _is_young(rank) for rank in ranks
+        )
+
+    def _gap(self, ranks: Sequence[Process]) -> Problem | Absence | None:
+        if self._link.is_running and time.monotonic() - self._link.heard_at > self._silent_seconds:
+            return Problem(text="NVML does not answer, so the driver may be stuck. Look for Xids in `dmesg`.")
+        on_cuda = [rank for rank in ranks if rank.runtime is Runtime.CUDA]
+        if on_cuda and not self._link.is_running:
+            return Problem(text=_NO_NVML)
+        if self.uses:
+            return None
+        is_mapped = self._has_report and self._mapped_for == [rank.life for rank in ranks]
+        if on_cuda and is_mapped and not any(map(_is_young, on_cuda)):
+            return Problem(text=_NOT_LISTED)
+        for runtime in {rank.runtime for rank in ranks if rank.runtime} - {Runtime.CPU, Runtime.CUDA}:
+            text = f"vLLM runs on {runtime} devices, which are not read: only NVIDIA's are. Stacks and logs still are."
+            if runtime not in self._said:
+                self._said.add(runtime)
+                log.warning(text)
+            return Absence(text=text)
+        if self._link.is_running:
+            return Absence(text="NVML has shown no GPU that is known to be this server's.")
+        return Absence(text="NVML shows no GPU here, and no rank is known to use one.")
 
     def _line(self, gpu: Gpu) -> str:
         used, total = ("?" if size is None else size >> 20 for size in (gpu.memory_used, gpu.memory_total))
-        facts = f"utilisation {gpu.utilisation} %, {used} of {total} MiB, uncorrected ECC errors {gpu.ecc_errors}"
+        watts = None if gpu.milliwatts is None else gpu.milliwatts // 1000
+        facts = (
+            f"utilisation {gpu.utilisation} %, {used} of {total} MiB, memory traffic {gpu.memory_traffic} %, "
+            f"{watts} W, uncorrected ECC errors {gpu.ecc_errors}"
+        )
         owner = "used by this server" if gpu.index in self.uses else "not known to be used by this server"
         return f"GPU {gpu.index} ({gpu.name}, {gpu.bus}), {owner}: {facts.replace('None', '?')}\n"
+
+
+def _is_young(rank: Process) -> bool:
+    return procfs.seconds_since(rank.start_ticks) < _CONTEXT_WITHIN

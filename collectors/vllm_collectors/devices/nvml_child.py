@@ -1,7 +1,13 @@
-"""A program of its own, because any NVML call can block for good. It prints JSON lines, or exits: no GPU."""
+"""A program of its own, because any NVML call can block for good. It prints JSON lines, or exits: no GPU.
+
+Any byte on its input asks for a report now.
+"""
 
 import contextlib
 import json
+import os
+import select
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +15,8 @@ from typing import Any
 import pynvml  # type: ignore[import-untyped]
 
 _REPORT_SECONDS = 10.0
-_WAIT_MILLISECONDS = 1000
+_WAIT_MILLISECONDS = 200
+_PAUSE_SECONDS = 0.05  # a lost GPU fails the wait at once
 
 
 def _ask(call: Callable[[], Any]) -> Any:
@@ -20,36 +27,70 @@ def _ask(call: Callable[[], Any]) -> Any:
         return None
 
 
-def _describe(index: int, handle: Any) -> dict[str, Any]:
-    uncorrected, volatile = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+def _identify(index: int, handle: Any) -> dict[str, Any]:
     return {
         "index": index,
+        "uuid": _ask(lambda: pynvml.nvmlDeviceGetUUID(handle)),
         "name": _ask(lambda: pynvml.nvmlDeviceGetName(handle)),
         "bus": _ask(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId),
         "minor": _ask(lambda: pynvml.nvmlDeviceGetMinorNumber(handle)),
-        "utilisation": _ask(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu),
-        "memory_used": _ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used),
-        "memory_total": _ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total),
-        "ecc_errors": _ask(lambda: pynvml.nvmlDeviceGetTotalEccErrors(handle, uncorrected, volatile)),
-        "pids": _ask(lambda: [each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]),
     }
+
+
+def _measure(handle: Any) -> dict[str, Any]:
+    uncorrected, volatile = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    rates = _ask(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle))
+    memory = _ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle))
+    processes = _ask(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    return {
+        "is_partitioned": bool(_ask(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0])),
+        "utilisation": rates and rates.gpu,
+        "memory_traffic": rates and rates.memory,
+        "milliwatts": _ask(lambda: pynvml.nvmlDeviceGetPowerUsage(handle)),
+        "memory_used": memory and memory.used,
+        "memory_total": memory and memory.total,
+        "ecc_errors": _ask(lambda: pynvml.nvmlDeviceGetTotalEccErrors(handle, uncorrected, volatile)),
+        "contexts": [(each.pid, each.usedGpuMemory) for each in processes or ()],
+    }
+
+
+def _is_asked() -> bool:
+    if not select.select([sys.stdin], [], [], _PAUSE_SECONDS)[0]:
+        return False
+    if not os.read(sys.stdin.fileno(), 4096):  # the watchdog has gone
+        sys.exit()
+    return True
+
+
+def _pass_on_xid(events: Any, milliseconds: int) -> bool:
+    event = _ask(lambda: pynvml.nvmlEventSetWait_v2(events, milliseconds)) if events else None
+    if event:
+        index = _ask(lambda: pynvml.nvmlDeviceGetIndex(event.device))
+        print(json.dumps({"xid": event.eventData, "index": index}), flush=True)
+    return bool(event)
+
+
+def _wait(events: Any) -> None:
+    """Until a report is due or asked for, or an Xid has come: its GPU may not be known as the server's yet."""
+    until = time.monotonic() + _REPORT_SECONDS
+    while time.monotonic() < until:
+        is_asked = _is_asked()
+        if _pass_on_xid(events, 0 if is_asked else _WAIT_MILLISECONDS) or is_asked:
+            return
 
 
 def _watch() -> None:
     pynvml.nvmlInit()
-    events, handles = pynvml.nvmlEventSetCreate(), {}
+    events, gpus = _ask(pynvml.nvmlEventSetCreate), []
     for index in range(pynvml.nvmlDeviceGetCount()):
         with contextlib.suppress(pynvml.NVMLError):
-            handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
-            pynvml.nvmlDeviceRegisterEvents(handles[index], pynvml.nvmlEventTypeXidCriticalError, events)
-    while handles:
-        print(json.dumps({"devices": [_describe(*each) for each in handles.items()]}), flush=True)
-        until = time.monotonic() + _REPORT_SECONDS
-        while time.monotonic() < until:
-            if event := _ask(lambda: pynvml.nvmlEventSetWait_v2(events, _WAIT_MILLISECONDS)):
-                index = _ask(lambda: pynvml.nvmlDeviceGetIndex(event.device))
-                print(json.dumps({"xid": event.eventData, "index": index}), flush=True)
-            time.sleep(0.05)  # a lost GPU fails the wait at once
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            gpus.append((handle, _identify(index, handle)))
+            if events:
+                pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
+    while gpus:
+        print(json.dumps({"devices": [identity | _measure(handle) for handle, identity in gpus]}), flush=True)
+        _wait(events)
 
 
 if __name__ == "__main__":

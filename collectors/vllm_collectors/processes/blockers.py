@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vllm_collectors.observations import Blocker
+from vllm_collectors.observations import Absence, Blocker
 from vllm_collectors.system import clock, procfs
 
 _WEIGHTS = re.compile(r"/[^\n]*(\.(safetensors|bin|pt|pth|gguf|incomplete)|/blobs/[0-9a-f]{40,64})$", re.MULTILINE)
@@ -29,9 +29,11 @@ class BlockerCollector:
         with self._lock:
             self._pids, self._model = tuple(pids), model
 
-    def collect(self) -> Iterator[Blocker]:
+    def collect(self) -> Iterator[Blocker | Absence]:
         with self._lock:
             pids, self._pids, model = self._pids, (), self._model
+        if not pids:
+            yield Absence(text="Open files and locks are looked at only when start-up seems stuck.")
         locks = _held_locks(model) if pids and model else {}
         for pid in pids:
             at = clock.now()

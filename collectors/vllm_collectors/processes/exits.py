@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from vllm_collectors.observations import Exit, Life
+from vllm_collectors.observations import Absence, Exit, Life
 from vllm_collectors.system import clock, pidfd, procfs
 
 # Linux 6.15 and later keep the status for a pidfd even after the parent has reaped it.
@@ -35,8 +35,8 @@ class ExitCollector:
             self._watched[descriptor] = life
             self._poller.register(descriptor, select.EPOLLIN)
 
-    def collect(self) -> Iterator[Exit]:
-        ready = self._poller.poll(5)
+    def collect(self) -> Iterator[Exit | Absence]:
+        ready = self._poller.poll(2)
         at = clock.now()
         exits = []
         for descriptor, _ in ready:  # all statuses first: parents reap within milliseconds
@@ -46,6 +46,8 @@ class ExitCollector:
             self._poller.unregister(descriptor)
             os.close(descriptor)
         yield from exits
+        if not self._watched:
+            yield Absence(text="No exit is awaited: there is no process, or this kernel has no pidfds.")
 
 
 def _status(descriptor: int, life: Life) -> int | None:

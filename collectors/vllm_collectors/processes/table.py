@@ -4,13 +4,12 @@ import socket
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-import psutil
-
 from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Launch, Life, Problem, Process, ProcessTable, Role
 from vllm_collectors.processes.discovery import Discovery
 from vllm_collectors.processes.index import Entry
+from vllm_collectors.processes.runtimes import Runtimes
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.server_files import ServerFiles
 from vllm_collectors.vllm.command_line import config_path, parse_launch
@@ -42,6 +41,7 @@ class ProcessCollector:
         self._tree: tuple[Entry, ...] = ()
         self._placements: dict[int, Placement] = {}
         self._own_pids: dict[Life, int] = {}
+        self._runtimes = Runtimes()
         self.invocation: Invocation | None = None
         self._launch = Launch()
         self.output_threads: Mapping[int, int] = {}
@@ -53,7 +53,7 @@ class ProcessCollector:
         if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
             path = config_path(choice.argv)
             config = read_config(ServerFiles(choice.life), path) if path else None
-            self.invocation = Invocation(choice.life, choice.argv, _environ(choice.life.pid), config or ())
+            self.invocation = Invocation(choice.life, choice.argv, procfs.environ(choice.life.pid), config or ())
             self._launch, self._tree = parse_launch(choice.argv, config), ()
             yield self.invocation
         tree = choice.tree[:MAX_PROCESSES]
@@ -62,6 +62,7 @@ class ProcessCollector:
                 self._launch = replace(self._launch, uses_ray=True)
             self._placements = place(tree, self._launch)
             self._own_pids = {entry.life: self._meet(entry.life) for entry in tree}
+            self._runtimes.keep_only(self._own_pids)
             self._tree = tree
         at = clock.now()
         processes = (self._measure(entry, self._placements[entry.pid]) for entry in tree)
@@ -92,6 +93,7 @@ class ProcessCollector:
             return None
         io = procfs.io_counters(pid)
         may_be_engine = placement.role is Role.ENGINE or placement.may_be_vllm
+        may_run_model = may_be_engine or placement.role is Role.WORKER
         main_io = (procfs.io_counters(pid, pid) if io and may_be_engine else None) or {}
         return Process(
             pid=pid,
@@ -109,6 +111,7 @@ class ProcessCollector:
             rss=stat.rss,
             major_faults=stat.major_faults,
             main_runtime=procfs.main_thread_runtime(pid) if may_be_engine else None,
+            runtime=self._runtimes.of(entry.life, stat) if may_run_model else None,
             bytes_moved=io["rchar"] + io["wchar"] if io else None,
             main_writes=main_io.get("syscw"),
             main_bytes_written=main_io.get("wchar"),
@@ -120,10 +123,3 @@ class ProcessCollector:
 def _writes(pid: int, tid: int) -> int | None:
     io = procfs.io_counters(pid, tid)
     return io["syscw"] if io else None
-
-
-def _environ(pid: int) -> Mapping[str, str]:
-    try:
-        return psutil.Process(pid).environ()
-    except (psutil.Error, OSError):
-        return {}

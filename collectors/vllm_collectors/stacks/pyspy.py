@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from vllm_collectors.observations import Frame, Stack, Thread
+from vllm_collectors.observations import Cause, Frame, Stack, Thread
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.commands import CommandError, Commands
 
@@ -27,6 +27,12 @@ _NO_RIGHT = (
 
 class StackError(Exception):
     """py-spy cannot do its job, and will not until someone acts."""
+
+    cause: Cause | None = None
+
+
+class NoRightToTraceError(StackError):
+    cause = Cause.NO_RIGHT_TO_TRACE
 
 
 def find_py_spy() -> str | None:
@@ -71,7 +77,7 @@ class PySpy:
             return None
         # Without the right, py-spy often claims that the process is not running.
         if b"ermission" in output.stderr or b"not permitted" in output.stderr or procfs.link(pid, "exe") is None:
-            raise StackError(_NO_RIGHT)
+            raise NoRightToTraceError(_NO_RIGHT)
         if output.status != 1:
             raise StackError(f"py-spy ended with status {output.status}. Try `py-spy dump --nonblocking --pid {pid}`.")
         return None
@@ -82,7 +88,7 @@ def parse_dump(printed: bytes, pid: int, at: float) -> Stack | None:
     try:
         threads = [_thread(thread) for thread in json.loads(printed)]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise StackError("py-spy printed something other than a dump. Reinstall py-spy 0.4.1 or later.") from error
+        raise StackError("py-spy printed something other than a dump. Reinstall py-spy 0.4.2 or later.") from error
     whole = [thread for thread in threads if thread.frames and thread.frames[-1].name.endswith(_OUTERMOST)]
     # Python's name for the thread is missing until `threading` is imported, and the kernel's id in some containers.
     main = next((thread for thread in threads if thread.tid == pid or thread.name == "MainThread"), None)

@@ -10,6 +10,7 @@ from vllm_collectors.system import procfs
 
 _AT_ONCE = 4
 _FAILURES_BEFORE_SAYING_SO = 5
+_NO_WHOLE_STACK = "py-spy reads no whole stack. Check that it supports the server's version of Python."
 
 
 class StackCollector:
@@ -22,7 +23,7 @@ class StackCollector:
         self._pool = ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="py-spy")
         self._lock = threading.Lock()
         self._asked: dict[Life, None] = {}
-        self._problem: str | None = None
+        self._problem: Problem | None = None
         self._failures = 0
 
     def ask(self, processes: Iterable[Life]) -> None:
@@ -38,14 +39,16 @@ class StackCollector:
             try:
                 stack = dump.result()
             except StackError as error:
-                problem = str(error)
+                problem = Problem(text=str(error), cause=error.cause)
                 continue
             self._failures = 0 if stack else self._failures + 1
             if stack:
                 yield stack
         if problem is None and self._failures >= _FAILURES_BEFORE_SAYING_SO:
-            problem = "py-spy reads no whole stack. Check that it supports the server's version of Python."
+            problem = Problem(
+                text="py-spy reads no whole stack. Check that it supports the server's version of Python."
+            )
         if living:
             self._problem = problem
         if self._problem:
-            yield Problem(text=self._problem)
+            yield self._problem

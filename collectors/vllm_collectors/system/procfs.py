@@ -101,6 +101,12 @@ def own_pid(pid: int) -> int:
     return pid
 
 
+def environ(pid: int) -> dict[str, str]:
+    """As the process was started, unless it has taken a title: that overwrites them."""
+    entries = (os.fsdecode(entry).partition("=") for entry in (read(pid, "environ", 2 << 20) or b"").split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
 def has_thread_in_disk_sleep(pid: int) -> bool:
     return any(thread.rpartition(b") ")[2].startswith(b"D") for thread in _of_each_thread(pid, "stat"))
 

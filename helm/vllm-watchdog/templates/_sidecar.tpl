@@ -45,6 +45,13 @@ capabilities:
     {{- if $watchdog.readiness }}
     - {name: VLLM_WATCHDOG_READY_FILE, value: /tmp/stuck}
     {{- end }}
+    {{- if $watchdog.nvml }}
+    - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+    - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+    {{- end }}
+    {{- if $watchdog.cudaCoreDump }}
+    - {name: VLLM_WATCHDOG_CUDA_CORE_DUMP, value: "true"}
+    {{- end }}
     {{- if $recovery.restartAfter }}
     - {name: VLLM_WATCHDOG_RESTART_AFTER, value: {{ $recovery.restartAfter }}}
     - {name: VLLM_WATCHDOG_RESTART_DRY_RUN, value: {{ quote $recovery.dryRun }}}
@@ -84,7 +91,7 @@ capabilities:
     seccompProfile: {type: RuntimeDefault}
     capabilities:
       drop: [ALL]
-      add: [SYS_PTRACE, DAC_READ_SEARCH{{ if and $recovery.restartAfter (not $recovery.dryRun) }}, KILL{{ end }}]
+      add: [SYS_PTRACE, DAC_READ_SEARCH{{ if and $recovery.restartAfter (not $recovery.dryRun) }}, KILL{{ end }}{{ if $watchdog.cudaCoreDump }}, DAC_OVERRIDE{{ end }}]
     {{- end }}
   volumeMounts:
     - name: watchdog-evidence

@@ -7,6 +7,7 @@ from typing import Any
 from vllm_collectors.observations import (
     Attachment,
     Blocker,
+    DeviceReadings,
     Exit,
     FlightRecord,
     Life,
@@ -71,6 +72,9 @@ class Intake:
             case OomKill() | Xid():
                 if item.life == life:
                     self._note(_FIELDS[type(item)], replace(item, text=self.redactor.line(item.text)))
+            case DeviceReadings():
+                if item.life == life:
+                    self._note("devices", item)
             case PeerPage():
                 self._note("peers", self.peers.read(item))
             case PeerRequest():

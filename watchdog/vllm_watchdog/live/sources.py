@@ -111,6 +111,8 @@ class Sources:
         self._followed_life = life
         self._processes.output_threads = wanted.output_threads
         self._probe.interval = URGENT_INTERVAL if wanted.is_urgent else PROBE_INTERVAL
+        if wanted.is_urgent or wanted.peer_stacks or is_capturing:
+            self.nvml.hurry()
         if wanted.stacks:
             self.sample(wanted.stacks)
         if wanted.blockers:

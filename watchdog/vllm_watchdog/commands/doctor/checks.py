@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from vllm_collectors.observations import Process, ProcessTable
+from vllm_collectors.observations import Cause, Process, ProcessTable
 from vllm_collectors.runner import Health
 from vllm_collectors.stacks.pyspy import find_py_spy
 from vllm_collectors.system import procfs
@@ -22,9 +22,7 @@ _NO_SERVER = (
     "shareProcessNamespace: true in the pod's spec; Docker: --pid container:NAME; Compose: pid: service:NAME). "
     "If its command is not `vllm serve`, give --pid. Where /proc is mounted with hidepid, run as its user."
 )
-_CHECKED_BELOW = ("processes", "stacks", "log", "metrics", "versions", "peers")
-# These report no problem even when they can see nothing, so "ok" would mislead.
-_LISTED_ONLY_IF_FAILING = ("files", "exits", "extras", "nvml", "kernel_log")
+_CHECKED_BELOW = ("processes", "stacks", "log", "metrics", "versions", "peers", "nvml")
 
 
 class Outcome(StrEnum):
@@ -42,13 +40,14 @@ class Check:
 
 def run_checks(settings: Settings, capture: Capture) -> list[Check]:
     problems = {each.collector: each.problem for each in capture.collectors}
+    health = {each.collector: each for each in capture.collectors}
     host = next((table.host for table in _tables(capture)), None)
     living = [each for each in capture.verdict.processes if each.activity != "dead" and each.host == host]
     own = [each for each in capture.processes if any(each.pid == process.pid for process in living)]
     problem = problems.get("processes") or (None if own else _NO_SERVER)
     checks = [_judged("processes", problem, f"Found {phrases.who(living)}.")]
     if own:
-        checks += _rights(settings, capture, own, problems.get("stacks"))
+        checks += _rights(settings, capture, own, health["stacks"])
     else:
         checks.append(Check("stacks", Outcome.NOT_TRIED, "There is no process to read."))
     return [
@@ -56,9 +55,8 @@ def run_checks(settings: Settings, capture: Capture) -> list[Check]:
         _log(settings, capture, problems.get("log")),
         _metrics(settings, capture, problems.get("metrics")),
         *_environment(capture, problems.get("versions")),
-        _devices(capture),
-        _kernel_log(),
-        *(_from_health(each) for each in capture.collectors if _is_listed(each)),
+        _devices(capture, health["nvml"]),
+        *(_from_health(each) for each in capture.collectors if each.collector not in _CHECKED_BELOW),
         *([] if settings.pod else [Check("kubernetes", Outcome.NOT_TRIED, "In a pod, give --pod for its log.")]),
         _peers(capture, "peers" in problems, problems.get("peers")),
         _state_folder(settings),
@@ -73,7 +71,8 @@ def _tables(capture: Capture) -> Iterator[ProcessTable]:
     return (table for tick in (capture.recording.ticks if capture.recording else ()) for table in tick.seen.tables)
 
 
-def _rights(settings: Settings, capture: Capture, own: list[Process], problem: str | None) -> Iterator[Check]:
+def _rights(settings: Settings, capture: Capture, own: list[Process], stacks: Health) -> Iterator[Check]:
+    problem = stacks.problem
     sampled = {each.stack.pid for each in capture.stacks}
     # A launcher may be a shell, which has no Python stack.
     wanted = [each for each in own if each.role != "other" or each.may_be_vllm] or own
@@ -83,7 +82,7 @@ def _rights(settings: Settings, capture: Capture, own: list[Process], problem: s
     if me is None or server is None:
         yield Check("stacks", Outcome.GAP, f"Process {target.pid} ended during the check. Run it again.")
         return
-    is_refused = bool(unread) and find_py_spy() is not None and _is_refused(target.pid, problem)
+    is_refused = bool(unread) and find_py_spy() is not None and _is_refused(target.pid, stacks)
     if is_refused:
         problem = rights.why_no_stacks(me, server, rights.read_ptrace_scope())
     elif unread and not problem:
@@ -99,8 +98,8 @@ def _rights(settings: Settings, capture: Capture, own: list[Process], problem: s
         yield _judged("signals", refused, "--restart-after may end the server.")
 
 
-def _is_refused(pid: int, problem: str | None) -> bool:
-    return procfs.link(pid, "exe") is None or "right to trace" in (problem or "")
+def _is_refused(pid: int, stacks: Health) -> bool:
+    return procfs.link(pid, "exe") is None or stacks.cause is Cause.NO_RIGHT_TO_TRACE
 
 
 def _may_signal(pid: int) -> bool:
@@ -140,34 +139,19 @@ def _environment(capture: Capture, problem: str | None) -> Iterator[Check]:
         yield Check("mismatch", Outcome.GAP, f"{difference} Correct it and restart vLLM.")
 
 
-def _devices(capture: Capture) -> Check:
-    if read := [name for name in capture.attachments if name.startswith("nvml") or "-smi" in name]:
-        return Check("devices", Outcome.OK, f"Bundles get {phrases.listed(read)}.")
-    how = (
-        "Optional. Neither NVML nor xpu-smi, hl-smi or amd-smi answers here. In a container on NVIDIA's runtime, "
-        "set NVIDIA_VISIBLE_DEVICES to vLLM's GPUs and NVIDIA_DRIVER_CAPABILITIES=utility."
-    )
-    return Check("devices", Outcome.NOT_TRIED, how)
+def _devices(capture: Capture, nvml: Health) -> Check:
+    tools = [name for name in capture.attachments if name.endswith("-smi.txt")]
+    check = _from_health(nvml, "NVML shows the server's GPUs.")
+    also = f" Bundles get {phrases.listed(tools)}." if tools else ""
+    return Check("devices", check.outcome, check.text + also)
 
 
-def _kernel_log() -> Check:
-    try:
-        os.close(os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK))
-    except OSError as error:
-        how = "For Xids and OOM kills from it, give the watchdog that device and the SYSLOG capability."
-        return Check("kernel_log", Outcome.NOT_TRIED, f"Optional. /dev/kmsg cannot be read: {error.strerror}. {how}")
-    return Check("kernel_log", Outcome.OK, "/dev/kmsg can be read.")
-
-
-def _is_listed(health: Health) -> bool:
-    is_quiet = health.collector in _LISTED_ONLY_IF_FAILING and not health.problem
-    return not is_quiet and health.collector not in _CHECKED_BELOW
-
-
-def _from_health(health: Health) -> Check:
+def _from_health(health: Health, success: str = "No problem.") -> Check:
+    if health.absence and not health.problem:
+        return Check(health.collector, Outcome.NOT_TRIED, health.absence)
     if not health.problem and not health.seconds:
         return Check(health.collector, Outcome.NOT_TRIED, "It had not finished, nor failed, within this check.")
-    return _judged(health.collector, health.problem, "No problem.")
+    return _judged(health.collector, health.problem, success)
 
 
 def _peers(capture: Capture, is_configured: bool, problem: str | None) -> Check:
