@@ -11,6 +11,7 @@ import pytest
 from tests.support.waiting import need_program, wait_for
 from vllm_collectors.devices import flight_dump
 from vllm_collectors.devices.extras import ExtrasCollector
+from vllm_collectors.devices.flight_recorder import flight_records
 from vllm_collectors.devices.gpu import Gpu, Use
 from vllm_collectors.devices.kernel_log import KernelLogCollector
 from vllm_collectors.devices.nvml import NvmlCollector
@@ -30,6 +31,8 @@ from vllm_collectors.observations import (
 )
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system import procfs
+from vllm_collectors.system.commands import Commands
+from vllm_collectors.system.server_files import ServerFiles
 
 LIFE = Life(os.getpid(), procfs.stat(os.getpid()).start_ticks)
 WORKER = Process(pid=4242, role=Role.WORKER, rank=0)
@@ -214,6 +217,26 @@ def test_the_flight_recorder_is_asked_only_in_a_confirmed_stall(tmp_path, monkey
     found = [each.last_collectives for each in extras(environ, is_stall=is_stall)]
     assert (found, os.read(pipe, 9)) == (([{"0": (7, "nccl:all_reduce")}], b"1") if is_stall else ([], b""))
     os.close(pipe)
+
+
+def flight_of(ranks, folder):
+    environ = {"TORCH_NCCL_DEBUG_INFO_PIPE_FILE": f"{folder}/ask", "TORCH_FR_DUMP_TEMP_FILE": f"{folder}/dump"}
+    return list(flight_records(ServerFiles(LIFE), environ, ranks, 1, Commands()))
+
+
+def test_a_flight_recorder_that_cannot_be_asked_says_why(tmp_path):
+    os.mkfifo(tmp_path / "ask0.pipe")
+    (note,) = flight_of([0], tmp_path)
+    assert "Rank 0 was not asked" in note.text
+    assert "nothing reads the pipe" in note.text
+
+
+def test_dense_engines_number_their_ranks_from_zero(tmp_path):
+    os.mkfifo(tmp_path / "ask0.pipe")
+    (tmp_path / "dump0").write_bytes(flight(7))
+    assert flight_of([1], tmp_path)[-1].rank == 1
+    (note,) = flight_of([0, 1], tmp_path)
+    assert "rank cannot be told" in note.text
 
 
 def test_a_dump_that_names_a_class_or_is_too_large_is_refused(monkeypatch):

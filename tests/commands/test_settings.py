@@ -19,6 +19,7 @@ PLAIN = {
     "state_dir": "/var/state",
     "stall_after": "1m30s",
     "native": "true",
+    "cuda_core_dump": "true",
     "max_restarts_per_hour": "5",
     "hold_file": "/etc/hold",
     "pod": "pod-0",

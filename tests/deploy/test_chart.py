@@ -40,6 +40,15 @@ def test_the_chart_passes_strict_lint(values, tmp_path):
     assert "0 chart(s) failed" in tool("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.yaml")
 
 
+def test_gpu_readings_and_core_dumps_are_opt_in(default):
+    assert "NVIDIA" not in str(sidecar_of(pod_spec(default))["env"])
+    sidecar = sidecar_of(pod_spec(render(watchdog={"nvml": True, "cudaCoreDump": True})))
+    variables = {each["name"]: each.get("value") for each in sidecar["env"]}
+    assert (variables["NVIDIA_VISIBLE_DEVICES"], variables["NVIDIA_DRIVER_CAPABILITIES"]) == ("all", "utility")
+    assert variables["VLLM_WATCHDOG_CUDA_CORE_DUMP"] == "true"
+    assert "DAC_OVERRIDE" in sidecar["securityContext"]["capabilities"]["add"]
+
+
 def test_by_default_the_sidecar_only_observes(default):
     assert default.keys() == {"Deployment", "Service", "ServiceAccount", "Role", "RoleBinding"}
     settings = check_pod(pod_spec(default))

@@ -65,11 +65,11 @@ class ExtrasCollector:
             for path in files.of_this_life(pattern, _FILES_PER_KIND):
                 yield Attachment(name=f"{label}-{basename(dirname(path))}-{basename(path)}", text=files.tail(path))
         if is_stall:
-            count = table.launch.topology().ranks_per_engine or sum(
-                each.role is Role.WORKER for each in table.processes
-            )
+            workers = sum(each.role is Role.WORKER for each in table.processes)
             ranks = sorted({process.rank for process in table.processes if process.rank is not None})
-            yield from flight_records(files, invocation.environ, ranks or range(count or 1), self._commands)
+            # Without a known size, every rank is taken to be of one engine.
+            count = table.launch.topology().ranks_per_engine or max(workers, max(ranks, default=0) + 1)
+            yield from flight_records(files, invocation.environ, ranks or range(count), count, self._commands)
         yield from self._tool_outputs()
         if is_stall and self._native:
             yield from _native_stacks(self._native, table)

@@ -1,14 +1,12 @@
 """Asks each rank for a PyTorch Flight Recorder dump, where the server was set up for that, and reads them."""
 
-import contextlib
 import json
-import os
-import stat
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from vllm_collectors.devices import flight_dump
+from vllm_collectors.devices.pipes import PipeError, is_pipe, poke
 from vllm_collectors.observations import Attachment, FlightRecord
 from vllm_collectors.system.commands import CommandError, Commands
 from vllm_collectors.system.server_files import ServerFiles
@@ -17,21 +15,45 @@ _WRITTEN_WITHIN = 3.0  # PyTorch looks at its pipe once a second
 _READ_SECONDS = 5.0
 # vLLM's own timeout is 300 s, and an older dump belongs to another fault.
 _MAX_AGE_SECONDS = 300.0
+_NOTES = "flight-recorder.txt"
+_SHARED_NAMES = (
+    "No dump was asked for or read. These engines each number their ranks from 0, so they share pipes and dumps, and "
+    "a dump's rank cannot be told. For dumps, run each engine as a server of its own, with its own paths."
+)
 
 
 def flight_records(
-    files: ServerFiles, environ: Mapping[str, str], ranks: Sequence[int], commands: Commands
+    files: ServerFiles, environ: Mapping[str, str], ranks: Sequence[int], per_engine: int, commands: Commands
 ) -> Iterator[FlightRecord | Attachment]:
-    asked_at = time.time()
+    asked_at, asked, notes = time.time(), set(), []
     pipe = environ.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
-    asked = {rank for rank in ranks if pipe and _ask(files.path(f"{pipe}{rank}.pipe"))}
+    numbers = {rank: rank for rank in ranks}  # PyTorch's, by rank
+    if pipe and _engines_count_apart(lambda number: is_pipe(files.path(f"{pipe}{number}.pipe")), ranks, per_engine):
+        numbers = {rank: rank % per_engine for rank in ranks}
+    if len(set(numbers.values())) < len(numbers):
+        yield Attachment(name=_NOTES, text=_SHARED_NAMES)
+        return
+    for rank in ranks if pipe else ():
+        try:
+            poke(files.path(f"{pipe}{numbers[rank]}.pipe"))
+            asked.add(rank)
+        except PipeError as error:
+            notes.append(f"Rank {rank} was not asked for a dump through {pipe}{numbers[rank]}.pipe: {error}")
+    if notes:
+        yield Attachment(name=_NOTES, text="\n".join(notes))
     if asked:
         time.sleep(_WRITTEN_WITHIN)
     for rank in ranks:
         since = asked_at - 1 if rank in asked else max(files.started_at, asked_at - _MAX_AGE_SECONDS)
-        paths = (files.path(f"{prefix}{rank}") for prefix in _prefixes(environ))
+        paths = (files.path(f"{prefix}{numbers[rank]}") for prefix in _prefixes(environ))
         if path := next((path for path in paths if files.is_newer(path, since)), None):
             yield _read(path, rank, commands)
+
+
+def _engines_count_apart(has_pipe: Callable[[int], bool], ranks: Sequence[int], per_engine: int) -> bool:
+    """With a dense model each data parallel engine numbers its ranks from 0."""
+    later = [rank for rank in ranks if rank >= per_engine]
+    return bool(later) and not any(map(has_pipe, later)) and all(has_pipe(rank % per_engine) for rank in later)
 
 
 def _prefixes(environ: Mapping[str, str]) -> list[str]:
@@ -41,14 +63,6 @@ def _prefixes(environ: Mapping[str, str]) -> list[str]:
     cache = environ.get("XDG_CACHE_HOME") or f"{environ.get('HOME', '/root')}/.cache"
     defaults = [f"{cache}/torch/comm_lib_trace_rank_", "/tmp/nccl_trace_rank_"]
     return defaults if "TORCH_NCCL_DEBUG_INFO_PIPE_FILE" in environ else []
-
-
-def _ask(pipe: str) -> bool:
-    with contextlib.suppress(OSError):
-        if stat.S_ISFIFO(os.lstat(pipe).st_mode):
-            with open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as writer:
-                return bool(writer.write(b"1"))
-    return False
 
 
 def _read(path: str, rank: int, commands: Commands) -> FlightRecord | Attachment:

@@ -28,6 +28,7 @@ class PeerCollector:
         self.interval = PEER_INTERVAL
         self.wants_samples = False
         self.stall: str | None = None
+        self.stall_on_devices: str | None = None
         self.output_at: float | None = None
         self._peers = [peer.rstrip("/") if "://" in peer else f"http://{peer.rstrip('/')}" for peer in peers]
         self._default_port = default_port
@@ -62,7 +63,10 @@ class PeerCollector:
 
     def _fetch(self, url: str, headers: Mapping[str, str]) -> bytes | str:
         age = {} if self.output_at is None else {"output_age": round(clock.now() - self.output_at, 1)}
-        address = f"{url}/observations?{urlencode({'sample': self.wants_samples, 'stall': self.stall or '', **age})}"
+        stall = self.stall
+        side = {"on_devices": True} if stall and stall == self.stall_on_devices else {}
+        query = urlencode({"sample": self.wants_samples, "stall": stall or "", **age, **side})
+        address = f"{url}/observations?{query}"
         try:
             status, body = bounded_get(self._client, address, seconds=SECONDS, max_bytes=_MAX_BYTES, headers=headers)
         except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -106,7 +106,13 @@ def _thread(thread: Any) -> Thread:
     if len(frames) > MAX_FRAMES:  # both ends carry the meaning
         del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
     tid = thread.get("os_thread_id")
-    return Thread(name=_text(thread.get("thread_name") or ""), tid=int(tid) if tid else None, frames=tuple(frames))
+    name, is_active = _text(thread.get("thread_name") or ""), thread.get("active")
+    return Thread(
+        name=name,
+        tid=int(tid) if tid else None,
+        frames=tuple(frames),
+        is_active=is_active if isinstance(is_active, bool) else None,
+    )
 
 
 def _text(value: str) -> str:

@@ -3,8 +3,10 @@
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 
 from vllm_collectors.observations import Life, Problem, Stack
+from vllm_collectors.stacks.file_waits import current_call, is_blocked_on_a_file
 from vllm_collectors.stacks.pyspy import PySpy, StackError
 from vllm_collectors.system import procfs
 
@@ -35,7 +37,7 @@ class StackCollector:
             asked, self._asked = self._asked, {}
         living = [life.pid for life in asked if procfs.is_alive(life.pid, life.start_ticks)]
         problem = None
-        for dump in as_completed([self._pool.submit(self._py_spy.dump, pid) for pid in living]):
+        for dump in as_completed([self._pool.submit(self._sample, pid) for pid in living]):
             try:
                 stack = dump.result()
             except StackError as error:
@@ -45,10 +47,15 @@ class StackCollector:
             if stack:
                 yield stack
         if problem is None and self._failures >= _FAILURES_BEFORE_SAYING_SO:
-            problem = Problem(
-                text="py-spy reads no whole stack. Check that it supports the server's version of Python."
-            )
+            problem = Problem(text=_NO_WHOLE_STACK)
         if living:
             self._problem = problem
         if self._problem:
             yield self._problem
+
+    def _sample(self, pid: int) -> Stack | None:
+        call, stack = current_call(pid), self._py_spy.dump(pid)
+        # py-spy comes first, since it has a deadline: once it has read that memory, so can this.
+        if stack and is_blocked_on_a_file(pid, call):
+            return replace(stack, threads=(replace(stack.threads[0], is_blocked_on_a_file=True), *stack.threads[1:]))
+        return stack

@@ -137,6 +137,9 @@ class Settings(BaseSettings):
         (), "PATTERN", "A regular expression for more text to remove; repeatable."
     )
     native: bool = _option(False, "", "Add native stacks once a stall is confirmed. This pauses each rank briefly.")
+    cuda_core_dump: bool = _option(
+        False, "", "Ask each rank for a CUDA core dump when a stall is on the devices. A dump can hold prompts."
+    )
     on_incident: str | None = _option(None, "COMMAND", "Run this with each incident's bundle as its last argument.")
     on_incident_timeout: Seconds = _option(60.0, "TIME", "The deadline of that command. Default: 60s.")
     restart_after: Seconds | None = _option(None, "TIME", "End a server that has stalled this long. Default: never.")

@@ -118,10 +118,14 @@ class _Routes:
             return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
         return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
 
-    async def observations(self, sample: bool = False, stall: str = "", output_age: float | None = None) -> Response:
+    async def observations(
+        self, sample: bool = False, stall: str = "", output_age: float | None = None, on_devices: bool = False
+    ) -> Response:
         """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
         age = output_age if output_age is not None and math.isfinite(output_age) else None
-        self._loop.note_peer_request(PeerRequest(wants_samples=sample, stall=stall, output_age=age))
+        self._loop.note_peer_request(
+            PeerRequest(wants_samples=sample, stall=stall, is_on_devices=on_devices, output_age=age)
+        )
         snapshot = self._loop.snapshot
         if clock.now() - snapshot.outcome.at > _LOOP_IS_STUCK_AFTER / 2:
             raise HTTPException(503, "This watchdog's loop is not turning. See its log.")

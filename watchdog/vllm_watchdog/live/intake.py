@@ -49,6 +49,7 @@ class PeerRequest:
 
     wants_samples: bool = False
     stall: str = ""  # the id of one that it has confirmed, and saved the stacks of
+    is_on_devices: bool = False  # that stall
     output_age: float | None = None
 
 

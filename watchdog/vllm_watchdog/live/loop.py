@@ -177,6 +177,8 @@ class Loop:
             self._intake.add(item, life)
             if isinstance(item, PeerRequest) and item.stall:
                 self._sources.gather_extras(item.stall, is_stall=True)
+                if item.is_on_devices:
+                    self._sources.dump_cores(item.stall)
         with contextlib.suppress(queue.Empty):
             self._intake.add(log_inbox.get_nowait(), life)
             while time.monotonic() < until:

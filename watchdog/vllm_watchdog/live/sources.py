@@ -5,6 +5,7 @@ import queue
 from collections import deque
 from collections.abc import Iterable
 
+from vllm_collectors.devices.core_dumps import CoreDumpCollector
 from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.kernel_log import KernelLogCollector
 from vllm_collectors.devices.nvml import NvmlCollector
@@ -55,6 +56,11 @@ class Sources:
         kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values())
         for optional in (EnvironmentCollector(self.table), self.nvml, kernel_log, self.extras):
             self.add(optional)
+        self._core_dumps: CoreDumpCollector | None = None
+        self._dumped: deque[str] = deque(maxlen=16)
+        if settings.cuda_core_dump:
+            self._core_dumps = CoreDumpCollector(self.table, lambda: self._processes.invocation)
+            self.add(self._core_dumps)
         if output_pipe is not None:
             self.add(LogPipeCollector(output_pipe), is_log=True)
         has_other_log = output_pipe is not None or settings.pod is not None
@@ -102,10 +108,22 @@ class Sources:
         self.extras.ask(is_stall=is_stall)
         self.wake(self.extras.name)
 
-    def tell_peers(self, stall: str | None) -> None:
+    def dump_cores(self, stall: str) -> None:
+        """For a stall on the devices: once, and only with --cuda-core-dump."""
+        if self._core_dumps and stall not in self._dumped:
+            self._core_dumps.ask()
+            self._dumped.append(stall)
+            self.wake(self._core_dumps.name)
+
+    def awaits_core_dumps(self, stall: str) -> bool:
+        """From any thread."""
+        return self._core_dumps is not None and (stall not in self._dumped or self._core_dumps.is_busy)
+
+    def tell_peers(self, stall: str | None, *, is_on_devices: bool) -> None:
         """Each gathers its own extras, once for each confirmed stall."""
         if self._peers:
             self._peers.stall = stall
+            self._peers.stall_on_devices = stall if is_on_devices else None
 
     def obey(self, wanted: Wanted, life: Life | None, *, is_capturing: bool) -> None:
         self._followed_life = life

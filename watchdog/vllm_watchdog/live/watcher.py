@@ -17,7 +17,7 @@ from vllm_watchdog.outputs.recovery import Recovery
 from vllm_watchdog.outputs.saver import Saver
 from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.storage.state_folder import StateFolder
-from vllm_watchdog.verdict import State
+from vllm_watchdog.verdict import Side, State, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +68,22 @@ class Watcher:
             output.finish()
 
     def _is_evidence_safe(self, incident_id: str) -> bool:
+        # A signal cuts a core dump short.
+        if _is_stalled_on_devices(self.loop.snapshot.verdict) and self.sources.awaits_core_dumps(incident_id):
+            return False
         return self.archive.is_saved(incident_id) and (self.hook is None or self.hook.is_idle)
 
     def _gather_once_saved(self, snapshot: Snapshot) -> None:
         """The stacks are on disk before anything touches the server."""
         incident, is_stall = snapshot.verdict.incident, snapshot.verdict.state is State.STALLED
         saved = incident.id if incident and self.archive.is_saved(incident.id) else None
-        self.sources.tell_peers(saved if is_stall else None)
+        is_on_devices = _is_stalled_on_devices(snapshot.verdict)
+        self.sources.tell_peers(saved if is_stall else None, is_on_devices=is_on_devices)
         if saved:
             self.sources.gather_extras(saved, is_stall=is_stall)
+        if saved and is_on_devices:
+            self.sources.dump_cores(saved)
+
+
+def _is_stalled_on_devices(verdict: Verdict) -> bool:
+    return verdict.state is State.STALLED and verdict.incident is not None and verdict.incident.side is Side.DEVICE
