@@ -15,7 +15,7 @@ from vllm_watchdog.live import watcher as watching
 from vllm_watchdog.live.intake import Intake
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.privacy.redaction import Redactor
-from vllm_watchdog.verdict import Incident, Kind, Phase, Side, State
+from vllm_watchdog.verdict import Confidence, Incident, Kind, Phase, Side, State
 
 
 @pytest.fixture
@@ -59,10 +59,12 @@ def test_a_peer_dumps_only_for_a_stall_on_the_devices(on_cuda, watch, tmp_path, 
         os.mkfifo(path := tmp_path / f"ask.{server.titled(f'VLLM::Worker_TP{rank}')}")
         pipes.append(cleanup(io.FileIO(os.open(path, os.O_RDONLY | os.O_NONBLOCK))))
     willing, unwilling = watch(server, "--cuda-core-dump"), watch(server, name="unwilling")
+    for each in (willing, unwilling):
+        each.reaches("idle")
+    wait_for(lambda: willing.dump()["manifest.json"].count(b"No rank is known to use CUDA") == 0, "the ranks")
     unwilling.get("/observations?stall=a&on_devices=true").raise_for_status()
     willing.get("/observations?stall=a").raise_for_status()
     for each in (willing, unwilling):
-        each.reaches("idle")
         assert "attachments/cuda-core-dump.txt" not in each.dump()
     assert [pipe.read(9) for pipe in pipes] == [b"", b""]
     for _ in range(2):
@@ -88,7 +90,15 @@ def test_a_dump_follows_the_bundle_of_a_stall_on_the_devices_and_delays_a_restar
     monkeypatch.setattr(CoreDumpCollector, "ask", lambda self: asked.append(ask(self)))
     watcher = watching.Watcher(Settings(pid=os.getpid(), state_dir=tmp_path, cuda_core_dump=True), None, io.StringIO())
     monkeypatch.setattr(watcher.archive, "is_saved", lambda _: is_saved)
-    incident = Incident(id="a", fingerprint="f", kind=Kind.ENGINE_STALL, phase=Phase.SERVING, summary="", side=side)
+    incident = Incident(
+        id="a",
+        fingerprint="f",
+        kind=Kind.ENGINE_STALL,
+        phase=Phase.SERVING,
+        summary="",
+        side=side,
+        confidence=Confidence.LIKELY,
+    )
     before = watcher.loop.snapshot
     verdict = replace(before.verdict, state=state, incident=incident)
     watcher.loop.snapshot = replace(before, outcome=replace(before.outcome, verdict=verdict))

@@ -46,7 +46,7 @@ class ExitCollector:
             self._poller.unregister(descriptor)
             os.close(descriptor)
         yield from exits
-        if not self._watched:
+        if not exits and not self._watched:
             yield Absence(text="No exit is awaited: there is no process, or this kernel has no pidfds.")
 
 
