@@ -7,6 +7,7 @@ from typing import Any
 from vllm_collectors.observations import (
     Attachment,
     Blocker,
+    DeviceReadings,
     Exit,
     FlightRecord,
     Life,
@@ -48,6 +49,7 @@ class PeerRequest:
 
     wants_samples: bool = False
     stall: str = ""  # the id of one that it has confirmed, and saved the stacks of
+    is_on_devices: bool = False  # that stall
     output_age: float | None = None
 
 
@@ -71,6 +73,9 @@ class Intake:
             case OomKill() | Xid():
                 if item.life == life:
                     self._note(_FIELDS[type(item)], replace(item, text=self.redactor.line(item.text)))
+            case DeviceReadings():
+                if item.life == life:
+                    self._note("devices", item)
             case PeerPage():
                 self._note("peers", self.peers.read(item))
             case PeerRequest():
