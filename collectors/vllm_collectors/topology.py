@@ -112,6 +112,14 @@ class Topology:
             return index
         return engine * self.ranks_per_engine + index if self.ranks_per_engine else None
 
+    def first_spawned_rank(self, workers: int, *, are_v0: bool) -> int | None:
+        """Up to release 0.8 workers have no titles and start in order of rank. None unless these are all of them."""
+        if self.has_several_engines or self.may_span_nodes:
+            return None
+        if are_v0 and workers + 1 == self.ranks_per_engine:  # the engine is rank 0
+            return 1
+        return 0 if workers == self.ranks_per_engine else None
+
 
 def indexes_in(title: str) -> dict[Axis, int]:
     """Of a process title or a log prefix, such as Worker_PP1_TP0."""

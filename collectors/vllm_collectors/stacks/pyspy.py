@@ -9,16 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from vllm_collectors.observations import Frame, Stack, Thread
+from vllm_collectors.stacks.bounds import MAX_THREADS, OUTERMOST, trim
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.commands import CommandError, Commands
 
-MAX_THREADS = 64
-MAX_FRAMES = 200
 _ATTEMPTS = 3
 _SECONDS = 2.0
 _NATIVE_SECONDS = 10.0
-# A read that races with the target can stop early and still exit 0. A whole stack ends in one of these.
-_OUTERMOST = ("<module>", "_bootstrap", "_run_module_as_main")
 _NO_RIGHT = (
     "Stacks cannot be read: no right to trace. Run as vLLM's user and group, and where kernel.yama.ptrace_scope "
     "is 1 or vLLM is more privileged, add the SYS_PTRACE capability. `vllm-watchdog doctor` says which applies."
@@ -83,7 +80,8 @@ def parse_dump(printed: bytes, pid: int, at: float) -> Stack | None:
         threads = [_thread(thread) for thread in json.loads(printed)]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise StackError("py-spy printed something other than a dump. Reinstall py-spy 0.4.1 or later.") from error
-    whole = [thread for thread in threads if thread.frames and thread.frames[-1].name.endswith(_OUTERMOST)]
+    # A read that races with the target can stop early and still exit 0.
+    whole = [thread for thread in threads if thread.frames and thread.frames[-1].name.endswith(OUTERMOST)]
     # Python's name for the thread is missing until `threading` is imported, and the kernel's id in some containers.
     main = next((thread for thread in threads if thread.tid == pid or thread.name == "MainThread"), None)
     main = main or next((thread for thread in whole if not thread.frames[-1].name.endswith("_bootstrap")), None)
@@ -97,8 +95,7 @@ def _thread(thread: Any) -> Thread:
         Frame(_text(frame["name"]), _text(frame.get("short_filename") or frame["filename"]), int(frame["line"]))
         for frame in thread["frames"]
     ]
-    if len(frames) > MAX_FRAMES:  # both ends carry the meaning
-        del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
+    trim(frames)
     tid = thread.get("os_thread_id")
     return Thread(name=_text(thread.get("thread_name") or ""), tid=int(tid) if tid else None, frames=tuple(frames))
 

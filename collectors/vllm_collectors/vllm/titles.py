@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import basename
 
-from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_worker
+from vllm_collectors.launchers.ray import TITLE_PREFIX
 from vllm_collectors.observations import Launch, Role
 from vllm_collectors.processes.index import Entry
 from vllm_collectors.topology import Axis, Topology, indexes_in
 from vllm_collectors.vllm.command_line import is_python, server_arguments
+from vllm_collectors.vllm.title_parts import engine_number_in, role_in
 
-# VLLM_PROCESS_NAME_PREFIX can replace "VLLM".
-_TITLE = re.compile(r"[^\s:]+::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
-_ROLES = {"APIServer": Role.API, "EngineCore": Role.ENGINE, "Worker": Role.WORKER, "DPCoordinator": Role.OTHER}
 _COMPILER = re.compile(
     r"cc1(plus)?|(.*-)?(gcc|g\+\+|c\+\+|cc|as|ld|clang(\+\+)?)(-\d+)?|nvcc|ptxas|cicc|cudafe\+\+|ninja|hipcc|icpx|ocloc"
 )
@@ -31,9 +29,7 @@ class Placement:
 
 
 def titled_role(entry: Entry) -> Role | None:
-    if match := _TITLE.fullmatch(entry.title):
-        return _ROLES[match[1]]
-    return Role.WORKER if is_ray_worker(entry.title) else None
+    return role_in(entry.title)
 
 
 def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
@@ -45,7 +41,7 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
     workers = [entry for entry in tree if roles[entry.pid] is Role.WORKER]
     engine_parents = {entry.parent for entry in tree if roles[entry.pid] is Role.ENGINE}
     has_titled_api = Role.API in roles.values()
-    engines = {entry.pid: _engine_number(entry) for entry in tree if roles[entry.pid] is Role.ENGINE}
+    engines = {entry.pid: engine_number_in(entry.title) or 0 for entry in tree if roles[entry.pid] is Role.ENGINE}
     topology = _with_titles(launch, engines, workers)
     placed: dict[int, Placement] = {}
     for entry in tree:
@@ -82,12 +78,6 @@ def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placem
         may_be_vllm=runs_python and not is_below_worker and not any(helper in command for helper in _HELPERS),
         is_compiler=_COMPILER.fullmatch(entry.name) is not None or "compile_worker" in command,
     )
-
-
-def _engine_number(entry: Entry) -> int:
-    """EngineCore_DP1 and, in older releases, EngineCore_1. A lone engine has no number."""
-    number = re.search(r"_(?:DP)?(\d+)", entry.title.rpartition("::")[2])
-    return int(number[1]) if number else 0
 
 
 def _with_titles(launch: Launch, engines: dict[int, int], workers: Sequence[Entry]) -> Topology:

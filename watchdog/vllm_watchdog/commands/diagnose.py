@@ -1,4 +1,4 @@
-"""The `diagnose` command: prints the verdict on logs or a bundle."""
+"""The `diagnose` command: prints the verdict on logs, py-spy dumps or a bundle."""
 
 import heapq
 import io
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
+from vllm_collectors.observations import Stack
 from vllm_watchdog.commands.saved_logs import STDIN, find_logs, open_log
 from vllm_watchdog.config.options import with_settings
 from vllm_watchdog.config.settings import Settings
@@ -25,15 +26,18 @@ if TYPE_CHECKING:
 _CHUNK = 256 * 1024
 _SMALLEST_CHUNK = 16 * 1024
 _PROGRESS_FROM = 32 * 1024 * 1024
+_Stacks = Sequence[tuple[str | None, Stack]]  # each with its host
 
 
 @with_settings(("signatures", "redact"), reads_other_variables=False)
 def diagnose(
     settings: Settings,
-    paths: Annotated[list[Path], typer.Argument(help="Logs, folders of logs, .gz files, - for stdin, or one bundle.")],
+    paths: Annotated[
+        list[Path], typer.Argument(help="Logs, py-spy dumps, folders of them, .gz files, - for stdin, or one bundle.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:
-    """Name the root cause in logs or a bundle. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
+    """Name the root cause in logs, dumps or a bundle. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
     from vllm_watchdog.storage.saved_bundle import is_bundle
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -44,7 +48,7 @@ def diagnose(
         from vllm_watchdog.commands.diagnose_bundle import diagnose_bundle
 
         raise typer.Exit(diagnose_bundle(bundles[0], as_json=as_json))
-    verdict = diagnose_logs(paths, settings.signatures, settings.redact)
+    verdict, stacks = diagnose_files(paths, settings.signatures, settings.redact)
     if as_json:
         from vllm_watchdog.plumbing.codec import to_json
 
@@ -52,12 +56,21 @@ def diagnose(
     else:
         from vllm_watchdog.reports.terminal import print_verdict
 
-        print_verdict(verdict)
+        print_verdict(verdict, stacks=_merged(verdict, stacks) if stacks else ())
     raise typer.Exit(verdict.exit_code())
 
 
 def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()) -> Verdict:
-    from vllm_watchdog.diagnosis.from_log.verdict import judge_log
+    return diagnose_files(paths, signatures, redact)[0]
+
+
+def diagnose_files(
+    paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()
+) -> tuple[Verdict, _Stacks]:
+    """Any file can hold a log, dumps or both."""
+    from vllm_watchdog.diagnosis.from_log.verdict import judge_lives, read_lives
+    from vllm_watchdog.dumps.reader import DumpReader
+    from vllm_watchdog.dumps.samples import SampleStore
     from vllm_watchdog.logs.catalogue import load_catalogue
     from vllm_watchdog.logs.reader import LogReader
     from vllm_watchdog.privacy.redaction import Redactor
@@ -65,6 +78,7 @@ def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact
     catalogue, redactor = load_catalogue(signatures), Redactor(redact)
     files = find_logs(paths)
     gaps: list[Gap] = []
+    store = SampleStore(redactor)
     with ExitStack() as stack:
         track = stack.enter_context(_progress(files))
         chunk_size = max(_SMALLEST_CHUNK, _CHUNK // len(files))
@@ -79,13 +93,29 @@ def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact
                     raise
                 gaps.append(Gap(name, str(error)))
             else:
-                streams.append(_timed(LogReader(catalogue, name, redactor=redactor), chunks))
+                log = DumpReader(name, store).without_dumps(chunks)
+                streams.append(_timed(LogReader(catalogue, name, redactor=redactor), log))
         if not streams:
             raise WatchdogError(f"None of the {len(files)} files is a usable log. {gaps[0].problem}")
-        verdict = judge_log(event for _, event in heapq.merge(*streams, key=lambda pair: pair[0]))
+        lives = read_lives(event for _, event in heapq.merge(*streams, key=lambda pair: pair[0]))
+    if processes := store.processes():
+        from vllm_watchdog.diagnosis.from_dumps.verdict import judge_dumps
+
+        judged = judge_dumps(processes, lives)
+        verdict, stacks = judged.verdict, judged.stacks
+    else:
+        verdict, stacks = judge_lives(lives), ()
     problems = {"signatures": catalogue.problem, "redact": redactor.problem}
     gaps += [Gap(source, problem) for source, problem in problems.items() if problem]
-    return replace(verdict, gaps=tuple(gaps))
+    return replace(verdict, gaps=(*verdict.gaps, *store.gaps, *gaps)), stacks
+
+
+def _merged(verdict: Verdict, stacks: _Stacks) -> list[str]:
+    from vllm_watchdog.evidence.capture import Capture, HostStack
+    from vllm_watchdog.reports.report import stack_lines
+
+    held = tuple(HostStack(host or "", stack) for host, stack in stacks)
+    return stack_lines(Capture(at=0.0, verdict=verdict, stacks=held), is_whole=True)
 
 
 def _timed(reader: "LogReader", chunks: Iterator[bytes]) -> Iterator[tuple[float, "LogEvent"]]:

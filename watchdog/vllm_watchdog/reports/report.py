@@ -28,7 +28,7 @@ def render_report(capture: Capture) -> str:
         lines += _section("Evidence", block(_evidence(incident), 600))
     lines += _section("Mismatches", _bullets(find_differences(capture.environments)))
     lines += _section("What to try", _bullets(incident.advice if incident else ()))
-    lines += _section("Stacks (innermost call last)", block(_stacks(capture), 200))
+    lines += _section("Stacks (innermost call last)", block(stack_lines(capture), 200))
     lines += _section("Not seen", _bullets([f"{gap.source}: {gap.problem}" for gap in verdict.gaps]))
     lines += _section("Environment", block(_environment(capture), 2000))
     return "\n".join(lines) + "\n"
@@ -61,10 +61,10 @@ def _evidence(incident: Incident) -> Iterator[str]:
         yield f"{phrases.place(item)}: {phrases.one_line(item.text, 200 if index else 500)}"
 
 
-def _stacks(capture: Capture) -> list[str]:
+def stack_lines(capture: Capture, *, is_whole: bool = False) -> list[str]:
     roots = merge_stacks(capture)
     lines = list(_forks(roots, ""))
-    if len(lines) > _MAX_STACK_LINES:
+    if len(lines) > _MAX_STACK_LINES and not is_whole:
         lines[_MAX_STACK_LINES:] = ["... the rest is on the page and in the bundle"]
     sampled = {process for root in roots for process in root.processes}
     unread: dict[str, list[ProcessVerdict]] = {}

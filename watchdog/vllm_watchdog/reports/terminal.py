@@ -1,5 +1,7 @@
 """The short report for a terminal."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -20,7 +22,8 @@ _MAX_PROCESSES = 12
 _FOLLOWER_WIDTH = 180
 
 
-def print_verdict(verdict: Verdict, console: Console | None = None) -> None:
+def print_verdict(verdict: Verdict, console: Console | None = None, stacks: Sequence[str] = ()) -> None:
+    """Merged stacks, where there are any, take the place of the list of processes."""
     console = console or Console()
     incident = verdict.incident
     heading = Text(verdict.state.upper(), style=f"bold {_COLOURS.get(verdict.state, 'cyan')}")
@@ -30,7 +33,7 @@ def print_verdict(verdict: Verdict, console: Console | None = None) -> None:
     console.print(heading)
     console.print(_plain(verdict.summary))
     rows = _incident_rows(incident, verdict.summary) if incident else []
-    rows += _labelled("Processes", _process_lines(verdict))
+    rows += _labelled("Stacks", list(map(_plain, stacks))) or _labelled("Processes", _process_lines(verdict))
     rows += _labelled("Cannot see", [_plain(f"{gap.source}: {gap.problem}", "yellow") for gap in verdict.gaps])
     if not rows:
         return

@@ -1,7 +1,7 @@
 """The verdict on a finished log, where the way it ends is evidence too."""
 
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.from_log.cause import advice_on, root_cause, worst_xid
@@ -35,8 +35,19 @@ _NO_STACKS = Testimony(
 _FIRST_LINES = (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS)  # with these a life of the server begins
 
 
+@dataclass(frozen=True, slots=True)
+class LoggedLives:
+    """A log can hold several lives of the server."""
+
+    last: LogStory
+    earlier: LogStory | None = None  # the latest before it that failed
+
+
 def judge_log(events: Iterable[LogEvent]) -> Verdict:
-    """A log can hold several lives of the server. The last one that failed is reported."""
+    return judge_lives(read_lives(events))
+
+
+def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
     story = LogStory()
     earlier: LogStory | None = None
     sources: set[str] = set()
@@ -51,6 +62,12 @@ def judge_log(events: Iterable[LogEvent]) -> Verdict:
         elif event.role is not LineRole.FACT:
             sources.add(event.source)
         story = absorb(story, (event,))
+    return LoggedLives(story, earlier)
+
+
+def judge_lives(lives: LoggedLives) -> Verdict:
+    """The last life that failed is reported."""
+    story, earlier = lives.last, lives.earlier
     if earlier and not story.fatal and not _stall(story):
         verdict = _judge(earlier)
         return replace(verdict, summary=f"{verdict.summary} vLLM was started again afterwards.")

@@ -1,5 +1,7 @@
 """Puts the fold's state into words: the server's state, one sentence, and what each process is doing."""
 
+from collections.abc import Sequence
+
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.rules.order import rule_of
@@ -19,10 +21,6 @@ _ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
 
 def verdict_of(state: FoldState) -> Verdict:
     judged, summary = _with_incident(state, state.incident) if state.incident else _without_incident(state)
-    views = sorted(
-        [*all_views(state), *unreachable_views(state)],
-        key=lambda view: (_ROLE_ORDER.get(view.role, 0), view.rank or 0, view.pid),
-    )
     unreachable = (
         Gap("peers", f"{peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
         for peer in unreachable_peers(state)
@@ -30,11 +28,16 @@ def verdict_of(state: FoldState) -> Verdict:
     return Verdict(
         state=judged,
         summary=summary,
-        processes=tuple(_process(view, state.incident) for view in views),
+        processes=process_verdicts([*all_views(state), *unreachable_views(state)], state.incident),
         incident=state.incident,
         gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *unreachable),
         topology=state.topology if state.life else None,
     )
+
+
+def process_verdicts(views: Sequence[ProcessView], incident: Incident | None) -> tuple[ProcessVerdict, ...]:
+    in_order = sorted(views, key=lambda view: (_ROLE_ORDER.get(view.role, 0), view.rank or 0, view.pid))
+    return tuple(_process(view, incident) for view in in_order)
 
 
 def _is_missed(gap: Gap, judged: State, state: FoldState) -> bool:

@@ -45,7 +45,7 @@ class StartupHang(Rule):
 
 def _finding(state: FoldState, seconds: float) -> Finding:
     views = all_views(state)
-    kind = _kind(views, state.story.stage)
+    kind = kind_of_startup_hang(views, state.story.stage)
     silence = f"Nothing has advanced for {seconds:.0f} s."
     finding = Finding(
         kind=kind, phase=Phase.STARTUP, confidence=Confidence.POSSIBLE, summary=silence, advice=advice_for(kind)
@@ -58,7 +58,7 @@ def _finding(state: FoldState, seconds: float) -> Finding:
     return replace(finding, summary=f"{stuck} {finding.summary}", evidence=evidence)
 
 
-def _kind(views: Sequence[ProcessView], stage: Stage | None) -> Kind:
+def kind_of_startup_hang(views: Sequence[ProcessView], stage: Stage | None) -> Kind:
     activities = {view.activity for view in views}
     if Activity.COMPILING in activities:
         return Kind.COMPILE_HANG

@@ -112,16 +112,13 @@ def _logged_rank(member: TrackedProcess, state: FoldState) -> int | None:
 
 
 def _rank_by_spawn_order(member: TrackedProcess, workers: list[TrackedProcess], topology: Topology) -> int | None:
-    """Up to release 0.8 workers have no titles and start in order of rank. In V0 the engine is rank 0."""
-    if member.process.role is Role.WORKER or topology.has_several_engines or topology.may_span_nodes:
+    if member.process.role is Role.WORKER:
         return None
     if Source.TITLES in {size.source for size in topology.sizes.values()}:  # more may yet be found
         return None
-    is_v0 = len(workers) + 1 == topology.ranks_per_engine and all(_is_v0_worker(worker) for worker in workers)
-    if len(workers) != topology.ranks_per_engine and not is_v0:
-        return None
+    first = topology.first_spawned_rank(len(workers), are_v0=all(map(_is_v0_worker, workers)))
     in_order = sorted(workers, key=lambda worker: (worker.process.start_ticks, worker.pid))
-    return in_order.index(member) + is_v0
+    return None if first is None else first + in_order.index(member)
 
 
 def _is_v0_worker(worker: TrackedProcess) -> bool:

@@ -1,0 +1,22 @@
+"""What one process title says. It reads only text, so it works on any system."""
+
+import re
+
+from vllm_collectors.launchers.ray import is_ray_worker
+from vllm_collectors.observations import Role
+
+# VLLM_PROCESS_NAME_PREFIX can replace "VLLM".
+_TITLE = re.compile(r"[^\s:]+::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
+_ROLES = {"APIServer": Role.API, "EngineCore": Role.ENGINE, "Worker": Role.WORKER, "DPCoordinator": Role.OTHER}
+
+
+def role_in(title: str) -> Role | None:
+    if match := _TITLE.fullmatch(title):
+        return _ROLES[match[1]]
+    return Role.WORKER if is_ray_worker(title) else None
+
+
+def engine_number_in(title: str) -> int | None:
+    """EngineCore_DP1 and, in older releases, EngineCore_1. A lone engine has no number."""
+    number = re.search(r"_(?:DP)?(\d+)", title.rpartition("::")[2])
+    return int(number[1]) if number else None

@@ -1,0 +1,122 @@
+"""The verdict on dumps, alone or beside a log. A dump shows one moment, so a hang in it is only ever possible."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+from vllm_collectors.observations import Role, Stack
+from vllm_watchdog.diagnosis.blame.hearing import find_blame
+from vllm_watchdog.diagnosis.blame.scene import Scene
+from vllm_watchdog.diagnosis.from_dumps.members import Member, members_of
+from vllm_watchdog.diagnosis.from_dumps.shape import topology_of
+from vllm_watchdog.diagnosis.from_dumps.views import views_of, without_shared_ranks
+from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives, judge_lives
+from vllm_watchdog.diagnosis.inputs import ProcessView
+from vllm_watchdog.diagnosis.policy.summary import process_verdicts
+from vllm_watchdog.diagnosis.rules.startup_hang import kind_of_startup_hang
+from vllm_watchdog.diagnosis.stack_reading import Task
+from vllm_watchdog.dumps.samples import DumpedProcess
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.verdict import HANG_KINDS, Activity, Confidence, Finding, Gap, Incident, Kind, Phase, State, Verdict
+
+_RULE = "stack_dump"
+_ONE_MOMENT = "A dump shows one moment, and a healthy step can look the same."
+_TAKE_MORE = "Dump every process again a few seconds later, and pass all the dumps: a hang looks the same each time."
+_NO_WORK = (
+    "The dumps show no work under way. They cannot show a request that waits in a queue or for a remote KV cache, "
+    "or a process that was not dumped."
+)
+_NO_ENGINE = "The dumps hold no engine or worker of vLLM. Dump those too: py-spy dump --subprocesses --pid SERVER_PID"
+_NO_SIZES = Gap(
+    "dumps", "They do not say how many ranks there are. Add the server's log, or a text dump of `vllm serve` itself."
+)
+_TWO_SERVERS = Gap("dumps", "Several processes have the same rank. Pass the dumps of one life of one server.")
+
+
+@dataclass(frozen=True, slots=True)
+class DumpVerdict:
+    verdict: Verdict
+    stacks: tuple[tuple[str | None, Stack], ...]  # the last of each process, with its host in the verdict
+
+
+def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpVerdict:
+    members, rank_map = members_of(processes), lives.last.rank_map
+    if any(rank_map.of_pid(each.pid) is not None for each in processes):  # then an earlier life's fault is history
+        lives = replace(lives, earlier=None)
+    logged = judge_lives(lives)
+    topology = topology_of(members, rank_map.topology)
+    placed = views_of(members, topology, rank_map)
+    views = without_shared_ranks(placed)
+    expected_ranks = topology.ranks if views == placed else None
+
+    incident, gaps = logged.incident, () if views == placed else (_TWO_SERVERS,)
+    has_root_cause = incident is not None and (incident.kind not in HANG_KINDS or incident.culprit is not None)
+    if not has_root_cause and (phase := _phase_of_work(members, logged)):
+        incident = _incident(_hang(views, expected_ranks, phase), logged.incident)
+        state, summary = State.STALLED, incident.summary
+        gaps = gaps or ((_NO_SIZES,) if expected_ranks is None else ())
+    elif incident:
+        state, summary = logged.state, logged.summary
+    else:
+        state, summary = _without_work(members, logged)
+
+    dumped = process_verdicts(views, incident)
+    pids, ranks = {view.pid for view in views}, {view.rank for view in views}
+    only_logged = (each for each in logged.processes if each.pid not in pids and each.rank not in ranks)
+    verdict = Verdict(
+        state=state, summary=summary, processes=(*dumped, *only_logged), incident=incident, gaps=gaps, topology=topology
+    )
+    return DumpVerdict(verdict, tuple((each.host, each.stack) for each in members))
+
+
+def _engines_and_ranks(members: Sequence[Member]) -> list[Member]:
+    return [each for each in members if each.role in (Role.ENGINE, Role.WORKER)]
+
+
+def _phase_of_work(members: Sequence[Member], logged: Verdict) -> Phase | None:
+    """None when no work is under way."""
+    core = _engines_and_ranks(members)
+    if not core:  # a front end does part of the start-up before there is an engine
+        is_starting = any(each.role is Role.API and each.reading.task is Task.START for each in members)
+        return Phase.STARTUP if is_starting else None
+    busy = [each for each in core if each.reading.activity not in (Activity.IDLE, Activity.UNKNOWN)]
+    if not busy:
+        return None
+    # A worker runs the steps of start-up in its usual loop, so its engine or its log knows better.
+    tasks = {each.reading.task for each in busy if each.role is Role.ENGINE}
+    if not tasks and logged.incident and logged.incident.phase is Phase.STARTUP:
+        return Phase.STARTUP
+    return Phase.STARTUP if Task.START in (tasks or {each.reading.task for each in busy}) else Phase.SERVING
+
+
+def _hang(views: Sequence[ProcessView], expected_ranks: int | None, phase: Phase) -> Finding:
+    kind = kind_of_startup_hang(views, None) if phase is Phase.STARTUP else Kind.ENGINE_STALL
+    summary = "Start-up is under way." if phase is Phase.STARTUP else "A step is under way."
+    hang = Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary, advice=advice_for(kind))
+    scene = Scene(
+        ranks=tuple(each for each in views if each.runs_model),
+        engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
+        expected_ranks=expected_ranks,
+        server_ranks=expected_ranks,
+    )
+    hang = find_blame(hang, scene, None)
+    return replace(
+        hang,
+        rule=_RULE,
+        confidence=Confidence.POSSIBLE,
+        summary=f"{hang.summary} {_ONE_MOMENT}",
+        culprit=hang.culprit and replace(hang.culprit, pid=hang.culprit.pid or None),
+        advice=(*hang.advice, _TAKE_MORE),
+    )
+
+
+def _incident(hang: Finding, logged_stall: Incident | None) -> Incident:
+    if logged_stall:
+        summary = hang.summary.replace(_ONE_MOMENT, "The log, too, shows that progress stopped.")
+        hang = replace(hang, summary=summary, evidence=(*hang.evidence, *logged_stall.evidence))
+    parts = {part.name: getattr(hang, part.name) for part in fields(hang)}
+    return Incident(id=f"dump-{hang.digest()}", fingerprint=hang.digest(), **parts)
+
+
+def _without_work(members: Sequence[Member], logged: Verdict) -> tuple[State, str]:
+    state, summary = (State.IDLE, _NO_WORK) if _engines_and_ranks(members) else (State.UNKNOWN, _NO_ENGINE)
+    return (state, summary) if logged.state is State.UNKNOWN else (logged.state, f"{logged.summary} {summary}")

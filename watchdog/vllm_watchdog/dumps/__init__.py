@@ -1,0 +1,1 @@
+"""Pasted `py-spy dump` output becomes stacks. Pure and streaming."""
