@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _PF_EXITING = 0x4
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _MAX_DESCRIPTORS = 2048
@@ -68,9 +66,9 @@ def stat(pid: int) -> Stat | None:
         parent=int(fields[1]),
         exiting=bool(int(fields[6]) & _PF_EXITING),
         major_faults=int(fields[9]),
-        cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND,
+        cpu_seconds=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
         start_ticks=int(fields[19]),
-        rss=int(fields[21]) * _PAGE_BYTES,
+        rss=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
         wait_status=int(fields[49]) if len(fields) > 49 else 0,
     )
 
@@ -122,7 +120,7 @@ def sees_host_pids() -> bool:
 
 
 def seconds_since(start_ticks: int) -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / _TICKS_PER_SECOND
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _of_each_thread(pid: int, name: str) -> Iterator[bytes]:

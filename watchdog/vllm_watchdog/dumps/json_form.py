@@ -47,7 +47,7 @@ class JsonForm:
 
     @property
     def _is_in_thread(self) -> bool:
-        return any(each.frames and "thread_id" in each.values for each in self._objects)
+        return any(each.frames and each.values.keys() & {"thread_id", "active"} for each in self._objects)
 
     def read(self, text: str) -> bool:
         """True for a line of a thread's frames, which no log reader should see."""
