@@ -13,7 +13,14 @@ from vllm_collectors.observations import Frame
 from vllm_collectors.stacks.bounds import MAX_FRAMES, MAX_THREADS
 
 DUMP = (WRITTEN / "tp2-late-rank-in-jit.txt").read_text()
-LOCALS = '        Arguments:\n            prompt: "one\nsleep (time.py:1)\nProcess 9: two"\n        Locals:\n            x: f (a.py:1)\n'
+LOCALS = """\
+        Arguments:
+            prompt: "one
+sleep (time.py:1)
+Process 9: two"
+        Locals:
+            x: f (a.py:1)
+"""
 
 
 def each_line(change):

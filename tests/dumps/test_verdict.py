@@ -23,10 +23,6 @@ TWO_RANKS = as_text(10, "VLLM::Worker_TP0", WAITING) + as_text(11, "VLLM::Worker
 LONE_ENGINE = "Process 200" + (WRITTEN / "single-to-list.txt").read_text().partition("Process 200")[2]
 
 
-def log_of(*parts):
-    return "".join(part if isinstance(part, str) else log_of(*part) for part in parts)
-
-
 @pytest.mark.parametrize("name", LABELS)
 def test_labelled_dumps(name):
     verdict, label = diagnose_logs([WRITTEN / f"{name}.txt"]), LABELS[name]
@@ -111,7 +107,7 @@ def test_a_dump_without_an_engine_or_a_worker_cannot_tell(tmp_path):
 @pytest.mark.parametrize("is_one_file", [True, False])
 def test_a_log_gives_sizes_and_ranks_and_its_stall_gains_the_blame(is_one_file, tmp_path):
     ranks = [record(f"rank {n} in world size 2 is assigned as DP rank 0", f"Worker pid={21 - n}") for n in (0, 1)]
-    log = log_of(started(tp=2), ranks, [stats(0.0, 1, at=f"03:0{minute}:00") for minute in range(1, 5)])
+    log = "\n".join([*started(tp=2), *ranks, *(stats(0.0, 1, at=f"03:0{minute}:00") for minute in range(1, 5)), ""])
     assert verdict_on(tmp_path, log).incident.rule == "log_standstill"
     texts = [log, as_json(20, COMPILING) + as_json(21, WAITING)]
     verdict = verdict_on(tmp_path, *(["".join(texts)] if is_one_file else texts))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from vllm_collectors.observations import Role, Stack
+from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.from_dumps.members import Member, members_of
@@ -51,7 +52,7 @@ def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpV
     incident, gaps = logged.incident, () if views == placed else (_TWO_SERVERS,)
     has_root_cause = incident is not None and (incident.kind not in HANG_KINDS or incident.culprit is not None)
     if not has_root_cause and (phase := _phase_of_work(members, logged)):
-        incident = _incident(_hang(views, expected_ranks, phase), logged.incident)
+        incident = _incident(_hang(views, topology, expected_ranks, phase), logged.incident)
         state, summary = State.STALLED, incident.summary
         gaps = gaps or ((_NO_SIZES,) if expected_ranks is None else ())
     elif incident:
@@ -88,7 +89,7 @@ def _phase_of_work(members: Sequence[Member], logged: Verdict) -> Phase | None:
     return Phase.STARTUP if Task.START in (tasks or {each.reading.task for each in busy}) else Phase.SERVING
 
 
-def _hang(views: Sequence[ProcessView], expected_ranks: int | None, phase: Phase) -> Finding:
+def _hang(views: Sequence[ProcessView], topology: Topology, expected_ranks: int | None, phase: Phase) -> Finding:
     kind = kind_of_startup_hang(views, None) if phase is Phase.STARTUP else Kind.ENGINE_STALL
     summary = "Start-up is under way." if phase is Phase.STARTUP else "A step is under way."
     hang = Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary, advice=advice_for(kind))
@@ -97,6 +98,7 @@ def _hang(views: Sequence[ProcessView], expected_ranks: int | None, phase: Phase
         engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
         expected_ranks=expected_ranks,
         server_ranks=expected_ranks,
+        topology=topology,
     )
     hang = find_blame(hang, scene, None)
     return replace(

@@ -30,11 +30,12 @@ def views_of(members: Sequence[Member], topology: Topology, logged: RankMap) -> 
                 engine=engine,
                 runs_model=member.runs_model,
                 activity=last.activity,
-                is_steady=len({(each.activity, each.host_work) for each in member.readings}) == 1,
+                is_steady=len({each.activity for each in member.readings}) == 1,
                 in_weight_load=last.in_weight_load,
                 frame=last.frame,
                 is_on_accelerator=is_on_accelerator,
-                host_work=last.host_work,
+                host_work=last.host_work if all(each.host_work for each in member.readings) else None,
+                is_asleep=any(each.is_asleep for each in member.readings),
             )
         )
     return views
