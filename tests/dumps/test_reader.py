@@ -118,6 +118,14 @@ def test_a_pid_comes_from_the_prompt_where_the_header_is_missing():
     assert process.pid == 77
 
 
+@pytest.mark.parametrize(
+    ("between", "count"), [("Rank 1 (node b):", 1), ("```", 1), ("...", 2), ("INFO 03:00 a log", 2)]
+)
+def test_frames_below_a_caption_do_not_join_the_thread_above(between, count):
+    [process], _ = read(f"Thread 1 (idle)\n    f (a.py:1)\n{between}\n    g (b.py:2)\n")
+    assert len(process.samples[0][0].frames) == count
+
+
 def test_json_that_is_cut_short_is_reported(tmp_path):
     verdict = verdict_on(tmp_path, as_json(1, WAITING) + as_json(2, COMPILING)[:400])
     assert [process.pid for process in verdict.processes] == [1]

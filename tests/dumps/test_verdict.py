@@ -99,6 +99,13 @@ def test_two_lives_of_a_server_name_nobody(tmp_path):
     assert "same rank" in verdict.gaps[0].problem
 
 
+@pytest.mark.parametrize(("file", "kind"), [("vllm/entrypoints/llm.py", "init_hang"), ("other/tool.py", None)])
+def test_a_script_is_starting_only_if_it_runs_vllm(file, kind, tmp_path):
+    frames = [("_find_and_load", "<frozen importlib._bootstrap>", 1), ("__init__", file, 2), MODULE]
+    incident = verdict_on(tmp_path, as_text(1, "python script.py", frames)).incident
+    assert (incident and incident.kind) == kind
+
+
 def test_a_dump_without_an_engine_or_a_worker_cannot_tell(tmp_path):
     verdict = verdict_on(tmp_path, launcher(""))
     assert (verdict.exit_code(), verdict.processes[0].role) == (2, "api")

@@ -10,7 +10,7 @@ from vllm_watchdog.dumps.threads import ThreadBuilder
 from vllm_watchdog.privacy.encoding import LINE_LIMIT
 
 MARK = '"owns_gil"'
-_STRING = r'"(?:[^"\\]|\\.)*+"'
+_STRING = r'"(?:[^"\\]|\\.)*+"?'  # one that is never closed must not be searched again from each of its quotes
 _TOKEN = re.compile(rf'"(\w+)"\s*:\s*({_STRING}|\d{{1,20}}|true|false)?|{_STRING}|([{{}}])')
 _JSON_LINE = re.compile(r'[\s`\[\],]*(?:$|[{}]|"\w+"\s*:)')
 _KEYS = frozenset(

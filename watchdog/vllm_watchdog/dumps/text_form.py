@@ -21,7 +21,9 @@ _FRAME = re.compile(
 _COMMAND = re.compile(r"\bpy-spy dump\b(?:.{0,200}? (?:--pid[ =]|-p ?)(\d{1,10})\b)?")
 _LOCAL = re.compile(r"[\w.]+: .*")
 _QUOTE_MARK = re.compile(r'(?<!\\)"')
-_FILLER = re.compile(r"[\s.…`]*")
+_FILLER = re.compile(r"[\s.…]*")
+# Frames below a fence or a caption are another stack's, pasted without its Thread line.
+_CAPTION = re.compile(r"(?:```|~~~|#|\*\*|==|--).*|[^(]*(?:\(.*\))?:")
 _MAX_FRAME_LINE = 4096
 _LINES_TO_A_THREAD = 20  # from its process's header
 _STRAY_LINES = 4  # inside a thread, such as a log's on the same terminal
@@ -144,7 +146,7 @@ class TextForm:
             thread.strays, thread.last_stray, thread.frame_indent = 0, "", _indent(text)
             return True
         thread.strays, thread.last_stray = thread.strays + 1, bare
-        if thread.frames.is_whole or thread.strays > _STRAY_LINES:
+        if thread.frames.is_whole or thread.strays > _STRAY_LINES or _CAPTION.fullmatch(bare):
             self._end_thread()
         return False
 

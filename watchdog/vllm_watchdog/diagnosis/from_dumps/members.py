@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from vllm_collectors.observations import Role, Stack
+from vllm_collectors.observations import Frame, Role, Stack
 from vllm_collectors.vllm.title_parts import role_in
 from vllm_watchdog.diagnosis.stack_reading import StackReading, read_stack
 from vllm_watchdog.dumps.samples import DumpedProcess
@@ -22,6 +22,14 @@ class Member:
     @property
     def reading(self) -> StackReading:
         return self.readings[-1]
+
+    @property
+    def frames(self) -> list[Frame]:
+        return [frame for thread in self.stack.threads for frame in thread.frames]
+
+    @property
+    def runs_vllm(self) -> bool:
+        return self.role is not Role.OTHER or any("vllm/" in frame.file for frame in self.frames)
 
     @property
     def is_v0_worker(self) -> bool:

@@ -49,7 +49,7 @@ def _undivided(members: Sequence[Member]) -> set[Axis]:
 
 def _is_its_own_executor(engine: Member) -> bool:
     """Under torchrun each rank uses the same executor's file, but within the script and not in an engine's process."""
-    frames = [frame for thread in engine.stack.threads for frame in thread.frames]
+    frames = engine.frames
     is_own_process = bool(engine.process.title) or any(frame.name.endswith("run_engine_core") for frame in frames)
     return is_own_process and any(frame.file.endswith(_ONE_PROCESS_EXECUTOR) for frame in frames)
 
@@ -57,4 +57,4 @@ def _is_its_own_executor(engine: Member) -> bool:
 def _is_only_engine(engine: Member) -> bool:
     if engine.process.title:
         return engine_number_in(engine.process.title) is None
-    return any(frame.name == _LOOP_WITHOUT_PEERS for thread in engine.stack.threads for frame in thread.frames)
+    return any(frame.name == _LOOP_WITHOUT_PEERS for frame in engine.frames)

@@ -77,7 +77,7 @@ def _phase_of_work(members: Sequence[Member], logged: Verdict) -> Phase | None:
     """None when no work is under way."""
     core = _engines_and_ranks(members)
     if not core:  # a front end does part of the start-up before there is an engine
-        is_starting = any(each.role is Role.API and each.reading.task is Task.START for each in members)
+        is_starting = any(each.runs_vllm and each.reading.task is Task.START for each in members)
         return Phase.STARTUP if is_starting else None
     busy = [each for each in core if each.reading.activity not in (Activity.IDLE, Activity.UNKNOWN)]
     if not busy:
