@@ -49,6 +49,9 @@ class StackReading:
     activity: Activity = Activity.UNKNOWN
     frame: Frame | None = None
     stage: str | None = None
+    place: tuple[Frame, ...] = ()  # the whole stack, to tell whether it has moved
+    is_tuning: bool = False
+    is_warming_up: bool = False
     in_weight_load: bool = False
     runs_model: bool = False
     signals_steps: bool = False
@@ -69,7 +72,7 @@ def read_stack(stack: Stack) -> StackReading:
     anywhere = frozenset[InStack]().union(*(meanings for _, meanings in threads))
     task = _first(_TASKS, meanings)
     stage = next((frame for frame in reversed(lead.frames) if InStack.LOOP_PART in _frame_meanings(frame)), None)
-    activity = _activity(task, meanings, lead.frames[0])
+    activity = _activity(task, _meanings(_current_work(lead.frames)), lead.frames[0])
     if activity in BUSY_ACTIVITIES and is_in_driver(lead):
         activity = Activity.WAITING_FOR_DEVICE
     others = [thread for thread, _ in threads if thread is not lead]
@@ -80,6 +83,9 @@ def read_stack(stack: Stack) -> StackReading:
         activity=activity,
         frame=_shortened(_telling_frame(lead.frames, activity)),
         stage=Task.IDLE.value if task is Task.IDLE else own_name(stage.name) if stage else None,
+        place=lead.frames,
+        is_tuning=InStack.TUNING in meanings,
+        is_warming_up=InStack.WARMING_UP in meanings,
         in_weight_load=InStack.LOADING in meanings,
         runs_model=InStack.RUNS_MODEL in anywhere,
         signals_steps=InStack.SIGNALS_STEPS in meanings,
@@ -106,6 +112,13 @@ def _activity(task: Task | None, meanings: frozenset[InStack], innermost: Frame)
         return marked
     is_in_event_loop = task is None and InStack.EVENT_LOOP in _frame_meanings(innermost)
     return Activity.IDLE if is_in_event_loop else Activity.WORKING
+
+
+def _current_work(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Under one of these the callers no longer say what it does: a compile may time kernels, or load them."""
+    starts = (InStack.TUNING, InStack.WAITING_FOR_DEVICE, InStack.INTERRUPTS_WAIT)
+    ends = (index + 1 for index, frame in enumerate(frames) if not _frame_meanings(frame).isdisjoint(starts))
+    return frames[: next(ends, None)]
 
 
 def _telling_frame(frames: Sequence[Frame], activity: Activity) -> Frame:
