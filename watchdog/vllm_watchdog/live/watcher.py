@@ -86,4 +86,5 @@ class Watcher:
 
 
 def _is_stalled_on_devices(verdict: Verdict) -> bool:
-    return verdict.state is State.STALLED and verdict.incident is not None and verdict.incident.side is Side.DEVICE
+    side = verdict.incident.side if verdict.incident else None
+    return verdict.state is State.STALLED and side in (Side.DEVICE, Side.LIKELY_DEVICE)
