@@ -4,7 +4,7 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-vllm-short test-cluster test-releases bench
+.PHONY: demo test lint test-vllm test-vllm-short test-gpu gpu-wheels test-cluster test-releases bench
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
@@ -27,6 +27,18 @@ test-vllm: .venv/dev
 	tests/real/install.sh 0.11 $(VLLM_RIG)
 	tests/real/install-extras.sh $(VLLM_RIG)
 	$(BIN)/pytest -m vllm -v -s
+
+# This runs on the machine's own Python, for its torch. Without a network there, first `make gpu-wheels` elsewhere.
+test-gpu:
+	PYTHON=$(PYTHON) tests/gpu/run.sh $(or $(OUT),.tools/gpu-records)
+
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PROCESSOR ?= x86_64
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+		$(foreach tag,manylinux_2_28 manylinux2014 manylinux1,--platform $(tag)_$(GPU_PROCESSOR)) \
+		--requirement tests/gpu/requirements.txt
 
 test-cluster: .venv/dev
 	$(BIN)/pytest -m cluster -v -s

@@ -148,7 +148,7 @@ def check_fallen_gpu(rig, rank):
     """An Xid counts for the rest of the server's life, so this comes last."""
 
     def dry_runs(watchdog):
-        return watchdog.metric("restarts_total", result="dry_run")
+        return watchdog.metric("restarts_total", outcome="dry_run")
 
     before = [dry_runs(watchdog) for watchdog in rig.watchdogs]
     with blaming_only(rank, *rig.watchdogs), rig.board.endless_kernel(rank):

@@ -15,6 +15,7 @@ static struct stream *own;
 static struct { int kind, milliseconds; } queue[MAX_QUEUE_DEPTH];
 static pthread_mutex_t doorbell_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t doorbell = PTHREAD_COND_INITIALIZER;
+static _Atomic int is_released; /* ends a SPIN or a MOVE_MEMORY before its deadline */
 static _Atomic int error; /* as in CUDA, it is never cleared */
 
 static void keep_busy(int64_t duration, int moves_memory) {
@@ -27,6 +28,10 @@ static void keep_busy(int64_t duration, int moves_memory) {
 static void compute(void) {
     while (own->kernel_switch != HEALTHY) keep_busy(10, own->kernel_switch == LONG);
     keep_busy(board->kernel_milliseconds, 1);
+}
+
+static void hold(int64_t duration, int moves_memory) {
+    for (int64_t until = milliseconds() + duration; !is_released && milliseconds() < until;) keep_busy(1, moves_memory);
 }
 
 static void meet_peers(void) {
@@ -52,8 +57,8 @@ static void *play_device(void *unused) {
         if (!error) switch (queue[slot].kind) {
             case COMPUTE: compute(); break;
             case COLLECTIVE: meet_peers(); break;
-            case SPIN: keep_busy(queue[slot].milliseconds, 0); break;
-            case MOVE_MEMORY: keep_busy(queue[slot].milliseconds, 1); break;
+            case SPIN: hold(queue[slot].milliseconds, 0); break;
+            case MOVE_MEMORY: hold(queue[slot].milliseconds, 1); break;
             case STRAY_WRITE: write_astray(); break;
         }
         own->worked_at = milliseconds();
@@ -81,6 +86,8 @@ int cuLaunchKernel(int kind, int duration) {
     pthread_mutex_unlock(&doorbell_lock);
     return error;
 }
+
+void set_released(int value) { is_released = value; }
 
 int cuCtxSynchronize(void) {
     while (own->completed < own->launched) sched_yield();

@@ -23,6 +23,9 @@ class Driver:
     def launch(self, work, seconds=0):
         _check(self._library.cuLaunchKernel(int(work), int(seconds * 1000)))
 
+    def set_released(self, is_released):
+        self._library.set_released(int(is_released))
+
     def synchronize(self):
         _check(self._library.cuCtxSynchronize())
 

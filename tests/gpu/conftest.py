@@ -1,0 +1,90 @@
+"""Each test runs twice: on the simulated device in `make test`, and on a real GPU in `make test-gpu`."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.records import Records
+from tests.gpu.rig import Gpu, Server
+from tests.support.blame import readings
+from tests.support.device.board import Board, build_libraries
+from tests.support.programs import Watchdog
+from tests.support.waiting import need, wait_for
+
+_ASK_FOR_UUID = "import torch, triton; print(torch.cuda.get_device_properties(0).uuid)"
+
+
+@dataclass
+class Scene:
+    gpu: Gpu
+    server: Server
+    watchdog: Watchdog
+    records: Records
+
+    @contextlib.contextmanager
+    def fault(self, orders):
+        """It is recorded even if the test fails: that is when the record is needed most."""
+        with self.server.ordered(orders) as since:
+            try:
+                yield {"since": since, "within": self.gpu.stall_after + 10}
+            finally:
+                self.records.keep_scene(self.gpu, self.server, self.watchdog)
+
+
+@pytest.fixture(scope="session")
+def real_gpu():
+    answer = subprocess.run([sys.executable, "-c", _ASK_FOR_UUID], capture_output=True, text=True)
+    reason = f"needs an NVIDIA GPU, and torch and Triton in {sys.executable}: {answer.stderr[-300:]}"
+    assert answer.returncode == 0 or not os.environ.get("NEEDS_GPU"), reason
+    need(answer.returncode == 0, reason)
+    return Gpu(f"GPU-{answer.stdout.split()[-1]}", is_real=True)
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    return build_libraries(tmp_path_factory.mktemp("libraries"))
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu_for(request, tmp_path):
+    def gpu(ranks):
+        if request.param == "real":
+            return request.getfixturevalue("real_gpu")
+        board = Board(tmp_path / "board", request.getfixturevalue("libraries"), [1] * ranks)
+        return Gpu(board.device_of(0)[1], False, board.server_environ, board.nvml_environ)
+
+    return gpu
+
+
+@pytest.fixture
+def serving(request, tmp_path, gpu_for, watch, cleanup):
+    """Starts a server of the test's own, since a fault can spoil a CUDA context for good."""
+    name = request.node.name.removeprefix("test_").replace("[", "-").rstrip("]")
+    records = Records(Path(os.environ.get("GPU_RECORDS", tmp_path)) / name)
+
+    def start(*options, ranks=1, env=None):
+        gpu = gpu_for(ranks)
+        server = cleanup(Server(tmp_path / "server", ranks, {**gpu.server_environ, **(env or {})}))
+        request.addfinalizer(functools.partial(records.keep_log, server))
+        server.start_serving()
+        records.keep("nvml-serving.json", wait_for(lambda: _with_traffic(gpu.read()), gpu.read, 15))
+        watchdog = watch(server, "--stall-after", f"{gpu.stall_after}s", *options, env=gpu.nvml_environ)
+        request.addfinalizer(functools.partial(records.keep_log, watchdog))
+        watchdog.reaches("serving")
+        # A GPU's lack of memory traffic means something only once the watchdog has seen it have some.
+        # If it never does, the test goes on to fail by itself, and leaves its records.
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: _with_traffic(readings(watchdog).get(0)), "memory traffic", 15)
+        return Scene(gpu, server, watchdog, records)
+
+    return start
+
+
+def _with_traffic(reading):
+    return reading if reading and reading["memory_traffic"] else None
