@@ -41,7 +41,8 @@ class Scene:
 def real_gpu():
     answer = subprocess.run([sys.executable, "-c", _ASK_FOR_UUID], capture_output=True, text=True)
     reason = f"needs an NVIDIA GPU, and torch and Triton in {sys.executable}: {answer.stderr[-300:]}"
-    assert answer.returncode == 0 or not os.environ.get("NEEDS_GPU"), reason
+    if answer.returncode and os.environ.get("NEEDS_GPU"):
+        pytest.exit(reason, returncode=1)
     need(answer.returncode == 0, reason)
     return Gpu(f"GPU-{answer.stdout.split()[-1]}", is_real=True)
 

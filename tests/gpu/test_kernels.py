@@ -1,5 +1,6 @@
 """The watchdog's verdicts and NVML's readings, while kernels misbehave."""
 
+import functools
 import shutil
 import subprocess
 
@@ -28,6 +29,11 @@ def check_readings(scene, *, utilisation, memory_traffic):
     assert shown["power_watts"] == pytest.approx(direct["power_watts"], rel=0.5)
 
 
+def check_stack(scene, text, option):
+    dump = functools.partial(stack_of, scene.server.workers[0], option)
+    wait_for(lambda: text in dump(), lambda: f"{text!r} in:\n{dump()}", 10)
+
+
 def lone_rank(scene):
     return {"rank": 0, "device": scene.gpu.read()["index"], "device_uuid": scene.gpu.uuid}
 
@@ -43,9 +49,8 @@ def test_a_stuck_kernel_is_a_stall_on_the_device(serving, order, frame, native_f
         with blaming_only(0, scene.watchdog, never_side="host"):
             reported(scene.watchdog, **timing, kind="engine_stall", side="device", **lone_rank(scene))
             check_readings(scene, utilisation=BUSY, memory_traffic=QUIET)
-        [worker] = scene.server.workers
-        wait_for(lambda: native_frame in stack_of(worker, "--native"), lambda: stack_of(worker, "--native"), 10)
-    assert f" {frame} (" in (scene.records.folder / "rank0.txt").read_text()
+        check_stack(scene, f"{frame} (", "--nonblocking")
+        check_stack(scene, native_frame, "--native")
     scene.watchdog.reaches("serving")
 
 
@@ -61,7 +66,7 @@ def test_a_long_kernel_with_memory_traffic_is_no_incident(serving):
     with scene.fault({0: "move_memory"}):
         stays_quiet(scene.watchdog, 2 * scene.gpu.stall_after)
         check_readings(scene, utilisation=BUSY, memory_traffic=range(10, 101))
-    assert " synchronize (" in (scene.records.folder / "rank0.txt").read_text()
+        check_stack(scene, "synchronize (", "--nonblocking")
 
 
 def test_an_illegal_access_is_named(serving):
