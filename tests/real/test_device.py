@@ -135,7 +135,7 @@ def check_health(rig, depth):
     with rig.server.load(clients=2, tokens=20):
         assert "serving" in stays_quiet(rig.with_nvml, STALL_AFTER + 2)
     # 100 steps of 12 kernels: the device's pace makes it outlast --stall-after on any machine.
-    rig.board.set_up(queue_depth=depth, kernel_milliseconds=7)
+    rig.board.set_up(queue_depth=depth, kernel_milliseconds=8)
     began = time.monotonic()
     rig.server.complete(prompt=list(range(100, 900)), tokens=1).raise_for_status()
     assert time.monotonic() - began > STALL_AFTER + 2
