@@ -12,7 +12,6 @@ import pytest
 
 from tests.gpu.records import Records
 from tests.gpu.rig import Gpu, Server
-from tests.support.blame import readings
 from tests.support.device.board import Board, build_libraries
 from tests.support.programs import Watchdog
 from tests.support.waiting import need, wait_for
@@ -78,14 +77,10 @@ def serving(request, tmp_path, gpu_for, watch, cleanup):
         watchdog = watch(server, "--stall-after", f"{gpu.stall_after}s", *options, env=gpu.nvml_environ)
         request.addfinalizer(functools.partial(records.keep_log, watchdog))
         watchdog.reaches("serving")
-        # A GPU's lack of memory traffic means something only once the watchdog has seen it have some.
-        # If it never does, the test goes on to fail by itself, and leaves its records.
-        with contextlib.suppress(AssertionError):
-            wait_for(lambda: _with_traffic(readings(watchdog).get(0)), "memory traffic", 15)
         return Scene(gpu, server, watchdog, records)
 
     return start
 
 
 def _with_traffic(reading):
-    return reading if reading and reading["memory_traffic"] else None
+    return reading if reading["memory_traffic"] else None

@@ -42,7 +42,6 @@ class Worker(stand_in.Worker):
     def __init__(self, rank, faults, channels):
         super().__init__(rank, faults, channels)
         self.order_file = faults / "orders" / str(rank)
-        self.released = threading.Event()
         self.kernels = load_kernels(rank)
         stand_in.say(f"Worker_TP{rank}", READY)
 
@@ -58,7 +57,8 @@ class Worker(stand_in.Worker):
             name = self.order_file.read_text()
         except FileNotFoundError:
             return None
-        self.released.clear()
+        if name == "lock":
+            return self.wait_on_a_lock
         self.kernels.set_released(False)
         threading.Thread(target=self.release_when_told, daemon=True).start()
         return {
@@ -66,14 +66,17 @@ class Worker(stand_in.Worker):
             "fill_queue": self.fill_queue,
             "move_memory": self.kernels.move_memory,
             "write_astray": self.kernels.write_astray,
-            "lock": self.released.wait,
         }[name]
 
     def release_when_told(self):
         while self.order_file.exists():
             time.sleep(0.1)
         self.kernels.set_released(True)
-        self.released.set()
+
+    def wait_on_a_lock(self):
+        """With no thread to release it: a host that waits for another thread may be waiting for the device."""
+        while self.order_file.exists():
+            threading.Event().wait(1)
 
     def fill_queue(self):
         self.kernels.spin()

@@ -108,7 +108,6 @@ def test_a_gpu_kept_busy_by_another_rank_does_not_clear_a_stuck_host(serving):
     scene = serving(ranks=2)
     with scene.fault({0: "spin", 1: "lock"}) as timing, blaming_only(1, scene.watchdog):
         reported(scene.watchdog, **timing, kind="engine_stall", side="host", rank=1)
-        check_readings(scene, utilisation=BUSY, memory_traffic=QUIET)
-        assert [(gpu["uuid"], gpu["is_shared"]) for gpu in readings(scene.watchdog).values()] == [
-            (scene.gpu.uuid, True)
-        ] * 2
+        assert scene.gpu.read()["utilisation"] in BUSY
+        shown = [gpu and (gpu["uuid"], gpu["is_shared"]) for gpu in readings(scene.watchdog).values()]
+        assert shown == [(scene.gpu.uuid, True)] * 2

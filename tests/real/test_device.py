@@ -76,8 +76,6 @@ def started(request, tmp_path_factory):
 
 
 def show_traffic(rig, watchdog):
-    """A GPU's lack of memory traffic means something only once it has been seen to have some."""
-
     def has_traffic():
         found = readings(watchdog)
         return len(found) == len(rig.board.gpu_of_rank) and all(gpu and gpu["memory_traffic"] for gpu in found.values())

@@ -8,24 +8,16 @@ import torch.distributed
 from vllm.model_executor.models.gpt2 import GPT2Block
 
 
-def set_when_gone(switch, event):
-    while os.path.exists(switch):
-        time.sleep(0.25)
-    event.set()
-
-
 def injected_fault(switch):
     with open(switch) as file:
         order = file.read().strip()
     if order == "raise":
         raise RuntimeError("the test told this rank to fail")
-    if order == "lock":
-        released = threading.Event()
-        threading.Thread(target=set_when_gone, args=(switch, released), daemon=True).start()
-        released.wait()
     while os.path.exists(switch):
         if order == "spin":
             sorted(range(50_000), reverse=True)
+        elif order == "lock":
+            threading.Event().wait(0.5)
         else:
             time.sleep(0.25)
 
