@@ -1,6 +1,7 @@
-"""Loaded into each worker by --worker-extension-cls. $FAULTS/rank<N> holds "sleep", "spin" or "raise"."""
+"""Loaded into each worker by --worker-extension-cls. $FAULTS/rank<N> holds "sleep", "spin", "lock" or "raise"."""
 
 import os
+import threading
 import time
 
 import torch.distributed
@@ -15,6 +16,8 @@ def injected_fault(switch):
     while os.path.exists(switch):
         if order == "spin":
             sorted(range(50_000), reverse=True)
+        elif order == "lock":
+            threading.Event().wait(0.5)
         else:
             time.sleep(0.25)
 
