@@ -11,7 +11,7 @@ from vllm_watchdog.verdict import Incident, State, Verdict
 class Event(StrEnum):
     OPENED = "opened"
     CHANGED = "changed"  # its kind or its culprit
-    SERVER_CHANGED = "server_changed"  # the same fault, but the state is another, or the last process has gone
+    SERVER_CHANGED = "server_changed"  # the same fault, but in another state or side, or the last process has gone
     RESOLVED = "resolved"
     # From recovery, not from the diagnosis.
     RESTARTED = "restarted"

@@ -20,6 +20,7 @@ def _event(last: Announced | None, current: Announced) -> Event | None:
         return Event.OPENED
     if (last.incident.kind, last.incident.culprit) != (current.incident.kind, current.incident.culprit):
         return Event.CHANGED
-    if (last.state, last.has_processes) != (current.state, current.has_processes):
+    has_moved = current.incident.side not in (None, last.incident.side)  # a core dump may follow
+    if has_moved or (last.state, last.has_processes) != (current.state, current.has_processes):
         return Event.SERVER_CHANGED
     return None
