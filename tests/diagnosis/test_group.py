@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, RENDEZVOUS
-from tests.diagnosis.world import ENGINE, FIRST_WORKER, RESET, raised, starting, two_nodes
+from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, starting, two_nodes
+from vllm_collectors.observations import Answer, Life
 from vllm_watchdog.diagnosis.inputs import PeerAnswer
 from vllm_watchdog.verdict import Activity
 
@@ -46,6 +47,28 @@ def test_a_rank_that_vllm_kills_for_losing_its_peer_is_no_rival_to_the_peer():
     leader.end(ENGINE, -15, delay=0.2)
     leader.end(FIRST_WORKER, -9, delay=0.35)
     assert (leader.run(6).incident.culprit.host, leader.named) == ("b", {REMOTE})
+
+
+@pytest.mark.parametrize("delay", [0.0, 0.2, 0.9, 2.0])
+def test_a_peers_death_is_no_shutdown_to_a_leader_that_has_no_log(delay):
+    leader, peer = two_nodes()
+    leader.run(5).decode().run(10).show("0.32-busy")
+    peer.end(REMOTE, -9)
+    for pid, status in ((ENGINE, -9), (FIRST_WORKER, -9), (API, 0)):
+        leader.end(pid, status, delay=delay)
+    leader.answer = Answer.CLOSED
+    assert (leader.run(8).incident.kind, leader.named, leader.verdict.state) == ("worker_died", {REMOTE}, "crashed")
+
+
+def test_a_death_on_a_peer_after_the_leader_has_left_in_order_is_no_incident():
+    leader, peer = two_nodes()
+    leader.run(5).decode().run(10).show("0.32-busy")
+    for pid, status in ((ENGINE, -9), (FIRST_WORKER, -9), (API, 0)):
+        leader.end(pid, status)
+    leader.answer = Answer.CLOSED
+    leader.run(1)
+    peer.end(REMOTE, -9)
+    assert (leader.run(8).incidents, leader.verdict.state) == ({}, "stopped")
 
 
 def test_a_stopped_rank_on_another_node_is_named_until_it_resumes():
@@ -103,6 +126,25 @@ def test_a_peer_that_leaves_dns_is_missed_for_as_long_as_its_ranks_are(is_replac
         leader.peers["c"] = two_nodes()[1]
         leader.peers["c"].host = "c"
     assert [gap.source for gap in leader.run(300).verdict.gaps] == gaps
+
+
+def test_a_peers_incident_ends_when_a_healthy_node_has_taken_over_its_rank():
+    leader, peer = two_nodes()
+    leader.run(10)
+    peer.change(REMOTE, state="T")
+    del leader.run(10).peers["b"]
+    assert leader.run(100).incident
+    leader.peers["c"] = two_nodes()[1]
+    leader.peers["c"].host = "c"
+    assert (leader.run(10).verdict.state, leader.verdict.gaps) == ("idle", ())
+
+
+def test_the_next_server_does_not_inherit_the_last_ones_peers():
+    leader, _ = two_nodes()
+    del leader.run(10).peers["b"]
+    alone = World(0)
+    leader.life, leader.launch, leader.actors = Life(API, 2), alone.launch, alone.actors
+    assert (leader.run(20).verdict.topology.ranks, leader.verdict.gaps) == (1, ())
 
 
 def test_an_activity_from_a_later_release_is_neither_work_nor_a_wait():

@@ -136,7 +136,7 @@ class Settings(BaseSettings):
     redact: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], NoDecode, _several("\n")] = _option(
         (), "PATTERN", "A regular expression for more text to remove; repeatable."
     )
-    native: bool = _option(False, "", "Add native stacks once a stall is confirmed. This pauses each rank briefly.")
+    native: bool = _option(False, "", "Add native stacks once a stall is confirmed. It pauses a rank, 10 s at most.")
     cuda_core_dump: bool = _option(
         False, "", "Ask each rank for a CUDA core dump when a stall is on the devices. A dump can hold prompts."
     )

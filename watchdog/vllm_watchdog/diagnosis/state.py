@@ -39,6 +39,7 @@ class TrackedProcess:
     device_readings: tuple[tuple[float, DeviceReading], ...] = ()  # the last few with their times, newest last
     output_thread: int | None = None
     readings: tuple[StackReading, ...] = ()  # the last few, newest last
+    moved_at: float = 0.0  # its stack last differed from the one before
     asked_at: float = 0.0
     still_since: float | None = None  # its main thread has not run since
     stopped_since: float | None = None
@@ -141,8 +142,6 @@ class Lasting:
     gaps: tuple[Gap, ...] = ()
     host: str | None = None
     candidates: tuple[int, ...] = ()
-    peers: dict[str, PeerAnswer] = field(default_factory=dict)
-    last_answers: dict[str, PeerAnswer] = field(default_factory=dict)  # each peer's last that had a report
     peer_asked_at: float = 0.0
     group_heard_at: float = 0.0
     group_delivered_at: float = 0.0
@@ -170,6 +169,8 @@ class FoldState(Lasting):
     blockers: tuple[Blocker, ...] = ()
     blockers_asked_at: float = 0.0
     flight_records: tuple[FlightRecord, ...] = ()
+    peers: dict[str, PeerAnswer] = field(default_factory=dict)
+    last_answers: dict[str, PeerAnswer] = field(default_factory=dict)  # each peer's last that had a report
     story: LogStory = field(default_factory=LogStory)
     backlog: LogStory = field(default_factory=LogStory)
     log_cause: Finding | None = None
@@ -177,6 +178,7 @@ class FoldState(Lasting):
     oom_kills: tuple[OomKill, ...] = ()
     failed_at: float | None = None
     stop_at: float | None = None
+    is_stop_announced: bool = False  # by a signal or the pod's deletion. A logged stop may be one engine's alone.
     case: Case | None = None
     found_at: float = 0.0  # when a rule last fired
     incident: Incident | None = None
