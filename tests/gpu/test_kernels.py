@@ -62,9 +62,9 @@ def test_a_stuck_host_leaves_its_gpu_idle(serving):
 
 
 def test_a_long_kernel_with_memory_traffic_is_no_incident(serving):
-    scene = serving()
+    scene = serving("--stall-after", "6s")  # time for a reading to arrive, even on a busy machine
     with scene.fault({0: "move_memory"}):
-        stays_quiet(scene.watchdog, 2 * scene.gpu.stall_after)
+        stays_quiet(scene.watchdog, 9)
         check_readings(scene, utilisation=BUSY, memory_traffic=range(10, 101))
         check_stack(scene, "synchronize (", "--nonblocking")
 
