@@ -44,6 +44,10 @@ PASTES = {
     "locals": lambda text: re.sub(r"(?m)^    \S.*\n", lambda frame: frame[0] + LOCALS, text),
     "locals-unindented": lambda text: each_line(str.strip)(PASTES["locals"](text)),
     "full-filenames": lambda text: re.sub(r"\((\w+/)", r"(/opt/vllm/lib/python3.12/site-packages/\1", text),
+    "failed-attempts": lambda text: (
+        f"Error: Permission denied (os error 13)\nMy vllm hangs with NCCL\n{text}"
+        "Error: Failed to get stack traces\n\nCaused by:\n    0: Failed to copy PyCodeObject\n"
+    ),
     "thrice": lambda text: text * 3,
 }
 

@@ -20,6 +20,7 @@ from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import HANG_KINDS, Activity, Confidence, Finding, Gap, Incident, Kind, Phase, State, Verdict
 
 _RULE = "stack_dump"
+_PY_SPY_ERROR = "Error: "
 _ONE_MOMENT = "A dump shows one moment, and a healthy step can look the same."
 _TAKE_MORE = "Dump every process again a few seconds later, and pass all the dumps: a hang looks the same each time."
 _NO_WORK = (
@@ -43,7 +44,7 @@ def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpV
     members, rank_map = members_of(processes), lives.last.rank_map
     if any(rank_map.of_pid(each.pid) is not None for each in processes):  # then an earlier life's fault is history
         lives = replace(lives, earlier=None)
-    logged = judge_lives(lives)
+    logged = judge_lives(_without_py_spy_errors(lives))
     topology = topology_of(members, rank_map.topology)
     placed = views_of(members, topology, rank_map)
     views = without_shared_ranks(placed)
@@ -67,6 +68,12 @@ def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpV
         state=state, summary=summary, processes=(*dumped, *only_logged), incident=incident, gaps=gaps, topology=topology
     )
     return DumpVerdict(verdict, tuple((each.host, each.stack) for each in members))
+
+
+def _without_py_spy_errors(lives: LoggedLives) -> LoggedLives:
+    """A paste often holds an attempt that failed, which reads like an exception of the server's."""
+    clues = tuple(clue for clue in lives.last.clues if clue.signature or not clue.text.startswith(_PY_SPY_ERROR))
+    return replace(lives, last=replace(lives.last, clues=clues))
 
 
 def _engines_and_ranks(members: Sequence[Member]) -> list[Member]:
