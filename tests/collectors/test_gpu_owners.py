@@ -35,8 +35,7 @@ def mapping(owners, *contexts, workers=(A, B), **traits):
     roles = {ENGINE: Role.ENGINE, **dict.fromkeys(workers, Role.WORKER)}
     processes = tuple(Process(pid=pid, role=role, runtime=Runtime.CUDA) for pid, role in roles.items())
     owners.update(gpus, ProcessTable(at=0, processes=processes))
-    readings = (use.reading(gpus[index]) for index, use in owners.uses.items())
-    return {each.index: (each.pid, each.is_shared) for each in readings}
+    return {index: (use.pid, use.readings(gpus[index])[0].is_shared) for index, use in owners.uses.items()}
 
 
 @pytest.mark.parametrize(
@@ -54,6 +53,12 @@ def test_a_ranks_gpu_is_where_it_holds_the_most(with_local_pids, contexts, expec
     assert mapping(owners_of(), *contexts) == expected
 
 
+def test_each_of_two_ranks_on_one_gpu_gets_its_reading():
+    mapping(owners := owners_of(), {A: MODEL, B: MODEL})
+    readings = owners.uses[0].readings(owners.uses[0].gpu)
+    assert [(each.pid, each.is_shared) for each in readings] == [(A, True), (B, True)]
+
+
 def test_an_engine_without_workers_is_the_rank(with_local_pids):
     assert mapping(owners_of(), {ENGINE: MODEL}, workers=()) == {0: (ENGINE, False)}
 
@@ -67,7 +72,7 @@ def test_a_gpu_stays_a_ranks_once_it_is_lost_or_the_rank_has_ended(with_local_pi
 def test_a_partitioned_gpu_is_shared_and_has_no_utilisation():
     owners = owners_of()
     assert mapping(owners, {A: MODEL}, workers=(A,), is_partitioned=True, utilisation=0) == {0: (A, True)}
-    assert owners.uses[0].reading(owners.uses[0].gpu).utilisation is None
+    assert owners.uses[0].readings(owners.uses[0].gpu)[0].utilisation is None
 
 
 @pytest.mark.parametrize(

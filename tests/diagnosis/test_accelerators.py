@@ -175,3 +175,10 @@ def test_the_report_and_the_page_show_each_ranks_gpu():
     for text in (render_report(capture), render_page(capture)):
         assert "GPU 0: 100 % busy, 0 % memory traffic" in text
         assert "rank 1, pid 201, GPU 1, GPU-201 on a" in text
+
+
+def test_a_stall_that_turns_out_to_be_on_the_devices_is_news_once():
+    world = on_gpus(ON_DEVICE, ASLEEP).run(40)
+    world.worker(1).threads = ON_DEVICE
+    news = [(each.event, each.incident.side) for each in world.run(60).changes]
+    assert news == [("opened", None), ("server_changed", "device")]

@@ -117,8 +117,10 @@ def check_endless_kernel(rig, rank, depth):
     rig.board.set_up(queue_depth=depth)
     with blaming_only(rank, *rig.watchdogs, never_side="host"):
         with rig.board.endless_kernel(rank):
-            stall = {"since": rig.ask(), "within": WITHIN, "kind": "engine_stall", "side": "device"}
-            incidents = [reported(watchdog, **stall) for watchdog in rig.watchdogs]
+            stall = {"since": rig.ask(), "within": WITHIN, "kind": "engine_stall"}
+            incidents = [reported(rig.with_nvml, **stall, side="device"), reported(rig.without_nvml, **stall)]
+            # Without readings, a host that spins at a launch is only probably waiting for its device.
+            wait_for(lambda: "on the devices" in rig.without_nvml.status()["summary"], rig.without_nvml.status)
             stays(rig.with_nvml, incidents[0], 2)
             assert (rig.board.queued(rank) == depth) == (depth != DEEP)
             found = readings(rig.with_nvml).values()

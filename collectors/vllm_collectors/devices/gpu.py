@@ -28,15 +28,19 @@ class Use:
     gpu: Gpu
     pid: int | None  # the only rank on it, where that is certain
     is_shared: bool  # with another program
-    has_several_ranks: bool = False
+    ranks: tuple[int, ...] = ()  # the pids of all that are on it, where that is certain
 
-    def reading(self, latest: Gpu) -> DeviceReading:
-        return DeviceReading(
-            index=latest.index,
-            uuid=latest.uuid,
-            pid=self.pid,
-            is_shared=self.is_shared or self.has_several_ranks,
-            utilisation=None if latest.is_partitioned else latest.utilisation,
-            memory_traffic=None if latest.is_partitioned else latest.memory_traffic,
-            power_watts=None if latest.milliwatts is None else latest.milliwatts / 1000,
-        )
+    def readings(self, latest: Gpu) -> list[DeviceReading]:
+        """One for each rank on it."""
+        return [
+            DeviceReading(
+                index=latest.index,
+                uuid=latest.uuid,
+                pid=pid,
+                is_shared=self.is_shared or len(self.ranks) > 1,
+                utilisation=None if latest.is_partitioned else latest.utilisation,
+                memory_traffic=None if latest.is_partitioned else latest.memory_traffic,
+                power_watts=None if latest.milliwatts is None else latest.milliwatts / 1000,
+            )
+            for pid in self.ranks or (None,)
+        ]

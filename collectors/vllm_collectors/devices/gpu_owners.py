@@ -107,6 +107,6 @@ def _use(gpu: Gpu, places: Mapping[int, set[int]], *, is_shared: bool) -> Use:
     """`places` gives the GPUs that each rank may be on."""
     here = [pid for pid, indexes in places.items() if gpu.index in indexes]
     settled = [pid for pid in here if len(places[pid]) == 1]
-    pid = here[0] if len(here) == len(settled) == 1 else None
+    ranks = tuple(here) if here == settled else ()
     # NVML does not show a container the processes in other partitions.
-    return Use(gpu, pid, is_shared or gpu.is_partitioned, has_several_ranks=len(settled) > 1)
+    return Use(gpu, ranks[0] if len(ranks) == 1 else None, is_shared or gpu.is_partitioned, ranks)

@@ -93,7 +93,7 @@ class NvmlCollector:
         self._owners.update(gpus, table)
         self._has_report, self._mapped_for = True, [rank.life for rank in model_runners(table)]
         yield Attachment(name="nvml.txt", text="".join(self._line(gpu) for gpu in gpus))
-        readings = tuple(self.uses[gpu.index].reading(gpu) for gpu in gpus if gpu.index in self.uses)
+        readings = tuple(each for gpu in gpus if gpu.index in self.uses for each in self.uses[gpu.index].readings(gpu))
         if table.life and readings:
             yield DeviceReadings(at=at, life=table.life, devices=readings)
         while self._unclaimed:
