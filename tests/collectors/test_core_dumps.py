@@ -32,7 +32,7 @@ def rank(tmp_path, cleanup, monkeypatch):
         os.mkfifo(tmp_path / pipe)
         reader = cleanup(open(os.open(tmp_path / pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0))  # noqa: SIM115
         collector = core_dumps.CoreDumpCollector(lambda: table, lambda: Invocation(life, (), environ))
-        return SimpleNamespace(collector=collector, heard=lambda: reader.read(9))
+        return SimpleNamespace(collector=collector, heard=lambda: reader.read(9), pid=life.pid)
 
     return start
 
@@ -48,6 +48,13 @@ def test_a_rank_is_asked_once_and_is_busy_until_its_dump_is_written(rank, tmp_pa
     (tmp_path / f"core_1800000000_{HOST}_7.nvcudmp").write_text("a dump")
     assert (list(asking), armed.collector.is_busy) == ([], False)
     assert (list(armed.collector.collect()), armed.heard()) == ([], b"")
+
+
+def test_a_rank_that_still_serves_is_not_asked(rank):
+    armed = rank(ARMED)
+    armed.collector.ask(spared=frozenset({armed.pid}))
+    assert "No CUDA core dump was asked for" in next(armed.collector.collect()).text
+    assert armed.heard() == b""
 
 
 def test_a_chosen_pipe_is_found_and_a_dump_that_never_comes_is_not_awaited_for_good(rank, tmp_path, monkeypatch):

@@ -182,3 +182,36 @@ def test_a_stall_that_turns_out_to_be_on_the_devices_is_news_once():
     world.worker(1).threads = ON_DEVICE
     news = [(each.event, each.incident.side) for each in world.run(60).changes]
     assert news == [("opened", None), ("server_changed", "device")]
+
+
+@pytest.mark.parametrize("gpus", [(), (SPINNING, IDLE)])
+@pytest.mark.parametrize(
+    "threads",
+    [
+        constructed(f"{STEP} > broadcast_obj@vllm/distributed/utils.py"),
+        constructed(f"{STEP} > build_and_load@flashinfer/jit/core.py > acquire@filelock/_api.py"),
+        (*IN_LOCK, *constructed("run > all_reduce@torch/distributed/distributed_c10d.py > wait@threading.py")),
+    ],
+)
+def test_a_host_that_may_wait_for_a_peer_is_not_named_for_its_idle_gpu(threads, gpus):
+    world = on_gpus(ON_DEVICE, threads, gpus=gpus).run(150)
+    assert (len(world.incidents), world.named, world.incident.side != "host") == (1, set(), True)
+
+
+def test_an_unknown_line_under_a_compiler_may_be_loading_a_module():
+    world = on_gpus(ON_DEVICE, constructed(f"{STEP} > compile_fx@torch/_inductor/compile_fx.py > load_it")).run(150)
+    assert (len(world.incidents), world.named) == (1, set())
+
+
+def test_a_starved_stage_is_not_named_while_another_stages_gpu_is_unread():
+    world = on_gpus(IN_ALL_REDUCE, IN_FORWARD, gpus=(None, IDLE), tensor_parallel=1, pipeline_parallel=2).run(40)
+    assert (len(world.incidents), world.named, world.incident.side != "host") == (1, set(), True)
+
+
+def test_an_independent_engine_that_pauses_later_stays_out_of_the_stall():
+    world = World(1, 2, runtime=Runtime.CUDA).run(5).decode(0).decode(1).run(5).show("0.32-rank1-stuck", engine=0)
+    world.worker(0).threads = ON_DEVICE
+    assert world.run(40).outcome.unaffected >= {FIRST_WORKER + 1}
+    assert FIRST_WORKER not in world.outcome.unaffected
+    world.show("0.32-rank1-stuck", engine=1).worker(1).threads = COMPILING
+    assert ranks_named(world.run(25)) == {0}

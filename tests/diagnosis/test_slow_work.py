@@ -34,9 +34,9 @@ def serving_in(frames, cpu=1.0):
 
 
 def keep_moving(world, frames, seconds):
-    for _ in range(seconds // 60):
+    for minute in range(seconds // 60):
         place(world, f"{frames} > {WAIT}").run(45)
-        place(world, f"{frames} > forward").run(15)
+        place(world, f"{frames} > layer_{minute % 4}").run(15)
     return world
 
 
@@ -56,6 +56,17 @@ def test_a_silent_start_up_lasts_while_its_stack_moves(frames):
 
 def test_tuning_while_serving_lasts_while_its_stack_moves():
     assert not keep_moving(serving_in(TRITON_TUNER), TRITON_TUNER, 300).incidents
+
+
+@pytest.mark.parametrize(
+    ("begin", "frames", "places", "seconds"),
+    [(starting_in, WARM_UPS[0], 3, 160), (serving_in, TRITON_TUNER, 3, 170), (serving_in, TRITON_TUNER, 9, 730)],
+)
+def test_a_loop_that_polls_is_a_hang_in_the_end(begin, frames, places, seconds):
+    world = begin(frames)
+    for turn in range(seconds // 5):
+        place(world, f"{frames} > poll_{turn % places}").run(5)
+    assert len(world.incidents) == 1
 
 
 @pytest.mark.parametrize("frames", [FLASHINFER_TUNER, *WARM_UPS, *COMPILES])

@@ -127,3 +127,16 @@ def test_a_root_cause_in_the_log_wins(tmp_path):
     verdict = verdict_on(tmp_path, log, TWO_RANKS)
     assert verdict.incident == verdict_on(tmp_path, log).incident
     assert [(each.pid, each.activity) for each in verdict.processes] == [(10, "waiting_for_peers"), (11, "compiling")]
+
+
+@pytest.mark.parametrize("title", ["python3 -c from multiprocessing.spawn import spawn_main", "ray::RayWorkerWrapper"])
+def test_one_worker_under_a_shortened_command_line_is_not_taken_for_the_only_rank(tmp_path, title):
+    waits = (("synchronize", "torch/cuda/streams.py", 1), ("execute_model", "gpu_worker.py", 1), *IDLE[1:])
+    assert blamed(verdict_on(tmp_path, launcher("...") + as_text(10, title, waits))) is None
+
+
+def test_a_nameless_function_of_the_driver_is_a_wait_for_the_device(tmp_path):
+    loading = (("0x7f0012345678", "libcuda.so.580.65.06", 0), *COMPILING)
+    ranks = as_text(10, "VLLM::Worker_TP0", WAITING) + as_text(11, "VLLM::Worker_TP1", loading)
+    verdict = verdict_on(tmp_path, launcher("-tp 2") + ranks)
+    assert (blamed(verdict), verdict.incident.side) == (None, "device")

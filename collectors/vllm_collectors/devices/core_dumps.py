@@ -30,11 +30,14 @@ class CoreDumpCollector:
         self._invocation = invocation
         self._asked: tuple[Life | None, float] | None = None
         self._served: tuple[Life | None, float] | None = None
+        self._spared: frozenset[int] = frozenset()
         self._ranks: list[Life] = []
         self._setups: list[CoreDumpSetup] = []
         self._failure: Problem | None = None
 
-    def ask(self) -> None:
+    def ask(self, spared: frozenset[int] = frozenset()) -> None:
+        """A dump pauses a rank, so the pids that still serve are spared."""
+        self._spared = spared
         self._asked = self._table().life, time.monotonic()
 
     @property
@@ -70,7 +73,7 @@ class CoreDumpCollector:
     def _dump(self) -> Iterator[Attachment]:
         since, lines, dumping = time.time() - 1, [], {}
         self._failure = None
-        for setup in self._setups:
+        for setup in (each for each in self._setups if each.rank.pid not in self._spared):
             who = f"Process {setup.rank.pid}" + ("" if setup.rank.rank is None else f" (rank {setup.rank.rank})")
             pipe = setup.pipe()
             if refusal := setup.refusal() or self._poke(pipe, is_taken=pipe in dumping):
@@ -78,7 +81,7 @@ class CoreDumpCollector:
             else:
                 lines.append(f"{who} was asked for a CUDA core dump, which goes to {setup.destination()}")
                 dumping[pipe] = setup
-        text = "\n".join(lines) or "No CUDA core dump was asked for: no rank here is known to use CUDA."
+        text = "\n".join(lines) or "No CUDA core dump was asked for: no stalled rank here is known to use CUDA."
         yield Attachment(name="cuda-core-dump.txt", text=f"{text}\n{_HOW_TO_READ}" if dumping else text)
         self._await(list(dumping.values()), since)
 

@@ -1,6 +1,6 @@
 """Reads from one stack sample whether a process is held up by its own host, as against its device or its peers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from vllm_collectors.observations import Frame, Thread
 from vllm_watchdog.knowledge.frames import InStack, OnHost, host_frames, stack_frames
@@ -13,7 +13,7 @@ _WAITS = {
 }
 
 
-def host_work(lead: Thread, others: Iterable[Thread]) -> str | None:
+def host_work(lead: Thread, others: Sequence[Thread]) -> str | None:
     """In words, what holds up the thread that has the work. None unless a device cannot be the cause."""
     if is_in_driver(lead):
         return None
@@ -23,9 +23,21 @@ def host_work(lead: Thread, others: Iterable[Thread]) -> str | None:
     # Such a thread may be what the lock waits for, or may hold the GIL and so freeze this one at any line.
     if any(_may_wait_for_device(thread, even_asleep=wait is OnHost.LOCK) for thread in others):
         return None
-    if _is_compiling(lead):
+    if may_wait_for_peers(lead, others):
+        return None
+    # Any other line under a compiler may load a module, and so wait for the device.
+    if _is_compiling(lead) and (wait or InStack.COMPILING in _in_stack(lead.frames[0])):
         return "a compile"
-    return _WAITS[wait] if wait and OnHost.BETWEEN_RANKS not in _anywhere(lead) else None
+    return _WAITS[wait] if wait else None
+
+
+def may_wait_for_peers(lead: Thread, others: Iterable[Thread]) -> bool:
+    """In code between ranks, for a file lock that another rank may hold, or for a thread that is in a collective."""
+    if OnHost.BETWEEN_RANKS in _anywhere(lead) or _is_anywhere(InStack.WAITING_FOR_LOCK, lead):
+        return True
+    return _innermost_wait(lead) is OnHost.LOCK and any(
+        _is_anywhere(InStack.WAITING_FOR_PEERS, each) for each in others
+    )
 
 
 def is_in_driver(thread: Thread) -> bool:
@@ -37,7 +49,7 @@ def shows_cpu_build(threads: Iterable[Thread]) -> bool:
 
 
 def _may_wait_for_device(thread: Thread, *, even_asleep: bool) -> bool:
-    if is_in_driver(thread) or any(InStack.WAITING_FOR_DEVICE in _in_stack(frame) for frame in thread.frames):
+    if is_in_driver(thread) or _is_anywhere(InStack.WAITING_FOR_DEVICE, thread):
         return True
     if _innermost_wait(thread) or OnHost.HOUSEKEEPING in _anywhere(thread) or _is_compiling(thread):
         return False
@@ -61,6 +73,10 @@ def _innermost_wait(thread: Thread) -> OnHost | None:
 
 def _native(thread: Thread) -> frozenset[OnHost]:
     return host_frames().of_frame(thread.native_leaf, "") if thread.native_leaf else frozenset()
+
+
+def _is_anywhere(meaning: InStack, thread: Thread) -> bool:
+    return any(meaning in _in_stack(frame) for frame in thread.frames)
 
 
 def _anywhere(thread: Thread) -> frozenset[OnHost]:

@@ -58,6 +58,7 @@ class ProcessView:
     frame: Frame | None = None
     is_on_accelerator: bool | None = None  # None: unknown
     host_work: str | None = None  # what it is held up by that no device can cause, in words
+    may_wait_for_peers: bool = False  # on the host, though it is in no collective that we know
     is_asleep: bool = False
     device: DeviceReading | None = None  # the latest
     is_device_busy: bool | None = None  # None unless several recent readings of a GPU of its own agree
@@ -77,7 +78,7 @@ class NodeReport:
     flight_records: tuple[FlightRecord, ...] = ()
     quiet_for: float = 0.0  # since its last sign of start-up or compiler progress
     topology: Topology = field(default_factory=Topology)
-    advancing_engines: tuple[int, ...] = ()
+    engines_still_for: tuple[tuple[int, float], ...] = ()  # each engine, and the time since it turned or delivered
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

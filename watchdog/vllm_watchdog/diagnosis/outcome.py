@@ -41,6 +41,7 @@ class Outcome:
     life: Life | None = None
     processes: tuple[Process, ...] = ()  # on this node, with those that have ended
     living: tuple[Process, ...] = ()
+    unaffected: frozenset[int] = frozenset()  # the pids of the engines that are not held up, and of their ranks
     sampled_at: dict[Life, float] = field(default_factory=dict)  # for each process that may have a Python stack
     last_progress_at: float = 0.0
     has_listed_processes: bool = False

@@ -7,7 +7,7 @@ from posixpath import basename
 from typing import TypeVar
 
 from vllm_collectors.observations import Frame, Role, Stack
-from vllm_watchdog.diagnosis.host_work import host_work, is_in_driver, shows_cpu_build
+from vllm_watchdog.diagnosis.host_work import host_work, is_in_driver, may_wait_for_peers, shows_cpu_build
 from vllm_watchdog.knowledge.frame_patterns import own_name
 from vllm_watchdog.knowledge.frames import Folded, InStack, folded_frames, stack_frames
 from vllm_watchdog.verdict import BUSY_ACTIVITIES, WAITING_ACTIVITIES, Activity
@@ -49,7 +49,7 @@ class StackReading:
     activity: Activity = Activity.UNKNOWN
     frame: Frame | None = None
     stage: str | None = None
-    place: tuple[Frame, ...] = ()  # the whole stack, to tell whether it has moved
+    place: tuple[str, ...] = ()  # every function in the stack, to tell whether it has moved
     is_tuning: bool = False
     is_warming_up: bool = False
     in_weight_load: bool = False
@@ -58,6 +58,7 @@ class StackReading:
     is_v0_worker: bool = False
     output_thread: int | None = None
     host_work: str | None = None  # what it is held up by that no device can cause, in words
+    may_wait_for_peers: bool = False  # on the host, though it is in no collective that we know
     shows_cpu: bool = False  # it runs the code of vLLM's CPU build
     is_asleep: bool = False  # in the kernel. A host that waits for its device spins, as a rule.
 
@@ -83,7 +84,7 @@ def read_stack(stack: Stack) -> StackReading:
         activity=activity,
         frame=_shortened(_telling_frame(lead.frames, activity)),
         stage=Task.IDLE.value if task is Task.IDLE else own_name(stage.name) if stage else None,
-        place=lead.frames,
+        place=tuple(frame.name for frame in lead.frames),
         is_tuning=InStack.TUNING in meanings,
         is_warming_up=InStack.WARMING_UP in meanings,
         in_weight_load=InStack.LOADING in meanings,
@@ -92,6 +93,7 @@ def read_stack(stack: Stack) -> StackReading:
         is_v0_worker=InStack.V0_WORKER in anywhere,
         output_thread=next((thread.tid for thread, meanings in threads if InStack.OUTPUT_THREAD in meanings), None),
         host_work=host_work(lead, others) if activity in BUSY_ACTIVITIES else None,
+        may_wait_for_peers=may_wait_for_peers(lead, others),
         shows_cpu=shows_cpu_build([lead]),
         is_asleep=lead.is_active is False,
     )

@@ -11,6 +11,7 @@ _NATIVE_FILE = re.compile(r"\.(?:so(?:\.[\w.]+)?|dylib|c|cc|cpp|cxx|h|hh|hpp|cu|
 _UNNAMED = re.compile(r"0x[0-9a-fA-F]+|\?+|")
 # CUDA's driver and runtime, HIP, Level Zero, Synapse and Ascend. The runtime's own copy may begin with underscores.
 _DRIVER_CALL = re.compile(r"_*(?:cu|cuda|hip|ze|syn|aclrt)[A-Z]\w*")
+_DRIVER_LIBRARY = re.compile(r"(?:libcuda|libamdhip64)\.so[.\d]*$")
 _IMPORT_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python\d[\d.]*t?)/")
 
 
@@ -33,6 +34,8 @@ class ThreadBuilder:
             root = _IMPORT_ROOT.match(file)
             self._frames.append(Frame(name, file[root.end() :] if root else file, line))
             trim(self._frames)
+        elif not self._frames and (library := _DRIVER_LIBRARY.search(file)):
+            self._driver_call = self._driver_call or (name if _DRIVER_CALL.fullmatch(name) else library[0])
         elif not self._frames and not _UNNAMED.fullmatch(name):
             self._innermost_named = self._innermost_named or name
             if self._driver_call is None and _DRIVER_CALL.fullmatch(name):

@@ -178,7 +178,7 @@ class Loop:
             if isinstance(item, PeerRequest) and item.stall:
                 self._sources.gather_extras(item.stall, is_stall=True)
                 if item.is_on_devices:
-                    self._sources.dump_cores(item.stall)
+                    self._sources.dump_cores(item.stall, self.snapshot.outcome.unaffected)
         with contextlib.suppress(queue.Empty):
             self._intake.add(log_inbox.get_nowait(), life)
             while time.monotonic() < until:

@@ -108,10 +108,10 @@ class Sources:
         self.extras.ask(is_stall=is_stall)
         self.wake(self.extras.name)
 
-    def dump_cores(self, stall: str) -> None:
+    def dump_cores(self, stall: str, spared: frozenset[int]) -> None:
         """For a stall on the devices: once, and only with --cuda-core-dump."""
         if self._core_dumps and stall not in self._dumped:
-            self._core_dumps.ask()
+            self._core_dumps.ask(spared)
             self._dumped.append(stall)
             self.wake(self._core_dumps.name)
 

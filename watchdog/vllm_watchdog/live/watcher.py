@@ -82,9 +82,8 @@ class Watcher:
         if saved:
             self.sources.gather_extras(saved, is_stall=is_stall)
         if saved and is_on_devices:
-            self.sources.dump_cores(saved)
+            self.sources.dump_cores(saved, snapshot.outcome.unaffected)
 
 
 def _is_stalled_on_devices(verdict: Verdict) -> bool:
-    side = verdict.incident.side if verdict.incident else None
-    return verdict.state is State.STALLED and side in (Side.DEVICE, Side.LIKELY_DEVICE)
+    return verdict.state is State.STALLED and verdict.incident is not None and verdict.incident.side is Side.DEVICE

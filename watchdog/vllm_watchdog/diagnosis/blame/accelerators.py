@@ -38,15 +38,18 @@ def idle_device(scene: Scene) -> Statement:
     if len(uncleared) != 1 or uncleared[0].is_device_busy is not False or uncleared[0].activity not in BUSY_ACTIVITIES:
         return abstains("No rank is alone in being at work with an idle GPU.")
     suspect = uncleared[0]
-    spinning = [rank for rank in scene.ranks if rank.is_device_busy]
-    if any(_share_a_stage(suspect, rank, scene) for rank in spinning):
+    if suspect.may_wait_for_peers and not suspect.host_work:
+        return abstains(
+            f"{capitalised(name(suspect))} has an idle GPU, but may be waiting on its host for another rank."
+        )
+    if _may_wait_for_another_stage(suspect, scene):
+        return abstains(f"{capitalised(name(suspect))} has an idle GPU, but may be waiting for another pipeline stage.")
+    if any(rank.is_device_busy for rank in scene.ranks):
         return Statement(
             Stance.NAMES,
             "Its GPU is idle while its peers' GPUs spin, so its host has stopped sending work.",
             (suspect,),
         )
-    if spinning:
-        return abstains(f"{capitalised(name(suspect))} has an idle GPU, but may be waiting for another pipeline stage.")
     if not any(rank.activity is Activity.WAITING_FOR_PEERS for rank in scene.ranks):
         return abstains(f"{capitalised(name(suspect))} has an idle GPU, but no other rank is seen to wait for it.")
     return Statement(
@@ -77,7 +80,7 @@ def side_of(scene: Scene) -> Side | None:
     if not scene.is_on_accelerators:
         return None
     uncleared = [rank for rank in scene.ranks if not is_host_cleared(rank)]
-    if any(_is_held_by_its_host(rank) for rank in uncleared):
+    if any(_is_held_by_its_host(rank, scene) for rank in uncleared):
         return Side.HOST
     if not uncleared:
         has_device_wait = any(
@@ -91,10 +94,17 @@ def side_of(scene: Scene) -> Side | None:
     return Side.LIKELY_DEVICE if spinning and all(rank in spinning for rank in uncleared) else None
 
 
-def _is_held_by_its_host(rank: ProcessView) -> bool:
-    return (
-        rank.is_steady and rank.activity in BUSY_ACTIVITIES and (bool(rank.host_work) or rank.is_device_busy is False)
-    )
+def _is_held_by_its_host(rank: ProcessView, scene: Scene) -> bool:
+    may_wait = rank.may_wait_for_peers or _may_wait_for_another_stage(rank, scene)
+    starves_its_device = rank.is_device_busy is False and not may_wait
+    return rank.is_steady and rank.activity in BUSY_ACTIVITIES and (bool(rank.host_work) or starves_its_device)
+
+
+def _may_wait_for_another_stage(rank: ProcessView, scene: Scene) -> bool:
+    """Not if a GPU of its own stage has work, or every GPU of the others is known to have none."""
+    if any(other.is_device_busy and _share_a_stage(rank, other, scene) for other in scene.ranks):
+        return False
+    return any(other.is_device_busy is not False and not _share_a_stage(rank, other, scene) for other in scene.ranks)
 
 
 def _share_a_stage(one: ProcessView, other: ProcessView, scene: Scene) -> bool:

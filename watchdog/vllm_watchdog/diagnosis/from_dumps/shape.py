@@ -32,6 +32,10 @@ def _doubted(topology: Topology, members: Sequence[Member]) -> set[Axis]:
         doubted.add(Axis.DATA)
     if not doubted and topology.ranks is not None and sum(each.runs_model for each in members) > topology.ranks:
         doubted.update(ENGINE_AXES)
+    # One rank runs in its engine's process, as a rule. A worker that has no title to confirm it suggests more.
+    workers = (each.process.title for each in members if each.role is Role.WORKER)
+    if topology.ranks_per_engine == 1 and any(not title or is_ray_worker(title) for title in workers):
+        doubted.update(ENGINE_AXES)
     return doubted | ({Axis.NODES} if any(map(is_ray_worker, titles)) else set())
 
 

@@ -35,6 +35,7 @@ def views_of(members: Sequence[Member], topology: Topology, logged: RankMap) -> 
                 frame=last.frame,
                 is_on_accelerator=is_on_accelerator,
                 host_work=last.host_work if all(each.host_work for each in member.readings) else None,
+                may_wait_for_peers=any(each.may_wait_for_peers for each in member.readings),
                 is_asleep=any(each.is_asleep for each in member.readings),
             )
         )

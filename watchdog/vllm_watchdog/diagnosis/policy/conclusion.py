@@ -8,7 +8,7 @@ from vllm_watchdog.diagnosis.policy.summary import verdict_of
 from vllm_watchdog.diagnosis.rules.order import PROOFS, rule_of
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import local_views
-from vllm_watchdog.diagnosis.tracking.waits import advancing_engines
+from vllm_watchdog.diagnosis.tracking.waits import held_up, moved_at
 from vllm_watchdog.verdict import State, Verdict
 
 
@@ -22,6 +22,7 @@ def outcome_of(state: FoldState) -> Outcome:
         life=state.life,
         processes=tuple(member.process for member in state.members.values()),
         living=tuple(member.process for member in state.living()),
+        unaffected=_unaffected(state),
         sampled_at={
             member.process.life: member.readings[-1].at if member.readings else 0.0 for member in worth_sampling(state)
         },
@@ -33,6 +34,11 @@ def outcome_of(state: FoldState) -> Outcome:
         is_restart_due=calls_for_restart(state),
         is_withdrawal_due=calls_for_withdrawal(state),
     )
+
+
+def _unaffected(state: FoldState) -> frozenset[int]:
+    well = state.engines.keys() - held_up(state)
+    return frozenset(member.pid for member in state.living() if member.engine_key in well)
 
 
 def _last_progress_at(state: FoldState) -> float:
@@ -60,5 +66,5 @@ def _node_report(state: FoldState, verdict: Verdict) -> NodeReport:
         flight_records=state.flight_records,
         quiet_for=state.now - state.startup.advanced_at,
         topology=state.topology,
-        advancing_engines=advancing_engines(state),
+        engines_still_for=tuple((key, state.now - at) for key, at in moved_at(state).items() if at),
     )

@@ -11,7 +11,7 @@ from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
 from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
 from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, views_of_engines
-from vllm_watchdog.diagnosis.tracking.waits import Wait, advancing_engines, has_recovered, waits
+from vllm_watchdog.diagnosis.tracking.waits import Wait, advancing_despite, has_recovered, held_up, waits
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, Phase
 
@@ -24,13 +24,14 @@ class EngineStall(Rule):
 
     def find(self, state: FoldState) -> Case | None:
         pending = waits(state)
-        overdue = [wait for wait in pending.values() if state.waited(wait.since) >= wait.allowance]
+        overdue = {key: wait for key, wait in pending.items() if state.waited(wait.since) >= wait.allowance}
         if not overdue:
             return None
-        wait = min(overdue, key=lambda each: each.since)
+        wait = min(overdue.values(), key=lambda each: each.since)
         seconds = max(state.now - wait.since, state.waited(wait.since))
         # Engines in lockstep stop within moments of each other, and are judged together.
-        keys = tuple(key for key, each in pending.items() if state.waited(each.since) >= state.limits.suspect_after)
+        together = overdue.keys() | (held_up(state) - advancing_despite(wait, state))
+        keys = tuple(key for key in pending if key in together)
         finding = _undelivered(state, keys, wait, seconds) if wait.is_turning else _stuck(state, keys, wait, seconds)
         xids = xids_since(state, wait.since - FRESH_SECONDS)
         finding = replace(finding, evidence=(*finding.evidence, *xids, *_gauges(state, keys, seconds)))
@@ -54,24 +55,21 @@ def _stuck(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) 
         summary=f"{subject} has had requests and made no progress for {seconds:.0f} s.",
         advice=advice_for(wait.kind),
     )
-    keys = (*keys, *_held_up_on_peers(state))
+    advancing = advancing_despite(wait, state)
+    keys = (*keys, *(_at_work_on_peers(state) - advancing))
     scene = scene_of(state, views_of_engines(state, keys), _ranks_involved(state, keys))
     # Engines in lockstep never advance apart, so one that does shows that these wait for no other.
-    advancing = {
-        *advancing_engines(state),
-        *(key for report in peer_reports(state) for key in report.advancing_engines),
-    }
     return find_blame(finding, replace(scene, do_others_advance=bool(advancing - set(keys))), seconds)
 
 
-def _held_up_on_peers(state: FoldState) -> set[int]:
+def _at_work_on_peers(state: FoldState) -> set[int]:
     """Under external or hybrid load balancing, this node's metrics leave out the engines that its own may wait for."""
     return {
         view.engine
         for report in peer_reports(state)
         for view in report.views
         if view.role is Role.ENGINE and view.engine is not None and view.engine not in state.engines
-        if view.activity is not Activity.IDLE and view.engine not in report.advancing_engines
+        if view.activity is not Activity.IDLE
     }
 
 

@@ -9,6 +9,7 @@ from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.verdict import Activity
 
+_PLACES_KEPT = 3
 _READINGS_KEPT = 3
 _MAX_DEAD = 256
 
@@ -50,7 +51,8 @@ def absorb_stack(state: FoldState, stack: Stack) -> FoldState:
             member,
             role=role,
             readings=(*member.readings, reading)[-_READINGS_KEPT:],
-            moved_at=member.moved_at if member.readings and member.readings[-1].place == reading.place else stack.at,
+            places=(*(each for each in member.places if each != reading.place), reading.place)[-_PLACES_KEPT:],
+            moved_at=member.moved_at if reading.place in member.places else stack.at,
             runs_model=member.runs_model or reading.runs_model,
             signals_steps=member.signals_steps or reading.signals_steps,
             shows_cpu=member.shows_cpu or reading.shows_cpu,

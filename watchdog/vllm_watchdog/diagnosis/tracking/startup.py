@@ -94,7 +94,10 @@ def _is_in_slow_work(member: TrackedProcess, state: FoldState) -> bool:
     if reading.activity not in _RUNS_KERNELS:
         return False
     if reading.is_tuning:  # a healthy tuner is found in the same wait nearly every time
-        return still_for <= (allowance if state.startup.is_ready else _STILL_ALLOWANCES * allowance)
+        if not state.startup.is_ready:
+            return still_for <= _STILL_ALLOWANCES * allowance
+        served = (max(each.pending_since or state.now, each.delivered_at) for each in state.engines.values())
+        return still_for <= allowance and state.now - min(served, default=state.now) <= _STILL_ALLOWANCES * allowance
     return reading.is_warming_up and still_for <= FRESH_SECONDS
 
 

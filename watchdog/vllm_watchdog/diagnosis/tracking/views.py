@@ -35,6 +35,7 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
         frame=last.frame if last else None,
         is_on_accelerator=devices.is_on_accelerator(member),
         host_work=fresh[-1].host_work if fresh and all(reading.host_work for reading in fresh) else None,
+        may_wait_for_peers=any(reading.may_wait_for_peers for reading in fresh),
         is_asleep=any(reading.is_asleep for reading in fresh),
         device=devices.latest_device(member, state.now, FRESH_SECONDS),
         is_device_busy=devices.is_device_busy(member, state.now),

@@ -30,9 +30,20 @@ def waits(state: FoldState) -> dict[int, Wait]:
     return {key: _wait(state, key, engine) for key, engine in state.engines.items() if _is_pending(state, key, engine)}
 
 
-def advancing_engines(state: FoldState) -> tuple[int, ...]:
-    moved_at = {key: max(each.delivered_at, each.turned_at) for key, each in state.engines.items()}
-    return tuple(key for key, at in moved_at.items() if state.now - at <= _CURRENT_SECONDS)
+def moved_at(state: FoldState) -> dict[int, float]:
+    """When each of this node's engines last turned or delivered."""
+    return {key: max(each.delivered_at, each.turned_at) for key, each in state.engines.items()}
+
+
+def advancing_despite(wait: Wait, state: FoldState) -> set[int]:
+    """The engines, on any node, that went on after this wait began. Those in lockstep stop within moments."""
+    remote = {key: at - age for report, at in dated_peer_reports(state) for key, age in report.engines_still_for}
+    since = min(wait.since + state.limits.suspect_after, state.now - _CURRENT_SECONDS)
+    return {key for key, at in (remote | moved_at(state)).items() if at >= since}
+
+
+def held_up(state: FoldState) -> set[int]:
+    return {key for key, wait in waits(state).items() if state.waited(wait.since) >= state.limits.suspect_after}
 
 
 def has_recovered(engine: EngineProgress, since: float, *, turning_counts: bool = True) -> bool:
