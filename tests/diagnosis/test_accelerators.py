@@ -198,7 +198,7 @@ def test_a_host_that_may_wait_for_a_peer_is_not_named_for_its_idle_gpu(threads, 
     assert (len(world.incidents), world.named, world.incident.side != "host") == (1, set(), True)
 
 
-def test_an_unknown_line_under_a_compiler_may_be_loading_a_module():
+def test_a_load_under_a_compiler_may_wait_for_the_device():
     world = on_gpus(ON_DEVICE, constructed(f"{STEP} > compile_fx@torch/_inductor/compile_fx.py > load_it")).run(150)
     assert (len(world.incidents), world.named) == (1, set())
 

@@ -60,7 +60,7 @@ def test_tuning_while_serving_lasts_while_its_stack_moves():
 
 @pytest.mark.parametrize(
     ("begin", "frames", "places", "seconds"),
-    [(starting_in, WARM_UPS[0], 3, 160), (serving_in, TRITON_TUNER, 3, 170), (serving_in, TRITON_TUNER, 9, 730)],
+    [(starting_in, WARM_UPS[0], 3, 160), (serving_in, TRITON_TUNER, 3, 210), (serving_in, TRITON_TUNER, 9, 730)],
 )
 def test_a_loop_that_polls_is_a_hang_in_the_end(begin, frames, places, seconds):
     world = begin(frames)

@@ -25,8 +25,7 @@ def host_work(lead: Thread, others: Sequence[Thread]) -> str | None:
         return None
     if may_wait_for_peers(lead, others):
         return None
-    # Any other line under a compiler may load a module, and so wait for the device.
-    if _is_compiling(lead) and (wait or InStack.COMPILING in _in_stack(lead.frames[0])):
+    if _is_compiling(lead):
         return "a compile"
     return _WAITS[wait] if wait else None
 
@@ -58,7 +57,7 @@ def _may_wait_for_device(thread: Thread, *, even_asleep: bool) -> bool:
 
 
 def _is_compiling(thread: Thread) -> bool:
-    """The innermost part decides: an autotuner compiles, and then runs what it has compiled."""
+    """The innermost part decides: a compiler goes on to load what it has compiled, and a tuner to run it."""
     for frame in thread.frames:
         if OnHost.RUNS_KERNELS in _of(frame):
             return False

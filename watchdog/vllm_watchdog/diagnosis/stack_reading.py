@@ -49,7 +49,7 @@ class StackReading:
     activity: Activity = Activity.UNKNOWN
     frame: Frame | None = None
     stage: str | None = None
-    place: tuple[str, ...] = ()  # every function in the stack, to tell whether it has moved
+    place: int = 0  # a hash of every function in the stack, to tell whether it has moved
     is_tuning: bool = False
     is_warming_up: bool = False
     in_weight_load: bool = False
@@ -84,7 +84,7 @@ def read_stack(stack: Stack) -> StackReading:
         activity=activity,
         frame=_shortened(_telling_frame(lead.frames, activity)),
         stage=Task.IDLE.value if task is Task.IDLE else own_name(stage.name) if stage else None,
-        place=tuple(frame.name for frame in lead.frames),
+        place=hash(tuple(frame.name for frame in lead.frames)),
         is_tuning=InStack.TUNING in meanings,
         is_warming_up=InStack.WARMING_UP in meanings,
         in_weight_load=InStack.LOADING in meanings,

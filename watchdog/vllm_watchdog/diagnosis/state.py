@@ -39,7 +39,7 @@ class TrackedProcess:
     device_readings: tuple[tuple[float, DeviceReading], ...] = ()  # the last few with their times, newest last
     output_thread: int | None = None
     readings: tuple[StackReading, ...] = ()  # the last few, newest last
-    places: tuple[tuple[str, ...], ...] = ()  # the last few different ones, newest last
+    places: tuple[int, ...] = ()  # the last few different ones, newest last
     moved_at: float = 0.0  # its stack was last in none of those: a loop that polls goes round in a few
     asked_at: float = 0.0
     still_since: float | None = None  # its main thread has not run since
