@@ -23,7 +23,7 @@ def test_a_broken_gpu_is_a_hardware_fault_for_all_its_users_live_and_in_a_log(co
         (13, "illegal_memory_access", True, True),
         (31, "illegal_memory_access", True, True),
         (94, "hardware_fault", True, True),
-        (109, "device_error", True, False),
+        (109, "device_error", True, True),
         (43, "device_error", False, True),
         (154, "hardware_fault", False, False),
     ],

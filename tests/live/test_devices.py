@@ -62,6 +62,9 @@ def test_a_peer_dumps_only_for_a_stall_on_the_devices(on_cuda, watch, tmp_path, 
     for each in (willing, unwilling):
         each.reaches("idle")
     wait_for(lambda: willing.dump()["manifest.json"].count(b"No rank is known to use CUDA") == 0, "the ranks")
+    (server.faults / "rank1").write_text("sleep")  # an engine that is well would be spared
+    server.generate()
+    willing.reaches("suspect", "stalled")
     unwilling.get("/observations?stall=a&on_devices=true").raise_for_status()
     willing.get("/observations?stall=a").raise_for_status()
     for each in (willing, unwilling):
@@ -87,7 +90,7 @@ def test_a_dump_follows_the_bundle_of_a_stall_on_the_devices_and_delays_a_restar
     tmp_path, monkeypatch, state, side, is_saved, asks
 ):
     asked, ask = [], CoreDumpCollector.ask
-    monkeypatch.setattr(CoreDumpCollector, "ask", lambda self: asked.append(ask(self)))
+    monkeypatch.setattr(CoreDumpCollector, "ask", lambda self, spared: asked.append(ask(self, spared)))
     watcher = watching.Watcher(Settings(pid=os.getpid(), state_dir=tmp_path, cuda_core_dump=True), None, io.StringIO())
     monkeypatch.setattr(watcher.archive, "is_saved", lambda _: is_saved)
     incident = Incident(

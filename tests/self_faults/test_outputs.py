@@ -66,8 +66,10 @@ def test_slow_clients_neither_pile_up_nor_shut_out_a_scrape(busy, watch, cleanup
     watcher = psutil.Process(watchdog.titled("watcher_main"))
     before = watcher.memory_info().rss
     with undisturbed(watchdog, busy):
-        for _ in range(MAX_CONNECTIONS + 200):
+        for count in range(MAX_CONNECTIONS + 200):
             cleanup(connect(watchdog, request_))
+            if count % 50 == 0:  # a starved watcher would take them all at once, and a scrape would be the oldest
+                watchdog.get("/healthz", headers={"Connection": "close"}).raise_for_status()
             time.sleep(0.05 if IS_REAL_TIME else 0)  # so that they get many captures, not one
     assert watcher.num_fds() < MAX_CONNECTIONS + 50
     grown_mib = (watcher.memory_info().rss - before) >> 20
