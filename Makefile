@@ -10,7 +10,7 @@ demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

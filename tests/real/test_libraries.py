@@ -25,7 +25,7 @@ def test_dumps_of_a_gloo_job_name_the_late_rank(tmp_path, cleanup):
     for rank in ranks:
         rank.printed("dumped")
     files = ServerFiles(Life(ranks[0].pid, procfs.stat(ranks[0].pid).start_ticks))
-    rank, text, is_whole_world = late_rank(list(flight_records(files, env, range(3), Commands())))
+    rank, text, is_whole_world = late_rank(list(flight_records(files, env, range(3), 3, Commands())))
     print(f"\n  {text}")
     assert (rank, is_whole_world) == (1, True)
 
