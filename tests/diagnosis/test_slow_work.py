@@ -110,3 +110,11 @@ def test_a_line_of_the_warm_up_is_progress(line):
     world = starting(may_trace=False).run(100)
     world.log(f"(Worker_TP0 pid=200) {line}\n")
     assert 119 <= world.seconds_to_incident() <= 123
+
+
+@pytest.mark.parametrize("frames", [WARM_UPS[0], COMPILES[0]])
+def test_slow_work_that_has_ended_does_not_delay_the_next_stall(frames):
+    world = serving_in(frames).run(10).show("0.32-busy").decode().run(3).show("0.32-rank1-stuck")
+    for rank in (0, 1):
+        world.worker(rank).cpu_per_second = 1.0
+    assert world.seconds_to_incident() <= 23

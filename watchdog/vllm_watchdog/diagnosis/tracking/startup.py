@@ -86,7 +86,11 @@ def _compiled(old: TrackedProcess | None, new: TrackedProcess, state: FoldState)
 def _is_in_slow_work(member: TrackedProcess, state: FoldState) -> bool:
     """A host that waits for a stuck device spins, so CPU time under a stack that stands still counts only so long."""
     reading = member.reading(state.table_at)
-    if reading is None:
+    engine = state.engines.get(member.engine_key)
+    # Ranks are seldom sampled while all is well, so the last sample may show work that has ended since.
+    if reading is None or (
+        state.startup.is_ready and engine and max(engine.delivered_at, engine.turned_at) > reading.at
+    ):
         return False
     still_for, allowance = state.table_at - member.moved_at, state.limits.startup_stall_after
     if reading.activity is Activity.COMPILING:
