@@ -2,5 +2,8 @@
 
 TABLE_INTERVAL = 1.0
 PROBE_INTERVAL = 2.0
+# These two apply while /proc would show any change at once. Each probe is a line in vLLM's access log.
+FLOWING_PROBE_INTERVAL = 4.0
+IDLE_PROBE_INTERVAL = 15.0
 PEER_INTERVAL = 2.0
 URGENT_INTERVAL = 1.0  # of the port and the peers, on suspicion

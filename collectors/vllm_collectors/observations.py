@@ -88,6 +88,7 @@ class Process:
     rss: int = 0
     major_faults: int = 0
     main_runtime: int | None = None  # nanoseconds on a CPU, of an engine's main thread
+    thread_runtimes: tuple[tuple[int, int], ...] = ()  # the same by thread id, for those asked for that still exist
     # The rest needs the right to trace.
     runtime: Runtime | None = None
     bytes_moved: int | None = None
@@ -95,6 +96,7 @@ class Process:
     main_bytes_written: int | None = None
     main_reads: int | None = None
     output_writes: int | None = None
+    is_in_epoll: bool = False  # a front end's main thread, as while its event loop waits for work
 
     @property
     def life(self) -> Life:
@@ -134,6 +136,7 @@ class Thread:
     tid: int | None = None
     frames: tuple[Frame, ...] = ()  # innermost first
     is_active: bool | None = None  # running, not asleep in the kernel
+    holds_gil: bool = False
     is_blocked_on_a_file: bool = False  # by the kernel's account, which no device can cause
     native_leaf: str | None = None  # from a dump with native frames: the innermost function that has a name
 
@@ -150,10 +153,22 @@ class EngineMetrics:
     engine: int = 0
     tokens: float = 0.0  # the sum of the progress counters: only its movement has meaning
     cache_usage: float = 0.0
+    cache_lookups: float = 0.0  # moves when a request is scheduled, even one that is cancelled before its first token
     running: float = 0.0
     waiting: float = 0.0
     waiting_for_remote_cache: float = 0.0
+    deferred: float = 0.0  # of those waiting. Some wait for more input from their client.
     asleep: bool = False
+
+
+class Route(OpenEnum):
+    """vLLM's routes, by what a request to one means."""
+
+    INFERENCE = "inference"
+    TOKENIZE = "tokenize"  # the front end answers these by itself
+    PAUSE = "pause"  # or sleep
+    RESUME = "resume"  # or wake
+    CONTROL = "control"  # any other that may call the engine
 
 
 class Answer(OpenEnum):
@@ -172,6 +187,24 @@ class Probe:
     answer: Answer
     engines: tuple[EngineMetrics, ...] = ()
     health_status: int | None = None
+    requests_ended: tuple[tuple[Route, int], ...] = ()  # since the server began, whether answered or given up
+    clients: int | None = None  # open connections other than the one that asks. They are counted only on suspicion.
+
+
+class CanaryResult(OpenEnum):
+    WAITING = "waiting"
+    ANSWERED = "answered"
+    REFUSED = "refused"  # which says nothing about the engine
+    WITHDRAWN = "withdrawn"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Canary:
+    """News of the one request that the watchdog itself has sent."""
+
+    at: float
+    life: Life | None
+    result: CanaryResult
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

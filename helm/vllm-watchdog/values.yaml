@@ -54,9 +54,13 @@ watchdog:
   host: 0.0.0.0
   port: 20411
   # Pending work with no progress for this long is a stall. Keep it above your slowest step.
+  # "auto" learns it, and reports a standstill after as little as 4 s.
   stallAfter: 20s
   # The same, for start-up and compiles.
   startupStallAfter: 120s
+  # Send a request of one token when nothing has been delivered for 10 s. It shows in vLLM's metrics, so it defeats
+  # scale-to-zero.
+  canary: false
   # A command that gets each bundle's path as its last argument.
   onIncident: ""
   # More options of `vllm-watchdog watch`.

@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 from hypothesis import given, settings
@@ -6,11 +7,11 @@ from hypothesis import strategies as st
 
 from tests.support.ports import HEAD, endless, garbage, self_signed, serving, silence, trickle
 from tests.support.waiting import free_port
-from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable, Role
-from vllm_collectors.probes.endpoint import Endpoint, find_endpoint
+from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable, Role, Route
+from vllm_collectors.probes.endpoint import Endpoint, count_connections, find_endpoint
 from vllm_collectors.probes.server import ProbeCollector
 from vllm_collectors.vllm.command_line import parse_launch
-from vllm_collectors.vllm.metrics import parse_metrics
+from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 
 PAGE = b"""\
 # HELP vllm:num_requests_running Number of requests.
@@ -39,6 +40,46 @@ def test_each_engines_series_are_read():
         EngineMetrics(engine=0, tokens=1000, running=2, waiting=3),
         EngineMetrics(engine=1, tokens=5, asleep=True),
     )
+
+
+def test_sleep_at_level_0_and_requests_that_wait_for_their_client_are_read():
+    page = PAGE.replace(b'"awake"} 1.0', b'"awake"} 0.0').replace(b'"capacity"} 3', b'"deferred"} 2')
+    assert parse_metrics(page)[0] == EngineMetrics(tokens=1000, running=2, waiting=3, deferred=2, asleep=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "route"),
+    [
+        ("/v1/chat/completions", "2xx", Route.INFERENCE),
+        ("/v1/chat/completions/render", "2xx", Route.TOKENIZE),
+        ("/pooling", "4xx", Route.INFERENCE),
+        ("/tokenize", "2xx", Route.TOKENIZE),
+        ("/sleep", "2xx", Route.PAUSE),
+        ("/pause", "4xx", Route.CONTROL),
+        ("/wake_up", "2xx", Route.RESUME),
+        ("/a_route_of_a_later_release", "2xx", Route.CONTROL),
+        ("/v1/models", "2xx", None),
+        ("none", "4xx", None),
+    ],
+)
+def test_requests_are_counted_by_what_their_route_means(path, status, route):
+    page = f'http_requests_total{{handler="{path}",method="POST",status="{status}"}} 1.5e+06\n'.encode()
+    assert parse_requests(page * 2) == (((route, 3_000_000),) if route else ())
+
+
+@pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_UNIX])
+def test_open_connections_are_counted(family, tmp_path):
+    with socket.socket(family) as listener, socket.socket(family) as one, socket.socket(family) as other:
+        listener.bind(str(tmp_path / "s") if family is socket.AF_UNIX else ("127.0.0.1", 0))
+        listener.listen()
+        address = listener.getsockname()
+        option = ["--uds", address] if family is socket.AF_UNIX else ["--port", str(address[1])]
+        table = ProcessTable(at=0, life=Life(os.getpid(), 0), launch=parse_launch(["vllm", "serve", *option]))
+        assert count_connections(table, Endpoint("http://localhost")) == 0
+        one.connect(address)
+        other.connect(address)
+        with listener.accept()[0], listener.accept()[0]:
+            assert count_connections(table, Endpoint("http://localhost")) == 2
 
 
 def test_demand_without_a_progress_counter_is_ignored():

@@ -1,11 +1,10 @@
 """Stacks for tests. `recorded/` holds py-spy's view of real vLLM on CPU, cut down to the threads that matter."""
 
+import zlib
 from functools import cache
 from pathlib import Path
 
 from vllm_collectors.observations import Frame, Thread
-
-OUTPUT_TID = 7
 
 
 @cache
@@ -22,7 +21,9 @@ def recorded(situation):
             name, file, number = line.split()
             threads[-1][1].append(Frame(name, file, int(number)))
     return {
-        name: tuple(Thread(name=thread, tid=OUTPUT_TID, frames=tuple(frames)) for thread, frames in threads)
+        name: tuple(
+            Thread(name=thread, tid=zlib.crc32(thread.encode()), frames=tuple(frames)) for thread, frames in threads
+        )
         for name, threads in processes.items()
     }
 

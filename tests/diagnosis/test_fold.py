@@ -41,6 +41,6 @@ def test_the_stream_of_changes_has_each_piece_of_news_once():
         ("changed", "stalled", True),
         ("server_changed", "crashed", True),
         ("server_changed", "crashed", True),
-        ("resolved", "idle", True),
+        ("resolved", "starting", True),
     ]
     assert world.resolved.resolved_at

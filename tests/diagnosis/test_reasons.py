@@ -26,6 +26,8 @@ def answer_503_out_of_sight(world):
 FAULTS = {
     "peer_failure": (lambda: two_nodes()[0], lambda world: world.peers["b"].end(RANK_1, -9), "died first"),
     "process_exit": (World, lambda world: world.end(RANK_1, -9), "died first"),
+    "dead_thread": (World, lambda world: world.engine().end_thread("process_input"), "is in this process"),
+    "path_stall": (World, lambda world: world.engine().hold_thread("process_input", "lock"), "is in this process"),
     "logged_failure": (World, lambda world: world.log(raised(RANK_1, "Worker_TP1", "KeyError: 1")), "only"),
     "stopped_process": (World, lambda world: world.change(RANK_1, state="T"), "only process that is stopped"),
     "engine_stall": (World, lambda world: world.show("0.32-rank1-stuck"), "only rank that stays busy"),

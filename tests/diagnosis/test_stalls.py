@@ -6,7 +6,7 @@ import pytest
 from tests.diagnosis import stacks
 from tests.diagnosis.stacks import ENGINE_WAITS, IDLE_WORKER, IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, constructed
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, stuck
-from vllm_collectors.observations import Answer, Role
+from vllm_collectors.observations import Answer, Role, Route
 
 RANK_1 = FIRST_WORKER + 1
 PHASES = [step / 2 for step in range(8)]  # of the collectors' timers, at the moment of the fault
@@ -234,13 +234,14 @@ def test_a_long_prefill_is_no_incident(ranks, has_metrics):
     world.prefilling.add(0)
     world.engine().writes_per_second = 40 if ranks else 0
     assert not world.run(600).incidents
-    assert world.verdict.state == "serving"
+    assert world.verdict.state == ("serving" if has_metrics else "suspect")  # only the cache's usage shows it
 
 
 @pytest.mark.parametrize("situation", ["0.32-idle", "0.11-idle"])
 def test_a_paused_engine_is_idle_whatever_its_gauges_say(situation):
     world = World().show(situation)
     world.gauges(running=3, waiting=9)
+    world.requests_ended[Route.PAUSE] += 1
     assert (world.run(300).verdict.state, world.incidents) == ("idle", {})
 
 

@@ -1,11 +1,14 @@
 """A server on a fake clock. It plays the collectors, at their real intervals, and samples what the fold asks for."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
-from tests.diagnosis.stacks import recorded
-from vllm_collectors.intervals import PEER_INTERVAL, PROBE_INTERVAL, URGENT_INTERVAL
+from tests.diagnosis.stacks import constructed, recorded
+from vllm_collectors.intervals import PEER_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.observations import (
     Answer,
+    Canary,
+    CanaryResult,
     DeviceReading,
     DeviceReadings,
     EngineMetrics,
@@ -43,7 +46,24 @@ class Actor:
     outputs_per_second: int = 0
     bytes_per_second: int = 0
     cpu_per_second: float = 0.0
+    runtimes: Counter = field(default_factory=Counter)  # by thread id
+    ended_threads: frozenset = frozenset()
     gpu: tuple | None = None  # its utilisation and memory traffic, where NVML can be read
+
+    def living_threads(self):
+        return tuple(thread for thread in self.threads if thread.tid not in self.ended_threads)
+
+    def end_thread(self, name):
+        self.ended_threads |= {thread.tid for thread in self.threads if name in thread.name}
+
+    def hold_thread(self, name, *calls):
+        """Puts that thread in these calls, outermost first, in place of its wait for work."""
+        [thread] = (each for each in self.threads if name in each.name)
+        own = next(
+            at for at, frame in enumerate(thread.frames) if frame.file.endswith(("core.py", "futures/thread.py"))
+        )
+        held = replace(thread, frames=constructed(" > ".join(calls))[0].frames + thread.frames[own:])
+        self.threads = tuple(held if each is thread else each for each in self.threads)
 
 
 class World:
@@ -78,10 +98,12 @@ class World:
         self.decoding, self.prefilling = set(), set()
         self.answer = Answer.OK if engines and self.launch.serves_http else Answer.CLOSED
         self.peers = {}
+        self.requests_ended, self.clients = Counter(), 0
+        self.canary_result, self.canaries, self._is_canary_out = CanaryResult.ANSWERED, [], False
         self.limits, self.wanted, self.listeners = limits, Wanted(), []
         self.restart_watcher()
         self.incidents, self.named, self.states = {}, set(), set()
-        self.samples, self.changes = 0, []
+        self.samples, self.probes, self.changes = 0, 0, []
         self._next, self._ticks, self._probed_at = {}, 0, 0.0
         self._reader = LogReader(CATALOGUE, "log")
         self.show("0.32-idle")
@@ -176,6 +198,7 @@ class World:
             table = ProcessTable(at=self.now, host=self.host, life=self.life, launch=self.launch, processes=processes)
             self.observe(tables=(table,))
         self._probe()
+        self._send_canary()
         self._sample()
         self._read_devices()
         self._ask_peers()
@@ -202,9 +225,15 @@ class World:
                 "rss": process.rss + actor.bytes_per_second,
             }
             if process.role is Role.ENGINE:  # an idle one sleeps on its queue
-                is_asleep = actor.threads == actor.last_threads and actor.threads[0].frames[1].name == "Queue.get"
+                main = actor.threads[0]
+                is_asleep = main in actor.last_threads and main.frames[1].name == "Queue.get"
                 changes["main_runtime"] = (process.main_runtime or 1) + (not is_asleep)
-                actor.last_threads = actor.threads
+            if process.role is Role.API and actor.threads and self.may_trace:
+                changes["is_in_epoll"] = actor.threads[0].frames[0].name == "Runner.run"
+            actor.runtimes.update(thread.tid for thread in actor.threads if thread not in actor.last_threads)
+            listed = set(self.wanted.path_threads.get(process.pid, ())) - actor.ended_threads
+            changes["thread_runtimes"] = tuple((tid, actor.runtimes[tid]) for tid in listed)
+            actor.last_threads = actor.threads
             if process.main_writes is not None:
                 changes["main_writes"] = process.main_writes + actor.writes_per_second
                 changes["output_writes"] = process.output_writes + actor.outputs_per_second
@@ -216,21 +245,43 @@ class World:
             )
 
     def _probe(self):
-        interval = URGENT_INTERVAL if self.wanted.is_urgent else PROBE_INTERVAL
+        interval = self.wanted.probe_interval
         asked_at = self.now
         if self.answer is Answer.TIMEOUT:
             interval = self.limits.stall_after / 2
             asked_at -= interval
         if self.now - self._probed_at >= interval:
-            self._probed_at = self.now
+            self._probed_at, self.probes = self.now, self.probes + 1
             engines = tuple(self.metrics.values()) if self.answer is Answer.OK else ()
-            self.observe(probes=(Probe(at=self.now, asked_at=asked_at, answer=self.answer, engines=engines),))
+            self.last_probe = Probe(
+                at=self.now,
+                asked_at=asked_at,
+                answer=self.answer,
+                engines=engines,
+                requests_ended=tuple(self.requests_ended.items()),
+                clients=self.clients + self._is_canary_out if self.wanted.client_count else None,
+            )
+            self.observe(probes=(self.last_probe,))
+
+    def _send_canary(self):
+        result = None
+        if self.wanted.canary:
+            self.canaries.append(self.now)
+            result = CanaryResult.WAITING
+        elif self._is_canary_out:
+            result = self.canary_result if self.wanted.canary_may_wait else CanaryResult.WITHDRAWN
+        if result is CanaryResult.ANSWERED and self.metrics:
+            self.gauges(tokens=self.metrics[0].tokens + 1)
+            self.engine().last_threads = ()  # they have run
+        if result:
+            self._is_canary_out = result is CanaryResult.WAITING
+            self.observe(canaries=(Canary(at=self.now, life=self.life, result=result),))
 
     def _sample(self):
         for life in self.wanted.stacks:
             if self.may_trace and life.pid in self.actors and self.actors[life.pid].threads:
                 self.samples += 1
-                stack = Stack(at=self.now - TICK + 0.05, pid=life.pid, threads=self.actors[life.pid].threads)
+                stack = Stack(at=self.now - TICK + 0.05, pid=life.pid, threads=self.actors[life.pid].living_threads())
                 self.observe(stacks=(stack,))
 
     def _read_devices(self):

@@ -144,6 +144,26 @@ def check_health(rig, depth):
     assert [watchdog.incidents() for watchdog in rig.watchdogs] == before
 
 
+def check_auto(rig, watch):
+    watchdog = watch(rig.server, "--stall-after", "auto", env=rig.board.nvml_environ)
+    watchdog.reaches("idle")
+    rig.server.complete(tokens=1000).raise_for_status()
+    with blaming_only(1, watchdog):
+        for slow_work in (rig.board.long_kernel(1), rig.server.fault("rank1", "compute")):
+            with slow_work:
+                rig.ask()
+                stays_quiet(watchdog, 10)
+            watchdog.reaches("idle")
+        for fault in (
+            rig.server.fault("rank1", "sleep"),
+            rig.server.fault("rank1", "spin"),
+            rig.board.endless_kernel(1),
+        ):
+            with fault:
+                incident = reported(watchdog, since=rig.ask(), within=6, kind="engine_stall")
+            resolves(watchdog, incident)
+
+
 def check_fallen_gpu(rig, rank):
     """An Xid counts for the rest of the server's life, so this comes last."""
 
@@ -201,6 +221,9 @@ class TestTwoRanks:
     def test_traffic_a_long_prefill_and_idleness_are_no_incident(self, rig):
         check_health(rig, DEEP)
 
+    def test_auto_lets_slow_work_be_and_catches_a_standstill_in_six_seconds(self, rig, watch):
+        check_auto(rig, watch)
+
     def test_a_fallen_gpu_is_a_hardware_fault_and_gets_no_restart(self, rig):
         check_fallen_gpu(rig, 1)
 
@@ -224,6 +247,14 @@ class TestThreeRanks:
 
     def test_traffic_a_long_prefill_and_idleness_are_no_incident(self, rig):
         check_health(rig, SHALLOW)
+
+    def test_each_hang_just_after_another_takes_no_longer(self, rig, watch):
+        watchdog = watch(rig.server, env=rig.board.nvml_environ)
+        watchdog.reaches("idle")
+        for rank in (1, 2, 0):
+            with rig.server.fault(f"rank{rank}", "sleep"):
+                incident = reported(watchdog, since=rig.ask(), within=25, kind="engine_stall", rank=rank)
+            resolves(watchdog, incident)
 
     def test_a_fallen_gpu_is_a_hardware_fault_and_gets_no_restart(self, rig):
         check_fallen_gpu(rig, 2)

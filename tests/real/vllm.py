@@ -16,6 +16,7 @@ RIG = Path(os.environ.get("VLLM_RIG", Path.home() / ".cache/vllm-watchdog-rig"))
 MODEL = RIG / "model"
 FAULT_CODE = Path(__file__).parent / "faults"
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+SHAPES = {"two ranks": {"ranks": 2, "env": {}}, "one GPU": {"ranks": 1, "env": ONE_PROCESS}}
 TINY_BATCHES = ("--max-num-batched-tokens", "1", "--max-num-seqs", "1", "--no-enable-prefix-caching")
 ILLEGAL_ACCESS = """\
 [rank1]:[E1225 10:00:00.000000000 ProcessGroupNCCL.cpp:1515] [PG 2 Rank 1] Process group watchdog thread \
@@ -32,9 +33,11 @@ def program(name, release="0.32"):
 def vllm_environ(folder, release="0.32"):
     folder.mkdir(exist_ok=True)
     older = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "0|1"} if release == "0.11" else {}
+    if release == "0.32":
+        _declare_plugin(folder / "plugins/path_faults-0.dist-info")
     return {
         "FAULTS": str(folder),
-        "PYTHONPATH": str(FAULT_CODE),
+        "PYTHONPATH": f"{FAULT_CODE}:{folder / 'plugins'}",
         "PYTHONDONTWRITEBYTECODE": "1",
         "OMP_NUM_THREADS": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -49,6 +52,12 @@ def vllm_environ(folder, release="0.32"):
         "TORCHINDUCTOR_CACHE_DIR": str(RIG / "cache/inductor"),
         **older,
     }
+
+
+def _declare_plugin(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: path_faults\nVersion: 0\n")
+    (folder / "entry_points.txt").write_text("[vllm.general_plugins]\npath_faults = path_faults:register\n")
 
 
 def vllm_command(port, *arguments, ranks=2, model=MODEL, release="0.32"):

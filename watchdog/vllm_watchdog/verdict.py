@@ -99,6 +99,18 @@ class Side(OpenEnum):
     LIKELY_DEVICE = "likely_device"  # a host spins in a line that may wait for its device, and no GPU is read
 
 
+class PathStage(OpenEnum):
+    """The stages of a request's path, in order."""
+
+    FRONT_END = "front_end"
+    TOKENIZER = "tokenizer"
+    INPUT_THREAD = "input_thread"
+    SCHEDULER = "scheduler"
+    RANKS = "ranks"
+    OUTPUT_THREAD = "output_thread"
+    OUTPUT_HANDLER = "output_handler"
+
+
 class Stance(OpenEnum):
     NAMES = "names"
     CLEARS = "clears"
@@ -153,6 +165,7 @@ class Finding:
     culprit_reason: str = ""  # why a name was given or withheld
     witnesses: tuple[Testimony, ...] = ()
     side: Side | None = None
+    stage: PathStage | None = None  # where requests stop, if that is known
 
     def digest(self) -> str:
         rank = self.culprit.rank if self.culprit else None
@@ -198,6 +211,7 @@ class Verdict:
     incident: Incident | None = None
     gaps: tuple[Gap, ...] = ()
     topology: Topology | None = None
+    stall_after: float | None = None  # the allowance in force, in seconds
 
     def exit_code(self) -> int:
         if self.incident:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -12,6 +13,7 @@ from vllm_collectors.system import procfs
 from vllm_collectors.system.addresses import host_and_port, reachable
 
 _DEFAULT_PORT = 8000
+_MAX_TABLE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,19 @@ def is_listening(table: ProcessTable) -> bool:
         return False
     listener = re.compile(rf":{table.launch.port:04X} 0+:0000 0A ".encode())
     return any(listener.search(procfs.read(table.life.pid, f"net/{name}", 1 << 16) or b"") for name in ("tcp", "tcp6"))
+
+
+def count_connections(table: ProcessTable, endpoint: Endpoint) -> int | None:
+    """Those that are open to the server, in its own network namespace. None where that cannot be read."""
+    if table.life is None:
+        return None
+    if path := table.launch.unix_socket:
+        names, pattern = ["unix"], rb" 03 +\d+ " + re.escape(os.fsencode(path)) + rb"\n"
+    else:
+        port = table.launch.port or urlsplit(endpoint.url).port or _DEFAULT_PORT
+        names, pattern = ["tcp", "tcp6"], rf":{port:04X} [0-9A-F]+:[0-9A-F]{{4}} 01 ".encode()
+    tables = [procfs.read(table.life.pid, f"net/{name}", _MAX_TABLE_BYTES) for name in names]
+    return None if tables[0] is None else sum(len(re.findall(pattern, each or b"")) for each in tables)
 
 
 def _listening(pids: set[int]) -> dict[int, str]:

@@ -8,12 +8,13 @@ import httpx
 
 from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_collectors.observations import Answer, Life, Probe, Problem, ProcessTable
-from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoint, is_listening
+from vllm_collectors.probes.endpoint import Endpoint, count_connections, endpoint_from_url, find_endpoint, is_listening
 from vllm_collectors.system import clock
 from vllm_collectors.system.http import bounded_get
-from vllm_collectors.vllm.metrics import parse_metrics
+from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 
-_HEALTH_INTERVAL = 10.0
+_HEALTH_INTERVAL = 60.0
+_HEALTH_INTERVAL_ALONE = 10.0  # with no process in sight, nothing else shows a dead engine
 _MAX_BYTES = 16 << 20
 
 
@@ -22,6 +23,7 @@ class ProbeCollector:
 
     def __init__(self, table: Callable[[], ProcessTable], url: str | None, timeout: float) -> None:
         self.interval = PROBE_INTERVAL
+        self.counts_clients = False
         self.deadline = 4 * timeout + 5
         self._table = table
         self._given = endpoint_from_url(url) if url else None
@@ -29,9 +31,20 @@ class ProbeCollector:
         self._connection: tuple[Life | None, Endpoint, httpx.Client] | None = None
         self._wrong_guess: tuple[Life | None, Endpoint] | None = None
         self._health_asked_at = 0.0
+        self._was_unhealthy = False
+        self._asked_at: float | None = None  # None while a call is in flight
+
+    def is_due(self) -> bool:
+        return self._asked_at is not None and clock.now() - self._asked_at >= self.interval
 
     def collect(self) -> Iterator[Probe | Problem]:
-        table, asked_at = self._table(), clock.now()
+        asked_at, self._asked_at = clock.now(), None
+        try:
+            yield from self._probe(self._table(), asked_at)
+        finally:
+            self._asked_at = asked_at
+
+    def _probe(self, table: ProcessTable, asked_at: float) -> Iterator[Probe | Problem]:
         if self._connection and self._connection[0] != table.life:
             self._disconnect()
         found = None if self._connection else self._given or find_endpoint(table)
@@ -49,7 +62,7 @@ class ProbeCollector:
         try:
             if endpoint.is_guess and not self._is_vllms(table.life, endpoint, client):
                 return
-            yield from self._ask(client, endpoint.url, asked_at)
+            yield from self._ask(client, endpoint, table, asked_at)
         except httpx.HTTPError as error:
             answer = _unreached(table) if isinstance(error, httpx.ConnectError) else _answer(error)
             if answer is not Answer.TIMEOUT:
@@ -58,14 +71,27 @@ class ProbeCollector:
             reason = "it timed out" if answer is Answer.TIMEOUT else "the connection failed or broke off"
             yield Problem(text=f"vLLM's /metrics gave no answer: {reason}. If the server is up, check --url.")
 
-    def _ask(self, client: httpx.Client, url: str, asked_at: float) -> Iterator[Probe | Problem]:
-        status, page = bounded_get(client, f"{url}/metrics", seconds=self._timeout, max_bytes=_MAX_BYTES)
-        at, engines = clock.now(), parse_metrics(page) if status == httpx.codes.OK else ()
-        health = None
-        if at - self._health_asked_at >= _HEALTH_INTERVAL:
+    def _ask(
+        self, client: httpx.Client, endpoint: Endpoint, table: ProcessTable, asked_at: float
+    ) -> Iterator[Probe | Problem]:
+        status, page = bounded_get(client, f"{endpoint.url}/metrics", seconds=self._timeout, max_bytes=_MAX_BYTES)
+        at, page, health = clock.now(), page if status == httpx.codes.OK else b"", None
+        is_health_urgent = not table.processes or self._was_unhealthy
+        if at - self._health_asked_at >= (_HEALTH_INTERVAL_ALONE if is_health_urgent else _HEALTH_INTERVAL):
             self._health_asked_at = at
-            health, _ = bounded_get(client, f"{url}/health", seconds=self._timeout, max_bytes=_MAX_BYTES)
-        yield Probe(at=at, asked_at=asked_at, answer=Answer.OK, engines=engines, health_status=health)
+            health, _ = bounded_get(client, f"{endpoint.url}/health", seconds=self._timeout, max_bytes=_MAX_BYTES)
+            self._was_unhealthy = health != httpx.codes.OK
+        connections = count_connections(table, endpoint) if self.counts_clients else None
+        engines = parse_metrics(page)
+        yield Probe(
+            at=at,
+            asked_at=asked_at,
+            answer=Answer.OK,
+            engines=engines,
+            health_status=health,
+            requests_ended=parse_requests(page),
+            clients=connections and connections - 1,
+        )
         if not engines:
             yield Problem(
                 text=f"vLLM's /metrics (status {status}) has no engine series, so progress is read from process "

@@ -18,6 +18,7 @@ from vllm_collectors.vllm.config_file import read_config
 from vllm_collectors.vllm.titles import Placement, place, titled_role
 
 MAX_PROCESSES = 1024
+_EPOLL = (b"ep_poll", b"do_epoll_wait")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,10 @@ class ProcessCollector:
         self._runtimes = Runtimes()
         self.invocation: Invocation | None = None
         self._launch = Launch()
+        # Thread ids by pid. Only a stack tells which thread is which.
         self.output_threads: Mapping[int, int] = {}
+        self.path_threads: Mapping[int, tuple[int, ...]] = {}
+        self.on_listed: Callable[[], None] = lambda: None
         self.latest = ProcessTable(at=clock.now(), host=self._host)
 
     def collect(self) -> Iterator[Invocation | ProcessTable | Problem]:
@@ -77,6 +81,7 @@ class ProcessCollector:
             candidates=choice.candidates,
         )
         yield self.latest
+        self.on_listed()
         if choice.candidates:
             pids = ", ".join(map(str, choice.candidates))
             yield Problem(text=f"Several vLLM servers are running (pids {pids}). Choose one with --pid.")
@@ -95,7 +100,11 @@ class ProcessCollector:
         io = procfs.io_counters(pid)
         may_be_engine = placement.role is Role.ENGINE or placement.may_be_vllm
         may_run_model = may_be_engine or placement.role is Role.WORKER
-        main_io = (procfs.io_counters(pid, pid) if io and may_be_engine else None) or {}
+        is_front_end = placement.role is Role.API
+        is_in_epoll = is_front_end and procfs.read(pid, "wchan") in _EPOLL
+        # A loop that is away may be blocked, or only busy, and then it writes.
+        counts_main = may_be_engine or (is_front_end and not is_in_epoll)
+        main_io = (procfs.io_counters(pid, pid) if io and counts_main else None) or {}
         return Process(
             pid=pid,
             parent=stat.parent,
@@ -112,6 +121,8 @@ class ProcessCollector:
             rss=stat.rss,
             major_faults=stat.major_faults,
             main_runtime=procfs.main_thread_runtime(pid) if may_be_engine else None,
+            thread_runtimes=_runtimes(pid, self.path_threads.get(pid, ())),
+            is_in_epoll=is_in_epoll,
             runtime=self._runtimes.of(entry.life, stat) if may_run_model else None,
             bytes_moved=io["rchar"] + io["wchar"] if io else None,
             main_writes=main_io.get("syscw"),
@@ -130,3 +141,8 @@ def _configured_by(tree: Sequence[Entry]) -> float:
 def _writes(pid: int, tid: int) -> int | None:
     io = procfs.io_counters(pid, tid)
     return io["syscw"] if io else None
+
+
+def _runtimes(pid: int, tids: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    counters = ((tid, procfs.read(pid, f"task/{tid}/schedstat")) for tid in tids)
+    return tuple((tid, int(text.split()[0])) for tid, text in counters if text)

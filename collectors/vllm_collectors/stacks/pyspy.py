@@ -108,6 +108,7 @@ def _thread(thread: Any) -> Thread:
         tid=int(tid) if tid else None,
         frames=tuple(frames),
         is_active=is_active if isinstance(is_active, bool) else None,
+        holds_gil=thread.get("owns_gil") is True,
     )
 
 

@@ -1,10 +1,11 @@
 """The few series of vLLM's /metrics that show demand and progress."""
 
+import contextlib
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
-from vllm_collectors.observations import EngineMetrics
+from vllm_collectors.observations import EngineMetrics, Route
 
 MAX_ENGINES = 1024
 # request_success_total is left out: a client that gives up during a hang can move it.
@@ -14,7 +15,9 @@ _FIELDS = {
     b"iteration_tokens_total_count": "tokens",
     b"kv_cache_usage_perc": "cache_usage",
     b"gpu_cache_usage_perc": "cache_usage",
+    b"prefix_cache_queries_total": "lookups",
     b"num_requests_running": "running",
+    b"num_requests_waiting_by_reason": "deferred",
     b"num_requests_waiting": "waiting",
     b"num_requests_kv_fetch_by_stage": "remote",
     b"engine_sleep_state": "asleep",
@@ -22,6 +25,18 @@ _FIELDS = {
 # A full parse of the 50 kB page would cost more than everything else that the watchdog does.
 _SAMPLE = re.compile(rb"\nvllm:(" + b"|".join(_FIELDS) + rb")(\{[^\n]{0,2000}\})? (\S{1,40})")
 _ENGINE = re.compile(rb'[{,]engine="(\d{1,5})"')
+_REQUESTS = re.compile(rb'\nhttp_requests_total\{handler="(/[^"\n]{0,200})"([^\n]{0,200})\} ([\d.e+]{1,40})')
+# The first that matches. A route that is not known may call the engine, which can only excuse its silence.
+_ROUTES = {
+    re.compile(rb"/(pause|sleep|release_kv_cache_memory)"): Route.PAUSE,
+    re.compile(rb"/(resume|wake_up)"): Route.RESUME,
+    re.compile(rb".*/(de)?(tokenize|render)|.*/count_tokens"): Route.TOKENIZE,
+    re.compile(rb"/v1/models|/docs|/openapi\.json|/tokenizer_info"): None,
+    re.compile(rb".*/(completions.*|embed.*|pooling|classify|score|rerank|responses.*|messages|audio/.*|generate)"): (
+        Route.INFERENCE
+    ),
+    re.compile(rb".*"): Route.CONTROL,
+}
 
 
 def parse_metrics(page: bytes) -> tuple[EngineMetrics, ...]:
@@ -32,18 +47,36 @@ def parse_metrics(page: bytes) -> tuple[EngineMetrics, ...]:
         except ValueError:
             continue
         label = _ENGINE.search(labels)
-        if math.isfinite(value) and b'sleep_state="awake"' not in labels and len(engines) < MAX_ENGINES:
+        if b'sleep_state="awake"' in labels:  # at level 0 no other state is set
+            value = 1 - value
+        is_wanted = _FIELDS[name] != "deferred" or b'reason="deferred"' in labels
+        if math.isfinite(value) and is_wanted and len(engines) < MAX_ENGINES:
             engines[int(label[1]) if label else 0][_FIELDS[name]] += value
     return tuple(
         EngineMetrics(
             engine=engine,
             tokens=values["tokens"],
             cache_usage=values["cache_usage"],
+            cache_lookups=values["lookups"],
             running=values["running"],
             waiting=values["waiting"],
             waiting_for_remote_cache=values["remote"],
+            deferred=values["deferred"],
             asleep=values["asleep"] > 0,
         )
         for engine, values in sorted(engines.items())
         if "tokens" in values  # demand without a measure of progress would read as a stall
     )
+
+
+def parse_requests(page: bytes) -> tuple[tuple[Route, int], ...]:
+    """How many have ended on each kind of route. These series are there even with --disable-log-stats."""
+    ended: Counter[Route] = Counter()
+    for path, labels, text in _REQUESTS.findall(b"\n" + page):
+        route = next(route for pattern, route in _ROUTES.items() if pattern.fullmatch(path))
+        if route in (Route.PAUSE, Route.RESUME) and b'status="2' not in labels:
+            route = Route.CONTROL
+        with contextlib.suppress(ValueError, OverflowError):
+            if route:
+                ended[route] += int(float(text))
+    return tuple(ended.items())

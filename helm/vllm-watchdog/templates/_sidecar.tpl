@@ -45,6 +45,9 @@ capabilities:
     {{- if $watchdog.readiness }}
     - {name: VLLM_WATCHDOG_READY_FILE, value: /tmp/stuck}
     {{- end }}
+    {{- if $watchdog.canary }}
+    - {name: VLLM_WATCHDOG_CANARY, value: "true"}
+    {{- end }}
     {{- if $watchdog.nvml }}
     - {name: NVIDIA_VISIBLE_DEVICES, value: all}
     - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}

@@ -1,4 +1,4 @@
-"""Loaded into each worker by --worker-extension-cls. $FAULTS/rank<N> holds "sleep", "spin", "lock" or "raise"."""
+"""Loaded into each worker by --worker-extension-cls. $FAULTS/rank<N> says: sleep, spin, lock, compute or raise."""
 
 import os
 import threading
@@ -16,6 +16,8 @@ def injected_fault(switch):
     while os.path.exists(switch):
         if order == "spin":
             sorted(range(50_000), reverse=True)
+        elif order == "compute":
+            torch.full((600, 600), 0.5).matrix_power(3)
         elif order == "lock":
             threading.Event().wait(0.5)
         else:
@@ -34,4 +36,6 @@ GPT2Block.forward = faulty_forward
 
 
 class Nothing:
-    pass
+    def fail(self):
+        """For /collective_rpc."""
+        raise ValueError("the test told this call to fail")

@@ -15,11 +15,12 @@ _CAPTURE_SECONDS = 5.0
 
 def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     """With `until_judged`, a server that looks stuck is watched until it moves or --stall-after has passed."""
+    settings = settings.model_copy(update={"canary": False})  # a look sends no request
     sources = Sources(settings)
     loop = Loop(settings, sources)
     sources.start()
     began = time.monotonic()
-    patience = settings.stall_after + _CAPTURE_SECONDS if until_judged else 0.0
+    patience = settings.stall_seconds + _CAPTURE_SECONDS if until_judged else 0.0
     while _needs_longer(loop.snapshot.outcome, time.monotonic() - began, patience, has_url=bool(settings.url)):
         loop.pause()
         loop.cycle()

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
@@ -13,6 +13,8 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.redaction import Redactor
 
 DEFAULT_PORT = 20411
+AUTO: Final = "auto"
+_STALL_SECONDS = 20.0
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h)"
 _HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:(?P<port>[0-9]{1,5}))?"
@@ -30,6 +32,15 @@ def _seconds(value: object) -> float:
     if not 1 <= seconds <= 30 * 24 * 3600:
         raise ValueError("give a duration from 1s to 720h")
     return seconds
+
+
+def _seconds_or_auto(value: object) -> object:
+    if str(value).strip().lower() == AUTO:
+        return AUTO
+    try:
+        return _seconds(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or {AUTO}") from None
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -125,10 +136,11 @@ class Settings(BaseSettings):
         title="DIR",
         description="Where incidents are kept. Default: ~/.local/state/vllm-watchdog.",
     )
-    stall_after: Seconds = _option(
-        20.0, "TIME", "Pending work with no progress for this long is a stall. Default: 20s."
+    stall_after: Annotated[float | Literal["auto"], BeforeValidator(_seconds_or_auto)] = _option(
+        _STALL_SECONDS, "TIME", "Pending work with no progress for this long is a stall; auto learns it. Default: 20s."
     )
     startup_stall_after: Seconds = _option(120.0, "TIME", "The same for start-up and compiles. Default: 120s.")
+    canary: bool = _option(False, "", "Send a request of one token when nothing has been delivered for 10 s.")
     node_name: str | None = _option(None, "NAME", "This node's name in verdicts. Default: its host name.")
     signatures: Annotated[tuple[UserPath, ...], NoDecode, _several(",\n"), AfterValidator(_split_at_colons)] = _option(
         (), "FILE", "A TOML file of your own log signatures; repeatable."
@@ -157,6 +169,11 @@ class Settings(BaseSettings):
         Path("/var/run/secrets/kubernetes.io/serviceaccount"), "DIR", "Holds token, ca.crt and namespace, for --pod."
     )
     ready_file: UserPath | None = _option(None, "FILE", "Written while the server is stalled, for a readiness probe.")
+
+    @property
+    def stall_seconds(self) -> float:
+        """With `auto`, the allowance of whatever is not learned."""
+        return _STALL_SECONDS if self.stall_after == AUTO else self.stall_after
 
     @field_validator("*", mode="before")
     @classmethod

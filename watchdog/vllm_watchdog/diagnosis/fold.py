@@ -14,12 +14,16 @@ from vllm_watchdog.diagnosis.tracking import (
     departures,
     devices,
     failures,
+    holdups,
+    pace,
     peers,
     port,
     processes,
     progress,
     shape,
     startup,
+    traffic,
+    waits,
 )
 
 # A longer gap between steps means that the watchdog was frozen or starved.
@@ -48,6 +52,9 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     # Progress forgives a failure, and only an engine that left without one is forgotten.
     state = failures.forget_what_it_survived(before, state)
     state = departures.forget_departures(state)
+    state = traffic.end_pause_by_output(pace.learn(state))
+    state = replace(state, waits=waits.find_waits(state))
+    state = replace(state, holdups=holdups.find_holdups(state))
     state = incidents.follow(state, strongest_case(state))
     outcome = outcome_of(state)
     state, wanted = sampling.plan(state, outcome.verdict.state)
@@ -63,10 +70,15 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
     for readings in seen.devices:
         state = devices.absorb_devices(state, readings)
     for stack in seen.stacks:
-        state = progress.compare_stages(processes.absorb_stack(state, stack), stack.pid)
+        state = progress.compare_loop_parts(processes.absorb_stack(state, stack), stack.pid)
     # An answer that was asked for before this life was seen may come from the previous one.
     for probe in (probe for probe in seen.probes if state.is_first_life or probe.asked_at >= state.life_seen_at):
-        state = replace(progress.absorb_probe(state, probe), frontend=port.absorb_answer(state.frontend, probe))
+        state = replace(
+            state, traffic=traffic.absorb_probe(state, probe), frontend=port.absorb_answer(state.frontend, probe)
+        )
+        state = progress.absorb_probe(state, probe)
+    for news in seen.canaries:
+        state = replace(state, canary=traffic.absorb_canary(state, news))
     state = failures.absorb_log(peers.absorb_peers(state, seen), seen)
     return _absorb_extras(state, seen)
 

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_collectors.observations import (
     Blocker,
+    Canary,
     DeviceReading,
     DeviceReadings,
     Exit,
@@ -28,6 +30,13 @@ class Limits:
     startup_stall_after: float = 120.0
     restart_after: float | None = None
     restart_during_startup: bool = False
+    learns_pace: bool = False  # --stall-after auto, for which `stall_after` is the allowance until more is known
+    sends_canaries: bool = False
+
+    @property
+    def slow(self) -> float:
+        """The allowance of what is slow by nature, while serving."""
+        return max(self.startup_stall_after, self.stall_after)
 
     @property
     def suspect_after(self) -> float:
@@ -63,6 +72,8 @@ class ProcessView:
     device: DeviceReading | None = None  # the latest
     is_device_busy: bool | None = None  # None unless several recent readings of a GPU of its own agree
     is_device_computing: bool = False
+    is_at_a_standstill: bool = False  # the last seconds show that neither its host nor its device computes
+    is_scheduling: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -97,6 +108,7 @@ class Observations:
     exits: tuple[Exit, ...] = ()
     stacks: tuple[Stack, ...] = ()
     probes: tuple[Probe, ...] = ()
+    canaries: tuple[Canary, ...] = ()
     blockers: tuple[Blocker, ...] = ()
     flight_records: tuple[FlightRecord, ...] = ()
     log_events: tuple[LogEvent, ...] = ()
@@ -133,6 +145,12 @@ class Wanted:
     stacks: tuple[Life, ...] = ()
     blockers: tuple[int, ...] = ()
     output_threads: dict[int, int] = field(default_factory=dict)
+    path_threads: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    probe_interval: float = PROBE_INTERVAL
+    client_count: bool = False
+    canary: bool = False  # a new one, now
+    canary_may_wait: bool = False
+    wakes: int = 0  # for the canary: how often the server has been woken or resumed
     peer_stacks: bool = False
     output_at: float | None = None  # for the peers
     is_urgent: bool = False

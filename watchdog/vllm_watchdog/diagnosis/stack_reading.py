@@ -6,11 +6,11 @@ from enum import StrEnum
 from posixpath import basename
 from typing import TypeVar
 
-from vllm_collectors.observations import Frame, Role, Stack
+from vllm_collectors.observations import Frame, Role, Stack, Thread
 from vllm_watchdog.diagnosis.host_work import host_work, is_in_driver, may_wait_for_peers, shows_cpu_build
 from vllm_watchdog.knowledge.frame_patterns import own_name
 from vllm_watchdog.knowledge.frames import Folded, InStack, folded_frames, stack_frames
-from vllm_watchdog.verdict import BUSY_ACTIVITIES, WAITING_ACTIVITIES, Activity
+from vllm_watchdog.verdict import BUSY_ACTIVITIES, WAITING_ACTIVITIES, Activity, PathStage
 
 
 class Task(StrEnum):
@@ -39,6 +39,22 @@ _ACTIVITIES = {
     InStack.WAITING_FOR_WORKERS: Activity.WAITING_FOR_WORKERS,
     InStack.LOADING: Activity.LOADING,
 }
+_STAGES = {
+    InStack.INPUT_THREAD: PathStage.INPUT_THREAD,
+    InStack.OUTPUT_THREAD: PathStage.OUTPUT_THREAD,
+    InStack.POOL_THREAD: PathStage.TOKENIZER,
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PathThread:
+    """A thread that requests pass through, other than those that step the model."""
+
+    stage: PathStage
+    name: str
+    tid: int | None
+    frame: Frame
+    is_waiting: bool  # for work
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,7 +64,7 @@ class StackReading:
     task: Task | None = None
     activity: Activity = Activity.UNKNOWN
     frame: Frame | None = None
-    stage: str | None = None
+    loop_part: str | None = None
     place: int = 0  # a hash of every function in the stack, to tell whether it has moved
     is_tuning: bool = False
     is_warming_up: bool = False
@@ -56,11 +72,14 @@ class StackReading:
     runs_model: bool = False
     signals_steps: bool = False
     is_v0_worker: bool = False
-    output_thread: int | None = None
+    is_scheduling: bool = False
+    is_in_model: bool = False
+    path: tuple[PathThread, ...] = ()
     host_work: str | None = None  # what it is held up by that no device can cause, in words
     may_wait_for_peers: bool = False  # on the host, though it is in no collective that we know
     shows_cpu: bool = False  # it runs the code of vLLM's CPU build
     is_asleep: bool = False  # in the kernel. A host that waits for its device spins, as a rule.
+    holds_gil: bool = False
 
 
 def read_stack(stack: Stack) -> StackReading:
@@ -72,7 +91,7 @@ def read_stack(stack: Stack) -> StackReading:
     lead, meanings = next(busy, threads[0])
     anywhere = frozenset[InStack]().union(*(meanings for _, meanings in threads))
     task = _first(_TASKS, meanings)
-    stage = next((frame for frame in reversed(lead.frames) if InStack.LOOP_PART in _frame_meanings(frame)), None)
+    loop_part = next((frame for frame in reversed(lead.frames) if InStack.LOOP_PART in _frame_meanings(frame)), None)
     activity = _activity(task, _meanings(_current_work(lead.frames)), lead.frames[0])
     if activity in BUSY_ACTIVITIES and is_in_driver(lead):
         activity = Activity.WAITING_FOR_DEVICE
@@ -83,7 +102,7 @@ def read_stack(stack: Stack) -> StackReading:
         task=task,
         activity=activity,
         frame=_shortened(_telling_frame(lead.frames, activity)),
-        stage=Task.IDLE.value if task is Task.IDLE else own_name(stage.name) if stage else None,
+        loop_part=Task.IDLE.value if task is Task.IDLE else own_name(loop_part.name) if loop_part else None,
         place=hash(tuple(frame.name for frame in lead.frames)),
         is_tuning=InStack.TUNING in meanings,
         is_warming_up=InStack.WARMING_UP in meanings,
@@ -91,11 +110,28 @@ def read_stack(stack: Stack) -> StackReading:
         runs_model=InStack.RUNS_MODEL in anywhere,
         signals_steps=InStack.SIGNALS_STEPS in meanings,
         is_v0_worker=InStack.V0_WORKER in anywhere,
-        output_thread=next((thread.tid for thread, meanings in threads if InStack.OUTPUT_THREAD in meanings), None),
+        is_scheduling=InStack.SCHEDULER in meanings and task is Task.STEP,
+        is_in_model=InStack.RUNS_MODEL in meanings,
+        path=tuple(filter(None, (_path_thread(thread, meanings, anywhere) for thread, meanings in threads))),
         host_work=host_work(lead, others) if activity in BUSY_ACTIVITIES else None,
         may_wait_for_peers=may_wait_for_peers(lead, others),
         shows_cpu=shows_cpu_build([lead]),
         is_asleep=lead.is_active is False,
+        holds_gil=lead.holds_gil,
+    )
+
+
+def _path_thread(thread: Thread, meanings: frozenset[InStack], anywhere: frozenset[InStack]) -> PathThread | None:
+    stage = _first(_STAGES, meanings)
+    if stage is None:
+        return None
+    is_pooled = InStack.POOL_THREAD in meanings
+    return PathThread(
+        stage=PathStage.SCHEDULER if is_pooled and InStack.ENGINE in anywhere else stage,
+        name=thread.name,
+        tid=thread.tid,
+        frame=_shortened(_telling_frame(thread.frames, Activity.WORKING)),
+        is_waiting=InStack.POOL_WORK not in meanings if is_pooled else InStack.AWAITS_WORK in meanings,
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.observations import (
     Blocker,
     DeviceReading,
@@ -13,16 +14,28 @@ from vllm_collectors.observations import (
     OomKill,
     Process,
     Role,
+    Route,
     Xid,
 )
 from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
-from vllm_watchdog.diagnosis.stack_reading import StackReading, Task
-from vllm_watchdog.verdict import Finding, Gap, Incident, State
+from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading, Task
+from vllm_watchdog.verdict import Finding, Gap, Incident, Kind, PathStage, State
 
 FRESH_SECONDS = 12.0
-_FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
+FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrackedThread:
+    last: PathThread
+    seen_at: float
+    busy_since: float | None = None  # every sample since has found it at work
+    was_seen_waiting: bool = False
+    runtime: int | None = None  # None while no table has listed it
+    ran_at: float = 0.0
+    ended_at: float | None = None  # by the table
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,12 +50,16 @@ class TrackedProcess:
     signals_steps: bool = False
     shows_cpu: bool = False
     device_readings: tuple[tuple[float, DeviceReading], ...] = ()  # the last few with their times, newest last
-    output_thread: int | None = None
+    threads: tuple[TrackedThread, ...] = ()  # those on a request's path
+    computed_at: float = 0.0  # it last used a good part of a core
+    loaded_at: float = 0.0  # it last read, wrote or allocated much
+    has_shown_epoll: bool = False  # some kernels do not say where a thread waits
+    loop_alive_at: float = 0.0  # a front end's event loop last waited for work, or wrote
     readings: tuple[StackReading, ...] = ()  # the last few, newest last
     places: tuple[int, ...] = ()  # the last few different ones, newest last
     moved_at: float = 0.0  # its stack was last in none of those: a loop that polls goes round in a few
     asked_at: float = 0.0
-    still_since: float | None = None  # its main thread has not run since
+    still_since: float | None = None  # neither its main thread nor any in `threads` has run since
     stopped_since: float | None = None
     resumed_at: float = 0.0
     exit: Exit | None = None
@@ -66,8 +83,45 @@ class TrackedProcess:
     def is_in_its_loop(self) -> bool:
         return bool(self.readings) and self.readings[-1].task in (Task.IDLE, Task.STEP, Task.UTILITY)
 
+    def is_loop_away(self, table_at: float) -> bool:
+        """For two tables in a row a front end has neither waited for work nor written."""
+        return self.has_shown_epoll and table_at - self.loop_alive_at > 1.5 * TABLE_INTERVAL
+
+    def thread(self, stage: PathStage) -> TrackedThread | None:
+        return next((each for each in self.threads if each.last.stage is stage), None)
+
     def reading(self, now: float) -> StackReading | None:
         return self.readings[-1] if self.readings and now - self.readings[-1].at <= FRESH_SECONDS else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pause:
+    """A time in which an engine had work and did not advance."""
+
+    ended_at: float = 0.0
+    seconds: float = 0.0
+    standstill: float = 0.0  # how long it had lasted when nothing was last seen to compute
+    was_an_incident: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pace:
+    """What one engine's healthy steps have been like."""
+
+    steps: int = 0
+    pauses: tuple[Pause, ...] = ()  # the longest of those that it came out of
+    current: Pause = Pause()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unheard:
+    """What an engine has done since the front end's metrics last showed any news of it."""
+
+    since: float | None = None  # its first output
+    writes: int = 0
+    bursts: int = 0  # of output, with idleness between them
+    idle_at: float | None = None  # it was first seen idle, after its latest output
+    requests_ended: int = 0  # the front end's count when the first burst came
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,7 +138,69 @@ class EngineProgress:
     turning_since: float = 0.0
     turned_at: float = 0.0
     wrote_at: float = 0.0
+    # Its output thread wrote, which may be no more than statistics.
+    sent_at: float = 0.0
     output_streak_began: float | None = None
+    # It was idle at the first of these times, and then sent output. At the second, that output also got out.
+    woke_after: float = 0.0
+    passed_after: float = 0.0
+    unheard: Unheard = Unheard()
+    neglected_since: float | None = None  # requests wait, and it sleeps on its input queue
+    pace: Pace = Pace()
+
+    @property
+    def moved_at(self) -> float:
+        return max(self.delivered_at, self.turned_at)
+
+    @property
+    def is_ahead_of_its_metrics(self) -> bool:
+        """It has sent output that they do not show, or is idle while they count requests."""
+        counts_running = self.metrics is not None and self.metrics.running > 0 and self.unheard.idle_at is not None
+        return counts_running or self.unheard.since is not None or self.neglected_since is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """An engine has work, and has not advanced since."""
+
+    since: float
+    allowance: float
+    kind: Kind = Kind.ENGINE_STALL
+    is_turning: bool = False  # the loop goes round, but delivers nothing
+    is_a_step: bool = False  # and not something that is slow by nature
+    is_a_standstill: bool = False  # nothing computes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Holdup:
+    """A stage of a request's path, outside the engine's steps, that is not waiting for work."""
+
+    stage: PathStage | None  # None: a canary went missing somewhere
+    since: float
+    allowance: float | None  # None: no client is known to be affected, so it is only a doubt
+    member: TrackedProcess | None = None
+    thread: PathThread | None = None
+    is_missing: bool = False  # the stage has no thread
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traffic:
+    """What the front end's own counters and its connections say about its clients."""
+
+    requests_ended: dict[Route, int] = field(default_factory=dict)
+    ended_at: dict[Route, float] = field(default_factory=dict)
+    heard_at: float = 0.0  # any engine's series changed, or a call to an engine was answered
+    paused_at: float | None = None
+    clients_since: float | None = None
+    clients_seen_at: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TrackedCanary:
+    asked_for_at: float = 0.0
+    waiting_since: float | None = None
+    answered_at: float = 0.0
+    refused_at: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -166,7 +282,12 @@ class FoldState(Lasting):
     members: dict[int, TrackedProcess] = field(default_factory=dict)
     engines: dict[int, EngineProgress] = field(default_factory=dict)
     frontend: Frontend = field(default_factory=Frontend)
+    traffic: Traffic = field(default_factory=Traffic)
+    canary: TrackedCanary = field(default_factory=TrackedCanary)
     startup: Startup = field(default_factory=Startup)
+    waits: dict[int, Wait] = field(default_factory=dict)  # by engine, as of this step
+    holdups: tuple[Holdup, ...] = ()  # the same, the most telling first
+    suspect_since: float | None = None
     blockers: tuple[Blocker, ...] = ()
     blockers_asked_at: float = 0.0
     flight_records: tuple[FlightRecord, ...] = ()
@@ -196,8 +317,18 @@ class FoldState(Lasting):
     def engine_process(self, key: int) -> TrackedProcess | None:
         return next((member for member in self.living(Role.ENGINE) if member.engine_key == key), None)
 
+    @property
+    def delivered_at(self) -> float:
+        return max([self.canary.answered_at, *(engine.delivered_at for engine in self.engines.values())])
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Paused or asleep on purpose. Requests then wait, or are refused."""
+        is_asleep = any(engine.metrics and engine.metrics.asleep for engine in self.engines.values())
+        return is_asleep or self.traffic.paused_at is not None
+
     def waited(self, since: float, until: float | None = None) -> float:
         """Time that the watchdog itself lost is not stall time."""
-        if self.head_start and since <= self.watching_since + _FIRST_LOOK_SECONDS:
+        if self.head_start and since <= self.watching_since + FIRST_LOOK_SECONDS:
             return (until or self.now) - self.watching_since + self.head_start
         return (until or self.now) - max(since, self.watching_since)

@@ -43,6 +43,8 @@ class _WatcherMetrics(Collector):
         )
         progress = snapshot.outcome.last_progress_at
         yield _timestamp("last_progress", "When the server last advanced, or 0.", [], {(): progress})
+        allowance: _Samples = {(): verdict.stall_after} if verdict.stall_after else {}
+        yield _gauge("stall_after_seconds", "The allowance in force for a stall.", [], allowance)
         doing = Counter((process.role, process.activity) for process in verdict.processes)
         yield _gauge(
             "processes", "Processes by role and activity.", ["role", "activity"], {(*k,): v for k, v in doing.items()}

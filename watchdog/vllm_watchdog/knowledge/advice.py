@@ -5,7 +5,7 @@ from functools import cache
 from pydantic import Field, TypeAdapter
 
 from vllm_watchdog.knowledge.data_files import FOLDER, Entry, load_table
-from vllm_watchdog.verdict import Kind, Side
+from vllm_watchdog.verdict import Kind, PathStage, Side
 
 
 class Advice(Entry):
@@ -13,13 +13,16 @@ class Advice(Entry):
     advice: tuple[str, ...] = Field(min_length=1)
     on_host: tuple[str, ...] = ()
     on_device: tuple[str, ...] = ()
+    at_stage: dict[str, tuple[str, ...]] = Field(default_factory=dict)
 
 
-def advice_for(kind: Kind, side: Side | None = None) -> tuple[str, ...]:
+def advice_for(kind: Kind, side: Side | None = None, stage: PathStage | None = None) -> tuple[str, ...]:
     """Empty for a kind that a later release added."""
     entry = _entries().get(kind)
     if entry is None:
         return ()
+    if stage and stage in entry.at_stage:
+        return entry.at_stage[stage]
     return (entry.on_host if side is Side.HOST else entry.on_device if side else ()) or entry.advice
 
 

@@ -31,7 +31,12 @@ class InStack(StrEnum):
     LOOP_PART = "loop_part"
     RUNS_MODEL = "runs_model"
     SIGNALS_STEPS = "signals_steps"
+    INPUT_THREAD = "input_thread"
     OUTPUT_THREAD = "output_thread"
+    AWAITS_WORK = "awaits_work"
+    POOL_THREAD = "pool_thread"
+    POOL_WORK = "pool_work"
+    SCHEDULER = "scheduler"
     EVENT_LOOP = "event_loop"
 
 
@@ -50,6 +55,7 @@ class InTraceback(StrEnum):
     WEIGHTS = "weights"
     CONFIG = "config"
     MODEL_STEP = "model_step"
+    WORKER_CALL = "worker_call"
 
 
 class OnHost(StrEnum):

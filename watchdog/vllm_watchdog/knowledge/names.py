@@ -50,7 +50,9 @@ class Group(StrEnum):
 class Note(StrEnum):
     """Fields that the reader adds to an event by itself."""
 
+    CALL_FAILED = "call_failed"  # the engine told a caller of /collective_rpc so, and carried on
     FOREIGN = "foreign"  # a traceback with no frame of vLLM's
+    OUTSIDE_A_STEP = "outside_a_step"  # a worker's traceback, from a call other than a step
     PHASE = "phase"  # start-up or serving, by a traceback's frames
     REFUSED = "refused"  # one request failed
 

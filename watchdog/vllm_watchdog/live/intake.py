@@ -7,6 +7,7 @@ from typing import Any
 from vllm_collectors.observations import (
     Attachment,
     Blocker,
+    Canary,
     DeviceReadings,
     Exit,
     FlightRecord,
@@ -34,6 +35,7 @@ from vllm_watchdog.verdict import Gap
 _FIELDS = {
     Exit: "exits",
     Probe: "probes",
+    Canary: "canaries",
     StopNotice: "stops",
     FlightRecord: "flight_records",
     Xid: "xids",
@@ -114,7 +116,7 @@ class Intake:
                 self._note("stacks", self._redacted_stack(item) if self._has_own_patterns else item)
             case Blocker():
                 self._note("blockers", replace(item, path=line(item.path)))
-            case Exit() | Probe() | StopNotice() | FlightRecord():
+            case Exit() | Probe() | Canary() | StopNotice() | FlightRecord():
                 self._note(_FIELDS[type(item)], item)
             case _:
                 raise TypeError(f"The intake has no case for {type(item).__name__}")

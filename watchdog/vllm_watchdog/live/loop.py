@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
+from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.observations import Life
 from vllm_collectors.runner import Health
 from vllm_collectors.system import clock
 from vllm_collectors.system.environment import Environment
-from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.config.settings import AUTO, Settings
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Tick
 from vllm_watchdog.diagnosis.outcome import Change, Outcome
@@ -62,7 +63,12 @@ class _Request:
 class Loop:
     def __init__(self, settings: Settings, sources: Sources, inherited: Inherited | None = None) -> None:
         limits = Limits(
-            settings.stall_after, settings.startup_stall_after, settings.restart_after, settings.restart_during_startup
+            stall_after=settings.stall_seconds,
+            startup_stall_after=settings.startup_stall_after,
+            restart_after=settings.restart_after,
+            restart_during_startup=settings.restart_during_startup,
+            learns_pace=settings.stall_after == AUTO,
+            sends_canaries=settings.canary,
         )
         self._state, outcome = begin(limits, inherited)
         self.snapshot = Snapshot(outcome=outcome)  # for any thread
@@ -77,6 +83,8 @@ class Loop:
         self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._requests: list[_Request] = []
         self._wake = threading.Event()
+        self._is_urgent = True
+        sources.on_each_table(self._wake.set)
         self._failed_outputs: set[Output] = set()
         self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
         self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
@@ -100,7 +108,11 @@ class Loop:
         self._wake.set()
 
     def pause(self) -> None:
-        self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
+        """Until the next process table. Half-way there is a step only if there is something to judge."""
+        is_woken = self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
+        has_news = not (self._sources.inbox.empty() and self._sources.log_inbox.empty())
+        if not (is_woken or has_news or self._is_urgent or self._requests):
+            self._wake.wait(TABLE_INTERVAL)
         self._wake.clear()
 
     def cycle(self, outputs: Sequence[Output] = ()) -> Snapshot:
@@ -112,7 +124,7 @@ class Loop:
         seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps)
         tick = Tick(clock.now(), seen)
         self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
-        self._gaps = gaps
+        self._gaps, self._is_urgent = gaps, wanted.is_urgent
         self._record(tick, outcome)
         announced = [self._announced.get() for _ in range(self._announced.qsize())]
         self._latest = Snapshot(

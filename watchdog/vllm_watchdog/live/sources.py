@@ -3,13 +3,13 @@
 import os
 import queue
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from vllm_collectors.devices.core_dumps import CoreDumpCollector
 from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.kernel_log import KernelLogCollector
 from vllm_collectors.devices.nvml import NvmlCollector
-from vllm_collectors.intervals import PEER_INTERVAL, PROBE_INTERVAL, URGENT_INTERVAL
+from vllm_collectors.intervals import PEER_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.kubernetes.api import KubeApi
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_log import PodLogCollector
@@ -18,7 +18,7 @@ from vllm_collectors.launchers.leader_worker_set import leader_worker_set_peers
 from vllm_collectors.logs.files import LogFileCollector
 from vllm_collectors.logs.pipe import LogPipeCollector
 from vllm_collectors.observations import Life, ProcessTable
-from vllm_collectors.probes import peers, server
+from vllm_collectors.probes import canary, peers, server
 from vllm_collectors.processes.blockers import BlockerCollector
 from vllm_collectors.processes.discovery import Discovery
 from vllm_collectors.processes.exits import ExitCollector
@@ -46,9 +46,13 @@ class Sources:
         self._processes = ProcessCollector(discovery, exits.watch, settings.node_name)
         self._stacks = StackCollector(py_spy)
         self._blockers = BlockerCollector()
-        self._probe = server.ProbeCollector(self.table, settings.url, timeout=settings.stall_after / 2)
+        self._probe = server.ProbeCollector(self.table, settings.url, timeout=settings.stall_seconds / 2)
         for collector in (self._processes, exits, self._stacks, self._blockers, self._probe):
             self.add(collector)
+        self._canary: canary.CanaryCollector | None = None
+        if settings.canary:
+            self._canary = canary.CanaryCollector(self.table, lambda: self._processes.invocation, settings.url)
+            self.add(self._canary)
         self.nvml = NvmlCollector(self.table)
         self.extras = ExtrasCollector(
             self.table, lambda: self._processes.invocation, py_spy if settings.native else None
@@ -82,6 +86,9 @@ class Sources:
 
     def table(self) -> ProcessTable:
         return self._processes.latest
+
+    def on_each_table(self, action: Callable[[], None]) -> None:
+        self._processes.on_listed = action
 
     def add(self, collector: Collector, *, is_log: bool = False) -> None:
         self._runners[collector.name] = Runner(collector, self.log_inbox if is_log else self.inbox)
@@ -128,7 +135,16 @@ class Sources:
     def obey(self, wanted: Wanted, life: Life | None, *, is_capturing: bool) -> None:
         self._followed_life = life
         self._processes.output_threads = wanted.output_threads
-        self._probe.interval = URGENT_INTERVAL if wanted.is_urgent else PROBE_INTERVAL
+        self._processes.path_threads = wanted.path_threads
+        self._probe.counts_clients = wanted.client_count
+        self._probe.interval = wanted.probe_interval
+        if self._probe.is_due():  # it may be sleeping out a longer interval
+            self.wake(self._probe.name)
+        if self._canary:
+            self._canary.may_wait = wanted.canary_may_wait
+            if wanted.canary:
+                self._canary.ask(wanted.wakes)
+                self.wake(self._canary.name)
         if wanted.is_urgent or wanted.peer_stacks or is_capturing:
             self.nvml.hurry()
         if wanted.stacks:

@@ -47,7 +47,7 @@ def read_traceback(traceback: Traceback) -> LineMeaning | None:
         return None
     uncaught = _uncaught(traceback, frames)
     if _was_survived(traceback, stack, uncaught):
-        return _lost_device(traceback, stack)
+        return _lost_device(traceback, stack) or _failed_call(traceback)
     if not traceback.raised:
         return _cut_short(traceback)
     raised, found = _root(traceback)
@@ -62,6 +62,8 @@ def read_traceback(traceback: Traceback) -> LineMeaning | None:
     if not fatal and _is_a_lost_connection(found):
         return None
     meaning = _meaning(raised, found, stack, fatal=fatal, relayed=_was_relayed(traceback))
+    if InTraceback.WORKER_CALL in stack and stack.isdisjoint((InTraceback.MODEL_STEP, InTraceback.SERVING)):
+        meaning.fields[Note.OUTSIDE_A_STEP] = "1"
     if _is_foreign(traceback, frames):
         meaning.fields[Note.FOREIGN] = "1"
     return meaning
@@ -103,6 +105,12 @@ def _lost_device(traceback: Traceback, stack: _Stack) -> LineMeaning | None:
         if found and found.match.signature.kind in _NO_RETURN and _DEVICE_SPEAKS.match(raised.message[0]):
             return _meaning(raised, found, stack, fatal=True, relayed=False)
     return None
+
+
+def _failed_call(traceback: Traceback) -> LineMeaning | None:
+    if not traceback.lead_in.startswith("Invocation of collective_rpc "):
+        return None
+    return LineMeaning(role=LineRole.FACT, line=traceback.first, text="", fields={Note.CALL_FAILED: "1"})
 
 
 def _one_request(traceback: Traceback, stack: _Stack) -> LineMeaning | None:

@@ -9,7 +9,7 @@ from vllm_watchdog.diagnosis.stack_reading import read_stack
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.knowledge.frames import folded_frames
 from vllm_watchdog.reports.phrases import doing, is_culprit, spaced
-from vllm_watchdog.verdict import Activity, ProcessVerdict, State
+from vllm_watchdog.verdict import Activity, PathStage, ProcessVerdict, State
 
 _MAX_DEPTH = 12
 _OLD_SECONDS = 5.0
@@ -42,8 +42,8 @@ def merge_stacks(capture: Capture) -> tuple[Branch, ...]:
     for process in capture.verdict.processes:
         stack = stacks.get((process.host or "", process.pid))
         if stack and any(thread.frames for thread in stack.threads):
-            frames, telling, seen = _lead_thread(stack)
             blamed = is_culprit(process, incident.culprit if incident else None)
+            frames, telling, seen = _lead_thread(stack, incident.stage if incident else None)
             leaf = _leaf(process, frames, seen, blamed, capture.at - stack.at)
             groups.setdefault((process.role, leaf.doing, blamed, telling), []).append(leaf)
     leaves = [
@@ -57,9 +57,15 @@ def is_framework(frame: Frame) -> bool:
     return bool(folded_frames().of_frame(frame.name, frame.file))
 
 
-def _lead_thread(stack: Stack) -> tuple[tuple[Frame, ...], tuple[Frame, ...], str]:
+def _lead_thread(stack: Stack, stage: PathStage | None) -> tuple[tuple[Frame, ...], tuple[Frame, ...], str]:
     """Its frames, those that tell it from others, and its activity. A wait spins through lines that mean nothing."""
     reading = read_stack(stack)
+    # A thread at the stage where requests stop says more than the main one, and so does any at work beside an idle one.
+    at_work = (each for each in reading.path if not each.is_waiting)
+    if held := next(
+        (each for each in at_work if each.stage is stage or (not stage and reading.activity is Activity.IDLE)), None
+    ):
+        reading = replace(reading, frame=held.frame, activity=Activity.WORKING)
 
     def is_telling(frame: Frame) -> bool:
         return reading.frame is None or (frame.file, frame.line) == (reading.frame.file, reading.frame.line)

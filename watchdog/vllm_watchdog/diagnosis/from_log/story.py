@@ -16,6 +16,7 @@ _MAX_WARNINGS = 8
 _MAX_INTERFACES = 16
 # The first report after a failure covers time before it, so one proves nothing.
 _REPORTS_TO_RECOVER = 3
+_ONE_CALL_SECONDS = 30.0  # its ranks can fail this far apart
 _TELL_APART = (Group.PID, Group.WORKER, Group.RANK, Group.XID)  # events that differ in one of these are no repeats
 # An orderly shutdown breaks connections and aborts threads, but does not produce these.
 _NEVER_FROM_SHUTDOWN = frozenset(
@@ -45,6 +46,7 @@ class LogStory:
     batch: LogEvent | None = None  # the progress bar of an offline script
     asleep: bool = False
     request_failed: bool = False
+    failed_call: LogEvent | None = None  # the latest /collective_rpc that failed
     engine_seen: bool = False  # otherwise the log may be of workers alone
     time: float | None = None
 
@@ -87,6 +89,8 @@ def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tu
 def _fatal(story: LogStory, event: LogEvent) -> LogStory:
     if story.stop_requested and (event.role is not LineRole.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
         return story
+    if story.failed_call and _is_part_of(story.failed_call, event):
+        return story
     finished = story.batch is not None and story.batch.number(Group.PERCENT) == 100
     if event.death and not story.fatal and finished and event.number(Group.CODE) is None:
         return story  # a script's normal exit prints this too
@@ -96,6 +100,12 @@ def _fatal(story: LogStory, event: LogEvent) -> LogStory:
         failed_while_ready=story.failed_while_ready if story.fatal else story.ready,
         reports_since_failure=0,
     )
+
+
+def _is_part_of(failed_call: LogEvent, event: LogEvent) -> bool:
+    """A worker logs the exception that it hands back to the caller just as it logs a fatal one."""
+    is_near = failed_call.time is None or event.time is None or abs(event.time - failed_call.time) <= _ONE_CALL_SECONDS
+    return is_near and Note.OUTSIDE_A_STEP in event.fields and event.kind is Kind.ENGINE_EXCEPTION
 
 
 def _clue(story: LogStory, event: LogEvent) -> LogStory:
@@ -114,6 +124,10 @@ def _warning(story: LogStory, event: LogEvent) -> LogStory:
 
 def _fact(story: LogStory, event: LogEvent) -> LogStory:
     fields = event.fields
+    if Note.CALL_FAILED in fields:
+        return replace(
+            story, failed_call=event, fatal=tuple(each for each in story.fatal if not _is_part_of(event, each))
+        )
     rank_map = learn_ranks(story.rank_map, event)
     interfaces = story.interfaces
     if Group.INTERFACE in fields and fields[Group.INTERFACE] not in interfaces:

@@ -45,7 +45,7 @@ def _settle_inherited(state: FoldState) -> FoldState:
         return state
     is_well = bool(state.engines) and all(each.delivered_at or each.idle_at for each in state.engines.values())
     has_had_time = state.now - state.life_seen_at > 2 * state.limits.stall_after
-    if state.inherited.life == state.life and not (is_well and has_had_time):
+    if state.inherited.life == state.life and not (is_well and has_had_time and not state.holdups):
         return state
     return replace(state, inherited=None, resolved=_with_resolved(state, state.inherited.incident))
 

@@ -1,26 +1,30 @@
-"""Decides whose stack to read next: seldom while all is well, everyone on suspicion."""
+"""Decides what the collectors do next: few stacks while all is well, and all of them on suspicion."""
 
 from dataclasses import replace
 
 from vllm_collectors.intervals import TABLE_INTERVAL
-from vllm_collectors.observations import Role
+from vllm_collectors.observations import Role, Route
 from vllm_watchdog.diagnosis.inputs import Wanted
-from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
-from vllm_watchdog.verdict import State
+from vllm_watchdog.diagnosis.policy import probing
+from vllm_watchdog.diagnosis.stack_reading import Task
+from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking import threads
+from vllm_watchdog.diagnosis.tracking.waits import shortest_allowance
+from vllm_watchdog.verdict import PathStage, State
 
-_ROUTINE_SECONDS = 30.0
-_ROUTINE_SECONDS_PER_PROCESS = 6.0  # py-spy then takes about half a percent of a core
-_LONGEST_SECONDS = 120.0
+_ROUTINE_SECONDS = 120.0
 _QUIET_ENGINE_SECONDS = 3.0
 _STARTING_SECONDS = 5.0
 _SUSPECT_SECONDS = 1.5
 _SECONDS_PER_PROCESS = 0.05  # py-spy then takes under half a core, however many ranks there are
 _KNOWN_INCIDENT_SECONDS = 5.0
 _INCIDENT_IS_KNOWN_AFTER = 10.0
+_SUSPICION_IS_OLD_AFTER = 30.0
 _PEER_ASKS_FOR = 5.0
+_SEEN_AT_WORK_SECONDS = 6.0  # evidence of pending work goes stale after twice that
 _JUST_NOW_SECONDS = 1.5 * TABLE_INTERVAL
 # However short an allowance is, this many samples fit in it.
-_SAMPLES_ON_SUSPICION = 6
+_SAMPLES_ON_SUSPICION = 8
 _SAMPLES_OF_A_QUIET_ENGINE = 4
 
 
@@ -30,6 +34,7 @@ def worth_sampling(state: FoldState) -> list[TrackedProcess]:
 
 def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
     now, living = state.now, state.living()
+    state = replace(state, suspect_since=state.suspect_since or now if judged is State.SUSPECT else None)
     candidates = worth_sampling(state)
     quiet_start = not state.startup.is_ready and now - state.startup.advanced_at >= state.limits.suspect_after
     is_worried = judged in (State.SUSPECT, State.STALLED, State.CRASHED)
@@ -38,44 +43,98 @@ def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
     due = [member for member in candidates if now - member.asked_at >= min(everyone, _own_interval(member, state))]
     members = {**state.members, **{member.pid: replace(member, asked_at=now) for member in due}}
     wants_blockers = quiet_start and state.startup.was_seen and now - state.blockers_asked_at >= _QUIET_ENGINE_SECONDS
+    is_urgent = (is_alarmed and _is_young(state)) or state.failed_at is not None
+    sends_canary = probing.is_canary_due(state)
+    outputs = ((member.pid, member.thread(PathStage.OUTPUT_THREAD)) for member in living)
     wanted = Wanted(
         stacks=tuple(member.process.life for member in due),
         blockers=tuple(member.pid for member in candidates) if wants_blockers else (),
-        output_threads={member.pid: member.output_thread for member in living if member.output_thread},
+        output_threads={pid: thread.last.tid for pid, thread in outputs if thread and thread.last.tid},
+        path_threads={member.pid: threads.worth_listing(member) for member in living if member.threads},
+        probe_interval=probing.probe_interval(state, judged, is_urgent=is_urgent),
+        client_count=bool(state.holdups),
+        canary=sends_canary,
+        canary_may_wait=probing.may_canary_wait(state),
+        wakes=state.traffic.requests_ended.get(Route.RESUME, 0),
         peer_stacks=is_worried or quiet_start,
         output_at=min((engine.delivered_after for engine in state.engines.values()), default=None),
-        is_urgent=judged is State.SUSPECT or state.failed_at is not None or (is_alarmed and _is_young(state)),
+        is_urgent=is_urgent,
     )
-    return replace(state, members=members, blockers_asked_at=now if wants_blockers else state.blockers_asked_at), wanted
+    canary = replace(state.canary, asked_for_at=now) if sends_canary else state.canary
+    blockers_asked_at = now if wants_blockers else state.blockers_asked_at
+    return replace(state, members=members, canary=canary, blockers_asked_at=blockers_asked_at), wanted
 
 
 def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start: bool) -> float:
     affordable = max(
-        min(_SUSPECT_SECONDS, state.limits.stall_after / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
+        min(_SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
     )
     if is_alarmed:
         return affordable if _is_young(state) else max(affordable, _KNOWN_INCIDENT_SECONDS)
     if quiet_start:
         return max(affordable, min(_QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
-    return max(_ROUTINE_SECONDS, processes * _ROUTINE_SECONDS_PER_PROCESS)
+    return _ROUTINE_SECONDS
 
 
 def _is_young(state: FoldState) -> bool:
-    opened_at = state.incident.opened_at if state.incident else None
-    return opened_at is None or state.now - opened_at < _INCIDENT_IS_KNOWN_AFTER
+    if state.incident and state.incident.opened_at:
+        return state.now - state.incident.opened_at < _INCIDENT_IS_KNOWN_AFTER
+    return state.suspect_since is None or state.now - state.suspect_since < _SUSPICION_IS_OLD_AFTER
 
 
 def _own_interval(member: TrackedProcess, state: FoldState) -> float:
+    quiet = min(_QUIET_ENGINE_SECONDS, state.limits.stall_after / _SAMPLES_OF_A_QUIET_ENGINE)
+    if (lost := threads.ended(member)) and member.asked_at < lost.ran_at:
+        return 0.0
+    if any(
+        each.member and each.member.pid == member.pid and (each.thread or each.is_missing) for each in state.holdups
+    ):
+        return quiet / 2 if state.now - member.met_at < FIRST_LOOK_SECONDS else quiet
     if member.role is Role.ENGINE:
-        engine = state.engines.get(member.engine_key)
-        is_advancing = engine is not None and state.now - max(engine.delivered_at, engine.turned_at) < _JUST_NOW_SECONDS
-        is_confirmed = bool(member.readings) and state.now - member.readings[-1].at < _JUST_NOW_SECONDS
-        return (
-            _LONGEST_SECONDS
-            if is_advancing or is_confirmed
-            else min(_QUIET_ENGINE_SECONDS, state.limits.stall_after / _SAMPLES_OF_A_QUIET_ENGINE)
-        )
+        if _needs_no_look(member, state):
+            return _ROUTINE_SECONDS
+        # A short allowance leaves no time to wait for the sample that shows a step to have begun.
+        is_thought_idle = member.engine_key not in state.waits and shortest_allowance(state) < state.limits.stall_after
+        return min(quiet, 0.75 * TABLE_INTERVAL) if is_thought_idle else quiet
     if not member.readings or not state.startup.is_ready:
         return _STARTING_SECONDS
-    # Once more when serving begins, so that a crash never finds only a start-up stack.
-    return 0.0 if member.asked_at < state.startup.ready_at else _LONGEST_SECONDS
+    if member.asked_at < state.startup.ready_at:  # so that a crash never finds only a start-up stack
+        return 0.0
+    may_hold_up = _may_hold_requests(member, state) if member.role is Role.API else _outlasts_its_step(member, state)
+    return quiet if may_hold_up else _ROUTINE_SECONDS
+
+
+def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
+    """It is known to be where it was, or its output flows."""
+    if (
+        engine.readings
+        and state.now - engine.readings[-1].at < _JUST_NOW_SECONDS
+        and (engine.still_since or 0) <= engine.readings[-1].at
+    ):
+        return True
+    progress = state.engines.get(engine.engine_key)
+    if progress is None:
+        return False
+    if engine.process.output_writes is None:
+        return state.now - progress.moved_at < _JUST_NOW_SECONDS
+    # An engine whose output thread writes is not held up there, whether or not anything is delivered.
+    seen_at_work = max(progress.pending_seen_at, progress.delivered_at)
+    return progress.sent_at == state.table_at and state.now - seen_at_work < _SEEN_AT_WORK_SECONDS
+
+
+def _may_hold_requests(front_end: TrackedProcess, state: FoldState) -> bool:
+    """Its loop is away, or its tokenizer has run since a request last passed through an idle server."""
+    passed_at = max((engine.passed_after + 2 * TABLE_INTERVAL for engine in state.engines.values()), default=0.0)
+    accounted_for = max(passed_at, state.traffic.ended_at.get(Route.TOKENIZE, 0.0), front_end.asked_at)
+    ran_at = max((each.ran_at for each in front_end.threads), default=0.0)
+    has_settled = (
+        state.now - max([state.delivered_at, *(each.wrote_at for each in state.engines.values())]) > _JUST_NOW_SECONDS
+    )
+    return front_end.is_loop_away(state.table_at) or (ran_at > accounted_for and has_settled and not state.waits)
+
+
+def _outlasts_its_step(rank: TrackedProcess, state: FoldState) -> bool:
+    """It was last seen inside a step, and its engine has gone idle."""
+    engine = state.engines.get(rank.engine_key)
+    is_idle = engine is not None and engine.pending_since is None and engine.idle_at > engine.moved_at + TABLE_INTERVAL
+    return is_idle and rank.readings[-1].task is Task.STEP

@@ -1,25 +1,26 @@
 """Puts the fold's state into words: the server's state, one sentence, and what each process is doing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import ProcessView
+from vllm_watchdog.diagnosis.policy.serving import state_while_serving
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import ended_cleanly, is_going_down, is_settling
 from vllm_watchdog.diagnosis.tracking.peers import unreachable_peers
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
-from vllm_watchdog.diagnosis.tracking.views import all_views, local_views, unreachable_views
-from vllm_watchdog.diagnosis.tracking.waits import waits
+from vllm_watchdog.diagnosis.tracking.views import all_views, unreachable_views
+from vllm_watchdog.diagnosis.tracking.waits import allowance_in_force
 from vllm_watchdog.verdict import HANG_KINDS, Activity, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
-_RECENT_SECONDS = 4.0
 _NO_SERVER_IS_READY_SOONER = 30.0
 _ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
 
 
-def verdict_of(state: FoldState) -> Verdict:
+def verdict_of(state: FoldState, views: Sequence[ProcessView]) -> Verdict:
     judged, summary = _with_incident(state, state.incident) if state.incident else _without_incident(state)
     unreachable = (
         Gap("peers", f"{peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
@@ -28,10 +29,11 @@ def verdict_of(state: FoldState) -> Verdict:
     return Verdict(
         state=judged,
         summary=summary,
-        processes=process_verdicts([*all_views(state), *unreachable_views(state)], state.incident),
+        processes=process_verdicts([*_showing_holdups(views, state), *unreachable_views(state)], state.incident),
         incident=state.incident,
         gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *unreachable, *_unknown_size(state)),
         topology=state.topology if state.life else None,
+        stall_after=round(allowance_in_force(state), 1),
     )
 
 
@@ -85,7 +87,7 @@ def _without_incident(state: FoldState) -> tuple[State, str]:
     if state.failed_at is not None and state.stop_at is None:
         return State.SUSPECT, "A fatal error was reported. Watching whether the server carries on."
     if state.startup.is_ready:
-        return _serving(state)
+        return state_while_serving(state)
     if not state.startup.was_seen:
         if state.launch.serves_http and state.now - state.born_at < _NO_SERVER_IS_READY_SOONER:
             return State.STARTING, "vLLM is starting."
@@ -117,26 +119,15 @@ def _answers_after_its_exits(state: FoldState) -> bool:
     return state.frontend.closed_since is None and state.frontend.answered_at > state.exits()[-1][1].at
 
 
-def _serving(state: FoldState) -> tuple[State, str]:
-    now, engines = state.now, state.engines.values()
-    quiet = max((state.waited(wait.since) for wait in waits(state).values()), default=None)
-    if quiet is not None and quiet >= state.limits.suspect_after:
-        return State.SUSPECT, f"Work is pending and nothing has advanced for {quiet:.0f} s."
-    if state.frontend.silent_since is not None:
-        return State.SUSPECT, "The API server is slow to answer."
-    if state.stopped():
-        return State.SUSPECT, "A process is stopped."
-    recent = any(now - max(each.delivered_at, each.turned_at) <= _RECENT_SECONDS for each in engines)
-    if quiet is not None or recent:
-        return State.SERVING, "vLLM is serving."
-    if engines and all(each.pending_since is None and now - each.idle_at <= FRESH_SECONDS for each in engines):
-        is_asleep = all(each.metrics and each.metrics.asleep for each in engines)
-        return (State.SLEEPING, "vLLM is asleep.") if is_asleep else (State.IDLE, "vLLM is idle and ready.")
-    activities = {view.activity for view in local_views(state) if view.role is Role.WORKER}
-    if not engines and activities and Activity.UNKNOWN not in activities:
-        judged = State.IDLE if activities == {Activity.IDLE} else State.SERVING
-        return judged, "This node runs workers only. The watchdog beside the engine judges their progress."
-    return State.UNKNOWN, "vLLM is running, but its progress cannot be seen."
+def _showing_holdups(views: Sequence[ProcessView], state: FoldState) -> list[ProcessView]:
+    """A process whose main thread is idle is not, while another of its threads holds requests up."""
+    frames = {each.member.pid: each.thread.frame for each in reversed(state.holdups) if each.member and each.thread}
+    return [
+        replace(each, activity=Activity.WORKING, frame=frames[each.pid])
+        if each.host == state.host and each.pid in frames and each.activity is Activity.IDLE
+        else each
+        for each in views
+    ]
 
 
 def _process(view: ProcessView, incident: Incident | None) -> ProcessVerdict:

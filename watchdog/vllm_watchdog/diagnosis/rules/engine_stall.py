@@ -4,16 +4,18 @@ from dataclasses import replace
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
+from vllm_watchdog.diagnosis.blame.path import gauges
 from vllm_watchdog.diagnosis.blame.scene import scene_of
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState, Wait
 from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
 from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, views_of_engines
-from vllm_watchdog.diagnosis.tracking.waits import Wait, advancing_despite, has_recovered, held_up, waits
+from vllm_watchdog.diagnosis.tracking.waits import advancing_despite, has_recovered, held_up
 from vllm_watchdog.knowledge.advice import advice_for
-from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, Phase
+from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
 
 _UNDELIVERED = "undelivered"
 
@@ -23,18 +25,23 @@ class EngineStall(Rule):
     finds_hangs = True
 
     def find(self, state: FoldState) -> Case | None:
-        pending = waits(state)
+        pending = {key: wait for key, wait in state.waits.items() if not _is_hidden(key, wait, state)}
         overdue = {key: wait for key, wait in pending.items() if state.waited(wait.since) >= wait.allowance}
         if not overdue:
             return None
         wait = min(overdue.values(), key=lambda each: each.since)
         seconds = max(state.now - wait.since, state.waited(wait.since))
         # Engines in lockstep stop within moments of each other, and are judged together.
-        together = overdue.keys() | (held_up(state) - advancing_despite(wait, state))
+        advancing = advancing_despite(wait, state)
+        together = overdue.keys() | (held_up(state) - advancing)
         keys = tuple(key for key in pending if key in together)
-        finding = _undelivered(state, keys, wait, seconds) if wait.is_turning else _stuck(state, keys, wait, seconds)
+        finding = (
+            _undelivered(state, keys, wait, seconds)
+            if wait.is_turning
+            else _stuck(state, keys, advancing, wait, seconds)
+        )
         xids = xids_since(state, wait.since - FRESH_SECONDS)
-        finding = replace(finding, evidence=(*finding.evidence, *xids, *_gauges(state, keys, seconds)))
+        finding = replace(finding, evidence=(*finding.evidence, *xids, *gauges(state, keys, seconds)))
         return Case(
             finding=explained_by_earlier_lines(finding, state), rule=self.name, began_at=wait.since, engines=keys
         )
@@ -45,7 +52,18 @@ class EngineStall(Rule):
         return all(has_recovered(each, last_seen_faulty(state), turning_counts=turning_counts) for each in engines)
 
 
-def _stuck(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
+def _is_hidden(key: int, wait: Wait, state: FoldState) -> bool:
+    """Behind a stage that lets no output through, an engine's progress cannot be seen. That stage is the fault."""
+    for holdup in (each for each in state.holdups if each.allowance or each.is_missing):
+        is_its_own = holdup.member is not None and holdup.member.engine_key == key
+        if holdup.stage is PathStage.OUTPUT_THREAD and is_its_own:
+            return holdup.since <= wait.since + FRESH_SECONDS
+        if holdup.stage in (PathStage.OUTPUT_HANDLER, PathStage.FRONT_END) and wait.is_turning:
+            return True
+    return False
+
+
+def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: Wait, seconds: float) -> Finding:
     is_one_of_several = len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1
     subject = f"Engine {keys[0]}" if is_one_of_several else "The engine"
     finding = Finding(
@@ -55,11 +73,19 @@ def _stuck(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) 
         summary=f"{subject} has had requests and made no progress for {seconds:.0f} s.",
         advice=advice_for(wait.kind),
     )
-    advancing = advancing_despite(wait, state)
     keys = (*keys, *(_at_work_on_peers(state) - advancing))
     scene = scene_of(state, views_of_engines(state, keys), _ranks_involved(state, keys))
     # Engines in lockstep never advance apart, so one that does shows that these wait for no other.
-    return find_blame(finding, replace(scene, do_others_advance=bool(advancing - set(keys))), seconds)
+    finding = find_blame(finding, replace(scene, do_others_advance=bool(advancing - set(keys))), seconds)
+    culprit = finding.culprit and (finding.culprit.pid, finding.culprit.host)
+    named = next((each for each in (*scene.ranks, *scene.engines) if (each.pid, each.host) == culprit), None)
+    if named and named.is_scheduling:
+        summary, stage = f"{finding.summary} The scheduler is stuck.", PathStage.SCHEDULER
+        return replace(finding, summary=summary, stage=stage, advice=advice_for(finding.kind, stage=stage))
+    is_in_the_ranks = (
+        named.runs_model if named else any(each.activity is not Activity.IDLE and each.frame for each in scene.ranks)
+    )
+    return replace(finding, stage=PathStage.RANKS if is_in_the_ranks else None)
 
 
 def _at_work_on_peers(state: FoldState) -> set[int]:
@@ -84,29 +110,27 @@ def _ranks_involved(state: FoldState, keys: tuple[int, ...]) -> int | None:
 
 def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
     is_remote = wait.kind is Kind.KV_TRANSFER_STALL
-    problem = "Requests have waited for a remote KV cache" if is_remote else "The engine has run without any output"
+    stage = None if is_remote else PathStage.SCHEDULER
+    engines = [member for key in keys if (member := state.engine_process(key))]
+    pools = (each.last for member in engines for each in member.threads if each.last.stage is stage)
+    job = next((each for each in pools if not each.is_waiting), None)
+    summary = (
+        f"Requests have waited for a remote KV cache for {seconds:.0f} s."
+        if is_remote
+        else f"Requests have waited for {seconds:.0f} s and nothing is delivered, though the scheduler keeps running."
+    )
     finding = Finding(
         kind=wait.kind,
         phase=Phase.SERVING,
         confidence=Confidence.LIKELY,
-        summary=f"{problem} for {seconds:.0f} s.",
-        advice=advice_for(wait.kind),
+        summary=f"{summary} A job that it may wait for, such as a grammar, is in {job.frame.name}." if job else summary,
+        evidence=(Evidence("stack", f"The engine's thread {job.name} is in {describe(job.frame)}"),) if job else (),
+        advice=advice_for(wait.kind, stage=stage),
         cause=_UNDELIVERED,
+        stage=stage,
     )
     if is_remote:
         return with_blame(finding, None, "metrics", "The wait is for another server.")
     if len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1:
         return with_blame(finding, Culprit(engine=keys[0]), "metrics", "It is the only engine that delivers nothing.")
     return with_blame(finding, None, "metrics", "The engine's loop turns, so no process is stuck.")
-
-
-def _gauges(state: FoldState, keys: tuple[int, ...], seconds: float) -> list[Evidence]:
-    return [
-        Evidence(
-            "metrics",
-            f"Engine {key}: {metrics.running:.0f} running and {metrics.waiting:.0f} waiting at its last step; "
-            f"token counters and cache usage flat for {seconds:.0f} s",
-        )
-        for key in keys[:4]
-        if (metrics := state.engines[key].metrics)
-    ]

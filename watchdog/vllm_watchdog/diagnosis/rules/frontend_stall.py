@@ -1,13 +1,15 @@
 """The API server does not answer, because its event loop is blocked."""
 
 from vllm_collectors.observations import Frame, Role
+from vllm_watchdog.diagnosis.blame.path import finding_for
 from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.rules.path_stall import overdue_holdup
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.knowledge.advice import advice_for
-from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
+from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, PathStage, Phase
 
 
 class FrontendStall(Rule):
@@ -15,6 +17,12 @@ class FrontendStall(Rule):
     finds_hangs = True
 
     def find(self, state: FoldState) -> Case | None:
+        holdup = overdue_holdup(state)
+        if holdup and holdup.stage is PathStage.FRONT_END and len(state.living(Role.API)) > 1:
+            return Case(finding=finding_for(holdup, state), rule=self.name, began_at=holdup.since)
+        return self._find_by_silence(state)
+
+    def _find_by_silence(self, state: FoldState) -> Case | None:
         frontend = state.frontend
         if frontend.silent_since is None or not state.startup.is_ready:
             return None
@@ -35,7 +43,11 @@ class FrontendStall(Rule):
         )
 
     def is_over(self, case: Case, state: FoldState) -> bool:
-        return state.frontend.silent_since is None and not state.frontend.is_unhealthy
+        loops = (
+            each.thread(PathStage.FRONT_END) for each in state.living(Role.API) if each.loop_alive_at < state.found_at
+        )
+        is_one_blocked = len(state.living(Role.API)) > 1 and any(loop and not loop.last.is_waiting for loop in loops)
+        return state.frontend.silent_since is None and not state.frontend.is_unhealthy and not is_one_blocked
 
     def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         """The pending work is the request that a blocked loop leaves unanswered."""
@@ -53,4 +65,5 @@ def _finding(frame: Frame | None, seconds: float) -> Finding:
         evidence=(*stacks, Evidence("http", f"Every request for /metrics has timed out for {seconds:.0f} s")),
         advice=advice_for(Kind.FRONTEND_STALL),
         cause=frame.name if frame else "",
+        stage=PathStage.FRONT_END,
     )

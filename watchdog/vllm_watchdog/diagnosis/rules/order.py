@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.rules.dead_engine import DeadEngine
+from vllm_watchdog.diagnosis.rules.dead_thread import DeadThread
 from vllm_watchdog.diagnosis.rules.engine_stall import EngineStall
 from vllm_watchdog.diagnosis.rules.frontend_stall import FrontendStall
 from vllm_watchdog.diagnosis.rules.logged_failure import LoggedFailure
+from vllm_watchdog.diagnosis.rules.path_stall import PathStall
 from vllm_watchdog.diagnosis.rules.peer_failure import PeerFailure
 from vllm_watchdog.diagnosis.rules.process_exit import ProcessExit
 from vllm_watchdog.diagnosis.rules.rule import Rule
@@ -15,7 +17,7 @@ from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 
 # These need no timeout and rest on this node's own evidence, so they are what a node tells its peers.
-PROOFS = (ProcessExit(), LoggedFailure(), StoppedProcess())
+PROOFS = (ProcessExit(), DeadThread(), LoggedFailure(), StoppedProcess())
 
 RULES: tuple[Rule, ...] = (
     PeerFailure(own_proof=lambda state: _first_to_fire(PROOFS, state)),  # only where it came before this node's
@@ -23,6 +25,7 @@ RULES: tuple[Rule, ...] = (
     EngineStall(),
     StartupHang(),
     FrontendStall(),
+    PathStall(),
     DeadEngine(),
 )
 

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_watchdog.diagnosis.state import Case, FoldState
-from vllm_watchdog.diagnosis.tracking.waits import waits
 
 
 class Rule(ABC):
@@ -28,7 +27,7 @@ class Rule(ABC):
 
     def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         """Whether the server is stuck enough to act on. A report of a failure alone never is."""
-        return any(state.waited(wait.since) >= min(wait.allowance, seconds) for wait in waits(state).values())
+        return any(state.waited(wait.since) >= min(wait.allowance, seconds) for wait in state.waits.values())
 
 
 def last_seen_faulty(state: FoldState) -> float:

@@ -12,6 +12,7 @@ _CURRENT_SECONDS = 4 * URGENT_INTERVAL
 _IDLE_UP_TO = 5
 _BUSY_FROM = 80
 _TRAFFIC_FROM = 10
+_NO_TRAFFIC_UP_TO = 1
 
 
 def absorb_devices(state: FoldState, readings: DeviceReadings) -> FoldState:
@@ -54,6 +55,12 @@ def is_device_busy(member: TrackedProcess, now: float) -> bool | None:
 def is_device_computing(member: TrackedProcess, now: float) -> bool:
     """A long step moves memory. A kernel that spins, or waits in a collective, does not."""
     return any((device.memory_traffic or 0) >= _TRAFFIC_FROM for device in _own_current_readings(member, now))
+
+
+def moves_no_memory(member: TrackedProcess, since: float) -> bool:
+    """Stricter than not computing: a kernel that is bound by arithmetic moves only a little."""
+    traffic = [device.memory_traffic for at, device in member.device_readings if at >= since][-2:]
+    return len(traffic) == 2 and all(each is not None and each <= _NO_TRAFFIC_UP_TO for each in traffic)
 
 
 def _own_current_readings(member: TrackedProcess, now: float) -> list[DeviceReading]:

@@ -8,6 +8,7 @@ from vllm_watchdog.diagnosis.from_log.story import absorb, forget_failures
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.reasons import with_blame_of
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.diagnosis.tracking.platform_faults import absorb_reports, platform_fault
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
@@ -43,7 +44,8 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
 def forget_what_it_survived(before: FoldState, state: FoldState) -> FoldState:
     if state.stop_at is not None and state.frontend.answered_at - state.stop_at > _LONGEST_DRAIN:
         state = replace(state, stop_at=None, is_stop_announced=False, story=replace(state.story, stop_requested=False))
-    if state.failed_at is None or state.exits():
+    # An engine that has lost its input thread still finishes the requests that it has.
+    if state.failed_at is None or state.exits() or any(map(threads.ended, state.living(Role.ENGINE))):
         return state
     # Attaching to a running server also makes it ready, which is no progress.
     has_started = state.startup.is_ready and not before.startup.is_ready and before.startup.was_seen

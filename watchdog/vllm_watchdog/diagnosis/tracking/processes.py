@@ -7,11 +7,14 @@ from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stac
 from vllm_collectors.topology import Source, Topology, indexes_in
 from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking import threads
+from vllm_watchdog.diagnosis.tracking.startup import ENOUGH_BYTES, growth
 from vllm_watchdog.verdict import Activity
 
 _PLACES_KEPT = 3
 _READINGS_KEPT = 3
 _MAX_DEAD = 256
+_COMPUTING_SECONDS = 0.1  # of CPU, between two tables
 
 
 def absorb_table(state: FoldState, table: ProcessTable) -> FoldState:
@@ -56,7 +59,7 @@ def absorb_stack(state: FoldState, stack: Stack) -> FoldState:
             runs_model=member.runs_model or reading.runs_model,
             signals_steps=member.signals_steps or reading.signals_steps,
             shows_cpu=member.shows_cpu or reading.shows_cpu,
-            output_thread=reading.output_thread or member.output_thread,
+            threads=threads.after_sample(replace(member, role=role), stack, reading),
         ),
     )
 
@@ -133,17 +136,26 @@ def _updated(known: TrackedProcess | None, process: Process, at: float) -> Track
     member = known or TrackedProcess(process=process, role=process.role, met_at=at)
     if member.exit:  # a table taken just before the exit
         return member
-    is_still = process.main_runtime is not None and process.main_runtime == member.process.main_runtime
+    was, path_threads = member.process, threads.after_table(member.threads, process, at)
+    has_main_run = process.main_runtime is None or process.main_runtime != was.main_runtime
+    is_still = not has_main_run and all(each.ran_at < at for each in path_threads)
     still_since = member.still_since or at if is_still else at
     readings = member.readings
-    if readings and readings[-1].task is Task.IDLE and is_still and still_since <= readings[-1].at:
+    all_wait = all(each.last.is_waiting for each in path_threads if each.last.stage in threads.ENGINE_THREADS)
+    if readings and readings[-1].task is Task.IDLE and all_wait and is_still and still_since <= readings[-1].at:
         # A thread that has not run is where it was, so an idle engine costs no sample.
         readings = (*readings[:-1], replace(readings[-1], at=max(at, readings[-1].at)))
+    has_written = None not in (was.main_writes, process.main_writes) and was.main_writes != process.main_writes
     is_titled = process.role is not Role.OTHER or not process.may_be_vllm
     return replace(
         member,
         process=process,
         readings=readings,
+        threads=path_threads,
+        computed_at=at if process.cpu_seconds - was.cpu_seconds >= _COMPUTING_SECONDS else member.computed_at,
+        loaded_at=at if growth(was, process) >= ENOUGH_BYTES else member.loaded_at,
+        has_shown_epoll=member.has_shown_epoll or process.is_in_epoll,
+        loop_alive_at=at if process.is_in_epoll or has_written else member.loop_alive_at,
         still_since=still_since if process.main_runtime is not None else None,
         # A launcher's role can be taken over by titled front ends; a role read from a stack stays.
         role=process.role if is_titled or member.process.role is not Role.OTHER else member.role,

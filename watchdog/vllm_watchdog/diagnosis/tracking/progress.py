@@ -2,18 +2,21 @@
 
 from dataclasses import replace
 
-from vllm_collectors.observations import EngineMetrics, Probe, Role
+from vllm_collectors.intervals import IDLE_PROBE_INTERVAL, TABLE_INTERVAL
+from vllm_collectors.observations import EngineMetrics, Probe, Role, Route
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, EngineProgress, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess, Unheard
 
 # Writes further apart than this are strays, such as vLLM's warning each minute.
 _MAX_WRITE_GAP = 30.0
 _WRITES_OF_A_LINE = 2  # unbuffered, its text and its newline
 _NOTIFICATION_BYTES = 8  # a step signals through an eventfd
+METRICS_LAST_SECONDS = IDLE_PROBE_INTERVAL + 5
 
 
 def absorb_probe(state: FoldState, probe: Probe) -> FoldState:
-    engines = dict(state.engines)
+    is_news = state.traffic.heard_at == probe.at
+    engines = {key: replace(each, unheard=Unheard()) if is_news else each for key, each in state.engines.items()}
     for metrics in probe.engines:
         if metrics.engine in state.topology.departed_engines:  # its series stay, frozen
             continue
@@ -33,8 +36,12 @@ def count_writes(before: FoldState, state: FoldState) -> FoldState:
         key = member.engine_key
         engine = engines.get(key, EngineProgress())
         has_output = _rose(old.process.output_writes, member.process.output_writes)
-        if has_output and engine.output_streak_began is not None:
-            engine = _delivered(engine, after=engine.output_streak_began, at=state.table_at)
+        if has_output:
+            engine = _sent(
+                engine, (member.process.output_writes or 0) - (old.process.output_writes or 0), before, state
+            )
+        elif member.process.output_writes is not None and engine.delivered_after < engine.sent_at < engine.delivered_at:
+            engine = replace(engine, delivered_at=engine.sent_at)  # a probe reports it late
         if has_output or (_rose(old.process.main_writes, member.process.main_writes) and not _only_logged(old, member)):
             if state.table_at - engine.wrote_at <= gap:
                 engine = _turned(engine, state.table_at, gap)
@@ -43,13 +50,34 @@ def count_writes(before: FoldState, state: FoldState) -> FoldState:
     return replace(state, engines=engines)
 
 
-def compare_stages(state: FoldState, pid: int) -> FoldState:
+def _sent(engine: EngineProgress, writes: int, before: FoldState, state: FoldState) -> EngineProgress:
+    """With metrics on, every step sends statistics, so only the front end's counters show that output got out."""
+    if engine.idle_at > engine.sent_at:
+        engine = replace(engine, woke_after=engine.idle_at)
+    engine = replace(engine, sent_at=state.table_at, pace=replace(engine.pace, steps=engine.pace.steps + writes))
+    if demand(engine, state.now) is None or state.frontend.silent_since is not None:
+        began = engine.output_streak_began
+        return engine if began is None else _delivered(engine, after=began, at=state.table_at)
+    if before.table_at <= state.traffic.heard_at + TABLE_INTERVAL:  # the news may have been of these
+        return engine
+    unheard = engine.unheard
+    if unheard.since is None:
+        ended = state.traffic.requests_ended.get(Route.INFERENCE, 0)
+        unheard = Unheard(since=state.table_at, requests_ended=ended)
+    is_new_burst = not unheard.bursts or unheard.idle_at is not None
+    return replace(
+        engine,
+        unheard=replace(unheard, writes=unheard.writes + writes, bursts=unheard.bursts + is_new_burst, idle_at=None),
+    )
+
+
+def compare_loop_parts(state: FoldState, pid: int) -> FoldState:
     member = state.members.get(pid)
     if member is None or member.role not in (Role.ENGINE, Role.WORKER) or len(member.readings) < 2:
         return state
     earlier, later = member.readings[-2:]
     key = member.engine_key
-    if key not in state.engines or None in (earlier.stage, later.stage) or earlier.stage == later.stage:
+    if key not in state.engines or len({earlier.loop_part, later.loop_part} - {None}) < 2:
         return state
     # The move may have come just after the earlier sample, and been the last.
     engine = _turned(state.engines[key], earlier.at, min(_MAX_WRITE_GAP, state.limits.stall_after))
@@ -59,16 +87,30 @@ def compare_stages(state: FoldState, pid: int) -> FoldState:
 def judge_pending(state: FoldState) -> FoldState:
     processes = {member.engine_key: member for member in state.living(Role.ENGINE)}
     engines = {
-        key: _with_pending(state.engines.get(key, EngineProgress()), processes.get(key), state.now)
+        key: _judged(state.engines.get(key, EngineProgress()), processes.get(key), state)
         for key in sorted({*state.engines, *processes})
     }
     return replace(state, engines=engines)
 
 
 def demand(engine: EngineProgress, now: float) -> float | None:
-    if engine.metrics is None or now - engine.metrics_at > FRESH_SECONDS:
+    if engine.metrics is None or now - engine.metrics_at > METRICS_LAST_SECONDS:
         return None
     return engine.metrics.running + engine.metrics.waiting
+
+
+def _judged(engine: EngineProgress, process: TrackedProcess | None, state: FoldState) -> EngineProgress:
+    engine, reading = _with_pending(engine, process, state.now), process.reading(state.now) if process else None
+    if reading and reading.task is Task.UTILITY:  # its answer is output that no series counts
+        return replace(engine, unheard=Unheard(), neglected_since=None)
+    is_idle = reading is not None and reading.task is Task.IDLE and engine.pending_since is None
+    if is_idle and engine.unheard.idle_at is None and engine.idle_at > engine.sent_at:
+        engine = replace(engine, unheard=replace(engine.unheard, idle_at=state.now))
+    metrics = engine.metrics if demand(engine, state.now) else None
+    do_all_wait = metrics is not None and metrics.waiting > metrics.deferred and not metrics.running
+    if not do_all_wait or state.is_at_rest or engine.delivered_at > (engine.neglected_since or state.now):
+        return engine if engine.neglected_since is None else replace(engine, neglected_since=None)
+    return replace(engine, neglected_since=state.now) if is_idle and not engine.neglected_since else engine
 
 
 def _with_pending(engine: EngineProgress, process: TrackedProcess | None, now: float) -> EngineProgress:
@@ -78,7 +120,9 @@ def _with_pending(engine: EngineProgress, process: TrackedProcess | None, now: f
         reading = None  # it has worked since
     # The stack outranks the gauges, which freeze in a hang and may count paused requests.
     if reading and reading.task in (Task.STEP, Task.UTILITY):
-        return _pending(engine, reading.at)
+        # A write just before the sample began this step, or ended the one before it.
+        began = engine.wrote_at if 0 < reading.at - engine.wrote_at <= 1.5 * TABLE_INTERVAL else reading.at
+        return _pending(replace(engine, pending_since=engine.pending_since or max(began, engine.idle_at)), reading.at)
     if reading and (reading.task is Task.IDLE or requests is None):
         return replace(engine, pending_since=None, idle_at=reading.at)
     if requests and engine.metrics and not engine.metrics.asleep:
@@ -96,7 +140,11 @@ def _pending(engine: EngineProgress, at: float) -> EngineProgress:
 
 def _delivered(engine: EngineProgress, *, after: float, at: float) -> EngineProgress:
     return replace(
-        engine, delivered_after=max(after, engine.delivered_after), delivered_at=max(at, engine.delivered_at)
+        engine,
+        delivered_after=max(after, engine.delivered_after),
+        delivered_at=max(at, engine.delivered_at),
+        # The probe can be quicker than the table that shows the engine to have woken.
+        passed_after=max(engine.woke_after, min(engine.idle_at, after)),
     )
 
 

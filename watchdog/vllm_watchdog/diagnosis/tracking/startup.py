@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_collectors.observations import Role
+from vllm_collectors.observations import Process, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, Startup, TrackedProcess
 from vllm_watchdog.diagnosis.tracking.views import all_views, dated_peer_reports, local_views, ranks_in_sight
@@ -10,7 +10,7 @@ from vllm_watchdog.verdict import Activity, State
 
 # Polling and "Waiting for..." lines move a few kilobytes. Loading moves far more than this in a window.
 _WINDOW_SECONDS = 10.0
-_ENOUGH_BYTES = 256 << 10
+ENOUGH_BYTES = 256 << 10
 _BYTES_PER_FAULT = 128 << 10  # what the kernel reads ahead
 _BUSY_CPU_SECONDS = 0.05
 _PORT_OPENS_WITHIN = 30.0
@@ -24,8 +24,10 @@ def measure_growth(before: FoldState, state: FoldState) -> FoldState:
     if at - startup.window_began > _WINDOW_SECONDS:
         startup = replace(startup, window_began=at, window_bytes=0)
     pairs = [(before.members.get(member.pid), member) for member in state.living()]
-    grown = startup.window_bytes + sum(_growth(old, new) for old, new in pairs if old)
-    if grown >= _ENOUGH_BYTES or not startup.advanced_at:
+    # A front end that serves moves bytes all the time, if only for the watchdog's own probes.
+    at_work = ((old, new) for old, new in pairs if not (startup.is_ready and new.role is Role.API))
+    grown = startup.window_bytes + sum(growth(old.process, new.process) for old, new in at_work if old)
+    if grown >= ENOUGH_BYTES or not startup.advanced_at:
         startup, grown = replace(startup, advanced_at=at, window_began=at), 0
     if before.members and any(_compiled(old, new, state) for old, new in pairs):
         startup = replace(startup, advanced_at=at, compiled_at=at)
@@ -71,8 +73,7 @@ def _shows_start_up(state: FoldState) -> bool:
     return state.story.stage is not None or is_in_start_up_code or is_port_closed
 
 
-def _growth(old: TrackedProcess, new: TrackedProcess) -> int:
-    was, now = old.process, new.process
+def growth(was: Process, now: Process) -> int:
     moved = now.bytes_moved - was.bytes_moved if now.bytes_moved is not None and was.bytes_moved is not None else 0
     return max(0, moved) + max(0, now.rss - was.rss) + max(0, now.major_faults - was.major_faults) * _BYTES_PER_FAULT
 
@@ -88,9 +89,7 @@ def _is_in_slow_work(member: TrackedProcess, state: FoldState) -> bool:
     reading = member.reading(state.table_at)
     engine = state.engines.get(member.engine_key)
     # Ranks are seldom sampled while all is well, so the last sample may show work that has ended since.
-    if reading is None or (
-        state.startup.is_ready and engine and max(engine.delivered_at, engine.turned_at) > reading.at
-    ):
+    if reading is None or (state.startup.is_ready and engine and engine.moved_at > reading.at):
         return False
     still_for, allowance = state.table_at - member.moved_at, state.limits.startup_stall_after
     if reading.activity is Activity.COMPILING:

@@ -8,6 +8,7 @@ from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import devices
+from vllm_watchdog.diagnosis.tracking.standstill import is_at_a_standstill
 from vllm_watchdog.plumbing.wording import ranges
 from vllm_watchdog.verdict import Activity, Culprit
 
@@ -40,6 +41,8 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
         device=devices.latest_device(member, state.now, FRESH_SECONDS),
         is_device_busy=devices.is_device_busy(member, state.now),
         is_device_computing=devices.is_device_computing(member, state.now),
+        is_at_a_standstill=is_at_a_standstill(member, state),
+        is_scheduling=bool(fresh) and all(reading.is_scheduling for reading in fresh),
     )
 
 

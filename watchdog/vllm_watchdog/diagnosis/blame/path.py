@@ -1,0 +1,111 @@
+"""Puts a holdup on a request's path into words, and names its process."""
+
+from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.stack_reading import describe
+from vllm_watchdog.diagnosis.state import FoldState, Holdup
+from vllm_watchdog.diagnosis.tracking.views import name, view
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.plumbing.wording import capitalised
+from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
+
+_IN_THE_FRONT_END = (PathStage.FRONT_END, PathStage.TOKENIZER, PathStage.OUTPUT_HANDLER)
+_PARTS = {
+    PathStage.FRONT_END: "event loop",
+    PathStage.TOKENIZER: "tokenizer pool",
+    PathStage.INPUT_THREAD: "input thread",
+    PathStage.OUTPUT_THREAD: "output thread",
+}
+_EFFECTS = {
+    PathStage.FRONT_END: "it answers no client",
+    PathStage.TOKENIZER: "requests do not reach the engine",
+    PathStage.INPUT_THREAD: "new requests do not reach the scheduler",
+    PathStage.OUTPUT_THREAD: "no output gets out",
+}
+
+
+def sentence_for(holdup: Holdup, state: FoldState) -> str:
+    seconds, stage, owner = state.now - holdup.since, holdup.stage, _owner(holdup, state)
+    if stage is None:
+        return f"A canary request has had no answer for {seconds:.0f} s, and no engine is seen at work on it."
+    if stage is PathStage.OUTPUT_HANDLER:
+        return f"The engine has sent output, but for {seconds:.0f} s the output handler of {owner} has passed none on."
+    if stage is PathStage.SCHEDULER:
+        return (
+            f"Requests have waited for {seconds:.0f} s and nothing is delivered: {owner} is not paused, "
+            "but its scheduler sleeps in _process_input_queue."
+        )
+    if stage is PathStage.RANKS:
+        return f"{capitalised(owner)} is still inside a step, though its engine has been idle for {seconds:.0f} s."
+    if holdup.thread:
+        where = f"has been in {holdup.thread.frame.name} for {seconds:.0f} s"
+    else:
+        where = "has died" if holdup.member and holdup.member.thread(stage) else "is missing"
+    return f"The {_PARTS[stage]} of {owner} {where}, so {_EFFECTS[stage]}."
+
+
+def finding_for(holdup: Holdup, state: FoldState) -> Finding:
+    stage, thread = holdup.stage, holdup.thread
+    kind = Kind.FRONTEND_STALL if stage in _IN_THE_FRONT_END else Kind.ENGINE_STALL
+    finding = Finding(
+        kind=kind,
+        phase=Phase.SERVING,
+        confidence=Confidence.LIKELY if stage else Confidence.POSSIBLE,
+        summary=sentence_for(holdup, state),
+        evidence=tuple(_evidence(holdup, state)),
+        advice=advice_for(kind, stage=stage),
+        cause=thread.frame.name if thread else stage or "canary",
+        stage=stage,
+    )
+    return _blamed_on_its_process(finding, holdup, state)
+
+
+def _blamed_on_its_process(finding: Finding, holdup: Holdup, state: FoldState) -> Finding:
+    """No rank is named, even where that process also runs the model: the fault is outside it."""
+    member = holdup.member
+    alike = {each.member.pid for each in state.holdups if each.stage is holdup.stage and each.member}
+    if member is None or len(alike) > 1:
+        reason = f"{len(alike)} processes are held up alike." if alike else "No stack shows where requests stop."
+        return with_blame(finding, None, "request_path", reason)
+    culprit = Culprit(pid=member.pid, host=state.host, engine=member.engine if member.role is Role.ENGINE else None)
+    return with_blame(finding, culprit, "request_path", "The stage at which requests stop is in this process.")
+
+
+def _owner(holdup: Holdup, state: FoldState) -> str:
+    member = holdup.member
+    if member is None:
+        return "an API server" if holdup.stage in _IN_THE_FRONT_END else "an engine"
+    if member.role is Role.ENGINE:
+        return f"engine {member.engine}" if len(state.engines) > 1 and member.engine is not None else "the engine"
+    return (
+        f"API server {member.pid}"
+        if len(state.living(Role.API)) > 1 and member.role is Role.API
+        else name(view(member, state))
+    )
+
+
+def _evidence(holdup: Holdup, state: FoldState) -> list[Evidence]:
+    found, pid = [], holdup.member.pid if holdup.member else None
+    if holdup.thread:
+        found.append(
+            Evidence("stack", f"Thread {holdup.thread.name} of process {pid} is in {describe(holdup.thread.frame)}")
+        )
+    elif holdup.is_missing and holdup.stage:
+        found.append(Evidence("stack", f"Process {pid} is still in its loop, and has no {_PARTS[holdup.stage]}"))
+    elif holdup.stage:
+        found += gauges(state, tuple(state.engines), state.now - holdup.since)
+    if state.canary.waiting_since is not None:
+        found.append(Evidence("http", f"A canary has had no answer for {state.now - state.canary.waiting_since:.0f} s"))
+    return found
+
+
+def gauges(state: FoldState, keys: tuple[int, ...], seconds: float) -> list[Evidence]:
+    return [
+        Evidence(
+            "metrics",
+            f"Engine {key}: {metrics.running:.0f} running and {metrics.waiting:.0f} waiting at its last step; "
+            f"token counters and cache usage flat for {seconds:.0f} s",
+        )
+        for key in keys[:4]
+        if (metrics := state.engines[key].metrics)
+    ]

@@ -1,0 +1,61 @@
+"""Decides how often vLLM's port is asked, and when a canary is sent."""
+
+from vllm_collectors.intervals import (
+    FLOWING_PROBE_INTERVAL,
+    IDLE_PROBE_INTERVAL,
+    PROBE_INTERVAL,
+    TABLE_INTERVAL,
+    URGENT_INTERVAL,
+)
+from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.state import FoldState
+from vllm_watchdog.diagnosis.tracking.exits import is_going_down
+from vllm_watchdog.verdict import State
+
+CANARY_AFTER = 10.0
+_AFTER_A_REFUSAL_SECONDS = 60.0
+
+
+def probe_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float:
+    """Seldom only while the process table would show, within a second or two, whatever a probe could."""
+    if is_urgent:
+        return URGENT_INTERVAL
+    front_ends = state.living(Role.API)
+    do_loops_run = bool(front_ends) and all(
+        each.has_shown_epoll and not each.is_loop_away(state.table_at) for each in front_ends
+    )
+    is_calm = judged in (State.IDLE, State.SLEEPING, State.SERVING) and not (state.holdups or state.exits())
+    if not (do_loops_run and is_calm and state.stop_at is None and state.now - state.table_at <= PROBE_INTERVAL):
+        return PROBE_INTERVAL
+    if judged is not State.SERVING and _has_nothing_run_since_the_probe(state):
+        return IDLE_PROBE_INTERVAL
+    at_work = [engine for engine in state.engines.values() if engine.pending_since or engine.sent_at == state.table_at]
+    is_flowing = all(each.sent_at == state.table_at and each.delivered_at >= each.metrics_at > 0 for each in at_work)
+    return FLOWING_PROBE_INTERVAL if at_work and is_flowing else PROBE_INTERVAL
+
+
+def _has_nothing_run_since_the_probe(state: FoldState) -> bool:
+    engines = [state.engine_process(key) for key in state.engines]
+    answered_at = state.frontend.answered_at
+    if not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in state.engines.values()):
+        return False
+    return bool(engines) and all(each and each.still_since and each.still_since <= answered_at for each in engines)
+
+
+def may_canary_wait(state: FoldState) -> bool:
+    is_leaving = state.stop_at is not None or is_going_down(state) or state.frontend.closed_since is not None
+    return state.limits.sends_canaries and state.startup.is_ready and not (is_leaving or state.is_at_rest)
+
+
+def is_canary_due(state: FoldState) -> bool:
+    canary, now = state.canary, state.now
+    if not may_canary_wait(state) or canary.waiting_since is not None or state.waits:
+        return False
+    quiet_since = max(state.delivered_at, canary.asked_for_at, state.startup.ready_at)
+    if now - quiet_since < CANARY_AFTER or now - canary.refused_at < _AFTER_A_REFUSAL_SECONDS:
+        return False
+    # Only a probe shows a pause, so there must have been one since any engine last ran.
+    engines, answered_at = state.living(Role.ENGINE), state.frontend.answered_at
+    if engines and all(each.still_since for each in engines):
+        return all((each.still_since or now) <= answered_at for each in engines)
+    return now - answered_at <= PROBE_INTERVAL + TABLE_INTERVAL

@@ -1,0 +1,92 @@
+"""The state of a server that is ready and has no incident. Healthy needs evidence."""
+
+from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, PROBE_INTERVAL, TABLE_INTERVAL
+from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.blame.path import sentence_for
+from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FRESH_SECONDS, EngineProgress, FoldState
+from vllm_watchdog.diagnosis.tracking.progress import METRICS_LAST_SECONDS, demand
+from vllm_watchdog.diagnosis.tracking.views import local_views
+from vllm_watchdog.diagnosis.tracking.waits import held_up, undelivered_since
+from vllm_watchdog.verdict import Activity, State
+
+_RECENT_SECONDS = 4.0
+
+
+def state_while_serving(state: FoldState) -> tuple[State, str]:
+    if doubt := _doubt(state):
+        return State.SUSPECT, doubt
+    now, engines = state.now, state.engines.values()
+    if any(_delivers(engine, state) for engine in engines):
+        return State.SERVING, "vLLM is serving."
+    if state.waits and all(_steps_for_nobody(state.engines[key], state) for key in state.waits):
+        return State.IDLE, "vLLM has no request. Its engine keeps stepping, as it does beside other engines."
+    if state.waits or any(
+        now - each.turned_at <= _RECENT_SECONDS and each.idle_at < each.turned_at for each in engines
+    ):
+        return State.SERVING, "vLLM is at work on a request."
+    if engines and all(_is_idle(engine, state) for engine in engines):
+        if all(each.metrics and each.metrics.asleep for each in engines):
+            return State.SLEEPING, "vLLM is asleep."
+        return State.IDLE, "vLLM is paused." if state.traffic.paused_at else "vLLM is idle and ready."
+    activities = {view.activity for view in local_views(state) if view.role is Role.WORKER}
+    if not engines and activities and Activity.UNKNOWN not in activities:
+        judged = State.IDLE if activities == {Activity.IDLE} else State.SERVING
+        return judged, "This node runs workers only. The watchdog beside the engine judges their progress."
+    if now - state.canary.answered_at <= METRICS_LAST_SECONDS:
+        return State.SERVING, "vLLM answers the canary."
+    return State.UNKNOWN, "vLLM is running, but its progress cannot be seen."
+
+
+def _doubt(state: FoldState) -> str | None:
+    """A request gets a few seconds for its first output, but only from a server that was seen healthy before it."""
+    is_first_look = state.now - state.life_seen_at < FIRST_LOOK_SECONDS and not state.delivered_at
+    patience = 0.0 if is_first_look else state.limits.suspect_after
+    holdup = next((each for each in state.holdups if state.waited(each.since) >= patience), None)
+    if holdup and holdup.stage:
+        return sentence_for(holdup, state)
+    if held := state.waits.keys() if is_first_look else held_up(state):
+        quiet = max(state.waited(state.waits[key].since) for key in held)
+        return f"Work is pending and nothing has advanced for {quiet:.0f} s."
+    if is_first_look and not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in state.engines.values()):
+        return "vLLM's metrics do not match what its engine does, so output may not be getting out."
+    if state.frontend.silent_since is not None:
+        return "The API server is slow to answer."
+    if state.frontend.is_unhealthy:
+        return "vLLM's /health says that its engine is dead."
+    if state.stopped():
+        return "A process is stopped."
+    if (fruitless := _fruitless_for(state)) >= max(state.limits.suspect_after, FLOWING_PROBE_INTERVAL):
+        return f"The engine's loop turns, but nothing has been delivered for {fruitless:.0f} s."
+    return sentence_for(holdup, state) if holdup else None
+
+
+def _fruitless_for(state: FoldState) -> float:
+    """Up to the last look at the metrics. Without them, a step beside an engine that delivers may be a dummy batch."""
+    seconds = [0.0]
+    for engine in (state.engines[key] for key in state.waits):
+        since, requests = undelivered_since(state, engine), demand(engine, state.now)
+        if requests is None:
+            seconds.append(state.waited(max(since, state.delivered_at)))
+        elif requests:
+            seconds.append(state.waited(since, engine.metrics_at))
+    return max(seconds)
+
+
+def _delivers(engine: EngineProgress, state: FoldState) -> bool:
+    """The canary's own token does not count, or an idle server would seem to serve half of the time."""
+    still_sends = state.now - engine.sent_at <= 2 * TABLE_INTERVAL
+    is_recent = state.now - engine.delivered_at <= (
+        FLOWING_PROBE_INTERVAL + PROBE_INTERVAL if still_sends else _RECENT_SECONDS
+    )
+    is_the_canary = engine.delivered_after < state.canary.answered_at + TABLE_INTERVAL and engine.pending_since is None
+    return is_recent and not is_the_canary
+
+
+def _steps_for_nobody(engine: EngineProgress, state: FoldState) -> bool:
+    waited = state.waited(undelivered_since(state, engine), engine.metrics_at)
+    return demand(engine, state.now) == 0 and waited >= state.limits.suspect_after
+
+
+def _is_idle(engine: EngineProgress, state: FoldState) -> bool:
+    lasts = METRICS_LAST_SECONDS if engine.idle_at == engine.metrics_at else FRESH_SECONDS
+    return engine.pending_since is None and state.now - engine.idle_at <= lasts

@@ -1,0 +1,64 @@
+"""Learns how long each engine's healthy steps can keep it from advancing. It serves --stall-after auto."""
+
+from dataclasses import replace
+
+from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_watchdog.diagnosis.inputs import Limits
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Pace, Pause, Wait
+
+SHORTEST_ALLOWANCE = 4.0
+ENOUGH_STEPS = 500
+_MARGIN = 2.0
+_REMEMBERED_SECONDS = 24 * 3600.0
+_PAUSES_KEPT = 32
+
+
+def standstill_allowance(pace: Pace, limits: Limits) -> float | None:
+    """For when nothing computes. None until enough is learned."""
+    if not limits.learns_pace or pace.steps < ENOUGH_STEPS:
+        return None
+    longest = max((pause.standstill for pause in pace.pauses if not pause.was_an_incident), default=0.0)
+    return min(max(SHORTEST_ALLOWANCE, _MARGIN * longest), step_allowance(pace, limits))
+
+
+def step_allowance(pace: Pace, limits: Limits) -> float:
+    """A step that outlasted its allowance may have been a hang that cleared, so only a second one teaches."""
+    healthy = [pause.seconds for pause in pace.pauses if not pause.was_an_incident]
+    overdue = sorted(pause.seconds for pause in pace.pauses if pause.was_an_incident)
+    return min(max(limits.stall_after, _MARGIN * max((*healthy, *overdue[:-1]), default=0.0)), limits.slow)
+
+
+def learn(state: FoldState) -> FoldState:
+    """By the waits of the step before this one."""
+    if not state.limits.learns_pace:
+        return state
+    engines = {
+        key: replace(engine, pace=_learned(engine, state.waits.get(key), key, state))
+        for key, engine in state.engines.items()
+    }
+    return replace(state, engines=engines)
+
+
+def _learned(engine: EngineProgress, wait: Wait | None, key: int, state: FoldState) -> Pace:
+    pace = engine.pace
+    pauses = tuple(pause for pause in pace.pauses if state.now - pause.ended_at <= _REMEMBERED_SECONDS)
+    if wait is None or not wait.is_a_step or state.stopped():
+        return replace(pace, pauses=pauses, current=Pause())
+    seconds = state.waited(wait.since) - TABLE_INTERVAL  # each end is known only to one table
+    pause = Pause(
+        ended_at=state.now,
+        seconds=seconds,
+        standstill=seconds if wait.is_a_standstill else pace.current.standstill,
+        was_an_incident=pace.current.was_an_incident or (state.case is not None and key in state.case.engines),
+    )
+    if engine.moved_at <= wait.since:
+        return replace(pace, pauses=pauses, current=pause)
+    is_telling = _MARGIN * seconds > SHORTEST_ALLOWANCE and not (pause.was_an_incident and pause.standstill)
+    return replace(pace, pauses=_longest((*pauses, pause)) if is_telling else pauses, current=Pause())
+
+
+def _longest(pauses: tuple[Pause, ...]) -> tuple[Pause, ...]:
+    """Of each sort, so that many long steps do not crowd out a standstill."""
+    by_length = sorted(pauses, key=lambda pause: -pause.seconds)[: _PAUSES_KEPT // 2]
+    by_standstill = sorted(pauses, key=lambda pause: -pause.standstill)[: _PAUSES_KEPT // 2]
+    return tuple(dict.fromkeys((*by_length, *by_standstill)))

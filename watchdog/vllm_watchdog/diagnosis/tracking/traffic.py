@@ -1,0 +1,66 @@
+"""Keeps what shows whether clients are asking: the front end's own counters, its connections, and the canary."""
+
+from dataclasses import replace
+
+from vllm_collectors.intervals import PROBE_INTERVAL
+from vllm_collectors.observations import Answer, Canary, CanaryResult, Probe, Route
+from vllm_watchdog.diagnosis.state import FoldState, TrackedCanary, Traffic
+
+# A client that has timed out may pause before it asks again.
+_BETWEEN_CLIENTS_SECONDS = 2.5 * PROBE_INTERVAL
+_TO_THE_ENGINE = (Route.PAUSE, Route.RESUME, Route.CONTROL)
+
+
+def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
+    """It must see the engines' metrics as they were before this probe."""
+    traffic = state.traffic
+    if probe.answer is not Answer.OK:
+        return traffic
+    rises = {route: count - traffic.requests_ended.get(route, 0) for route, count in probe.requests_ended}
+    risen = [route for route, rise in rises.items() if rise > 0]
+    known = {engine.metrics for engine in state.engines.values()}
+    has_news = any(route in _TO_THE_ENGINE for route in risen) or not known.issuperset(
+        each for each in probe.engines if each.engine not in state.topology.departed_engines
+    )
+    pauses = rises.get(Route.PAUSE, 0) - rises.get(Route.RESUME, 0)
+    traffic = replace(
+        traffic,
+        requests_ended=traffic.requests_ended | dict(probe.requests_ended),
+        ended_at=traffic.ended_at | dict.fromkeys(risen, probe.at),
+        heard_at=probe.at if has_news else traffic.heard_at,
+        paused_at=probe.at if pauses > 0 else None if pauses < 0 else traffic.paused_at,
+    )
+    if not probe.clients:
+        return traffic
+    goes_on = probe.at - traffic.clients_seen_at <= _BETWEEN_CLIENTS_SECONDS
+    return replace(traffic, clients_since=traffic.clients_since if goes_on else probe.at, clients_seen_at=probe.at)
+
+
+def end_pause_by_output(state: FoldState) -> FoldState:
+    """The counters cannot say which came last, where two pauses were ended by one call."""
+    paused_at = state.traffic.paused_at
+    if paused_at is None or all(engine.passed_after <= paused_at for engine in state.engines.values()):
+        return state
+    return replace(state, traffic=replace(state.traffic, paused_at=None))
+
+
+def absorb_canary(state: FoldState, news: Canary) -> TrackedCanary:
+    canary = state.canary
+    if news.life != state.life:
+        return canary
+    if news.result is CanaryResult.WAITING:
+        return replace(canary, waiting_since=canary.waiting_since or news.at)
+    return replace(
+        canary,
+        waiting_since=None,
+        answered_at=news.at if news.result is CanaryResult.ANSWERED else canary.answered_at,
+        refused_at=news.at if news.result is CanaryResult.REFUSED else canary.refused_at,
+    )
+
+
+def do_clients_wait(state: FoldState) -> bool:
+    """vLLM closes an idle connection after 5 s, so a scrape or a probe does not count for long."""
+    traffic = state.traffic
+    if traffic.clients_since is None or state.now - traffic.clients_seen_at > _BETWEEN_CLIENTS_SECONDS:
+        return False
+    return state.waited(traffic.clients_since, traffic.clients_seen_at) >= state.limits.stall_after / 2
