@@ -7,9 +7,10 @@ import signal
 import socket
 import subprocess
 
+import httpx
 import pytest
 
-from tests.support.programs import Program, StandIn, Watchdog, bundle_files, cli, stand_in_command
+from tests.support.programs import WATCHDOG, Program, StandIn, Watchdog, bundle_files, cli, stand_in_command
 from tests.support.waiting import free_port, need, wait_for
 from vllm_watchdog.verdict import Kind
 
@@ -131,6 +132,34 @@ def test_a_taken_port_ends_watch_but_only_warns_run(tmp_path):
     assert (ran.returncode, ran.stdout) == (0, "done\n")
     assert "already in use" in watched.stderr
     assert "without HTTP" in ran.stderr
+
+
+def test_run_serves_on_a_taken_port_once_it_is_free_and_keeps_it_through_a_restart(tmp_path, cleanup):
+    def replace_watcher():
+        old = ran.titled("watcher_main")
+        os.kill(old, signal.SIGKILL)
+        wait_for(lambda: ran.titled("watcher_main") != old, "a new watcher")
+
+    def is_served():
+        return httpx.get(f"http://{address}/healthz", trust_env=False).text == "ok\n"
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        address = f"127.0.0.1:{port}"
+        options = ["--listen", address, "--state-dir", tmp_path / "state", *QUICK]
+        command = stand_in_command(tmp_path / "server", "--tensor-parallel-size", 2)
+        ran = cleanup(Program([*WATCHDOG, "run", *options, "--", *command], tmp_path / "log"))
+        ran.printed("without HTTP until the port is free")
+        replace_watcher()
+        os.kill(ran.titled("VLLM::Worker_TP0"), signal.SIGSTOP)
+        wait_for(lambda: list(tmp_path.glob("state/incidents/*.json")), "an incident, which needs no HTTP")
+        assert "vllm-watchdog: listening" not in ran.output()
+    ran.printed(f"vllm-watchdog: listening on http://{address}\n")
+    wait_for(is_served, "an answer")
+    replace_watcher()
+    socket.create_connection(("127.0.0.1", port), timeout=5).close()  # the port stays open between watchers
+    wait_for(is_served, "an answer from the new watcher")
+    assert ran.output().count("vllm-watchdog: listening") == 1
 
 
 def test_with_no_pid_it_waits_for_a_server_and_finds_its_port_and_log(tmp_path, cleanup):

@@ -1,15 +1,16 @@
 """`watch` and `run`: open the port and the state folder, then become the supervisor."""
 
+import errno
 import os
 import socket
 import sys
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from vllm_collectors.system.addresses import host_and_port
 from vllm_watchdog.commands.preflight import check_settings
-from vllm_watchdog.config.settings import Settings, split_address
+from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.http import port
 from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.supervisor.handover import SETTINGS_VARIABLE, SOCKET_VARIABLE
 
@@ -25,28 +26,37 @@ def become_supervisor(settings: Settings, command: list[str]) -> NoReturn:
         except WatchdogError as error:
             if not command:
                 raise
-            print(f"vllm-watchdog: warning: {error} Carrying on without {loss}.", file=sys.stderr)
+            _warn(str(error), loss)
             return None
 
-    listener = attempt(lambda: _listen(settings.listen), "HTTP")
+    listener = attempt(lambda: _listen(settings.listen, may_wait=bool(command)), "HTTP")
     attempt(StateFolder(settings.state_dir).check, "saved bundles")
     environ = {**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()}
     if listener:
         listener.set_inheritable(True)
         environ[SOCKET_VARIABLE] = str(listener.fileno())
-        print(f"vllm-watchdog: listening on http://{host_and_port(*listener.getsockname()[:2])}", file=sys.stderr)
+        if port.is_open(listener):
+            port.announce(listener)
     sys.stderr.flush()
     shown = ["vllm-watchdog", "run", "--", *command] if command else ["vllm-watchdog", "watch"]
     # A fresh interpreter leaves this one's imports, and their memory, behind.
     os.execve(sys.executable, [sys.executable, "-P", "-m", "vllm_watchdog.supervisor", *shown], environ)
 
 
-def _listen(address: str) -> socket.socket:
-    host, port = split_address(address)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def _listen(address: str, *, may_wait: bool) -> socket.socket:
+    """With `may_wait`, a taken port gives a socket that is not open yet, and the watcher keeps trying it."""
     try:
-        return socket.create_server((host, port), family=family, backlog=512, dualstack_ipv6=host == "::")
+        listener = port.new_socket(address)
+        port.open_port(listener, address)
     except (OSError, ValueError) as error:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else "no such address"
-        raise WatchdogError(f"Cannot listen on {address}: {reason}. Choose another address with --listen.") from None
+        problem = f"Cannot listen on {address}: {reason}. Choose another address with --listen."
+        if not (may_wait and number == errno.EADDRINUSE):
+            raise WatchdogError(problem) from None
+        _warn(problem, "HTTP until the port is free")
+    return listener
+
+
+def _warn(problem: str, loss: str) -> None:
+    print(f"vllm-watchdog: warning: {problem} Carrying on without {loss}.", file=sys.stderr)

@@ -3,16 +3,19 @@
 import asyncio
 import socket
 import threading
+import time
 from typing import ClassVar
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from vllm_watchdog.http import port
 from vllm_watchdog.http.routes import build_app
 from vllm_watchdog.live.watcher import Watcher
 
 MAX_CONNECTIONS = 256
 _MAX_CONNECTION_SECONDS = 300.0
+_RETRY_SECONDS = 1.0
 
 
 class _BoundedProtocol(H11Protocol):
@@ -53,4 +56,20 @@ def serve_in_background(watcher: Watcher, listener: socket.socket) -> None:
         log_level="error",
         timeout_keep_alive=30,  # longer than a peer keeps a connection, so that it never uses one as it closes
     )
-    threading.Thread(target=_QuietServer(config).run, args=([listener],), name="http", daemon=True).start()
+
+    def serve() -> None:
+        _keep_trying(listener, watcher.settings.listen)
+        _QuietServer(config).run([listener])
+
+    threading.Thread(target=serve, name="http", daemon=True).start()
+
+
+def _keep_trying(listener: socket.socket, address: str) -> None:
+    """Under `run` the port may have been taken at the start."""
+    while not port.is_open(listener):
+        try:
+            port.open_port(listener, address)
+        except OSError:
+            time.sleep(_RETRY_SECONDS)
+        else:
+            port.announce(listener)
