@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 
 import httpx
 import pytest
@@ -122,6 +123,28 @@ def test_a_bad_start_is_one_line_and_exit_2(options, env, words):
     done = cli("watch", "--pid", os.getpid(), "--listen", "127.0.0.1:0", *options, env=env)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert words in done.stderr
+
+
+def test_only_two_routes_are_open_and_each_refusal_says_why_in_json(server, watch):
+    watchdog, proxied = watch(server), {"X-Forwarded-For": "192.0.2.1"}
+    assert [watchdog.get(path, headers=proxied).status_code for path in ("/metrics", "/healthz")] == [200, 200]
+    for path in ("/", "/status", "/report", "/dump", "/incidents", "/incidents/none/dump", "/observations"):
+        answer = watchdog.get(path, headers=proxied)
+        assert (answer.status_code, "--token-file" in answer.json()["detail"]) == (403, True), path
+    for path, status, words in [
+        ("/dump?anonymize=ture", 422, "`anonymize`"),
+        ("/report?anonymize=", 422, "`anonymize`"),
+        ("/observations?output_age=soon", 422, "`output_age`"),
+        ("/incidents/none/dump", 404, "no such incident"),
+        ("/none", 404, "Not Found"),
+    ]:
+        answer = watchdog.get(path)
+        assert (answer.status_code, words in answer.json()["detail"]) == (status, True), path
+
+
+def test_the_watcher_loads_no_library_that_only_a_terminal_needs():
+    code = "import sys, vllm_watchdog.commands.watcher_main; print({'rich', 'pygments', 'typer'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=90).stdout == "set()\n"
 
 
 def test_a_taken_port_ends_watch_but_only_warns_run(tmp_path):

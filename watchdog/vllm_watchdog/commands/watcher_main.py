@@ -1,5 +1,6 @@
 """The watcher as the supervisor's child. They talk in lines over a socket, whose end means: finish and exit."""
 
+# ruff: noqa: E402
 import contextlib
 import logging
 import os
@@ -7,6 +8,9 @@ import signal
 import socket
 import sys
 import threading
+
+# httpx would load its own command line, and with it rich and pygments: 3 MiB that nothing here uses.
+sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 from vllm_collectors.observations import Exit, StopNotice
 from vllm_collectors.system import clock

@@ -4,7 +4,8 @@ import base64
 import hmac
 from pathlib import Path
 
-from fastapi import HTTPException, Request
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
 from vllm_watchdog.config.tokens import read_token
 from vllm_watchdog.errors import WatchdogError

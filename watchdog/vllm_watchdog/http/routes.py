@@ -2,13 +2,18 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
-from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse, StreamingResponse
 from prometheus_client import generate_latest
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, HTMLResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
 
 from vllm_collectors.system import clock
 from vllm_collectors.system.environment import Environment
@@ -35,22 +40,41 @@ _PEER_LOG_CHARACTERS = 32 << 10
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
+Query = TypeVar("Query", bound=BaseModel)
 
-def build_app(watcher: Watcher) -> FastAPI:
+
+class _EvidenceQuery(BaseModel):
+    anonymize: bool = False
+
+
+class _PeerQuery(BaseModel):
+    sample: bool = False
+    stall: str = ""
+    output_age: float | None = None
+    on_devices: bool = False
+
+
+def build_app(watcher: Watcher) -> Starlette:
+    def guarded(path: str, answer: Callable[[Request], Awaitable[Response]]) -> Route:
+        async def check_and_answer(request: Request) -> Response:
+            check_access(request, watcher.settings.token_file)
+            return await answer(request)
+
+        return Route(path, check_and_answer)
+
     routes = _Routes(watcher)
-    app = FastAPI(openapi_url=None)
-    app.get("/metrics")(routes.metrics)
-    app.get("/healthz")(routes.healthz)
-    guarded = APIRouter(dependencies=[Depends(routes.guard)])
-    guarded.get("/")(routes.page)
-    guarded.get("/status")(routes.status)
-    guarded.get("/report")(routes.report)
-    guarded.get("/dump")(routes.dump)
-    guarded.get("/incidents")(routes.incidents)
-    guarded.get("/incidents/{incident_id}/dump")(routes.incident_dump)
-    guarded.get("/observations")(routes.observations)
-    app.include_router(guarded)
-    return app
+    table = [
+        Route("/metrics", routes.metrics),
+        Route("/healthz", routes.healthz),
+        guarded("/", routes.page),
+        guarded("/status", routes.status),
+        guarded("/report", routes.report),
+        guarded("/dump", routes.dump),
+        guarded("/incidents", routes.incidents),
+        guarded("/incidents/{incident_id}/dump", routes.incident_dump),
+        guarded("/observations", routes.observations),
+    ]
+    return Starlette(routes=table, exception_handlers={HTTPException: _refusal})
 
 
 class _Routes:
@@ -61,29 +85,28 @@ class _Routes:
         self._shared = SharedWork()
         self._one_copy_at_a_time = asyncio.Lock()
 
-    async def guard(self, request: Request) -> None:
-        check_access(request, self._watcher.settings.token_file)
-
-    async def metrics(self) -> Response:
+    async def metrics(self, _: Request) -> Response:
         return Response(generate_latest(self._registry), media_type=_METRICS_TYPE)
 
-    async def healthz(self) -> Response:
+    async def healthz(self, _: Request) -> Response:
         judged_at = self._loop.snapshot.outcome.at
         if judged_at and (age := clock.now() - judged_at) > _LOOP_IS_STUCK_AFTER:
             return PlainTextResponse(f"The watchdog's loop has not turned for {age:.0f} s. See its log.\n", 503)
         return PlainTextResponse("ok\n")
 
-    async def status(self) -> Response:
+    async def status(self, _: Request) -> Response:
         return _json(self._loop.snapshot.verdict)
 
-    async def page(self) -> Response:
+    async def page(self, _: Request) -> Response:
         async def render() -> str:
             capture = await self._capture(is_fresh=False)
             return await asyncio.to_thread(render_page, capture, self._incidents())
 
         return HTMLResponse(await self._shared.get("page", render), headers=_PRIVATE)
 
-    async def report(self, request: Request, anonymize: bool = False) -> Response:
+    async def report(self, request: Request) -> Response:
+        anonymize = _query(request, _EvidenceQuery).anonymize
+
         async def render() -> str:
             return await asyncio.to_thread(render_report, await self._fresh_capture(anonymize))
 
@@ -91,21 +114,25 @@ class _Routes:
         is_browser = "text/html" in request.headers.get("accept", "")  # some would save Markdown, not show it
         return Response(text, media_type="text/plain" if is_browser else "text/markdown", headers=_PRIVATE)
 
-    async def dump(self, anonymize: bool = False) -> Response:
+    async def dump(self, request: Request) -> Response:
+        anonymize = _query(request, _EvidenceQuery).anonymize
         archive = self._watcher.archive
         saved = [each.incident.id for each in archive.records if archive.is_saved(each.incident.id)]
         if saved and self._loop.snapshot.verdict.state is State.ABSENT:
-            return await self.incident_dump(saved[0], anonymize)
+            return await self._saved_bundle(saved[0], anonymize)
 
         async def build() -> Bundle:
             return await asyncio.to_thread(build_bundle, await self._fresh_capture(anonymize))
 
         return _download(await self._shared.get(("bundle", anonymize), build))
 
-    async def incidents(self) -> Response:
+    async def incidents(self, _: Request) -> Response:
         return _json(self._incidents())
 
-    async def incident_dump(self, incident_id: str, anonymize: bool = False) -> Response:
+    async def incident_dump(self, request: Request) -> Response:
+        return await self._saved_bundle(request.path_params["incident_id"], _query(request, _EvidenceQuery).anonymize)
+
+    async def _saved_bundle(self, incident_id: str, anonymize: bool) -> Response:
         archive = self._watcher.archive
         if not any(record.incident.id == incident_id for record in archive.records):
             raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
@@ -118,13 +145,12 @@ class _Routes:
             return _download(await self._shared.get(path, lambda: self._anonymized_copy(path)))
         return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
 
-    async def observations(
-        self, sample: bool = False, stall: str = "", output_age: float | None = None, on_devices: bool = False
-    ) -> Response:
+    async def observations(self, request: Request) -> Response:
         """For another node's watchdog. `sample` asks this one to read every stack for the next few seconds."""
-        age = output_age if output_age is not None and math.isfinite(output_age) else None
+        asked = _query(request, _PeerQuery)
+        age = asked.output_age if asked.output_age is not None and math.isfinite(asked.output_age) else None
         self._loop.note_peer_request(
-            PeerRequest(wants_samples=sample, stall=stall, is_on_devices=on_devices, output_age=age)
+            PeerRequest(wants_samples=asked.sample, stall=asked.stall, is_on_devices=asked.on_devices, output_age=age)
         )
         snapshot = self._loop.snapshot
         if clock.now() - snapshot.outcome.at > _LOOP_IS_STUCK_AFTER / 2:
@@ -138,7 +164,7 @@ class _Routes:
             instance=INSTANCE,
             report=report,
             environment=snapshot.environment or Environment(),
-            stacks=tuple(own) if sample or report.proof else (),
+            stacks=tuple(own) if asked.sample or report.proof else (),
             logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:]) for log in logs),
         )
         return _json(page)
@@ -166,6 +192,19 @@ class _Routes:
                 raise HTTPException(503, "The watchdog's loop is not turning. Try `vllm-watchdog dump`.") from None
 
         return await self._shared.get(("capture", is_fresh), ask)
+
+
+def _query(request: Request, shape: type[Query]) -> Query:
+    try:
+        return shape.model_validate(dict(request.query_params))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise HTTPException(422, f"Correct `{first['loc'][0]}` in the query. {first['msg']}.") from None
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
 
 
 def _json(value: object) -> Response:
