@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import threading
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from tests.support.programs import Program, StandIn, stand_in_command
 from tests.support.waiting import free_port, wait_for
 from vllm_collectors.observations import Life, ProcessTable
 from vllm_collectors.probes.endpoint import find_endpoint
+from vllm_collectors.processes import index as index_module
 from vllm_collectors.processes.discovery import Discovery
 from vllm_collectors.processes.exits import ExitCollector
 from vllm_collectors.processes.index import ProcessIndex
@@ -50,6 +52,33 @@ def test_a_neighbour_is_never_taken_for_the_restarted_server(tmp_path, cleanup, 
     table()
     server.kill()
     assert [table().life for _ in range(3)] == [life] * 3
+
+
+@pytest.mark.parametrize("counter", ["counts", "wraps", "is hidden"])
+def test_on_a_crowded_host_a_new_process_is_found_at_the_next_scan(tmp_path, cleanup, monkeypatch, server, counter):
+    new = cleanup(Program(["sleep", "600"], tmp_path / "log"))
+    before, after = {"counts": (new.pid - 1, new.pid), "wraps": (new.pid + 9, new.pid), "is hidden": (None, None)}[
+        counter
+    ]
+    listed = [server.pid]
+    monkeypatch.setattr(index_module, "_FEW_PROCESSES", 1)
+    monkeypatch.setattr(procfs, "last_pid", iter([before, before, before, after]).__next__)
+    index = ProcessIndex(lambda: listed)
+    for _ in range(3):
+        index.refresh(in_turns=False)
+    assert set(index.entries) == {server.pid}
+    if counter != "counts":  # only then does it need the listing
+        listed.append(new.pid)
+    index.refresh(in_turns=False)
+    assert set(index.entries) == {server.pid, new.pid}
+
+
+def test_a_thread_is_not_taken_for_a_process():
+    answers = []
+    thread = threading.Thread(target=lambda: answers.append(procfs.is_process(threading.get_native_id())))
+    thread.start()
+    thread.join(30)
+    assert (answers, procfs.is_process(os.getpid())) == ([False], True)
 
 
 def test_a_wrappers_pid_leads_to_the_server_below_it(tmp_path, cleanup):

@@ -36,13 +36,18 @@ class Discovery:
         self._last_alive = time.monotonic()
 
     def choose(self) -> Choice:
-        known = self._choice
+        known, changes = self._choice, self._index.changes
         is_settled = self._is_recognised and self._entry(known.life) is not None
         self._index.refresh(
             [*(entry.pid for entry in known.tree), *([self._pid] if self._pid else [])], in_turns=not is_settled
         )
+        if is_settled and changes == self._index.changes and not self._index.raylets:
+            self._last_alive = time.monotonic()
+            return known
         life, candidates = known.life, tuple[int, ...]()
         if not (self._is_recognised and self._entry(life)):
+            if is_settled:  # the index may still hold others that have ended
+                self._index.refresh()
             life, candidates = self._search()
         root = self._entry(life)
         if root:

@@ -1,6 +1,7 @@
 """Every visible process's parent and command line, kept cheaply on a host with thousands."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from vllm_collectors.system import procfs
 _YOUNG_SCANS = 60
 _TURNS = 20
 _FEW_PROCESSES = 200  # so few are all re-read each time
+_MAX_NEW_PIDS = 100  # to try more would cost as much as a listing
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,27 +38,21 @@ class ProcessIndex:
     def __init__(self, list_pids: Callable[[], Iterable[int]] = procfs.pids) -> None:
         self._list_pids = list_pids
         self._scan = 0
+        self._last_pids: deque[int | None] = deque([None] * 3, maxlen=3)
         self._children: dict[int, set[int]] = {}
         self.entries: dict[int, Entry] = {}
         self.raylets: set[int] = set()
+        self.changes = 0  # grows whenever the entries change
 
     def refresh(self, always: Iterable[int] = (), *, in_turns: bool = True) -> None:
         """Without `in_turns`, a process that is known and of no interest is not even visited."""
         self._scan += 1
-        listed = set(self._list_pids()) - {os.getpid()}
-        for pid in self.entries.keys() - listed:
-            self._remove(pid)
-        due = (listed - self.entries.keys()).union(always)
-        # A raylet's child takes a new title with each task, at any age.
-        due.update(*(self._children.get(raylet, ()) for raylet in self.raylets))
-        if in_turns:
-            due.update(entry.pid for entry in self.entries.values() if self._is_due(entry))
-        for pid in sorted(due & listed):
-            entry = self._read(pid, self.entries.get(pid))
-            if entry != self.entries.get(pid):
-                self._remove(pid)
-                if entry:
-                    self._add(entry)
+        self._last_pids.append(procfs.last_pid())
+        recent = None if in_turns else self._recent_pids()
+        if recent is None:
+            self._visit(self._list(always, in_turns=in_turns))
+        else:
+            self._visit({*filter(procfs.is_process, recent), *(pid for pid in always if pid in self.entries)})
 
     def children(self, pid: int) -> list[Entry]:
         return [self.entries[child] for child in sorted(self._children.get(pid, ()))]
@@ -78,7 +74,38 @@ class ProcessIndex:
             found.append(pid)
         return found
 
+    def _recent_pids(self) -> range | None:
+        """Pids are given out in order, so on a crowded host new processes are found without listing the rest.
+
+        It reaches two scans back, since a pid is given out a moment before it shows. None when a listing is due.
+        """
+        first, _, last = self._last_pids
+        if len(self.entries) < _FEW_PROCESSES or self.raylets or self._scan % _TURNS == 0:
+            return None
+        return range(first + 1, last + 1) if first and last and 0 <= last - first <= _MAX_NEW_PIDS else None
+
+    def _list(self, always: Iterable[int], *, in_turns: bool) -> set[int]:
+        """Forgets the processes that have gone, and returns those that are to be read."""
+        listed = set(self._list_pids())
+        for pid in self.entries.keys() - listed:
+            self._remove(pid)
+        due = (listed - self.entries.keys()).union(always)
+        # A raylet's child takes a new title with each task, at any age.
+        due.update(*(self._children.get(raylet, ()) for raylet in self.raylets))
+        if in_turns:
+            due.update(entry.pid for entry in self.entries.values() if self._is_due(entry))
+        return due & listed
+
+    def _visit(self, pids: set[int]) -> None:
+        for pid in sorted(pids - {os.getpid()}):
+            entry = self._read(pid, self.entries.get(pid))
+            if entry is not self.entries.get(pid):
+                self._remove(pid)
+                if entry:
+                    self._add(entry)
+
     def _add(self, entry: Entry) -> None:
+        self.changes += 1
         self.entries[entry.pid] = entry
         self._children.setdefault(entry.parent, set()).add(entry.pid)
         if entry.name == RAYLET:
@@ -86,6 +113,7 @@ class ProcessIndex:
 
     def _remove(self, pid: int) -> None:
         if entry := self.entries.pop(pid, None):
+            self.changes += 1
             self.raylets.discard(pid)
             self._children[entry.parent].remove(pid)
             if not self._children[entry.parent]:
@@ -105,7 +133,10 @@ class ProcessIndex:
         argv = () if stat.state == "D" and known else _command_line(pid)
         if known is None:
             return Entry(pid, stat.parent, stat.start_ticks, stat.name, argv, self._scan)
-        return Entry(pid, stat.parent, stat.start_ticks, stat.name, argv or known.argv, known.first_scan)
+        argv = argv or known.argv
+        if (stat.parent, stat.name, argv) == (known.parent, known.name, known.argv):
+            return known
+        return Entry(pid, stat.parent, stat.start_ticks, stat.name, argv, known.first_scan)
 
 
 def _command_line(pid: int) -> tuple[str, ...]:

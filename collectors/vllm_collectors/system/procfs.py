@@ -8,9 +8,11 @@ from dataclasses import dataclass
 _PF_EXITING = 0x4
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _MAX_DESCRIPTORS = 2048
+_SHORT_BYTES = 8192
+_PIECE_BYTES = 32 << 10
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one is slower to make, and there are many each second
 class Stat:
     name: str
     state: str
@@ -31,20 +33,39 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def read(pid: int, name: str, limit: int = 8192) -> bytes | None:
+def last_pid() -> int | None:
+    """The latest that was given to a process or a thread. None where the kernel does not say."""
+    try:
+        with open("/proc/sys/kernel/ns_last_pid", "rb", buffering=0) as file:
+            return int(file.read(32))
+    except (OSError, ValueError):
+        return None
+
+
+def is_process(pid: int) -> bool:
+    """A thread has a folder in /proc too, though no listing shows it."""
+    return b"\nTgid:\t%d\n" % pid in (read(pid, "status") or b"")
+
+
+def read(pid: int, name: str, limit: int = _SHORT_BYTES) -> bytes | None:
     """None when the process has gone or access is denied."""
     try:
         descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
         try:
-            data = os.read(descriptor, limit)
-            # Long tables come a page at a time.
-            while limit > 8192 and len(data) < limit and (more := os.read(descriptor, limit - len(data))):
-                data += more
-            return data
+            return os.read(descriptor, limit) if limit <= _SHORT_BYTES else _read_in_pieces(descriptor, limit)
         finally:
             os.close(descriptor)
     except OSError:
         return None
+
+
+def _read_in_pieces(descriptor: int, limit: int) -> bytes:
+    """Long tables come a page at a time, and each read allocates all that it asks for."""
+    pieces = []
+    while limit and (piece := os.read(descriptor, min(limit, _PIECE_BYTES))):
+        pieces.append(piece)
+        limit -= len(piece)
+    return b"".join(pieces)
 
 
 def link(pid: int, name: str) -> str | None:
@@ -82,8 +103,8 @@ def io_counters(pid: int, tid: int | None = None) -> dict[str, int] | None:
     data = read(pid, "io" if tid is None else f"task/{tid}/io")
     if not data:
         return None
-    words = data.decode().split()
-    return {name.rstrip(":"): int(value) for name, value in zip(words[::2], words[1::2], strict=True)}
+    words = data.decode().replace(":", "").split()
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 
 def main_thread_runtime(pid: int) -> int | None:
