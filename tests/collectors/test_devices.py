@@ -129,7 +129,7 @@ def test_a_cuda_server_without_nvml_is_a_problem_with_a_fix_for_a_manifest(no_nv
 @pytest.mark.parametrize(("runtime", "warnings"), [(Runtime.CPU, 0), (None, 0), (Runtime.HIP, 1)])
 def test_nvml_is_only_absent_where_no_rank_uses_cuda(no_nvml, caplog, runtime, warnings):
     collector = NvmlCollector(on(runtime))
-    wait_for(lambda: list(collector.collect()) and collector.interval == 1, "the child's end")
+    wait_for(lambda: list(collector.collect()) and collector.interval > 1, "the child's end")
     assert [type(item) for item in collector.collect()] == [Absence]
     assert caplog.text.count("hip devices, which are not read") == warnings
 

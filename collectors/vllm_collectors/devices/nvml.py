@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 SILENT_SECONDS = 30.0
 _RECEIVE_SECONDS = 1.0
+_NO_DRIVER_INTERVAL = 5.0  # there is then nothing to read, only a gap to word
 _CONTEXT_WITHIN = 120.0  # a rank loads the driver some time before it takes a GPU
 _HOW_TO_SEE = (
     "Run the watchdog on the host or under `vllm-watchdog run`, or set NVIDIA_VISIBLE_DEVICES=all and "
@@ -72,7 +73,7 @@ class NvmlCollector:
                 yield xid
             else:  # a report follows each Xid, and may show that the GPU is the server's
                 self._unclaimed.append(message)
-        self.interval = 0.1 if self._link.is_running else _RECEIVE_SECONDS
+        self.interval = 0.1 if self._link.is_running else _NO_DRIVER_INTERVAL
         ranks = model_runners(table)
         if self._awaits_mapping(ranks):
             self.hurry()

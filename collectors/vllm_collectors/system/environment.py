@@ -48,14 +48,21 @@ class EnvironmentCollector:
         self._table = table
         self._life: Life | None = None
         self._attempts_left = 0
+        self._looked_at: list[tuple[int, int]] = []
 
     def collect(self) -> Iterator[Environment]:
         table = self._table()
         if table.life != self._life:
-            self._life, self._attempts_left = table.life, self._ATTEMPTS
+            self._life, self._attempts_left, self._looked_at = table.life, self._ATTEMPTS, []
         if not self._attempts_left or not table.processes:
             return
-        packages = next(filter(None, (_packages(process.pid) for process in table.processes[:16])), {})
+        processes = table.processes[:16]
+        # Memory maps are slow to read, and a process that has not grown by a MiB has imported nothing large.
+        sizes = [(process.pid, process.rss >> 20) for process in processes]
+        if sizes == self._looked_at:
+            return
+        self._looked_at = sizes
+        packages = next(filter(None, (_packages(process.pid) for process in processes)), {})
         self._attempts_left = 0 if "torch" in packages else self._attempts_left - 1
         versions = {**packages, **_drivers(), **_devices(), "kernel": platform.release()}
         yield Environment(host=table.host, versions=versions, interfaces=_interfaces())

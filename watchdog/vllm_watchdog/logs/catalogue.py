@@ -11,7 +11,7 @@ from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
 from vllm_watchdog.knowledge.signature import Signature
 from vllm_watchdog.knowledge.signature_files import load_signatures
 from vllm_watchdog.privacy.client_text import RECORD_ANCHORS
-from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP
+from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
 
 # Lines that no signature knows, but that the reader must not skip.
 _STRUCTURE = ("Traceback (most", 'File "', 'File \\"', "Error: ", "Exception: ", " stdout P ", " stderr P ")
@@ -29,6 +29,7 @@ class Catalogue:
 
     def __init__(self, signatures: Sequence[Signature]) -> None:
         self.signatures = tuple(signatures)
+        self._with_deadline = [each for each in signatures if isinstance(each.pattern, UserPattern)]
         owners: dict[str, list[int]] = {}
         for index, signature in enumerate(self.signatures):
             for phrase in signature.phrases:
@@ -41,7 +42,7 @@ class Catalogue:
 
     @property
     def problem(self) -> str | None:
-        slow = [signature.id for signature in self.signatures if signature.has_timed_out]
+        slow = [signature.id for signature in self._with_deadline if signature.has_timed_out]
         if not slow:
             return None
         return (

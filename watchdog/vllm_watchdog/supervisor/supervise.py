@@ -20,6 +20,7 @@ _HANDLED = {*_STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
 _FROM_TERMINAL = 0x80  # SI_KERNEL: the whole process group has it already
 _FINISH_SECONDS = 12.0
 _MAX_BACK_OFF = 10.0
+_QUIET_SECONDS = 10.0  # every exit is a signal, so it wakes only to empty the control socket
 
 
 class WatcherProcess:
@@ -124,7 +125,7 @@ def supervise(settings: dict[str, object], listener: int | None, command: list[s
 def _serve(watcher: WatcherProcess, child: Child | None) -> None:
     while child is None or child.status is None:
         watcher.keep_running()
-        received = signal.sigtimedwait(_HANDLED, 1.0)
+        received = signal.sigtimedwait(_HANDLED, _QUIET_SECONDS if watcher.pid else 1.0)
         if received and received.si_signo in _HANDLED - {signal.SIGCHLD}:
             if child is None and received.si_signo in _STOPS:
                 return
