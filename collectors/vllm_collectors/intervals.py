@@ -1,6 +1,7 @@
 """How often the main sources are read, in seconds. The rules' patience is measured in these."""
 
 TABLE_INTERVAL = 1.0
+CALM_TABLE_INTERVAL = 2.0  # while the server is idle, or its output flows
 PROBE_INTERVAL = 2.0
 # These two apply while /proc would show any change at once. Each probe is a line in vLLM's access log.
 FLOWING_PROBE_INTERVAL = 4.0

@@ -35,7 +35,7 @@ class Runner:
         self.collector = collector
         self._outbox = outbox
         self._wake = threading.Event()
-        self._stopping = False
+        self._stopping = self._is_asked_for = False
         self._silent_since: float | None = None
         self._health = Health(collector.name, None, 0.0)
         self._thread = threading.Thread(target=self._loop, name=collector.name, daemon=True)
@@ -44,7 +44,14 @@ class Runner:
         self._thread.start()
 
     def wake(self) -> None:
+        self._is_asked_for = True
         self._wake.set()
+
+    def set_interval(self, seconds: float) -> None:
+        """It applies to the wait that is under way, too."""
+        is_shorter, self.collector.interval = seconds < self.collector.interval, seconds
+        if is_shorter:
+            self._wake.set()
 
     def stop(self) -> None:
         self._stopping = True
@@ -60,9 +67,14 @@ class Runner:
 
     def _loop(self) -> None:
         while not self._stopping:
-            self._wake.clear()
+            began, self._is_asked_for = time.monotonic(), False
             self._health = self._call()
-            self._wake.wait(max(0.0, self.collector.interval - self._health.seconds))
+            while not (self._stopping or self._is_asked_for) and (left := self._time_left(began)) > 0:
+                if self._wake.wait(left):
+                    self._wake.clear()
+
+    def _time_left(self, began: float) -> float:
+        return began + self.collector.interval - time.monotonic()
 
     def _call(self) -> Health:
         problem = cause = absence = None

@@ -32,3 +32,14 @@ def test_a_call_that_raises_does_not_end_the_collector():
     runner.start()
     assert outbox.get(timeout=30) == 1
     runner.stop()
+
+
+def test_a_shorter_interval_cuts_the_wait_that_is_under_way():
+    collector = Scripted(lambda call: call)
+    collector.interval = 3600
+    runner = Runner(collector, outbox := queue.Queue())
+    runner.start()
+    assert outbox.get(timeout=30) == 1
+    runner.set_interval(0.01)
+    assert outbox.get(timeout=30) == 2
+    runner.stop()

@@ -353,7 +353,7 @@ TOLD_THE_CALLER = "".join(
 )
 
 
-@pytest.mark.parametrize("lines", itertools.permutations([failed_call(0), failed_call(1), TOLD_THE_CALLER]))
+@pytest.mark.parametrize("lines", list(itertools.permutations([failed_call(0), failed_call(1), TOLD_THE_CALLER])))
 def test_a_call_that_fails_on_an_idle_server_is_no_incident(lines):
     world = after_a_request()
     for text in lines:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from tests.diagnosis.stacks import constructed, recorded
-from vllm_collectors.intervals import PEER_INTERVAL, URGENT_INTERVAL
+from vllm_collectors.intervals import PEER_INTERVAL, TABLE_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.observations import (
     Answer,
     Canary,
@@ -22,7 +22,6 @@ from vllm_collectors.observations import (
     Runtime,
     Stack,
 )
-from vllm_collectors.processes.table import ProcessCollector
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Limits, Observations, PeerAnswer, Tick, Wanted
 from vllm_watchdog.live.loop import TICK_SECONDS
@@ -104,7 +103,7 @@ class World:
         self.restart_watcher()
         self.incidents, self.named, self.states = {}, set(), set()
         self.samples, self.probes, self.changes = 0, 0, []
-        self._next, self._ticks, self._probed_at = {}, 0, 0.0
+        self._next, self._ticks, self._probed_at, self._listed_at = {}, 0, 0.0, 0.0
         self._reader = LogReader(CATALOGUE, "log")
         self.show("0.32-idle")
 
@@ -192,8 +191,10 @@ class World:
     def tick(self):
         self.now += TICK
         self._ticks += 1
-        if self._is_due(ProcessCollector.interval, phase=1):
+        if self._is_due(TABLE_INTERVAL, phase=1):
             self._advance_a_second()
+        if self._is_due(TABLE_INTERVAL, phase=1) and not 0 <= self.now - self._listed_at < self.wanted.table_interval:
+            self._listed_at = self.now
             processes = tuple(actor.process for actor in self.actors.values())
             table = ProcessTable(at=self.now, host=self.host, life=self.life, launch=self.launch, processes=processes)
             self.observe(tables=(table,))

@@ -132,14 +132,15 @@ def test_only_two_routes_are_open_and_each_refusal_says_why_in_json(server, watc
         answer = watchdog.get(path, headers=proxied)
         assert (answer.status_code, "--token-file" in answer.json()["detail"]) == (403, True), path
     for path, status, words in [
-        ("/dump?anonymize=ture", 422, "`anonymize`"),
-        ("/report?anonymize=", 422, "`anonymize`"),
-        ("/observations?output_age=soon", 422, "`output_age`"),
+        ("/dump?anonymize=ture", 422, "anonymize"),
+        ("/report?anonymize=", 422, "anonymize"),
+        ("/observations?output_age=soon", 422, "output_age"),
         ("/incidents/none/dump", 404, "no such incident"),
         ("/none", 404, "Not Found"),
     ]:
         answer = watchdog.get(path)
-        assert (answer.status_code, words in answer.json()["detail"]) == (status, True), path
+        detail = answer.json()["detail"]
+        assert (answer.status_code, words in (detail[0]["loc"] if status == 422 else detail)) == (status, True), path
 
 
 def test_the_watcher_loads_no_library_that_only_a_terminal_needs():

@@ -32,19 +32,9 @@ class ProbeCollector:
         self._wrong_guess: tuple[Life | None, Endpoint] | None = None
         self._health_asked_at = 0.0
         self._was_unhealthy = False
-        self._asked_at: float | None = None  # None while a call is in flight
-
-    def is_due(self) -> bool:
-        return self._asked_at is not None and clock.now() - self._asked_at >= self.interval
 
     def collect(self) -> Iterator[Probe | Problem]:
-        asked_at, self._asked_at = clock.now(), None
-        try:
-            yield from self._probe(self._table(), asked_at)
-        finally:
-            self._asked_at = asked_at
-
-    def _probe(self, table: ProcessTable, asked_at: float) -> Iterator[Probe | Problem]:
+        table, asked_at = self._table(), clock.now()
         if self._connection and self._connection[0] != table.life:
             self._disconnect()
         found = None if self._connection else self._given or find_endpoint(table)

@@ -49,6 +49,7 @@ class Control:
 
     def finish(self) -> None:
         self._finish_from = self._finish_from or clock.now()
+        self._watcher.loop.hurry()
 
     def is_done(self, snapshot: Snapshot) -> bool:
         outcome = snapshot.outcome

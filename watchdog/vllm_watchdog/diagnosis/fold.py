@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 
+from vllm_collectors.intervals import CALM_TABLE_INTERVAL
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
@@ -27,7 +28,7 @@ from vllm_watchdog.diagnosis.tracking import (
 )
 
 # A longer gap between steps means that the watchdog was frozen or starved.
-_LOST_SECONDS = 3.0
+_LOST_SECONDS = CALM_TABLE_INTERVAL + 1.0
 _CONCLUDED_SECONDS = 4.0  # the kubelet takes this long to publish an exit
 _BLOCKER_SECONDS = 6.0  # two rounds of looking for them
 _MAX_BLOCKERS = 256
@@ -84,6 +85,8 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
 
 
 def _absorb_extras(state: FoldState, seen: Observations) -> FoldState:
+    if not (state.blockers or seen.blockers or state.flight_records or seen.flight_records or seen.gaps is not None):
+        return state
     blockers = [each for each in (*state.blockers, *seen.blockers) if state.now - each.at <= _BLOCKER_SECONDS]
     # A dump describes one stall, here or on the node that asks.
     is_stalled = state.incident is not None or state.now - state.peer_asked_at <= FRESH_SECONDS

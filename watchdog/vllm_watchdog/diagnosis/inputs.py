@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vllm_collectors.intervals import PROBE_INTERVAL
+from vllm_collectors.intervals import PROBE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import (
     Blocker,
     Canary,
@@ -146,6 +146,7 @@ class Wanted:
     blockers: tuple[int, ...] = ()
     output_threads: dict[int, int] = field(default_factory=dict)
     path_threads: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    table_interval: float = TABLE_INTERVAL
     probe_interval: float = PROBE_INTERVAL
     client_count: bool = False
     canary: bool = False  # a new one, now

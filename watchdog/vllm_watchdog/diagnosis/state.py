@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.observations import (
     Blocker,
     DeviceReading,
@@ -54,6 +53,7 @@ class TrackedProcess:
     computed_at: float = 0.0  # it last used a good part of a core
     loaded_at: float = 0.0  # it last read, wrote or allocated much
     has_shown_epoll: bool = False  # some kernels do not say where a thread waits
+    tables_without_its_loop: int = 0
     loop_alive_at: float = 0.0  # a front end's event loop last waited for work, or wrote
     readings: tuple[StackReading, ...] = ()  # the last few, newest last
     places: tuple[int, ...] = ()  # the last few different ones, newest last
@@ -83,9 +83,10 @@ class TrackedProcess:
     def is_in_its_loop(self) -> bool:
         return bool(self.readings) and self.readings[-1].task in (Task.IDLE, Task.STEP, Task.UTILITY)
 
-    def is_loop_away(self, table_at: float) -> bool:
-        """For two tables in a row a front end has neither waited for work nor written."""
-        return self.has_shown_epoll and table_at - self.loop_alive_at > 1.5 * TABLE_INTERVAL
+    @property
+    def is_loop_away(self) -> bool:
+        """A busy loop is often away for one table, and only a second shows whether it writes."""
+        return self.tables_without_its_loop >= 2
 
     def thread(self, stage: PathStage) -> TrackedThread | None:
         return next((each for each in self.threads if each.last.stage is stage), None)

@@ -4,7 +4,7 @@ from collections import deque
 
 from vllm_collectors.observations import Life
 from vllm_watchdog.diagnosis.inputs import Observations, Tick
-from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.line_roles import ROUTINE_ROLES
 from vllm_watchdog.logs.events import LogEvent
 
 _MAX_TICKS = 120
@@ -75,7 +75,7 @@ class TickHistory:
 
 
 def _is_lasting(event: LogEvent) -> bool:
-    return event.role not in (LineRole.STATS, LineRole.ACTIVITY)
+    return event.role not in ROUTINE_ROLES
 
 
 def _weight(seen: Observations) -> int:

@@ -5,7 +5,7 @@ import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from prometheus_client import generate_latest
 from pydantic import BaseModel, ValidationError
@@ -198,8 +198,8 @@ def _query(request: Request, shape: type[Query]) -> Query:
     try:
         return shape.model_validate(dict(request.query_params))
     except ValidationError as error:
-        first = error.errors()[0]
-        raise HTTPException(422, f"Correct `{first['loc'][0]}` in the query. {first['msg']}.") from None
+        problems = [{**each, "loc": ["query", *each["loc"]]} for each in error.errors(include_url=False)]
+        raise HTTPException(422, cast(str, problems)) from None  # the first release answered with such a list
 
 
 async def _refusal(_: Request, error: Exception) -> Response:

@@ -19,3 +19,4 @@ class LineRole(OpenEnum):
 
 
 FAILURE_ROLES = frozenset({LineRole.CAUSE, LineRole.CONSEQUENCE, LineRole.CLUE, LineRole.WARNING})
+ROUTINE_ROLES = frozenset({LineRole.STATS, LineRole.ACTIVITY})

@@ -87,6 +87,12 @@ class Intake:
             case _:
                 self._observe(item)
 
+    @property
+    def has_news(self) -> bool:
+        """Anything but what a healthy server gives all the time."""
+        is_routine = self._seen.keys() <= {"probes", "devices"} and not self.logs.has_news
+        return not is_routine or any(each.wants_samples for each in self._requests)
+
     def take(self) -> Observations:
         seen, self._seen = self._seen, defaultdict(list)
         events, backlog = self.logs.take_events()

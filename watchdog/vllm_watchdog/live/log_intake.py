@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from vllm_collectors.observations import LogChunk
 from vllm_watchdog.evidence.draft import LogEnds
 from vllm_watchdog.evidence.log_tail import LogTail
+from vllm_watchdog.knowledge.line_roles import ROUTINE_ROLES
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.reader import LogReader
@@ -56,6 +57,12 @@ class LogIntake:
         source.busy_ticks = source.busy_ticks or 1
         source.tail.feed(chunk.data)
         self._events[is_backlog] += source.reader.feed(chunk.data)
+
+    @property
+    def has_news(self) -> bool:
+        """More than requests and statistics, or a traceback that only a few more steps will end."""
+        is_eventful = any(event.role not in ROUTINE_ROLES for event in self._events[False])
+        return is_eventful or any(each.busy_ticks and each.reader.mid_record for each in self._sources.values())
 
     def take_events(self) -> tuple[tuple[LogEvent, ...], tuple[LogEvent, ...]]:
         """The live ones, then the backlog's."""

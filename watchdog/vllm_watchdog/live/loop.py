@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.intervals import CALM_TABLE_INTERVAL
 from vllm_collectors.observations import Life
 from vllm_collectors.runner import Health
 from vllm_collectors.system import clock
@@ -83,7 +83,7 @@ class Loop:
         self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._requests: list[_Request] = []
         self._wake = threading.Event()
-        self._is_urgent = True
+        self._is_urgent, self._is_hurried = True, False
         sources.on_each_table(self._wake.set)
         self._failed_outputs: set[Output] = set()
         self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
@@ -107,12 +107,20 @@ class Loop:
         self._announced.put(change)
         self._wake.set()
 
+    def hurry(self) -> None:
+        """From any thread, or a signal handler. From now on every tick is a step."""
+        self._is_hurried = True
+
     def pause(self) -> None:
-        """Until the next process table. Half-way there is a step only if there is something to judge."""
-        is_woken = self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS)
-        has_news = not (self._sources.inbox.empty() and self._sources.log_inbox.empty())
-        if not (is_woken or has_news or self._is_urgent or self._requests):
-            self._wake.wait(TABLE_INTERVAL)
+        """Until the next process table, or sooner if something arrives that should not wait for it."""
+        for _ in range(round(CALM_TABLE_INTERVAL / TICK_SECONDS) + 1):
+            if self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS):
+                break
+            if self._is_urgent or self._is_hurried or self._requests:
+                break
+            self._collect(self.snapshot.outcome.life)
+            if self._intake.has_news:
+                break
         self._wake.clear()
 
     def cycle(self, outputs: Sequence[Output] = ()) -> Snapshot:

@@ -137,9 +137,8 @@ class Sources:
         self._processes.output_threads = wanted.output_threads
         self._processes.path_threads = wanted.path_threads
         self._probe.counts_clients = wanted.client_count
-        self._probe.interval = wanted.probe_interval
-        if self._probe.is_due():  # it may be sleeping out a longer interval
-            self.wake(self._probe.name)
+        self._runners[self._processes.name].set_interval(wanted.table_interval)
+        self._runners[self._probe.name].set_interval(wanted.probe_interval)
         if self._canary:
             self._canary.may_wait = wanted.canary_may_wait
             if wanted.canary:

@@ -33,6 +33,10 @@ class LogReader:
         self._opening_ends = first_line + _OPENING_LINES
         self._last_skipped: tuple[int, bytes] | None = None
 
+    @property
+    def mid_record(self) -> bool:
+        return self._interpreter.mid_record
+
     def feed(self, data: bytes) -> list[LogEvent]:
         events: list[LogEvent] = []
         for start in range(0, len(data), _SLICE):

@@ -1,6 +1,7 @@
-"""Decides how often vLLM's port is asked, and when a canary is sent."""
+"""Decides how often the processes are listed and vLLM's port is asked, and when a canary is sent."""
 
 from vllm_collectors.intervals import (
+    CALM_TABLE_INTERVAL,
     FLOWING_PROBE_INTERVAL,
     IDLE_PROBE_INTERVAL,
     PROBE_INTERVAL,
@@ -8,7 +9,7 @@ from vllm_collectors.intervals import (
     URGENT_INTERVAL,
 )
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.state import FoldState
+from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 from vllm_watchdog.verdict import State
 
@@ -16,29 +17,44 @@ CANARY_AFTER = 10.0
 _AFTER_A_REFUSAL_SECONDS = 60.0
 
 
+def table_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float:
+    """A second lost is nothing beside a long allowance."""
+    has_time = not state.limits.learns_pace and state.limits.stall_after >= 5 * CALM_TABLE_INTERVAL
+    is_settled = state.now - max(state.life_seen_at, state.startup.ready_at) >= FIRST_LOOK_SECONDS
+    is_steady = all(each.pending_since is None or _sends(each, state) for each in state.engines.values())
+    is_calm = has_time and is_settled and is_steady and not is_urgent and _is_healthy(state, judged)
+    return CALM_TABLE_INTERVAL if is_calm else TABLE_INTERVAL
+
+
 def probe_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float:
-    """Seldom only while the process table would show, within a second or two, whatever a probe could."""
+    """Seldom only while the process table would soon show whatever a probe could."""
     if is_urgent:
         return URGENT_INTERVAL
     front_ends = state.living(Role.API)
-    do_loops_run = bool(front_ends) and all(
-        each.has_shown_epoll and not each.is_loop_away(state.table_at) for each in front_ends
-    )
-    is_calm = judged in (State.IDLE, State.SLEEPING, State.SERVING) and not (state.holdups or state.exits())
-    if not (do_loops_run and is_calm and state.stop_at is None and state.now - state.table_at <= PROBE_INTERVAL):
+    are_loops_shown = bool(front_ends) and all(each.has_shown_epoll for each in front_ends)
+    if not (are_loops_shown and _is_healthy(state, judged) and state.now - state.table_at <= 2 * CALM_TABLE_INTERVAL):
         return PROBE_INTERVAL
-    if judged is not State.SERVING and _has_nothing_run_since_the_probe(state):
+    engines = state.engines.values()
+    are_metrics_behind = not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in engines)
+    if judged is not State.SERVING and not are_metrics_behind and _has_nothing_run_since_the_probe(state):
         return IDLE_PROBE_INTERVAL
-    at_work = [engine for engine in state.engines.values() if engine.pending_since or engine.sent_at == state.table_at]
-    is_flowing = all(each.sent_at == state.table_at and each.delivered_at >= each.metrics_at > 0 for each in at_work)
+    at_work = [each for each in engines if each.pending_since or _sends(each, state)]
+    is_flowing = all(_sends(each, state) and each.delivered_at >= each.metrics_at > 0 for each in at_work)
     return FLOWING_PROBE_INTERVAL if at_work and is_flowing else PROBE_INTERVAL
+
+
+def _is_healthy(state: FoldState, judged: State) -> bool:
+    has_doubts = state.holdups or state.exits() or state.stop_at or any(each.is_loop_away for each in state.living())
+    return judged in (State.IDLE, State.SLEEPING, State.SERVING) and not has_doubts
+
+
+def _sends(engine: EngineProgress, state: FoldState) -> bool:
+    return engine.sent_at == state.table_at
 
 
 def _has_nothing_run_since_the_probe(state: FoldState) -> bool:
     engines = [state.engine_process(key) for key in state.engines]
     answered_at = state.frontend.answered_at
-    if not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in state.engines.values()):
-        return False
     return bool(engines) and all(each and each.still_since and each.still_since <= answered_at for each in engines)
 
 
@@ -58,4 +74,4 @@ def is_canary_due(state: FoldState) -> bool:
     engines, answered_at = state.living(Role.ENGINE), state.frontend.answered_at
     if engines and all(each.still_since for each in engines):
         return all((each.still_since or now) <= answered_at for each in engines)
-    return now - answered_at <= PROBE_INTERVAL + TABLE_INTERVAL
+    return now - answered_at <= PROBE_INTERVAL + CALM_TABLE_INTERVAL

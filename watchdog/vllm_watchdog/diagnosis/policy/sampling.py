@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.intervals import CALM_TABLE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import Role, Route
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.policy import probing
@@ -21,7 +21,7 @@ _KNOWN_INCIDENT_SECONDS = 5.0
 _INCIDENT_IS_KNOWN_AFTER = 10.0
 _SUSPICION_IS_OLD_AFTER = 30.0
 _PEER_ASKS_FOR = 5.0
-_SEEN_AT_WORK_SECONDS = 6.0  # evidence of pending work goes stale after twice that
+_SEEN_AT_WORK_SECONDS = 9.0  # evidence of pending work goes stale soon after that
 _JUST_NOW_SECONDS = 1.5 * TABLE_INTERVAL
 # However short an allowance is, this many samples fit in it.
 _SAMPLES_ON_SUSPICION = 8
@@ -51,6 +51,7 @@ def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
         blockers=tuple(member.pid for member in candidates) if wants_blockers else (),
         output_threads={pid: thread.last.tid for pid, thread in outputs if thread and thread.last.tid},
         path_threads={member.pid: threads.worth_listing(member) for member in living if member.threads},
+        table_interval=probing.table_interval(state, judged, is_urgent=is_urgent),
         probe_interval=probing.probe_interval(state, judged, is_urgent=is_urgent),
         client_count=bool(state.holdups),
         canary=sends_canary,
@@ -108,7 +109,7 @@ def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
     """It is known to be where it was, or its output flows."""
     if (
         engine.readings
-        and state.now - engine.readings[-1].at < _JUST_NOW_SECONDS
+        and state.table_at - engine.readings[-1].at < _JUST_NOW_SECONDS
         and (engine.still_since or 0) <= engine.readings[-1].at
     ):
         return True
@@ -116,7 +117,7 @@ def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
     if progress is None:
         return False
     if engine.process.output_writes is None:
-        return state.now - progress.moved_at < _JUST_NOW_SECONDS
+        return state.table_at - progress.moved_at < _JUST_NOW_SECONDS
     # An engine whose output thread writes is not held up there, whether or not anything is delivered.
     seen_at_work = max(progress.pending_seen_at, progress.delivered_at)
     return progress.sent_at == state.table_at and state.now - seen_at_work < _SEEN_AT_WORK_SECONDS
@@ -124,13 +125,13 @@ def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
 
 def _may_hold_requests(front_end: TrackedProcess, state: FoldState) -> bool:
     """Its loop is away, or its tokenizer has run since a request last passed through an idle server."""
-    passed_at = max((engine.passed_after + 2 * TABLE_INTERVAL for engine in state.engines.values()), default=0.0)
+    passed_at = max((engine.passed_after + 2 * CALM_TABLE_INTERVAL for engine in state.engines.values()), default=0.0)
     accounted_for = max(passed_at, state.traffic.ended_at.get(Route.TOKENIZE, 0.0), front_end.asked_at)
     ran_at = max((each.ran_at for each in front_end.threads), default=0.0)
     has_settled = (
         state.now - max([state.delivered_at, *(each.wrote_at for each in state.engines.values())]) > _JUST_NOW_SECONDS
     )
-    return front_end.is_loop_away(state.table_at) or (ran_at > accounted_for and has_settled and not state.waits)
+    return front_end.is_loop_away or (ran_at > accounted_for and has_settled and not state.waits)
 
 
 def _outlasts_its_step(rank: TrackedProcess, state: FoldState) -> bool:

@@ -1,6 +1,6 @@
 """The state of a server that is ready and has no incident. Healthy needs evidence."""
 
-from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, PROBE_INTERVAL, TABLE_INTERVAL
+from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.path import sentence_for
 from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FRESH_SECONDS, EngineProgress, FoldState
@@ -74,10 +74,8 @@ def _fruitless_for(state: FoldState) -> float:
 
 def _delivers(engine: EngineProgress, state: FoldState) -> bool:
     """The canary's own token does not count, or an idle server would seem to serve half of the time."""
-    still_sends = state.now - engine.sent_at <= 2 * TABLE_INTERVAL
-    is_recent = state.now - engine.delivered_at <= (
-        FLOWING_PROBE_INTERVAL + PROBE_INTERVAL if still_sends else _RECENT_SECONDS
-    )
+    still_sends = engine.sent_at == state.table_at
+    is_recent = state.now - engine.delivered_at <= (2 * FLOWING_PROBE_INTERVAL if still_sends else _RECENT_SECONDS)
     is_the_canary = engine.delivered_after < state.canary.answered_at + TABLE_INTERVAL and engine.pending_since is None
     return is_recent and not is_the_canary
 

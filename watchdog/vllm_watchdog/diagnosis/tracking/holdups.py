@@ -151,7 +151,7 @@ def _unhandled_output(state: FoldState) -> Iterator[Holdup]:
 def _sends_on_unheard(engine: EngineProgress, requests_ended: int, state: FoldState) -> bool:
     """Without a pause. So does a healthy engine whose requests all wait, or that holds a cache for another server."""
     metrics = engine.metrics
-    if metrics is None or state.now - engine.sent_at > 2 * TABLE_INTERVAL:
+    if metrics is None or engine.sent_at != state.table_at:
         return False
     if metrics.running:
         return requests_ended >= _CLIENTS_GIVING_UP

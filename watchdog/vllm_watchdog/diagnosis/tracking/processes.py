@@ -146,6 +146,7 @@ def _updated(known: TrackedProcess | None, process: Process, at: float) -> Track
         # A thread that has not run is where it was, so an idle engine costs no sample.
         readings = (*readings[:-1], replace(readings[-1], at=max(at, readings[-1].at)))
     has_written = None not in (was.main_writes, process.main_writes) and was.main_writes != process.main_writes
+    is_loop_alive = process.is_in_epoll or has_written
     is_titled = process.role is not Role.OTHER or not process.may_be_vllm
     return replace(
         member,
@@ -155,7 +156,10 @@ def _updated(known: TrackedProcess | None, process: Process, at: float) -> Track
         computed_at=at if process.cpu_seconds - was.cpu_seconds >= _COMPUTING_SECONDS else member.computed_at,
         loaded_at=at if growth(was, process) >= ENOUGH_BYTES else member.loaded_at,
         has_shown_epoll=member.has_shown_epoll or process.is_in_epoll,
-        loop_alive_at=at if process.is_in_epoll or has_written else member.loop_alive_at,
+        tables_without_its_loop=0
+        if is_loop_alive or not member.has_shown_epoll
+        else member.tables_without_its_loop + 1,
+        loop_alive_at=at if is_loop_alive else member.loop_alive_at,
         still_since=still_since if process.main_runtime is not None else None,
         # A launcher's role can be taken over by titled front ends; a role read from a stack stays.
         role=process.role if is_titled or member.process.role is not Role.OTHER else member.role,

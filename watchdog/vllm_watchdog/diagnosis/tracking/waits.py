@@ -79,7 +79,7 @@ def _is_pending(state: FoldState, key: int, engine: EngineProgress) -> bool:
 
 
 def _has_metrics(state: FoldState, engine: EngineProgress) -> bool:
-    return engine.metrics is not None and state.now - engine.metrics_at <= FLOWING_PROBE_INTERVAL + 1
+    return engine.metrics is not None and state.now - engine.metrics_at <= FLOWING_PROBE_INTERVAL + PROBE_INTERVAL
 
 
 def _wait(state: FoldState, key: int, engine: EngineProgress) -> Wait:
