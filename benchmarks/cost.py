@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.usage import measure
@@ -42,11 +43,24 @@ def on_a_crowded_host(folder):
 
 
 def on_vllm(folder):
-    with Vllm(folder / "vllm") as server, Watchdog(folder / "dog", "--pid", server.pid) as watchdog:
+    """The two watchdogs run at once, and are measured at once."""
+    with (
+        Vllm(folder / "vllm") as server,
+        Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
+        Watchdog(folder / "auto", "--pid", server.pid, "--stall-after", "auto") as auto,
+        ThreadPoolExecutor() as pool,
+    ):
+
+        def report_both(label, state):
+            list(pool.map(report, (label, f"{label}, auto"), (watchdog, auto), (state, state)))
+
         server.wait_until_ready()
-        report("vLLM, idle", watchdog, "idle")
+        lines = server.output().count("\n")
+        report_both("vLLM, idle", "idle")
+        print(f"vLLM's log gained {server.output().count(chr(10)) - lines} lines from both in {SECONDS + 5} s")
         with server.load(clients=4):
-            report("vLLM, busy", watchdog, "serving")
+            report_both("vLLM, busy", "serving")
+            auto.kill()
             report_a_hang("vLLM", server, watchdog)
 
 

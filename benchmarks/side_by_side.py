@@ -14,9 +14,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.rivals import NAMES, NOBODY, VLLM_ITSELF, Rivals
+from benchmarks.rivals import KEEN_OPTIONS, NAMES, NOBODY, VLLM_ITSELF, Rivals
 from tests.real import weights
-from tests.real.vllm import ILLEGAL_ACCESS, ONE_PROCESS, TINY_BATCHES, Vllm
+from tests.real.vllm import A_GRAMMAR, ILLEGAL_ACCESS, ONE_PROCESS, TINY_BATCHES, Vllm
 from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
 
@@ -57,6 +57,11 @@ def stick_engine_1(server, watchdog, stack):
     stack.enter_context(server.fault(f"pid{pid}"))
 
 
+def block_one_front_end(server, watchdog, stack):
+    stack.enter_context(server.fault(f"api{server.titled('VLLM::APIServer_1')}"))
+    stack.enter_context(server.load(clients=4, tokens=4, timeout=2))
+
+
 def log_an_illegal_access(server, watchdog, stack):
     with server.log.open("a") as log:
         log.write(ILLEGAL_ACCESS)
@@ -74,10 +79,26 @@ SERVING_FAULTS = {
     "engine stopped": Fault(kill("VLLM::EngineCore", signal.SIGSTOP), clients=1, patience=60),
     "fatal line, planted": Fault(log_an_illegal_access, patience=60),
     "API loop blocked": Fault(switch("api"), patience=60),
+    "outage of one front end of two": Fault(block_one_front_end, patience=35, arguments=("--api-server-count", "2")),
     "single-GPU shape stuck": Fault(switch("rank0"), clients=1, shape=ONE_GPU),
     "one engine of two stuck": Fault(
         stick_engine_1, clients=4, arguments=("--data-parallel-size", "2"), shape={"ranks": 1}
     ),
+}
+# A switch, its order, how long to wait, and the options of the one request that a client then sends, if any.
+OUTAGES = {
+    "outages outside the model": {
+        "rank asleep, for comparison": ("rank1", "sleep", 25, {}),
+        "tokenizer blocked, no client": ("tokenizer", "", 40, None),
+        "input thread blocked": ("input_block", "", 30, {}),
+        "scheduler blocked": ("scheduler", "", 30, {}),
+        "output thread blocked": ("output_block", "", 30, {}),
+        "output handler blocked": ("handler_block", "", 30, {}),
+        "no cache blocks": ("no_blocks", "", 128, {}),
+        "a grammar never compiles": ("grammar", "", 128, A_GRAMMAR),
+        "input thread dies": ("input_die", "", 30, {}),
+    },
+    "outage of the output thread": {"output thread dies": ("output_die", "", 30, {})},
 }
 
 
@@ -86,8 +107,10 @@ def contest(folder, *arguments, **shape):
     with (
         Vllm(folder / "vllm", *arguments, **shape) as server,
         Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
-        Rivals(server, watchdog) as rivals,
+        Watchdog(folder / "keen", "--pid", server.pid, *KEEN_OPTIONS) as keen,
+        Rivals(server, watchdog, keen) as rivals,
     ):
+        server.watchdogs = watchdog, keen
         yield server, watchdog, rivals
 
 
@@ -105,13 +128,33 @@ def outcome(rivals, patience):
     return [cell(rivals.alarms.get(name)) for name in NAMES]
 
 
+def warmed_up(server):
+    """With enough steps for `auto` to learn from."""
+    server.wait_until_ready().complete(tokens=1000).raise_for_status()
+    return server
+
+
+def outages(name, folder):
+    """One server has them in turn, since it survives all but the last."""
+    with contest(folder) as (server, _, rivals):
+        warmed_up(server).complete(**A_GRAMMAR).raise_for_status()
+        for label, (switch_name, order, patience, options) in OUTAGES[name].items():
+            for watchdog in server.watchdogs:
+                watchdog.reaches("idle")
+            with server.fault(switch_name, order):
+                rivals.reset()
+                if options is not None:
+                    server.send_and_forget(timeout=600, **options)
+                yield label, outcome(rivals, patience)
+
+
 def serving_fault(name, folder):
     fault = SERVING_FAULTS[name]
     with (
         contest(folder, *fault.arguments, **fault.shape) as (server, watchdog, rivals),
         contextlib.ExitStack() as stack,
     ):
-        stack.enter_context(server.wait_until_ready().load(fault.clients, timeout=600))
+        stack.enter_context(warmed_up(server).load(fault.clients, timeout=600))
         time.sleep(11)  # the probe has seen it up
         rivals.reset()
         fault.inject(server, watchdog, stack)
@@ -173,6 +216,19 @@ def a_healthy_life(name, folder):
         yield scene("clean SIGTERM", rivals)
 
 
+def slow_steps(name, folder):
+    with contest(folder, env={"TORCHINDUCTOR_CACHE_DIR": str(folder / "cold")}) as (server, _, rivals):
+        warmed_up(server)
+        time.sleep(8)
+        rivals.reset()
+        with server.fault("rank1", "compute"):
+            server.send_and_forget()
+            time.sleep(10)
+        yield scene("a first step of 10 s", rivals)
+        server.complete(temperature=0.8).raise_for_status()
+        yield scene("a cold compile after short steps", rivals)
+
+
 def long_prefill(name, folder, **shape):
     with contest(folder, *TINY_BATCHES, **shape) as (server, _, rivals):
         server.wait_until_ready()
@@ -190,11 +246,13 @@ def without_metrics(name, folder):
 # Each starts one server, and yields rows.
 CASES = {
     **dict.fromkeys(SERVING_FAULTS, serving_fault),
+    **dict.fromkeys(OUTAGES, outages),
     "weights never open": weights_never_open,
     "weights stall": weights_stall,
     "download lock held": download_lock_held,
     "bad interface": bad_interface,
     "healthy life": a_healthy_life,
+    "slow steps": slow_steps,
     "long prefill": long_prefill,
     "long prefill, single-GPU shape": functools.partial(long_prefill, **ONE_GPU),
     "--disable-log-stats": without_metrics,

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.rivals import KEEN_OPTIONS
 from benchmarks.usage import measure
 from tests.real.vllm import Vllm
 from tests.support.programs import Program, Watchdog
@@ -46,6 +47,7 @@ def main(folder, minutes):
     with (
         Vllm(folder / "vllm", "--enable-log-requests") as server,
         Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
+        Watchdog(folder / "keen", "--pid", server.pid, *KEEN_OPTIONS) as keen,
     ):
         server.wait_until_ready()
         with Program([sys.executable, "-c", "while True: pass"], folder / "hog.log"):
@@ -55,9 +57,12 @@ def main(folder, minutes):
                     episode = chance.choice([burst, long_prompts, cancelled, bad_requests, idle_gap])
                     episode(server, chance)
                     episodes[episode.__name__] += 1
-                usage, incidents = measure(watchdog, 1), watchdog.incidents()
-                facts = f"{len(incidents)} incidents, {usage.pss_mib:.1f} MiB PSS, {usage.descriptors} descriptors"
-                print(f"minute {(time.monotonic() - began) / 60:.0f}: {facts}", flush=True)
+                for label, each in (("default", watchdog), ("auto and --canary", keen)):
+                    usage = measure(each, 1)
+                    facts = f"{usage.pss_mib:.1f} MiB PSS, {usage.descriptors} descriptors"
+                    verdict = f"{len(each.incidents())} incidents, allowance {each.status()['stall_after']} s"
+                    print(f"minute {(time.monotonic() - began) / 60:.0f}, {label}: {verdict}, {facts}", flush=True)
+        incidents = watchdog.incidents() + keen.incidents()
         print(dict(episodes), *(each["summary"] for each in incidents), sep="\n")
     return bool(incidents)
 

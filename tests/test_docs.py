@@ -16,10 +16,10 @@ from vllm_watchdog.diagnosis.blame.hearing import WITNESSES
 from vllm_watchdog.diagnosis.from_log import blame as log_blame
 from vllm_watchdog.diagnosis.from_log import verdict as log_verdict
 from vllm_watchdog.diagnosis.inputs import Limits
-from vllm_watchdog.diagnosis.policy import sampling
+from vllm_watchdog.diagnosis.policy import probing, sampling
 from vllm_watchdog.diagnosis.rules import logged_failure, stopped_process
 from vllm_watchdog.diagnosis.rules.order import RULES
-from vllm_watchdog.diagnosis.tracking import departures, exits, startup, waits
+from vllm_watchdog.diagnosis.tracking import departures, exits, pace, startup, waits
 from vllm_watchdog.storage.bundle import FORMAT_VERSION
 from vllm_watchdog.verdict import Activity, Incident, State, Verdict
 
@@ -99,21 +99,25 @@ def test_the_runbook_lists_every_xid_with_its_kind_the_worst_first():
 DEFAULTS = {name: field.default for name, field in Settings.model_fields.items()}
 NUMBERS = {
     "how-it-decides.md": [
-        f"{startup._ENOUGH_BYTES >> 10} KiB read, written, paged in or allocated within {startup._WINDOW_SECONDS:g} s",
+        f"{startup.ENOUGH_BYTES >> 10} KiB read, written, paged in or allocated within {startup._WINDOW_SECONDS:g} s",
         f"{exits.SETTLE_SECONDS:g} s, for the last lines and exits to arrive; {2 * exits.SETTLE_SECONDS:g} s with",
         f"A process is stopped | {stopped_process._STOPPED_SECONDS:.0f} s",
         f"{logged_failure._PROOF_SECONDS:g} s; {logged_failure._PROOF_SECONDS_FOR_WORKERS:g} s on a node",
         f"`--stall-after` ({DEFAULTS['stall_after']:g} s). A stall is `suspect` after {Limits().suspect_after:g} s",
         f"`--startup-stall-after` ({DEFAULTS['startup_stall_after']:g} s)",
-        f"{waits._UTILITY_ALLOWANCES} times `--startup-stall-after`",
+        f"{waits._VERY_SLOW_ALLOWANCES} times `--startup-stall-after`",
         f"answered for another {departures._GOES_ON_SECONDS:g} s",
         f"{departures._GOES_ON_WITH_NO_PORT_SECONDS:g} s where there is no port",
-        f"`/proc` | Every {intervals.TABLE_INTERVAL:g} s",
+        f"`/proc` | Every {intervals.TABLE_INTERVAL:g} s; every {intervals.CALM_TABLE_INTERVAL:g} s while",
         f"Every {intervals.PROBE_INTERVAL:g} s, or {intervals.URGENT_INTERVAL:g} s on suspicion",
-        f"`GET /health` every {server_probe._HEALTH_INTERVAL:g} s",
-        f"every {sampling._ROUTINE_SECONDS:g} to {sampling._LONGEST_SECONDS:g} s",
-        f"Every {sampling._SUSPECT_SECONDS:g} s on suspicion, and every {sampling._KNOWN_INCIDENT_SECONDS:g} s during",
-        f"not advancing | Every {sampling._QUIET_ENGINE_SECONDS:g} s",
+        f"{intervals.FLOWING_PROBE_INTERVAL:g} s while output flows and {intervals.IDLE_PROBE_INTERVAL:g} s while",
+        f"`GET /health` | Every {server_probe._HEALTH_INTERVAL:g} s, or {server_probe._HEALTH_INTERVAL_ALONE:g} s",
+        f"serving begins, then every {sampling._ROUTINE_SECONDS:g} s",
+        f"Every {sampling._SUSPECT_SECONDS:g} s on suspicion, and every {sampling._KNOWN_INCIDENT_SECONDS:g} s once",
+        f"may be held up | Every {sampling._QUIET_ENGINE_SECONDS:g} s",
+        f"nothing has been delivered for {probing.CANARY_AFTER:g} s",
+        f"{pace.ENOUGH_STEPS} steps have been seen",
+        f"standstill, and at least {pace.SHORTEST_ALLOWANCE:g} s",
         f"`--native`, for up to {pyspy._NATIVE_SECONDS:g} s",
         f"more than {MAX_LAG_BYTES >> 20} MiB behind",
     ],

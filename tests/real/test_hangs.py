@@ -108,6 +108,17 @@ def test_a_blocked_event_loop_is_a_frontend_stall(pair):
     resolves(watchdog, incident)
 
 
+@pytest.mark.short
+def test_a_blocked_output_thread_is_named(pair):
+    server, watchdog = pair
+    watchdog.reaches("idle")
+    with server.fault("output_block"):
+        server.send_and_forget()
+        incident = caught(watchdog, "engine_stall", pid=server.titled("VLLM::EngineCore"), within=25)
+        assert incident["stage"] == "output_thread"
+    resolves(watchdog, incident)
+
+
 def test_a_fatal_line_is_an_incident_until_the_server_serves_again(pair):
     server, watchdog = pair
     watchdog.reaches("idle")
@@ -123,7 +134,11 @@ def test_saturation_and_idleness_are_no_incident(pair):
     server, watchdog = pair
     with server.load(clients=40, tokens=40):
         assert "serving" in stays_quiet(watchdog, 40)
-    assert "idle" in stays_quiet(watchdog, 60)
+    watchdog.reaches("idle", seconds=120)
+    stays_quiet(watchdog, 5)
+    probes = server.output().count('"GET /')
+    assert stays_quiet(watchdog, 60) == {"idle"}
+    assert server.output().count('"GET /') - probes <= 6
 
 
 @pytest.mark.short

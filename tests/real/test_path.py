@@ -7,14 +7,13 @@ import httpx
 import pytest
 
 from tests.real.judging import caught, resolves, stays, stays_quiet
-from tests.real.vllm import SHAPES, Vllm
+from tests.real.vllm import A_GRAMMAR, SHAPES, Vllm
 from tests.support.programs import Watchdog, bundle_files, cli
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 SLOW = 30  # --startup-stall-after, once the server is up
-A_GRAMMAR = {"structured_outputs": {"regex": "[a-z ]+"}}
 
 
 @pytest.fixture(scope="module", params=SHAPES)

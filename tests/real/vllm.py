@@ -17,6 +17,7 @@ MODEL = RIG / "model"
 FAULT_CODE = Path(__file__).parent / "faults"
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 SHAPES = {"two ranks": {"ranks": 2, "env": {}}, "one GPU": {"ranks": 1, "env": ONE_PROCESS}}
+A_GRAMMAR = {"structured_outputs": {"regex": "[a-z ]+"}}
 TINY_BATCHES = ("--max-num-batched-tokens", "1", "--max-num-seqs", "1", "--no-enable-prefix-caching")
 ILLEGAL_ACCESS = """\
 [rank1]:[E1225 10:00:00.000000000 ProcessGroupNCCL.cpp:1515] [PG 2 Rank 1] Process group watchdog thread \
