@@ -103,6 +103,14 @@ def test_a_refusal_is_a_problem_that_says_why_and_never_quotes_the_key(vllm, key
     assert (results, words in problem, KEY in problem) == (["waiting", "refused"], True, False)
 
 
+def test_the_key_is_not_sent_to_the_same_port_in_another_network_namespace(monkeypatch):
+    vllm = MockVllm()
+    monkeypatch.setattr(os.path, "samefile", lambda *_: False)
+    with serving(vllm, requests=vllm.requests) as (_, port):
+        results, problem = send(beside("--port", port, "--api-key", KEY))
+    assert (results[-1], "--url" in problem, vllm.requests) == ("refused", True, [])
+
+
 def test_a_server_that_is_only_half_awake_gets_no_request():
     vllm = MockVllm()
     with serving(vllm, requests=vllm.requests) as (_, port):

@@ -374,3 +374,86 @@ def test_a_failed_call_excuses_nothing_else(text):
     world = after_a_request()
     world.log(text)
     assert world.run(5).incident.culprit.rank == 1
+
+
+def call(world, route=Route.CONTROL):
+    """The engine's answer goes through its output thread."""
+    world.engine().outputs_per_second, world.engine().last_threads = 1, ()
+    world.requests_ended[route] += 1
+    world.run(1).engine().outputs_per_second = 0
+    return world
+
+
+@pytest.mark.parametrize("every", [4, 9, 29])
+def test_calls_that_are_answered_neither_hide_a_blocked_handler_nor_resolve_it(every):
+    world = after_a_request()
+    world.clients, began = 1, world.now
+    for _ in range(120 // every):
+        call(generate_unheard(world, 1).show("0.32-idle").run(every - 2))
+        world.requests_ended[Route.INFERENCE] += 1
+    assert [(each.stage, each.resolved_at) for each in world.incidents.values()] == [("output_handler", None)]
+    assert world.incident.opened_at - began <= 30 + every
+
+
+def test_a_new_watcher_does_not_call_a_blocked_handler_healthy():
+    world = after_a_request()
+    world.clients = 1
+    incident = generate_unheard(world, 2).show("0.32-idle").run(30).incident
+    world.restart_watcher(Inherited(world.life, incident))
+    assert world.run(100).verdict.state == "suspect"
+    assert world.decode().run(10).resolved.id == incident.id
+
+
+def test_cancelled_requests_that_move_no_series_leave_no_mark():
+    world = after_a_request()
+    world.clients = 1
+    for _ in range(3):
+        generate_unheard(world, 2).requests_ended[Route.INFERENCE] += 1
+        assert world.rest().run(100).verdict.state == "idle"
+    assert not world.incidents
+
+
+def test_waves_for_engines_that_another_pod_feeds_are_not_lost_output():
+    world = after_a_request(data_parallel=2)
+    world.clients = 1
+    for _ in range(5):
+        generate_unheard(world, 2).rest().run(10)
+    assert (world.run(60).verdict.state, world.incidents) == ("idle", {})
+
+
+def test_without_metrics_answers_to_calls_do_not_end_a_pause():
+    world = call(after_a_request(has_metrics=False), Route.PAUSE)
+    for _ in range(10):
+        call(world)
+    assert world.run(20).verdict.summary == "vLLM is paused."
+
+
+@pytest.mark.parametrize(("pauses", "resumes"), [(4, 6), (2, 1)])
+def test_counts_that_do_not_show_whether_it_is_paused_are_settled_by_output(pauses, resumes):
+    world = World()
+    world.requests_ended.update({Route.PAUSE: pauses, Route.RESUME: resumes})
+    world.gauges(running=2)
+    world.clients = 1
+    assert (world.run(200).verdict.summary, world.incidents) == ("vLLM is idle, and may be paused.", {})
+    assert world.decode().run(10).rest().run(20).verdict.summary == "vLLM is idle and ready."
+
+
+def test_a_job_that_was_seen_and_has_passed_does_not_excuse_a_later_one():
+    world = after_a_request()
+    front_end = world.actors[API]
+    free = front_end.threads
+    front_end.hold_thread("ThreadPool", POOL_JOB, "encode")
+    world.run(5).decode().run(2)
+    front_end.threads = free
+    world.run(3).rest().run(8).decode().run(5).rest().run(8)
+    front_end.hold_thread("ThreadPool", POOL_JOB, "encode")
+    world.clients = 1
+    assert_stops_at(world, "tokenizer", API, within=26)
+
+
+@pytest.mark.parametrize(("job", "speed"), [("fetch", 20 << 20), ("_wait@vllm/v1/engine/core_client.py", 0)])
+def test_a_download_or_a_scale_up_that_its_caller_waits_for_is_no_incident(job, speed):
+    world = after_a_request()
+    world.actors[API].hold_thread("ThreadPool", POOL_JOB, job)
+    world.actors[API].bytes_per_second, world.clients = speed, 1
+    assert not world.run(300).incidents

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from vllm_collectors.observations import Canary, CanaryResult, Life, Problem, ProcessTable
-from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoint
+from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoint, is_held_by_the_server
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system import clock
 from vllm_collectors.vllm.api_key import KEY_VARIABLE, api_key
@@ -89,7 +89,7 @@ class CanaryCollector:
         """The server's own key goes only to a port that the server holds. --url may lead anywhere."""
         own_key, started = os.environ.get(KEY_VARIABLE), self._invocation()
         endpoint = find_endpoint(table)
-        if endpoint and started and not (endpoint.is_guess and self._given):
+        if endpoint and started and is_held_by_the_server(table, endpoint) and not (endpoint.is_guess and self._given):
             return endpoint, api_key(started.argv, started.config_arguments, started.environ) or own_key
         if self._given is None:
             raise _RefusedError("vLLM has no open port within reach. Give --url")
@@ -125,12 +125,12 @@ class CanaryCollector:
 
     async def _is_half_awake(self, client: httpx.AsyncClient) -> bool:
         """Only the engine knows of a wake-up that left the cache asleep, and a request can then crash it."""
-        wakes = self._wakes
+        # A call that hangs is not made again: vLLM keeps its task, whatever becomes of the connection.
+        checked, self._wakes_checked = self._wakes_checked, self._wakes
         _, page = await _exchange(client, "/is_sleeping")
         if b"true" in page:
-            return True
-        self._wakes_checked = wakes
-        return False
+            self._wakes_checked = checked
+        return b"true" in page
 
 
 async def _candidates(client: httpx.AsyncClient) -> list[tuple[str, dict[str, Any]]]:

@@ -63,6 +63,18 @@ def is_listening(table: ProcessTable) -> bool:
     return any(listener.search(procfs.read(table.life.pid, f"net/{name}", 1 << 16) or b"") for name in ("tcp", "tcp6"))
 
 
+def is_held_by_the_server(table: ProcessTable, endpoint: Endpoint) -> bool:
+    """From another network namespace, the same port leads elsewhere. Each has its own inode for this file."""
+    if endpoint.unix_socket:
+        return True
+    if table.life is None or (table.launch.port and not is_listening(table)):
+        return False
+    try:
+        return os.path.samefile(f"/proc/{table.life.pid}/net/tcp", "/proc/self/net/tcp")
+    except OSError:
+        return False
+
+
 def count_connections(table: ProcessTable, endpoint: Endpoint) -> int | None:
     """Those that are open to the server, in its own network namespace. None where that cannot be read."""
     if table.life is None:

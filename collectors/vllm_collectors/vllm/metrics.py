@@ -32,9 +32,8 @@ _ROUTES = {
     re.compile(rb"/(resume|wake_up)"): Route.RESUME,
     re.compile(rb".*/(de)?(tokenize|render)|.*/count_tokens"): Route.TOKENIZE,
     re.compile(rb"/v1/models|/docs|/openapi\.json|/tokenizer_info"): None,
-    re.compile(rb".*/(completions.*|embed.*|pooling|classify|score|rerank|responses.*|messages|audio/.*|generate)"): (
-        Route.INFERENCE
-    ),
+    re.compile(rb".*/(completions.*|chat|responses.*|messages|generate|invocations|audio/.*)"): Route.INFERENCE,
+    re.compile(rb".*/(embed.*|pooling|classify|.*scor(e|ing)|rerank)"): Route.INFERENCE,
     re.compile(rb".*"): Route.CONTROL,
 }
 

@@ -126,12 +126,13 @@ def _path_thread(thread: Thread, meanings: frozenset[InStack], anywhere: frozens
     if stage is None:
         return None
     is_pooled = InStack.POOL_THREAD in meanings
+    is_pool_free = InStack.POOL_WORK not in meanings or InStack.SIDE_JOB in meanings
     return PathThread(
         stage=PathStage.SCHEDULER if is_pooled and InStack.ENGINE in anywhere else stage,
         name=thread.name,
         tid=thread.tid,
         frame=_shortened(_telling_frame(thread.frames, Activity.WORKING)),
-        is_waiting=InStack.POOL_WORK not in meanings if is_pooled else InStack.AWAITS_WORK in meanings,
+        is_waiting=is_pool_free if is_pooled else InStack.AWAITS_WORK in meanings,
     )
 
 

@@ -190,8 +190,10 @@ class Traffic:
 
     requests_ended: dict[Route, int] = field(default_factory=dict)
     ended_at: dict[Route, float] = field(default_factory=dict)
-    heard_at: float = 0.0  # any engine's series changed, or a call to an engine was answered
+    heard_at: float = 0.0  # any engine's series changed, or it was paused or resumed
+    latest_calls: int = 0  # on the control routes, between the two probes that last showed any
     paused_at: float | None = None
+    is_pause_presumed: bool = False  # the counters do not say whether a pause or its end came last
     clients_since: float | None = None
     clients_seen_at: float = 0.0
 

@@ -36,6 +36,7 @@ class InStack(StrEnum):
     AWAITS_WORK = "awaits_work"
     POOL_THREAD = "pool_thread"
     POOL_WORK = "pool_work"
+    SIDE_JOB = "side_job"
     SCHEDULER = "scheduler"
     EVENT_LOOP = "event_loop"
 

@@ -38,7 +38,8 @@ def outcome_of(state: FoldState) -> Outcome:
 
 
 def _unaffected(state: FoldState) -> frozenset[int]:
-    well = state.engines.keys() - held_up(state)
+    never_moved = {key for key in state.waits if not state.engines[key].delivered_at}
+    well = state.engines.keys() - held_up(state) - never_moved
     return frozenset(member.pid for member in state.living() if member.engine_key in well)
 
 

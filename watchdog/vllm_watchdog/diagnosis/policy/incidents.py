@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
-from vllm_watchdog.verdict import HANG_KINDS, Finding, Incident, Kind
+from vllm_watchdog.verdict import HANG_KINDS, Finding, Incident, Kind, PathStage
 
 
 def follow(state: FoldState, found: Case | None) -> FoldState:
@@ -40,8 +40,16 @@ def _opened(state: FoldState, case: Case) -> FoldState:
     return replace(state, case=case, incident=incident, found_at=state.now)
 
 
+def is_inherited_fault_unrefuted(state: FoldState) -> bool:
+    """A blocked output handler leaves nothing for a new watcher to see, so only output clears it."""
+    inherited = state.inherited
+    if inherited is None or inherited.life != state.life or state.delivered_at:
+        return False
+    return inherited.incident.stage is PathStage.OUTPUT_HANDLER
+
+
 def _settle_inherited(state: FoldState) -> FoldState:
-    if state.inherited is None or not state.table_at:
+    if state.inherited is None or not state.table_at or is_inherited_fault_unrefuted(state):
         return state
     is_well = bool(state.engines) and all(each.delivered_at or each.idle_at for each in state.engines.values())
     has_had_time = state.now - state.life_seen_at > 2 * state.limits.stall_after

@@ -131,7 +131,9 @@ def _may_hold_requests(front_end: TrackedProcess, state: FoldState) -> bool:
     has_settled = (
         state.now - max([state.delivered_at, *(each.wrote_at for each in state.engines.values())]) > _JUST_NOW_SECONDS
     )
-    return front_end.is_loop_away or (ran_at > accounted_for and has_settled and not state.waits)
+    # Or a later job in the same frame would pass for the one that was seen, and be excused with it.
+    was_busy = front_end.asked_at < state.delivered_at and any(each.busy_since for each in front_end.threads)
+    return front_end.is_loop_away or ((ran_at > accounted_for or was_busy) and has_settled and not state.waits)
 
 
 def _outlasts_its_step(rank: TrackedProcess, state: FoldState) -> bool:

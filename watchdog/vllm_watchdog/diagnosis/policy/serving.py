@@ -3,6 +3,7 @@
 from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.path import sentence_for
+from vllm_watchdog.diagnosis.policy.incidents import is_inherited_fault_unrefuted
 from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FRESH_SECONDS, EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.progress import METRICS_LAST_SECONDS, demand
 from vllm_watchdog.diagnosis.tracking.views import local_views
@@ -27,7 +28,8 @@ def state_while_serving(state: FoldState) -> tuple[State, str]:
     if engines and all(_is_idle(engine, state) for engine in engines):
         if all(each.metrics and each.metrics.asleep for each in engines):
             return State.SLEEPING, "vLLM is asleep."
-        return State.IDLE, "vLLM is paused." if state.traffic.paused_at else "vLLM is idle and ready."
+        paused = "vLLM is idle, and may be paused." if state.traffic.is_pause_presumed else "vLLM is paused."
+        return State.IDLE, paused if state.traffic.paused_at else "vLLM is idle and ready."
     activities = {view.activity for view in local_views(state) if view.role is Role.WORKER}
     if not engines and activities and Activity.UNKNOWN not in activities:
         judged = State.IDLE if activities == {Activity.IDLE} else State.SERVING
@@ -49,6 +51,8 @@ def _doubt(state: FoldState) -> str | None:
         return f"Work is pending and nothing has advanced for {quiet:.0f} s."
     if is_first_look and not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in state.engines.values()):
         return "vLLM's metrics do not match what its engine does, so output may not be getting out."
+    if is_inherited_fault_unrefuted(state):
+        return "Output was not getting out when the watchdog last ran, and none has been delivered since."
     if state.frontend.silent_since is not None:
         return "The API server is slow to answer."
     if state.frontend.is_unhealthy:

@@ -79,6 +79,8 @@ def _blocked_loops(state: FoldState) -> Iterator[Holdup]:
 
 
 def _busy_threads(state: FoldState, stage: PathStage) -> Iterator[Holdup]:
+    if stage is PathStage.TOKENIZER and not state.launch.serves_http:  # a script's pools are its own affair
+        return
     for member in state.living(Role.API, Role.ENGINE):
         for thread in (each for each in member.threads if each.last.stage is stage):
             # A request that came and went meanwhile shows that this thread is not in the way.
@@ -95,11 +97,12 @@ def _allowance_of(thread: TrackedThread, member: TrackedProcess, state: FoldStat
     has_canary = state.canary.waiting_since is not None
     if member.role is Role.ENGINE:
         return state.limits.stall_after if thread.was_seen_waiting or has_canary or do_clients_wait(state) else None
-    # A pool may also run long jobs that no request waits for.
-    if not (has_canary or (thread.was_seen_waiting and do_clients_wait(state))):
+    # A pool may also run long jobs that only their own caller waits for, such as the download of an adapter.
+    is_downloading = state.now - member.loaded_at <= FRESH_SECONDS
+    if not (has_canary or (thread.was_seen_waiting and do_clients_wait(state) and not is_downloading)):
         return None
     is_computing = state.now - member.computed_at <= FRESH_SECONDS and member.computed_at > (thread.busy_since or 0) + 2
-    return state.limits.slow if is_computing else state.limits.stall_after
+    return state.limits.slow if is_computing or is_downloading else state.limits.stall_after
 
 
 def _engines_of(member: TrackedProcess, state: FoldState) -> list[EngineProgress]:
@@ -131,7 +134,7 @@ def _unhandled_output(state: FoldState) -> Iterator[Holdup]:
         elif unheard.since is None or engine.metrics_at < unheard.since + PROBE_INTERVAL:
             continue
         elif has_rested or unheard.bursts > 1:
-            if unheard.writes < _WRITES_OF_A_REQUEST or metrics.waiting:
+            if unheard.writes < _WRITES_OF_A_REQUEST or metrics.waiting or _may_step_for_others(state):
                 continue
             # One request that was cancelled before its first token can look the same.
             since, is_shown = unheard.since, unheard.bursts > 1 or not ended
@@ -156,6 +159,12 @@ def _sends_on_unheard(engine: EngineProgress, requests_ended: int, state: FoldSt
     if metrics.running:
         return requests_ended >= _CLIENTS_GIVING_UP
     return not (metrics.waiting or metrics.cache_usage or state.topology.has_several_engines)
+
+
+def _may_step_for_others(state: FoldState) -> bool:
+    """Beside engines that another front end feeds, one sends news of each wave to their coordinator."""
+    with_metrics = sum(engine.metrics is not None for engine in state.engines.values())
+    return state.topology.has_several_engines and with_metrics != state.topology.engines
 
 
 def _engines_in_sight(state: FoldState) -> set[int]:

@@ -8,7 +8,6 @@ from vllm_watchdog.diagnosis.state import FoldState, TrackedCanary, Traffic
 
 # A client that has timed out may pause before it asks again.
 _BETWEEN_CLIENTS_SECONDS = 2.5 * PROBE_INTERVAL
-_TO_THE_ENGINE = (Route.PAUSE, Route.RESUME, Route.CONTROL)
 
 
 def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
@@ -19,16 +18,20 @@ def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
     rises = {route: count - traffic.requests_ended.get(route, 0) for route, count in probe.requests_ended}
     risen = [route for route, rise in rises.items() if rise > 0]
     known = {engine.metrics for engine in state.engines.values()}
-    has_news = any(route in _TO_THE_ENGINE for route in risen) or not known.issuperset(
-        each for each in probe.engines if each.engine not in state.topology.departed_engines
+    pauses, resumes = (max(0, rises.get(route, 0)) for route in (Route.PAUSE, Route.RESUME))
+    has_news = (
+        pauses
+        or resumes
+        or not known.issuperset(each for each in probe.engines if each.engine not in state.topology.departed_engines)
     )
-    pauses = rises.get(Route.PAUSE, 0) - rises.get(Route.RESUME, 0)
+    if pauses != resumes:
+        traffic = replace(traffic, paused_at=probe.at if pauses else None, is_pause_presumed=bool(pauses and resumes))
     traffic = replace(
         traffic,
         requests_ended=traffic.requests_ended | dict(probe.requests_ended),
         ended_at=traffic.ended_at | dict.fromkeys(risen, probe.at),
         heard_at=probe.at if has_news else traffic.heard_at,
-        paused_at=probe.at if pauses > 0 else None if pauses < 0 else traffic.paused_at,
+        latest_calls=rises[Route.CONTROL] if Route.CONTROL in risen else traffic.latest_calls,
     )
     if not probe.clients:
         return traffic
@@ -37,9 +40,8 @@ def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
 
 
 def end_pause_by_output(state: FoldState) -> FoldState:
-    """The counters cannot say which came last, where two pauses were ended by one call."""
     paused_at = state.traffic.paused_at
-    if paused_at is None or all(engine.passed_after <= paused_at for engine in state.engines.values()):
+    if paused_at is None or all(engine.delivered_after <= paused_at for engine in state.engines.values()):
         return state
     return replace(state, traffic=replace(state.traffic, paused_at=None))
 
