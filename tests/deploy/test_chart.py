@@ -49,6 +49,13 @@ def test_gpu_readings_and_core_dumps_are_opt_in(default):
     assert "DAC_OVERRIDE" in sidecar["securityContext"]["capabilities"]["add"]
 
 
+def test_the_canary_and_learned_limits_are_opt_in(default):
+    usual, keen = (
+        check_pod(pod_spec(each)) for each in (default, render(watchdog={"stallAfter": "auto", "canary": True}))
+    )
+    assert [(each.stall_after, each.canary) for each in (usual, keen)] == [(20, False), ("auto", True)]
+
+
 def test_by_default_the_sidecar_only_observes(default):
     assert default.keys() == {"Deployment", "Service", "ServiceAccount", "Role", "RoleBinding"}
     settings = check_pod(pod_spec(default))

@@ -6,9 +6,10 @@ from vllm_collectors.intervals import CALM_TABLE_INTERVAL
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
-from vllm_watchdog.diagnosis.policy import incidents, sampling
+from vllm_watchdog.diagnosis.policy import incidents
 from vllm_watchdog.diagnosis.policy.changes import take_changes
 from vllm_watchdog.diagnosis.policy.conclusion import outcome_of
+from vllm_watchdog.diagnosis.policy.plan import plan
 from vllm_watchdog.diagnosis.rules.order import strongest_case
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, Lasting
 from vllm_watchdog.diagnosis.tracking import (
@@ -58,7 +59,7 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     state = replace(state, holdups=holdups.find_holdups(state))
     state = incidents.follow(state, strongest_case(state))
     outcome = outcome_of(state)
-    state, wanted = sampling.plan(state, outcome.verdict.state)
+    state, wanted = plan(state, outcome.verdict.state)
     state, changes = take_changes(state, outcome.verdict)
     return state, replace(outcome, changes=changes), wanted
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from vllm_collectors.intervals import IDLE_PROBE_INTERVAL
 from vllm_collectors.observations import (
     Blocker,
     DeviceReading,
@@ -23,6 +24,7 @@ from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading, Task
 from vllm_watchdog.verdict import Finding, Gap, Incident, Kind, PathStage, State
 
 FRESH_SECONDS = 12.0
+METRICS_LAST_SECONDS = IDLE_PROBE_INTERVAL + 5
 FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
 
 
@@ -152,6 +154,12 @@ class EngineProgress:
     @property
     def moved_at(self) -> float:
         return max(self.delivered_at, self.turned_at)
+
+    def demand(self, now: float) -> float | None:
+        """The requests that its gauges count. None without current metrics."""
+        if self.metrics is None or now - self.metrics_at > METRICS_LAST_SECONDS:
+            return None
+        return self.metrics.running + self.metrics.waiting
 
     @property
     def is_ahead_of_its_metrics(self) -> bool:
@@ -323,6 +331,11 @@ class FoldState(Lasting):
     @property
     def delivered_at(self) -> float:
         return max([self.canary.answered_at, *(engine.delivered_at for engine in self.engines.values())])
+
+    @property
+    def resumed_at(self) -> float:
+        """A stopped process last went on."""
+        return max((member.resumed_at for member in self.living() if not member.stopped_since), default=0.0)
 
     @property
     def is_at_rest(self) -> bool:

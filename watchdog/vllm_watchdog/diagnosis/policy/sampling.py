@@ -1,16 +1,11 @@
-"""Decides what the collectors do next: few stacks while all is well, and all of them on suspicion."""
-
-from dataclasses import replace
+"""Decides whose stack to read next: seldom while all is well, everyone on suspicion."""
 
 from vllm_collectors.intervals import CALM_TABLE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import Role, Route
-from vllm_watchdog.diagnosis.inputs import Wanted
-from vllm_watchdog.diagnosis.policy import probing
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.diagnosis.tracking.waits import shortest_allowance
-from vllm_watchdog.verdict import PathStage, State
 
 _ROUTINE_SECONDS = 120.0
 _QUIET_ENGINE_SECONDS = 3.0
@@ -20,7 +15,6 @@ _SECONDS_PER_PROCESS = 0.05  # py-spy then takes under half a core, however many
 _KNOWN_INCIDENT_SECONDS = 5.0
 _INCIDENT_IS_KNOWN_AFTER = 10.0
 _SUSPICION_IS_OLD_AFTER = 30.0
-_PEER_ASKS_FOR = 5.0
 _SEEN_AT_WORK_SECONDS = 9.0  # evidence of pending work goes stale soon after that
 _JUST_NOW_SECONDS = 1.5 * TABLE_INTERVAL
 # However short an allowance is, this many samples fit in it.
@@ -32,38 +26,10 @@ def worth_sampling(state: FoldState) -> list[TrackedProcess]:
     return [member for member in state.living() if member.role is not Role.OTHER or member.process.may_be_vllm]
 
 
-def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
-    now, living = state.now, state.living()
-    state = replace(state, suspect_since=state.suspect_since or now if judged is State.SUSPECT else None)
+def due(state: FoldState, *, is_alarmed: bool, quiet_start: bool) -> list[TrackedProcess]:
     candidates = worth_sampling(state)
-    quiet_start = not state.startup.is_ready and now - state.startup.advanced_at >= state.limits.suspect_after
-    is_worried = judged in (State.SUSPECT, State.STALLED, State.CRASHED)
-    is_alarmed = is_worried or now - state.peer_asked_at <= _PEER_ASKS_FOR
     everyone = _interval(state, len(candidates), is_alarmed=is_alarmed, quiet_start=quiet_start)
-    due = [member for member in candidates if now - member.asked_at >= min(everyone, _own_interval(member, state))]
-    members = {**state.members, **{member.pid: replace(member, asked_at=now) for member in due}}
-    wants_blockers = quiet_start and state.startup.was_seen and now - state.blockers_asked_at >= _QUIET_ENGINE_SECONDS
-    is_urgent = (is_alarmed and _is_young(state)) or state.failed_at is not None
-    sends_canary = probing.is_canary_due(state)
-    outputs = ((member.pid, member.thread(PathStage.OUTPUT_THREAD)) for member in living)
-    wanted = Wanted(
-        stacks=tuple(member.process.life for member in due),
-        blockers=tuple(member.pid for member in candidates) if wants_blockers else (),
-        output_threads={pid: thread.last.tid for pid, thread in outputs if thread and thread.last.tid},
-        path_threads={member.pid: threads.worth_listing(member) for member in living if member.threads},
-        table_interval=probing.table_interval(state, judged, is_urgent=is_urgent),
-        probe_interval=probing.probe_interval(state, judged, is_urgent=is_urgent),
-        client_count=bool(state.holdups),
-        canary=sends_canary,
-        canary_may_wait=probing.may_canary_wait(state),
-        wakes=state.traffic.requests_ended.get(Route.RESUME, 0),
-        peer_stacks=is_worried or quiet_start,
-        output_at=min((engine.delivered_after for engine in state.engines.values()), default=None),
-        is_urgent=is_urgent,
-    )
-    canary = replace(state.canary, asked_for_at=now) if sends_canary else state.canary
-    blockers_asked_at = now if wants_blockers else state.blockers_asked_at
-    return replace(state, members=members, canary=canary, blockers_asked_at=blockers_asked_at), wanted
+    return [each for each in candidates if state.now - each.asked_at >= min(everyone, _own_interval(each, state))]
 
 
 def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start: bool) -> float:
@@ -71,13 +37,13 @@ def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start
         min(_SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
     )
     if is_alarmed:
-        return affordable if _is_young(state) else max(affordable, _KNOWN_INCIDENT_SECONDS)
+        return affordable if is_alarm_young(state) else max(affordable, _KNOWN_INCIDENT_SECONDS)
     if quiet_start:
         return max(affordable, min(_QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
     return _ROUTINE_SECONDS
 
 
-def _is_young(state: FoldState) -> bool:
+def is_alarm_young(state: FoldState) -> bool:
     if state.incident and state.incident.opened_at:
         return state.now - state.incident.opened_at < _INCIDENT_IS_KNOWN_AFTER
     return state.suspect_since is None or state.now - state.suspect_since < _SUSPICION_IS_OLD_AFTER
@@ -87,9 +53,8 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
     quiet = min(_QUIET_ENGINE_SECONDS, state.limits.stall_after / _SAMPLES_OF_A_QUIET_ENGINE)
     if (lost := threads.ended(member)) and member.asked_at < lost.ran_at:
         return 0.0
-    if any(
-        each.member and each.member.pid == member.pid and (each.thread or each.is_missing) for each in state.holdups
-    ):
+    held = (each.member.pid for each in state.holdups if each.member and (each.thread or each.is_missing))
+    if member.pid in held:
         return quiet / 2 if state.now - member.met_at < FIRST_LOOK_SECONDS else quiet
     if member.role is Role.ENGINE:
         if _needs_no_look(member, state):
@@ -107,11 +72,8 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
 
 def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
     """It is known to be where it was, or its output flows."""
-    if (
-        engine.readings
-        and state.table_at - engine.readings[-1].at < _JUST_NOW_SECONDS
-        and (engine.still_since or 0) <= engine.readings[-1].at
-    ):
+    read_at = engine.readings[-1].at if engine.readings else 0.0
+    if state.table_at - read_at < _JUST_NOW_SECONDS and (engine.still_since or 0) <= read_at:
         return True
     progress = state.engines.get(engine.engine_key)
     if progress is None:
@@ -128,9 +90,8 @@ def _may_hold_requests(front_end: TrackedProcess, state: FoldState) -> bool:
     passed_at = max((engine.passed_after + 2 * CALM_TABLE_INTERVAL for engine in state.engines.values()), default=0.0)
     accounted_for = max(passed_at, state.traffic.ended_at.get(Route.TOKENIZE, 0.0), front_end.asked_at)
     ran_at = max((each.ran_at for each in front_end.threads), default=0.0)
-    has_settled = (
-        state.now - max([state.delivered_at, *(each.wrote_at for each in state.engines.values())]) > _JUST_NOW_SECONDS
-    )
+    active_at = max([state.delivered_at, *(each.wrote_at for each in state.engines.values())])
+    has_settled = state.now - active_at > _JUST_NOW_SECONDS
     # Or a later job in the same frame would pass for the one that was seen, and be excused with it.
     was_busy = front_end.asked_at < state.delivered_at and any(each.busy_since for each in front_end.threads)
     return front_end.is_loop_away or ((ran_at > accounted_for or was_busy) and has_settled and not state.waits)

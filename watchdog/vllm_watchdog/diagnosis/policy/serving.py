@@ -4,8 +4,13 @@ from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.path import sentence_for
 from vllm_watchdog.diagnosis.policy.incidents import is_inherited_fault_unrefuted
-from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FRESH_SECONDS, EngineProgress, FoldState
-from vllm_watchdog.diagnosis.tracking.progress import METRICS_LAST_SECONDS, demand
+from vllm_watchdog.diagnosis.state import (
+    FIRST_LOOK_SECONDS,
+    FRESH_SECONDS,
+    METRICS_LAST_SECONDS,
+    EngineProgress,
+    FoldState,
+)
 from vllm_watchdog.diagnosis.tracking.views import local_views
 from vllm_watchdog.diagnosis.tracking.waits import held_up, undelivered_since
 from vllm_watchdog.verdict import Activity, State
@@ -68,7 +73,7 @@ def _fruitless_for(state: FoldState) -> float:
     """Up to the last look at the metrics. Without them, a step beside an engine that delivers may be a dummy batch."""
     seconds = [0.0]
     for engine in (state.engines[key] for key in state.waits):
-        since, requests = undelivered_since(state, engine), demand(engine, state.now)
+        since, requests = undelivered_since(state, engine), engine.demand(state.now)
         if requests is None:
             seconds.append(state.waited(max(since, state.delivered_at)))
         elif requests:
@@ -86,7 +91,7 @@ def _delivers(engine: EngineProgress, state: FoldState) -> bool:
 
 def _steps_for_nobody(engine: EngineProgress, state: FoldState) -> bool:
     waited = state.waited(undelivered_since(state, engine), engine.metrics_at)
-    return demand(engine, state.now) == 0 and waited >= state.limits.suspect_after
+    return engine.demand(state.now) == 0 and waited >= state.limits.suspect_after
 
 
 def _is_idle(engine: EngineProgress, state: FoldState) -> bool:

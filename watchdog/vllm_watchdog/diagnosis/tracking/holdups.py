@@ -1,7 +1,6 @@
 """Finds the stages of a request's path, outside the engine's steps, that are not waiting for work.
 
-A thread shows in a stack. The output handler is a task, which no stack shows, so it is judged by what goes into it
-and what comes out. Each holdup makes the server `suspect`. Only one with an allowance can become an incident.
+Each holdup makes the server `suspect`. Only one with an allowance can become an incident.
 """
 
 from collections.abc import Iterator
@@ -17,15 +16,12 @@ from vllm_watchdog.diagnosis.state import (
     TrackedProcess,
     TrackedThread,
 )
-from vllm_watchdog.diagnosis.tracking import threads
-from vllm_watchdog.diagnosis.tracking.progress import demand
+from vllm_watchdog.diagnosis.tracking import output_handler, threads
 from vllm_watchdog.diagnosis.tracking.traffic import do_clients_wait
-from vllm_watchdog.diagnosis.tracking.waits import compiled_at, resumed_at
+from vllm_watchdog.diagnosis.tracking.waits import compiled_at
 from vllm_watchdog.verdict import PathStage
 
 _SAMPLES_WITHOUT_IT = 3
-_WRITES_OF_A_REQUEST = 2  # its token, and the statistics of the step that frees it
-_CLIENTS_GIVING_UP = 3
 
 
 def find_holdups(state: FoldState) -> tuple[Holdup, ...]:
@@ -37,7 +33,7 @@ def find_holdups(state: FoldState) -> tuple[Holdup, ...]:
         *_blocked_loops(state),
         *_busy_threads(state, PathStage.OUTPUT_THREAD),
         *_busy_threads(state, PathStage.INPUT_THREAD),
-        *_unhandled_output(state),
+        *output_handler.find_holdups(state),
         *_busy_threads(state, PathStage.TOKENIZER),
         *_neglected_requests(state),
         *_busy_ranks(state),
@@ -51,16 +47,21 @@ def _missing_threads(state: FoldState) -> Iterator[Holdup]:
         absent = [stage for stage in threads.ENGINE_THREADS if member.thread(stage) is None]
         if thread := threads.ended(member):
             yield Holdup(stage=thread.last.stage, since=thread.ran_at, allowance=None, member=member, is_missing=True)
-        elif len(absent) == 1 and member.is_in_its_loop and not _passed_after(member, state):
-            is_shown = len(member.readings) >= _SAMPLES_WITHOUT_IT and _is_known_to_fail(state)
+        elif len(absent) == 1 and member.is_in_its_loop and not _does_without_it(member, state):
+            is_shown = len(member.readings) >= _SAMPLES_WITHOUT_IT and _is_known_to_fail(absent[0], state)
             allowance = state.limits.stall_after if is_shown else None
             yield Holdup(stage=absent[0], since=member.met_at, allowance=allowance, member=member, is_missing=True)
 
 
-def _is_known_to_fail(state: FoldState) -> bool:
+def _does_without_it(engine: TrackedProcess, state: FoldState) -> bool:
+    return _passed_after(engine, state) > 0 or state.now - _served_at(engine, state) <= FRESH_SECONDS
+
+
+def _is_known_to_fail(stage: PathStage, state: FoldState) -> bool:
     canary_since, inherited = state.canary.waiting_since, state.inherited
     is_canary_overdue = canary_since is not None and state.waited(canary_since) >= state.limits.stall_after
-    return is_canary_overdue or state.incident is not None or (inherited is not None and inherited.life == state.life)
+    incident = state.incident or (inherited.incident if inherited and inherited.life == state.life else None)
+    return is_canary_overdue or (incident is not None and incident.stage is stage)
 
 
 def _blocked_loops(state: FoldState) -> Iterator[Holdup]:
@@ -72,7 +73,7 @@ def _blocked_loops(state: FoldState) -> Iterator[Holdup]:
             continue
         alive_at = max(member.loop_alive_at, state.frontend.answered_at if len(front_ends) == 1 else 0.0)
         if alive_at < loop.seen_at:
-            since = max(loop.busy_since, alive_at, member.moved_at, resumed_at(state))
+            since = max(loop.busy_since, alive_at, member.moved_at, state.resumed_at)
             is_shown = member.has_shown_epoll or loop.was_seen_waiting or len(front_ends) > 1
             allowance = state.limits.stall_after if is_shown else None
             yield Holdup(stage=PathStage.FRONT_END, since=since, allowance=allowance, member=member, thread=loop.last)
@@ -87,7 +88,7 @@ def _busy_threads(state: FoldState, stage: PathStage) -> Iterator[Holdup]:
             is_busy = thread.busy_since is not None and thread.busy_since > _passed_after(member, state)
             served_at = _served_at(member, state)
             if is_busy and thread.seen_at >= max(served_at, state.now - FRESH_SECONDS):
-                since = max(thread.busy_since or 0.0, served_at, resumed_at(state))
+                since = max(thread.busy_since or 0.0, served_at, state.resumed_at)
                 allowance = _allowance_of(thread, member, state)
                 yield Holdup(stage=stage, since=since, allowance=allowance, member=member, thread=thread.last)
 
@@ -118,59 +119,6 @@ def _served_at(member: TrackedProcess, state: FoldState) -> float:
     return max([tokenized_at, *(engine.delivered_at for engine in _engines_of(member, state))])
 
 
-def _unhandled_output(state: FoldState) -> Iterator[Holdup]:
-    """An engine has sent output, or gone idle, and the front end's series show nothing of it."""
-    if not state.launch.serves_http or state.is_at_rest:
-        return
-    front_ends = state.living(Role.API)
-    for key, engine in state.engines.items():
-        metrics, unheard = engine.metrics, engine.unheard
-        if metrics is None or demand(engine, state.now) is None or key not in _engines_in_sight(state):
-            continue
-        ended = state.traffic.requests_ended.get(Route.INFERENCE, 0) - unheard.requests_ended
-        has_rested = unheard.idle_at is not None and engine.metrics_at >= unheard.idle_at + PROBE_INTERVAL
-        if metrics.running and (has_rested or unheard.bursts > 1):  # an engine with a running request is never idle
-            since, is_shown = state.traffic.heard_at, True
-        elif unheard.since is None or engine.metrics_at < unheard.since + PROBE_INTERVAL:
-            continue
-        elif has_rested or unheard.bursts > 1:
-            if unheard.writes < _WRITES_OF_A_REQUEST or metrics.waiting or _may_step_for_others(state):
-                continue
-            # One request that was cancelled before its first token can look the same.
-            since, is_shown = unheard.since, unheard.bursts > 1 or not ended
-        elif _sends_on_unheard(engine, ended, state):
-            since, is_shown = unheard.since, True
-        else:
-            continue
-        is_awaited = state.canary.waiting_since is not None or (is_shown and do_clients_wait(state))
-        yield Holdup(
-            stage=PathStage.OUTPUT_HANDLER,
-            since=max(since, resumed_at(state)),
-            allowance=state.limits.stall_after if is_awaited else None,
-            member=front_ends[0] if len(front_ends) == 1 else None,
-        )
-
-
-def _sends_on_unheard(engine: EngineProgress, requests_ended: int, state: FoldState) -> bool:
-    """Without a pause. So does a healthy engine whose requests all wait, or that holds a cache for another server."""
-    metrics = engine.metrics
-    if metrics is None or engine.sent_at != state.table_at:
-        return False
-    if metrics.running:
-        return requests_ended >= _CLIENTS_GIVING_UP
-    return not (metrics.waiting or metrics.cache_usage or state.topology.has_several_engines)
-
-
-def _may_step_for_others(state: FoldState) -> bool:
-    """Beside engines that another front end feeds, one sends news of each wave to their coordinator."""
-    with_metrics = sum(engine.metrics is not None for engine in state.engines.values())
-    return state.topology.has_several_engines and with_metrics != state.topology.engines
-
-
-def _engines_in_sight(state: FoldState) -> set[int]:
-    return {member.engine_key for member in state.living(Role.ENGINE)}
-
-
 def _neglected_requests(state: FoldState) -> Iterator[Holdup]:
     """Only `vllm serve` shows whether it was paused."""
     for key, engine in state.engines.items():
@@ -199,10 +147,10 @@ def _lost_canary(state: FoldState) -> Iterator[Holdup]:
         return
     engines = state.engines.values()
     worked_at = max((engine.pending_seen_at for engine in engines), default=0.0)
-    since = max(state.canary.waiting_since, state.delivered_at, worked_at, compiled_at(state), resumed_at(state))
+    since = max(state.canary.waiting_since, state.delivered_at, worked_at, compiled_at(state), state.resumed_at)
     processes = [state.engine_process(key) for key in state.engines]
     are_idle = bool(processes) and all(each and each.reading(state.now) for each in processes)
     # The gauges show nothing of a first step, however long. Without them too, a queue would go unseen.
-    has_gauges = bool(engines) and all(demand(engine, state.now) is not None for engine in engines)
+    has_gauges = bool(engines) and all(engine.demand(state.now) is not None for engine in engines)
     allowance = state.limits.stall_after if are_idle else state.limits.slow if has_gauges else None
     yield Holdup(stage=None, since=since, allowance=allowance)

@@ -2,24 +2,20 @@
 
 from dataclasses import replace
 
-from vllm_collectors.intervals import IDLE_PROBE_INTERVAL, TABLE_INTERVAL
-from vllm_collectors.observations import EngineMetrics, Probe, Role, Route
+from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.observations import EngineMetrics, Probe, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess, Unheard
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking import output_handler
 
 # Writes further apart than this are strays, such as vLLM's warning each minute.
 _MAX_WRITE_GAP = 30.0
 _WRITES_OF_A_LINE = 2  # unbuffered, its text and its newline
 _NOTIFICATION_BYTES = 8  # a step signals through an eventfd
-_WRITES_OF_A_CALL = 4  # at most, for the answers to one request on a control route
-METRICS_LAST_SECONDS = IDLE_PROBE_INTERVAL + 5
 
 
 def absorb_probe(state: FoldState, probe: Probe) -> FoldState:
-    is_news = state.traffic.heard_at == probe.at
-    engines = {key: replace(each, unheard=Unheard()) if is_news else each for key, each in state.engines.items()}
-    if state.traffic.ended_at.get(Route.CONTROL) == probe.at:
-        engines = {key: _without_answers(each, state.traffic.latest_calls) for key, each in engines.items()}
+    engines = {key: output_handler.after_probe(each, probe, state) for key, each in state.engines.items()}
     for metrics in probe.engines:
         if metrics.engine in state.topology.departed_engines:  # its series stay, frozen
             continue
@@ -30,13 +26,6 @@ def absorb_probe(state: FoldState, probe: Probe) -> FoldState:
     return replace(state, engines=engines)
 
 
-def _without_answers(engine: EngineProgress, calls: int) -> EngineProgress:
-    """The answer to a call passes the output thread, but not the output handler."""
-    writes = engine.unheard.writes - _WRITES_OF_A_CALL * calls
-    unheard = replace(engine.unheard, writes=writes) if writes > 0 else Unheard(idle_at=engine.unheard.idle_at)
-    return replace(engine, unheard=unheard)
-
-
 def count_writes(before: FoldState, state: FoldState) -> FoldState:
     engines = dict(state.engines)
     gap = min(_MAX_WRITE_GAP, state.limits.stall_after)
@@ -45,12 +34,10 @@ def count_writes(before: FoldState, state: FoldState) -> FoldState:
             continue
         key = member.engine_key
         engine = engines.get(key, EngineProgress())
-        has_output = _rose(old.process.output_writes, member.process.output_writes)
-        if has_output:
-            engine = _sent(
-                engine, (member.process.output_writes or 0) - (old.process.output_writes or 0), before, state
-            )
-        elif member.process.output_writes is not None and engine.delivered_after < engine.sent_at < engine.delivered_at:
+        was, now = old.process.output_writes, member.process.output_writes
+        if has_output := _rose(was, now):
+            engine = _sent(engine, (now or 0) - (was or 0), before, state)
+        elif now is not None and engine.delivered_after < engine.sent_at < engine.delivered_at:
             engine = replace(engine, delivered_at=engine.sent_at)  # a probe reports it late
         if has_output or (_rose(old.process.main_writes, member.process.main_writes) and not _only_logged(old, member)):
             if state.table_at - engine.wrote_at <= gap:
@@ -65,25 +52,11 @@ def _sent(engine: EngineProgress, writes: int, before: FoldState, state: FoldSta
     if engine.idle_at > engine.sent_at:
         engine = replace(engine, woke_after=engine.idle_at)
     engine = replace(engine, sent_at=state.table_at, pace=replace(engine.pace, steps=engine.pace.steps + writes))
-    if demand(engine, state.now) is None or state.frontend.silent_since is not None:
+    if engine.demand(state.now) is None or state.frontend.silent_since is not None:
         began = engine.output_streak_began
         is_an_answer = state.is_at_rest and engine.pending_since is None
         return engine if began is None or is_an_answer else _delivered(engine, after=began, at=state.table_at)
-    if before.table_at <= state.traffic.heard_at + TABLE_INTERVAL:  # the news may have been of these
-        return engine
-    if before.table_at <= state.traffic.ended_at.get(Route.CONTROL, 0.0) + TABLE_INTERVAL:
-        writes -= _WRITES_OF_A_CALL * state.traffic.latest_calls
-    if writes <= 0:
-        return engine
-    unheard = engine.unheard
-    if unheard.since is None or state.now - (unheard.idle_at or state.now) > 2 * state.limits.stall_after:
-        ended = state.traffic.requests_ended.get(Route.INFERENCE, 0)
-        unheard = Unheard(since=state.table_at, requests_ended=ended)
-    is_new_burst = not unheard.bursts or unheard.idle_at is not None
-    return replace(
-        engine,
-        unheard=replace(unheard, writes=unheard.writes + writes, bursts=unheard.bursts + is_new_burst, idle_at=None),
-    )
+    return output_handler.after_output(engine, writes, before.table_at, state)
 
 
 def compare_loop_parts(state: FoldState, pid: int) -> FoldState:
@@ -108,38 +81,21 @@ def judge_pending(state: FoldState) -> FoldState:
     return replace(state, engines=engines)
 
 
-def demand(engine: EngineProgress, now: float) -> float | None:
-    if engine.metrics is None or now - engine.metrics_at > METRICS_LAST_SECONDS:
-        return None
-    return engine.metrics.running + engine.metrics.waiting
-
-
 def _judged(engine: EngineProgress, process: TrackedProcess | None, state: FoldState) -> EngineProgress:
     engine, reading = _with_pending(engine, process, state.now), process.reading(state.now) if process else None
     is_idle = reading is not None and reading.task is Task.IDLE and engine.pending_since is None
-    if is_idle and engine.unheard.idle_at is None and engine.idle_at > engine.sent_at:
-        engine = replace(engine, unheard=replace(engine.unheard, idle_at=state.now))
-    if _was_a_cancelled_request(engine, state):
-        engine = replace(engine, unheard=Unheard(idle_at=engine.unheard.idle_at))
-    metrics = engine.metrics if demand(engine, state.now) else None
+    if is_idle:
+        engine = output_handler.while_idle(engine, state)
+    metrics = engine.metrics if engine.demand(state.now) else None
     do_all_wait = metrics is not None and metrics.waiting > metrics.deferred and not metrics.running
     if not do_all_wait or state.is_at_rest or engine.delivered_at > (engine.neglected_since or state.now):
         return engine if engine.neglected_since is None else replace(engine, neglected_since=None)
     return replace(engine, neglected_since=state.now) if is_idle and not engine.neglected_since else engine
 
 
-def _was_a_cancelled_request(engine: EngineProgress, state: FoldState) -> bool:
-    """Without a prefix cache, one that is cancelled before its first token moves no series."""
-    unheard = engine.unheard
-    if unheard.bursts != 1 or unheard.idle_at is None or engine.metrics is None or engine.metrics.cache_lookups:
-        return False
-    has_ended = state.traffic.requests_ended.get(Route.INFERENCE, 0) > unheard.requests_ended
-    return has_ended and state.now - unheard.idle_at > state.limits.stall_after
-
-
 def _with_pending(engine: EngineProgress, process: TrackedProcess | None, now: float) -> EngineProgress:
     reading = process.reading(now) if process else None
-    requests = demand(engine, now)
+    requests = engine.demand(now)
     if reading and reading.task is Task.IDLE and reading.at < engine.turned_at and requests:
         reading = None  # it has worked since
     # The stack outranks the gauges, which freeze in a hang and may count paused requests.

@@ -6,7 +6,6 @@ from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, EngineProgress, FoldState, Wait
 from vllm_watchdog.diagnosis.tracking.pace import standstill_allowance, step_allowance
-from vllm_watchdog.diagnosis.tracking.progress import demand
 from vllm_watchdog.diagnosis.tracking.views import all_views, dated_peer_reports, ranks_in_sight, views_of_engines
 from vllm_watchdog.verdict import Activity, Kind
 
@@ -49,7 +48,7 @@ def shortest_allowance(state: FoldState) -> float:
 
 
 def undelivered_since(state: FoldState, engine: EngineProgress) -> float:
-    return max(engine.pending_since or state.now, engine.delivered_at, compiled_at(state), resumed_at(state))
+    return max(engine.pending_since or state.now, engine.delivered_at, compiled_at(state), state.resumed_at)
 
 
 def advancing_despite(wait: Wait, state: FoldState) -> set[int]:
@@ -114,7 +113,7 @@ def _fruitless_wait(state: FoldState, engine: EngineProgress) -> Wait | None:
     is_turning = state.now - engine.turned_at < state.limits.stall_after
     if metrics:
         # The prefill of a model whose cache does not grow shows nothing but the statistics that each step sends.
-        is_asked, may_prefill = bool(demand(engine, state.now)), metrics.running > 0 and engine.sent_at > since
+        is_asked, may_prefill = bool(engine.demand(state.now)), metrics.running > 0 and engine.sent_at > since
     else:
         is_asked, may_prefill = state.canary.waiting_since is not None and len(state.engines) == 1, True
     allowance = _VERY_SLOW_ALLOWANCES * slow if may_prefill else slow
@@ -134,10 +133,6 @@ def _does_nothing_compute(state: FoldState, own: list[ProcessView]) -> bool:
         view for view in all_views(state) if view.role in (Role.ENGINE, Role.WORKER) and view.engine not in advancing
     )
     return all(view.is_at_a_standstill for view in (*own, *others))
-
-
-def resumed_at(state: FoldState) -> float:
-    return max((member.resumed_at for member in state.living() if not member.stopped_since), default=0.0)
 
 
 def compiled_at(state: FoldState) -> float:
