@@ -47,6 +47,19 @@ def test_the_one_rank_still_loading_is_named_with_its_file():
     assert "/m/a.safetensors" in world.incident.summary
 
 
+def test_a_stalled_read_is_told_beside_what_queues_behind_it_on_the_mount():
+    world = starting("0.32-weights-stalled").run(118)
+    world.observe(
+        blockers=(
+            Blocker(at=world.now, pid=FIRST_WORKER, path="/m/a.safetensors", how="reading"),
+            Blocker(at=world.now, pid=FIRST_WORKER, path="/m/b.safetensors", how="reading"),
+            Blocker(at=world.now, pid=FIRST_WORKER + 1, path="/m/.cache", how="opening"),
+        )
+    )
+    world.seconds_to_incident()
+    assert "/m/.cache does not open. The file /m/a.safetensors is open for reading. Nothing" in world.incident.summary
+
+
 def test_a_rendezvous_that_never_ends_on_one_node_is_an_init_hang():
     world = starting()
     world.worker(0).threads = world.worker(1).threads = RENDEZVOUS

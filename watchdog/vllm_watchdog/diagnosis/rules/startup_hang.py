@@ -52,9 +52,11 @@ def _finding(state: FoldState, seconds: float) -> Finding:
     )
     finding = find_blame(finding, scene_of(state, views, state.topology.ranks), seconds)
     blockers = _blockers(state, views, finding.culprit.pid if finding.culprit else None)
-    stuck = f"{_DOING[kind]} is stuck. {blockers[0].text}." if blockers else f"{_DOING[kind]} is stuck."
+    # One stalled read can hold up everything else on its mount, so the first of each sort is told.
+    told = dict.fromkeys(next(each for each, its in blockers if its == how) for _, how in blockers)
+    stuck = " ".join((f"{_DOING[kind]} is stuck.", *(f"{each.text}." for each in told)))
     milestones = [state.story.last_milestone] if state.story.last_milestone else []
-    evidence = (*blockers, *(finding.evidence or _launcher(views)), *milestones)
+    evidence = (*(each for each, _ in blockers[:4]), *(finding.evidence or _launcher(views)), *milestones)
     return replace(finding, summary=f"{stuck} {finding.summary}", evidence=evidence)
 
 
@@ -68,7 +70,8 @@ def kind_of_startup_hang(views: Sequence[ProcessView], stage: Stage | None) -> K
     return Kind.INIT_HANG if has_stacks else hang_kind(stage)
 
 
-def _blockers(state: FoldState, views: Sequence[ProcessView], culprit: int | None) -> list[Evidence]:
+def _blockers(state: FoldState, views: Sequence[ProcessView], culprit: int | None) -> list[tuple[Evidence, str]]:
+    """Each with how it blocks."""
     activity = {view.pid: view.activity for view in views}
 
     def is_relevant(blocker: Blocker) -> bool:
@@ -80,7 +83,7 @@ def _blockers(state: FoldState, views: Sequence[ProcessView], culprit: int | Non
     relevant = sorted(
         filter(is_relevant, state.blockers), key=lambda each: (each.pid != culprit, each.how == "reading")
     )
-    return list(dict.fromkeys(Evidence("file", _text(blocker), file=blocker.path) for blocker in relevant))[:4]
+    return list(dict.fromkeys((Evidence("file", _text(each), file=each.path), each.how) for each in relevant))
 
 
 def _text(blocker: Blocker) -> str:
