@@ -281,7 +281,7 @@ def test_a_rank_that_stays_in_its_step_beside_an_idle_engine_is_suspect():
 
 def test_a_stuck_scheduler_is_named_as_such():
     world = after_a_request()
-    world.engine().threads = constructed(f"{ENGINE_LOOP} > _process_engine_step > schedule > hold")
+    world.engine().threads = constructed(f"{ENGINE_LOOP} > _process_engine_step > a_plugins_wrapper > hold")
     assert "scheduler" in assert_stops_at(world, "scheduler", ENGINE, within=23).summary
 
 
@@ -457,3 +457,9 @@ def test_a_download_or_a_scale_up_that_its_caller_waits_for_is_no_incident(job, 
     world.actors[API].hold_thread("ThreadPool", POOL_JOB, job)
     world.actors[API].bytes_per_second, world.clients = speed, 1
     assert not world.run(300).incidents
+
+
+def test_the_end_of_a_long_first_step_is_not_idleness():
+    world = after_a_request().show("0.32-rank1-stuck").run(12)
+    world.states.clear()
+    assert "idle" not in world.decode().run(5).states

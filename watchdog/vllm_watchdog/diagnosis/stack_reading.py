@@ -95,6 +95,7 @@ def read_stack(stack: Stack) -> StackReading:
     activity = _activity(task, _meanings(_current_work(lead.frames)), lead.frames[0])
     if activity in BUSY_ACTIVITIES and is_in_driver(lead):
         activity = Activity.WAITING_FOR_DEVICE
+    is_engines_own_work = InStack.ENGINE in meanings and (task, activity) == (Task.STEP, Activity.WORKING)
     others = [thread for thread, _ in threads if thread is not lead]
     return StackReading(
         at=stack.at,
@@ -110,7 +111,7 @@ def read_stack(stack: Stack) -> StackReading:
         runs_model=InStack.RUNS_MODEL in anywhere,
         signals_steps=InStack.SIGNALS_STEPS in meanings,
         is_v0_worker=InStack.V0_WORKER in anywhere,
-        is_scheduling=InStack.SCHEDULER in meanings and task is Task.STEP,
+        is_scheduling=is_engines_own_work and meanings.isdisjoint((InStack.EXECUTOR, InStack.RUNS_MODEL)),
         is_in_model=InStack.RUNS_MODEL in meanings,
         path=tuple(filter(None, (_path_thread(thread, meanings, anywhere) for thread, meanings in threads))),
         host_work=host_work(lead, others) if activity in BUSY_ACTIVITIES else None,

@@ -141,6 +141,7 @@ class EngineProgress:
     turning_since: float = 0.0
     turned_at: float = 0.0
     wrote_at: float = 0.0
+    writing_since: float = 0.0  # in every table
     # Its output thread wrote, which may be no more than statistics.
     sent_at: float = 0.0
     output_streak_began: float | None = None

@@ -37,7 +37,7 @@ class InStack(StrEnum):
     POOL_THREAD = "pool_thread"
     POOL_WORK = "pool_work"
     SIDE_JOB = "side_job"
-    SCHEDULER = "scheduler"
+    EXECUTOR = "executor"
     EVENT_LOOP = "event_loop"
 
 

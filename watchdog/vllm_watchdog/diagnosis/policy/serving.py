@@ -90,8 +90,8 @@ def _delivers(engine: EngineProgress, state: FoldState) -> bool:
 
 
 def _steps_for_nobody(engine: EngineProgress, state: FoldState) -> bool:
-    waited = state.waited(undelivered_since(state, engine), engine.metrics_at)
-    return engine.demand(state.now) == 0 and waited >= state.limits.suspect_after
+    waited = state.waited(max(undelivered_since(state, engine), engine.writing_since), engine.metrics_at)
+    return engine.wrote_at == state.table_at and engine.demand(state.now) == 0 and waited >= state.limits.suspect_after
 
 
 def _is_idle(engine: EngineProgress, state: FoldState) -> bool:

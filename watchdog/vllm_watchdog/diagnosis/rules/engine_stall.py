@@ -80,7 +80,7 @@ def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: W
     culprit = finding.culprit and (finding.culprit.pid, finding.culprit.host)
     named = next((each for each in (*scene.ranks, *scene.engines) if (each.pid, each.host) == culprit), None)
     if named and named.is_scheduling:
-        summary, stage = f"{finding.summary} The scheduler is stuck.", PathStage.SCHEDULER
+        summary, stage = f"{finding.summary} That is in the scheduler, outside the model.", PathStage.SCHEDULER
         return replace(finding, summary=summary, stage=stage, advice=advice_for(finding.kind, stage=stage))
     is_in_the_ranks = (
         named.runs_model if named else any(each.activity is not Activity.IDLE and each.frame for each in scene.ranks)

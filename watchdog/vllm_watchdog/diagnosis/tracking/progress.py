@@ -37,12 +37,11 @@ def count_writes(before: FoldState, state: FoldState) -> FoldState:
         was, now = old.process.output_writes, member.process.output_writes
         if has_output := _rose(was, now):
             engine = _sent(engine, (now or 0) - (was or 0), before, state)
-        elif now is not None and engine.delivered_after < engine.sent_at < engine.delivered_at:
-            engine = replace(engine, delivered_at=engine.sent_at)  # a probe reports it late
         if has_output or (_rose(old.process.main_writes, member.process.main_writes) and not _only_logged(old, member)):
             if state.table_at - engine.wrote_at <= gap:
                 engine = _turned(engine, state.table_at, gap)
-            engine = replace(engine, wrote_at=state.table_at)
+            began = engine.writing_since if engine.wrote_at == before.table_at else state.table_at
+            engine = replace(engine, wrote_at=state.table_at, writing_since=began)
         engines[key] = replace(engine, output_streak_began=before.table_at if has_output else None)
     return replace(state, engines=engines)
 
@@ -82,6 +81,8 @@ def judge_pending(state: FoldState) -> FoldState:
 
 
 def _judged(engine: EngineProgress, process: TrackedProcess | None, state: FoldState) -> EngineProgress:
+    if engine.delivered_after < engine.sent_at < engine.delivered_at <= state.table_at:
+        engine = replace(engine, delivered_at=engine.sent_at)  # a probe reports it late
     engine, reading = _with_pending(engine, process, state.now), process.reading(state.now) if process else None
     is_idle = reading is not None and reading.task is Task.IDLE and engine.pending_since is None
     if is_idle:

@@ -29,9 +29,9 @@ def moved_at(state: FoldState) -> dict[int, float]:
 
 
 def suspect_after(state: FoldState, key: int) -> float:
-    """Half of the shortest allowance that may apply, so that the evidence is in by then."""
+    """Under half of the shortest allowance that may apply, so that the evidence is in by then."""
     shortest = standstill_allowance(state.engines[key].pace, state.limits)
-    return min(state.limits.suspect_after, shortest / 2) if shortest else state.limits.suspect_after
+    return min(state.limits.suspect_after, 0.4 * shortest) if shortest else state.limits.suspect_after
 
 
 def allowance_in_force(state: FoldState) -> float:
