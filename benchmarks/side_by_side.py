@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.rivals import KEEN_OPTIONS, NAMES, NOBODY, VLLM_ITSELF, Rivals
 from tests.real import weights
-from tests.real.vllm import A_GRAMMAR, ILLEGAL_ACCESS, ONE_PROCESS, TINY_BATCHES, Vllm
+from tests.real.vllm import A_GRAMMAR, COMPILES, ILLEGAL_ACCESS, ONE_PROCESS, TINY_BATCHES, Vllm
 from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
 
@@ -225,7 +225,7 @@ def slow_steps(name, folder):
             server.send_and_forget()
             time.sleep(10)
         yield scene("a first step of 10 s", rivals)
-        server.complete(temperature=0.8).raise_for_status()
+        server.complete(**COMPILES).raise_for_status()
         yield scene("a cold compile after short steps", rivals)
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.real.judging import caught, resolves, stays_quiet
-from tests.real.vllm import ONE_PROCESS, SHAPES, Vllm
+from tests.real.vllm import COMPILES, ONE_PROCESS, SHAPES, Vllm
 from tests.support.ports import self_signed
 from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
@@ -18,6 +18,11 @@ KEY = "canary-key-7f3a9c51e2"
 
 def completions(server):
     return server.output().count('"POST /v1/completions')
+
+
+def next_canary(server):
+    sent = completions(server)
+    wait_for(lambda: completions(server) > sent, "a canary")
 
 
 @pytest.fixture(scope="module", params=SHAPES)
@@ -54,7 +59,9 @@ def test_auto_lets_slow_work_be_and_catches_a_standstill_in_six_seconds(server, 
         with server.fault(switch, "compute"):
             server.send_and_forget()
             stays_quiet(watchdog, 10)
-        server.complete(temperature=0.8).raise_for_status()  # a cold compile
+        compiled = set(server.faults.parent.glob("cold/*/*.so"))
+        server.complete(**COMPILES).raise_for_status()
+        assert set(server.faults.parent.glob("cold/*/*.so")) > compiled
         assert watchdog.incidents() == []
         for clients in (0, 1, 0):
             with server.load(clients, tokens=20):
@@ -67,8 +74,7 @@ def test_auto_lets_slow_work_be_and_catches_a_standstill_in_six_seconds(server, 
 
 def test_the_canary_finds_a_blocked_tokenizer_and_leaves_a_paused_server_alone(server, tmp_path):
     with watching(server, tmp_path, "--canary") as watchdog:
-        sent = completions(server)
-        wait_for(lambda: completions(server) > sent, "a canary")
+        next_canary(server)
         with server.fault("tokenizer"):  # at the worst moment: just after one was answered
             incident = caught(watchdog, "frontend_stall", pid=server.pid, within=35)
             assert incident["stage"] == "tokenizer"
@@ -78,17 +84,19 @@ def test_the_canary_finds_a_blocked_tokenizer_and_leaves_a_paused_server_alone(s
         stays_quiet(watchdog, 15)
         assert (completions(server), watchdog.status()["summary"]) == (sent, "vLLM is paused.")
         server.http.post("/resume").raise_for_status()
-        wait_for(lambda: completions(server) > sent, "a canary")
+        next_canary(server)
         assert watchdog.status()["gaps"] == []
 
 
 def test_a_canary_that_hangs_does_not_keep_vllm_from_exiting(server, tmp_path):
     """It ends the server, so it comes last."""
-    with watching(server, tmp_path, "--canary") as watchdog, server.fault("handler_block"):
-        caught(watchdog, "frontend_stall", pid=server.pid, within=40)
-        began = time.monotonic()
-        server.process.terminate()
-        server.process.wait(30)
+    with watching(server, tmp_path, "--canary") as watchdog:
+        next_canary(server)
+        with server.fault("handler_block"):
+            caught(watchdog, "frontend_stall", pid=server.pid, within=40)
+            began = time.monotonic()
+            server.process.terminate()
+            server.process.wait(30)
         print(f"\n  vLLM exited in {time.monotonic() - began:.1f} s")
 
 

@@ -17,6 +17,7 @@ MODEL = RIG / "model"
 FAULT_CODE = Path(__file__).parent / "faults"
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 SHAPES = {"two ranks": {"ranks": 2, "env": {}}, "one GPU": {"ranks": 1, "env": ONE_PROCESS}}
+COMPILES = {"temperature": 0.8, "logprobs": 1}  # with a cold cache, also after other requests
 A_GRAMMAR = {"structured_outputs": {"regex": "[a-z ]+"}}
 TINY_BATCHES = ("--max-num-batched-tokens", "1", "--max-num-seqs", "1", "--no-enable-prefix-caching")
 ILLEGAL_ACCESS = """\
