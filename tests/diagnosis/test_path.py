@@ -216,6 +216,19 @@ def test_statistics_are_not_delivery(ranks):
     assert world.decode().run(5).incident is None
 
 
+def test_clients_that_give_up_and_ask_again_do_not_restart_that_clock():
+    world = after_a_request()
+    began = world.now
+    for _ in range(25):
+        world.gauges(waiting=1)
+        generate_unheard(world, 5).rest().run(3)
+        world.requests_ended[Route.INFERENCE] += 1
+        assert world.verdict.state != "idle" or world.now - began < 10
+    assert [(each.stage, each.resolved_at) for each in world.incidents.values()] == [("scheduler", None)]
+    assert world.incident.opened_at - began <= 128
+    assert world.run(25).incident is None
+
+
 def test_a_job_that_the_scheduler_waits_for_is_quoted():
     world = after_a_request()
     world.gauges(waiting=1)

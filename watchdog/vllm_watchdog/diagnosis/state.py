@@ -149,6 +149,9 @@ class EngineProgress:
     woke_after: float = 0.0
     passed_after: float = 0.0
     unheard: Unheard = Unheard()
+    # Requests have waited and none has run, though their clients may have given up and asked again.
+    starved_since: float | None = None
+    starved_at: float = 0.0
     neglected_since: float | None = None  # requests wait, and it sleeps on its input queue
     pace: Pace = Pace()
 

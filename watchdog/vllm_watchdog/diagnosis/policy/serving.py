@@ -47,7 +47,7 @@ def state_while_serving(state: FoldState) -> tuple[State, str]:
 def _doubt(state: FoldState) -> str | None:
     """A request gets a few seconds for its first output, but only from a server that was seen healthy before it."""
     is_first_look = state.now - state.life_seen_at < FIRST_LOOK_SECONDS and not state.delivered_at
-    patience = 0.0 if is_first_look else state.limits.suspect_after
+    patience = TABLE_INTERVAL if is_first_look else state.limits.suspect_after
     holdup = next((each for each in state.holdups if state.waited(each.since) >= patience), None)
     if holdup and holdup.stage:
         return sentence_for(holdup, state)
@@ -65,13 +65,16 @@ def _doubt(state: FoldState) -> str | None:
     if state.stopped():
         return "A process is stopped."
     if (fruitless := _fruitless_for(state)) >= max(state.limits.suspect_after, FLOWING_PROBE_INTERVAL):
-        return f"The engine's loop turns, but nothing has been delivered for {fruitless:.0f} s."
+        return f"Requests have come, but nothing has been delivered for {fruitless:.0f} s."
     return sentence_for(holdup, state) if holdup else None
 
 
 def _fruitless_for(state: FoldState) -> float:
     """Up to the last look at the metrics. Without them, a step beside an engine that delivers may be a dummy batch."""
-    seconds = [0.0]
+    seconds = [
+        0.0,
+        *(state.waited(each.starved_since, each.starved_at) for each in state.engines.values() if each.starved_since),
+    ]
     for engine in (state.engines[key] for key in state.waits):
         since, requests = undelivered_since(state, engine), engine.demand(state.now)
         if requests is None:

@@ -49,6 +49,8 @@ class EngineStall(Rule):
     def is_over(self, case: Case, state: FoldState) -> bool:
         engines = [state.engines[key] for key in case.engines if key in state.engines]
         turning_counts = case.finding.cause != _UNDELIVERED
+        if not turning_counts and any(each.starved_since for each in engines):  # idle only between two clients
+            return False
         return all(has_recovered(each, last_seen_faulty(state), turning_counts=turning_counts) for each in engines)
 
 

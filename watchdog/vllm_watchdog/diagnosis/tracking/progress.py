@@ -88,10 +88,23 @@ def _judged(engine: EngineProgress, process: TrackedProcess | None, state: FoldS
     if is_idle:
         engine = output_handler.while_idle(engine, state)
     metrics = engine.metrics if engine.demand(state.now) else None
-    do_all_wait = metrics is not None and metrics.waiting > metrics.deferred and not metrics.running
-    if not do_all_wait or state.is_at_rest or engine.delivered_at > (engine.neglected_since or state.now):
+    do_all_wait = metrics is not None and metrics.waiting > 0 and not metrics.running
+    engine = _with_starvation(engine, state, do_all_wait=do_all_wait)
+    is_neglected = metrics is not None and do_all_wait and metrics.waiting > metrics.deferred
+    if not is_neglected or state.is_at_rest or engine.delivered_at > (engine.neglected_since or state.now):
         return engine if engine.neglected_since is None else replace(engine, neglected_since=None)
     return replace(engine, neglected_since=state.now) if is_idle and not engine.neglected_since else engine
+
+
+def _with_starvation(engine: EngineProgress, state: FoldState, *, do_all_wait: bool) -> EngineProgress:
+    since = engine.starved_since
+    if since and (
+        engine.delivered_at > since or state.is_at_rest or state.now - engine.starved_at > state.limits.stall_after
+    ):
+        return replace(engine, starved_since=None)
+    if do_all_wait and engine.pending_since and engine.delivered_at < engine.metrics_at:
+        return replace(engine, starved_since=since or engine.metrics_at, starved_at=engine.metrics_at)
+    return engine
 
 
 def _with_pending(engine: EngineProgress, process: TrackedProcess | None, now: float) -> EngineProgress:

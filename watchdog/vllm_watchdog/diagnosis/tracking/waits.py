@@ -110,6 +110,8 @@ def _fruitless_wait(state: FoldState, engine: EngineProgress) -> Wait | None:
     metrics = engine.metrics if _has_metrics(state, engine) else None
     if metrics and metrics.waiting_for_remote_cache and not metrics.running:
         return Wait(since, slow, Kind.KV_TRANSFER_STALL, is_turning=True)
+    if engine.starved_since:
+        since = min(since, max(engine.starved_since, compiled_at(state), state.resumed_at))
     is_turning = state.now - engine.turned_at < state.limits.stall_after
     if metrics:
         # The prefill of a model whose cache does not grow shows nothing but the statistics that each step sends.
