@@ -112,3 +112,10 @@ def test_a_pattern_that_the_watcher_could_not_use_is_refused_before_the_server_s
     done = cli("run", "--listen", "127.0.0.1:0", "--state-dir", tmp_path, "--redact", pattern, "--", "echo", "started")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "--redact" in done.stderr
+
+
+@pytest.mark.parametrize("text", ["auto", "AUTO", '"auto"', "auto\r"])
+def test_the_limit_can_be_learned(monkeypatch, text):
+    monkeypatch.setenv("VLLM_WATCHDOG_STALL_AFTER", text)
+    settings = load_settings({})
+    assert (settings.stall_after, settings.stall_seconds) == ("auto", 20)

@@ -308,3 +308,12 @@ def test_a_healthy_server_is_sampled_lightly(is_busy, per_minute):
     world = World().run(10)
     before = (world.decode() if is_busy else world).run(10).samples
     assert world.run(300).samples - before <= 5 * per_minute
+
+
+@pytest.mark.parametrize("phase", [0, 0.5, 1, 1.5])
+@pytest.mark.parametrize("idle_for", [0, 1, 2, 3])
+def test_a_hang_just_after_a_short_request_takes_no_longer(phase, idle_for):
+    world = World().run(20 + phase).decode()
+    world.gauges(running=0)  # no probe saw it
+    world.run(1).rest().run(idle_for).show("0.32-rank1-stuck")
+    assert world.seconds_to_incident() <= 23

@@ -21,8 +21,12 @@ def table_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float
     """A second lost is nothing beside a long allowance."""
     has_time = not state.limits.learns_pace and state.limits.stall_after >= 5 * CALM_TABLE_INTERVAL
     is_settled = state.now - max(state.life_seen_at, state.startup.ready_at) >= FIRST_LOOK_SECONDS
-    is_steady = all(each.pending_since is None or _sends(each, state) for each in state.engines.values())
-    is_calm = has_time and is_settled and is_steady and not is_urgent and _is_healthy(state, judged)
+    # One that has just written, and is not known to have work, may have begun a step that never ends.
+    is_steady = all(
+        _sends(each, state) if each.pending_since else each.wrote_at < state.table_at for each in state.engines.values()
+    )
+    needs_a_look = is_urgent or any(each.tables_without_its_loop for each in state.living(Role.API))
+    is_calm = has_time and is_settled and is_steady and not needs_a_look and _is_healthy(state, judged)
     return CALM_TABLE_INTERVAL if is_calm else TABLE_INTERVAL
 
 

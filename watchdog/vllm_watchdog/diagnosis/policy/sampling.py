@@ -59,8 +59,8 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
     if member.role is Role.ENGINE:
         if _needs_no_look(member, state):
             return _ROUTINE_SECONDS
-        # A short allowance leaves no time to wait for the sample that shows a step to have begun.
-        is_thought_idle = member.engine_key not in state.waits and shortest_allowance(state) < state.limits.stall_after
+        # A stall counts from the sample that shows its step to have begun.
+        is_thought_idle = member.engine_key not in state.waits and member.still_since is not None
         return min(quiet, 0.75 * TABLE_INTERVAL) if is_thought_idle else quiet
     if not member.readings or not state.startup.is_ready:
         return _STARTING_SECONDS
