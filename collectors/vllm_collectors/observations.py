@@ -31,6 +31,9 @@ class Launch:
     """What the command line and its config file say about the server. A size that they do not give is None."""
 
     serves_http: bool = False
+    serves_grpc: bool = False
+    has_port_per_engine: bool = False  # they count up from `port`
+    metrics_port: int | None = None  # where a program that embeds vLLM passes on its metrics
     model: str | None = None
     host: str | None = None
     port: int | None = None
@@ -83,6 +86,7 @@ class Process:
     engine: int | None = None
     may_be_vllm: bool = False  # untitled Python, whose role only its stack can tell
     is_compiler: bool = False
+    is_native: bool = False  # a front end that is not Python, and so has no stack to read
     state: str = "S"
     cpu_seconds: float = 0.0
     rss: int = 0

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from vllm_collectors.observations import Absence, Cause, Problem
 
@@ -19,6 +19,11 @@ class Collector(Protocol):
     deadline: float  # a call that yields nothing for longer is overdue
 
     def collect(self) -> Iterable[object]: ...
+
+
+@runtime_checkable
+class HoldsDescriptors(Protocol):
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +77,8 @@ class Runner:
             while not (self._stopping or self._is_asked_for) and (left := self._time_left(began)) > 0:
                 if self._wake.wait(left):
                     self._wake.clear()
+        if isinstance(self.collector, HoldsDescriptors):
+            self.collector.close()
 
     def _time_left(self, began: float) -> float:
         return began + self.collector.interval - time.monotonic()

@@ -14,6 +14,7 @@ from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.flight_recorder import flight_records
 from vllm_collectors.devices.gpu import Gpu, Use
 from vllm_collectors.devices.kernel_log import KernelLogCollector
+from vllm_collectors.devices.kernel_messages import KernelMessages
 from vllm_collectors.devices.nvml import NvmlCollector
 from vllm_collectors.observations import (
     Absence,
@@ -138,7 +139,7 @@ def test_the_kernel_log_counts_only_new_lines_about_this_server(tmp_path):
     path = tmp_path / "kmsg"
     path.write_text("3,1,1,-;Out of memory: Killed process 4242 (old)\n")
     ours = Use(Gpu(index=0, uuid="GPU-a", bus="00000000:6A:00.0"), None, False)
-    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], str(path))
+    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], KernelMessages(str(path)))
     with path.open("a") as log:
         log.write(
             "3,2,1,-;Memory cgroup out of memory: Killed process 777 (other) total-vm:1kB\n"
@@ -155,9 +156,9 @@ def test_the_kernel_log_counts_only_new_lines_about_this_server(tmp_path):
 
 
 def test_a_kernel_log_that_cannot_be_read_is_absent(tmp_path):
-    assert [type(each) for each in KernelLogCollector(lambda: TABLE, list, str(tmp_path / "none")).collect()] == [
-        Absence
-    ]
+    assert [
+        type(each) for each in KernelLogCollector(lambda: TABLE, list, KernelMessages(str(tmp_path / "none"))).collect()
+    ] == [Absence]
 
 
 def extras(environ, *argv, is_stall=True):
@@ -251,7 +252,7 @@ def test_an_xid_of_a_mig_instance_is_read_and_may_be_a_neighbours(tmp_path):
     path = tmp_path / "kmsg"
     path.touch()
     ours = Use(Gpu(index=0, bus="00000000:01:00.0"), None, False)
-    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], str(path))
+    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], KernelMessages(str(path)))
     line = "4,1,1,-;NVRM: Xid (PCI:0000:01:00 GPU-I:05 GPU-CI:00): 31, pid={}, name=python, MMU Fault\n"
     path.write_text(line.format(4242) + line.format(777))
     assert [(xid.code, xid.pid, xid.is_shared) for xid in collector.collect()] == [(31, 4242, False), (31, None, True)]

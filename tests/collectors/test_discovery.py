@@ -22,7 +22,7 @@ from vllm_collectors.system import procfs
 
 def table_reader(pid=None):
     index = ProcessIndex(lambda: [child.pid for child in psutil.Process().children(recursive=True)])
-    collector = ProcessCollector(Discovery(index, pid), lambda _: None)
+    collector = ProcessCollector(Discovery(index, pid).choose, lambda _: None)
     return lambda: next(item for item in list(collector.collect()) if isinstance(item, ProcessTable))
 
 

@@ -9,7 +9,7 @@ from tests.support.waiting import wait_for
 from vllm_collectors.launchers.leader_worker_set import leader_worker_set_peers
 from vllm_collectors.observations import PeerPage
 from vllm_collectors.probes import peers
-from vllm_collectors.probes.peers import PeerCollector
+from vllm_collectors.probes.peers import NamedPeers, PeerCollector
 from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.evidence.capture import NodePage
 from vllm_watchdog.live.peer_intake import PeerIntake
@@ -33,7 +33,7 @@ def test_each_node_behind_one_name_counts_once_from_the_first_round_after_the_lo
     is_resolved = threading.Event()
     monkeypatch.setattr(peers, "_resolve", lambda _: is_resolved.wait(60) and ["127.0.0.1", "127.0.0.2"])
     with serving(answering("b")) as (_, port), serving(answering("c"), ("127.0.0.2", port)):
-        collector, intake, world = PeerCollector(["localhost"], port, dict), PeerIntake(), World()
+        collector, intake, world = PeerCollector(NamedPeers(["localhost"], port).urls, dict), PeerIntake(), World()
 
         def ask():
             pages = [item for item in collector.collect() if isinstance(item, PeerPage)]
@@ -55,7 +55,7 @@ def test_every_address_of_a_name_is_asked_with_the_token_and_a_silent_one_is_unr
         serving(lambda connection: connection.sendall(HEAD + b"page"), requests=requests) as (_, port),
         serving(silence, ("127.0.0.2", port)),
     ):
-        collector = PeerCollector(["localhost"], port, lambda: {"Authorization": "Bearer t"})
+        collector = PeerCollector(NamedPeers(["localhost"], port).urls, lambda: {"Authorization": "Bearer t"})
 
         def pages():
             found = {item.peer: item.body for item in collector.collect() if isinstance(item, PeerPage)}

@@ -13,7 +13,7 @@ def stalled():
 
 
 def poster(api, outcome):
-    events = PodEvents(api.client(), "vllm", lambda: "uid-1")
+    events = PodEvents(api.client(), lambda: "vllm", lambda: "uid-1")
     events.publish(outcome)
     return events
 

@@ -10,7 +10,9 @@ from vllm_collectors.kubernetes.api import KubeApi
 
 class Follower(Calls):
     def __init__(self, client, container, name="vllm", **options):
-        super().__init__(pod_log.PodLogCollector(client, name, container.table, lambda: container.followed, **options))
+        super().__init__(
+            pod_log.PodLogCollector(client, lambda: name, container.table, lambda: container.followed, **options)
+        )
 
     def text(self):
         return b"".join(chunk.data for chunk in self.items).decode()

@@ -2,14 +2,17 @@ import time
 
 import pytest
 
+from tests.kubernetes.mock_api import POD
 from tests.kubernetes.pod import Calls
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_status import PodStatusCollector
+from vllm_collectors.kubernetes.pod_watch import PodWatch
 from vllm_collectors.observations import OomKill, StopNotice
 
 
 def watching(api, container, name="vllm"):
-    return Calls(PodStatusCollector(api.client(), name, Lifetimes(container.table)))
+    watch = PodWatch(api.client(), {"fieldSelector": f"metadata.name={POD}"})
+    return Calls(PodStatusCollector(watch, name, Lifetimes(container.table)))
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def _declare_plugin(folder):
     (folder / "entry_points.txt").write_text("[vllm.general_plugins]\npath_faults = path_faults:register\n")
 
 
-def vllm_command(port, *arguments, ranks=2, model=MODEL, release="0.32"):
+def vllm_command(port, *arguments, ranks=2, model=MODEL, release="0.32", **changed):
     options = {
         "served-model-name": "m",
         "host": "127.0.0.1",
@@ -75,6 +75,7 @@ def vllm_command(port, *arguments, ranks=2, model=MODEL, release="0.32"):
         "gpu-memory-utilization": 0.05,
         "worker-extension-cls": "rank_fault.Nothing",
         "middleware": "loop_fault.hold_the_loop",
+        **changed,
     }
     pairs = [word for name, value in options.items() if value is not None for word in (f"--{name}", value)]
     return [program("vllm", release), "serve", model, "--enforce-eager", *pairs, *arguments]
@@ -136,16 +137,22 @@ class Vllm(Program, Client):
         self.complete().raise_for_status()  # with a cold cache the first request compiles
         return self
 
-    @contextlib.contextmanager
     def fault(self, name, order="sleep"):
-        (self.faults / "next").write_text(order)
-        (self.faults / "next").rename(self.faults / name)
-        try:
-            yield
-        finally:
-            (self.faults / name).unlink(missing_ok=True)
+        return switched_on(self.faults / name, order)
+
+
+@contextlib.contextmanager
+def switched_on(switch, order="sleep"):
+    switch.with_name("next").write_text(order)
+    switch.with_name("next").rename(switch)
+    try:
+        yield
+    finally:
+        switch.unlink(missing_ok=True)
 
 
 def extras():
-    need((RIG / "extras/installed").exists(), f"needs Ray and oneCCL: run `tests/real/install-extras.sh {RIG}`")
+    need(
+        (RIG / "extras/launchers").exists(), f"needs the launchers and oneCCL: run `tests/real/install-extras.sh {RIG}`"
+    )
     return RIG / "extras"

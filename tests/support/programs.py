@@ -105,12 +105,14 @@ class StandIn(Program):
 class Watchdog(Program):
     """Give it --pid, or a command to run, so that it can find no server but the test's."""
 
+    mode = "watch"
+
     def __init__(self, folder, *options, command=None, env=None, prefix=()):
-        assert command or "--pid" in options or prefix
+        assert command or "--pid" in options or prefix or os.environ.get("IS_PRIVATE")
         folder.mkdir(exist_ok=True)
         self.state_dir = folder / "state"
         common = ["--listen", "127.0.0.1:0", "--state-dir", self.state_dir, *options]
-        arguments = ["run", *common, "--", *command] if command else ["watch", *common]
+        arguments = ["run", *common, "--", *command] if command else [self.mode, *common]
         super().__init__([*prefix, *WATCHDOG, *arguments], folder / "watchdog.log", env)
         self.url = self.printed(r"vllm-watchdog: listening on (\S+)\n")[1]
         self.headers = {}

@@ -9,7 +9,7 @@ import typer
 from vllm_watchdog import __version__
 from vllm_watchdog.commands.diagnose import diagnose
 from vllm_watchdog.config.options import with_settings
-from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.config.settings import OF_ONE_SERVER, NodeSettings, Settings
 from vllm_watchdog.errors import WatchdogError
 
 _ALL = tuple(Settings.model_fields)
@@ -63,6 +63,17 @@ def run(settings: Settings, command: Annotated[list[str], typer.Argument(metavar
     become_supervisor(settings.model_copy(update={"pid": None}), command)
 
 
+@app.command()
+@with_settings([name for name in NodeSettings.model_fields if name not in OF_ONE_SERVER], shape=NodeSettings)
+def node(settings: Settings) -> None:
+    """Watch every vLLM server on this host, in containers or not, as they come and go."""
+    _require_linux()
+    from vllm_watchdog.commands.watch import become_supervisor
+
+    unset = {name: NodeSettings.model_fields[name].default for name in OF_ONE_SERVER}
+    become_supervisor(settings.model_copy(update=unset), [])
+
+
 app.command()(diagnose)
 
 
@@ -95,11 +106,12 @@ def status(
     settings: Settings,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
     anonymize: _Anonymize = False,
+    server: Annotated[str | None, typer.Option(metavar="ID", help="One server of a node agent.")] = None,
 ) -> None:
     """Show the report of the watchdog at --listen. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
     from vllm_watchdog.commands.status import show_status
 
-    raise typer.Exit(show_status(settings, as_json=as_json, anonymize=anonymize))
+    raise typer.Exit(show_status(settings, server, as_json=as_json, anonymize=anonymize))
 
 
 @app.command()

@@ -217,3 +217,30 @@ class Verdict:
         if self.incident:
             return 1
         return 0 if self.state.is_known and self.state is not State.UNKNOWN else 2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerSummary:
+    """One server of a node agent."""
+
+    id: str
+    pid: int  # its first process
+    state: State
+    summary: str
+    incident: Incident | None = None
+    gaps: tuple[Gap, ...] = ()
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+    workload: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class NodeStatus:
+    host: str
+    servers: tuple[ServerSummary, ...]  # the worst first
+    gaps: tuple[Gap, ...] = ()  # of the node as a whole
+
+    def exit_code(self) -> int:
+        codes = {Verdict(state=each.state, summary="", incident=each.incident).exit_code() for each in self.servers}
+        return 1 if 1 in codes else 2 if 2 in codes or self.gaps else 0

@@ -1,9 +1,9 @@
 """Xids and OOM kills from the kernel's log, counted only for this server."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Protocol
 
 from vllm_collectors.devices.gpu import Use
 from vllm_collectors.observations import Absence, Life, OomKill, ProcessTable, Role, Xid
@@ -14,7 +14,17 @@ _XID = re.compile(
     r"(?P<code>\d+),(?: pid=(?P<pid>\d+))?"
 )
 _OOM_KILL = re.compile(r"[Oo]ut of memory.{0,40}: Killed process (\d+)")
-_MAX_RECORDS = 2000
+
+
+class MessageSource(Protocol):
+    @property
+    def absence(self) -> Absence | None: ...
+
+    def take(self) -> Iterable[str]: ...
+
+
+def concerns_a_server(text: str) -> bool:
+    return bool(_XID.search(text) or _OOM_KILL.search(text))
 
 
 class KernelLogCollector:
@@ -22,26 +32,18 @@ class KernelLogCollector:
     deadline = 15.0
 
     def __init__(
-        self, table: Callable[[], ProcessTable], gpus: Callable[[], Iterable[Use]], path: str = "/dev/kmsg"
+        self, table: Callable[[], ProcessTable], gpus: Callable[[], Iterable[Use]], messages: MessageSource
     ) -> None:
-        self.interval = 1.0
+        self.interval = 3600.0 if messages.absence else 1.0
         self._table = table
         self._gpus = gpus
+        self._messages = messages
         self._life: Life | None = None
         self._pids: set[int] = set()
-        self._descriptor: int | None = None
-        self._absence: Absence | None = None
-        try:  # each reader has a position of its own, so nothing is taken from the system's logger
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-            os.lseek(self._descriptor, 0, os.SEEK_END)
-        except OSError as error:
-            how = "For Xids and OOM kills from it, give the watchdog that device and the SYSLOG capability."
-            self._absence = Absence(text=f"Optional. {path} cannot be read: {error.strerror}. {how}")
-            self.interval = 3600.0
 
     def collect(self) -> Iterator[Xid | OomKill | Absence]:
-        if self._absence:
-            yield self._absence
+        if self._messages.absence:
+            yield self._messages.absence
             return
         table = self._table()
         if table.life != self._life:
@@ -49,21 +51,9 @@ class KernelLogCollector:
         # The dead are remembered: a kill is read after its victim has gone. The kernel logs the host's pids.
         if procfs.sees_host_pids():
             self._pids |= {process.pid for process in table.processes if process.role is not Role.OTHER}
-        for text in self._messages():
+        for text in self._messages.take():
             if table.life and (report := self._ours(text, table.life)):
                 yield report
-
-    def _messages(self) -> Iterator[str]:
-        for _ in range(_MAX_RECORDS if self._descriptor is not None else 0):
-            try:
-                data = os.read(self._descriptor or 0, 8192)
-            except BrokenPipeError:  # the ring has overwritten some
-                continue
-            except OSError:
-                return
-            if not data:
-                return
-            yield from (line.partition(";")[2] for line in data.decode(errors="replace").splitlines())
 
     def _ours(self, text: str, life: Life) -> Xid | OomKill | None:
         if kill := _OOM_KILL.search(text):

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from vllm_collectors.devices.gpu import Gpu, Use
 from vllm_collectors.devices.gpu_owners import GpuOwners
@@ -32,7 +32,7 @@ _CONTEXT_WITHIN = 120.0  # a rank loads the driver some time before it takes a G
 _HOW_TO_SEE = (
     "Run the watchdog on the host or under `vllm-watchdog run`, or set NVIDIA_VISIBLE_DEVICES=all and "
     "NVIDIA_DRIVER_CAPABILITIES=utility in its container (the chart: watchdog.nvml: true; Docker: --gpus all). "
-    "In a pod that takes NVIDIA's container runtime, which GKE's device plugin does not use."
+    "In a pod that takes NVIDIA's container runtime. On GKE, use the node agent with node.gke: true."
 )
 _NO_NVML = f"vLLM uses CUDA, but NVML shows no GPU here, so Xids and GPU readings are missed. {_HOW_TO_SEE}"
 _NOT_LISTED = (
@@ -41,15 +41,36 @@ _NOT_LISTED = (
 )
 
 
+class ReportSource(Protocol):
+    """NVML's child process, or one server's share of it."""
+
+    @property
+    def is_running(self) -> bool: ...
+
+    @property
+    def heard_at(self) -> float: ...
+
+    def receive(self, seconds: float) -> list[dict[str, Any]]: ...
+
+    def ask_for_report(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class NvmlCollector:
     name = "nvml"
     deadline = 15.0
 
-    def __init__(self, table: Callable[[], ProcessTable], silent_seconds: float = SILENT_SECONDS) -> None:
+    def __init__(
+        self,
+        table: Callable[[], ProcessTable],
+        silent_seconds: float = SILENT_SECONDS,
+        link: ReportSource | None = None,
+    ) -> None:
         self.interval = 0.1
         self._table = table
         self._silent_seconds = silent_seconds
-        self._link = NvmlLink()
+        self._link = link or NvmlLink()
         self._life: Life | None = None
         self._owners = GpuOwners()
         self._has_report = False

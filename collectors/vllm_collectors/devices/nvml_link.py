@@ -3,12 +3,12 @@
 import contextlib
 import json
 import os
-import select
+import selectors
 import subprocess
 import sys
 import threading
 import time
-from typing import Any
+from typing import IO, Any
 
 _RETRY_SECONDS = 600.0
 _ASK_EVERY = 0.9  # a little under a second, so that a caller that comes twice a second gets one each second
@@ -31,7 +31,7 @@ class NvmlLink:
         if self._child is None and time.monotonic() >= self._start_at:
             self._start()
         child = self._child
-        if child is None or child.stdout is None or not select.select([child.stdout], [], [], seconds)[0]:
+        if child is None or child.stdout is None or not _is_readable(child.stdout, seconds):
             return []
         if not (data := child.stdout.read(1 << 16)):
             self.close()
@@ -61,3 +61,9 @@ class NvmlLink:
         assert child.stdin is not None
         os.set_blocking(child.stdin.fileno(), False)
         self._child, self._partial, self.heard_at = child, b"", time.monotonic()
+
+
+def _is_readable(pipe: IO[bytes], seconds: float) -> bool:
+    with selectors.PollSelector() as selector:  # select() takes no descriptor above 1023
+        selector.register(pipe, selectors.EVENT_READ)
+        return bool(selector.select(seconds))

@@ -1,24 +1,29 @@
-"""The few calls that a pod makes to the Kubernetes API about itself."""
+"""The few calls that the watchdog makes to the Kubernetes API."""
 
 import contextlib
+import json
 import os
 import ssl
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import httpx
 
 from vllm_collectors.system.addresses import host_and_port
 
 _SECONDS = 5.0
+_MAX_RETRY_AFTER = 300
+_MAX_LIST_BYTES = 16 << 20
 
 
 class KubeError(Exception):
     """`status` is the API's answer, or None if there was none."""
 
-    def __init__(self, text: str, status: int | None = None) -> None:
+    def __init__(self, text: str, status: int | None = None, retry_after: float = 0.0) -> None:
         super().__init__(text)
         self.status = status
+        self.retry_after = retry_after  # in seconds, as an overloaded API asks
 
     @property
     def is_refusal(self) -> bool:
@@ -28,14 +33,28 @@ class KubeError(Exception):
 class KubeApi:
     """Credentials are read at each call: the kubelet rotates them, and their absence must not stop the watchdog."""
 
-    def __init__(self, pod: str, credentials: Path, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self, pod: str, credentials: Path, environ: Mapping[str, str] = os.environ, namespace: str | None = None
+    ) -> None:
+        """The namespace is the watchdog's own unless given, and an empty one stands for all."""
         self.pod = pod
+        self._namespace = namespace
         self._credentials = credentials
         self._host = environ.get("KUBERNETES_SERVICE_HOST", "")
         self._port = environ.get("KUBERNETES_SERVICE_PORT", "443")
 
     def namespace(self) -> str:
-        return self._credential("namespace")
+        return self._credential("namespace") if self._namespace is None else self._namespace
+
+    def list_pods(self, selector: str, node: str | None = None) -> list[Any]:
+        page = bytearray()
+        query = {"labelSelector": selector, "resourceVersion": "0"}  # from the API server's cache
+        query |= {"fieldSelector": f"spec.nodeName={node}"} if node else {}
+        for piece in self.read("pods", "list pods", query, _SECONDS):
+            page += piece
+            if len(page) > _MAX_LIST_BYTES:
+                raise KubeError(f"Too many pods have the labels {selector}. Use a narrower selector.")
+        return list(parse_answer(page).get("items") or ())
 
     def create(self, resource: str, body: object) -> None:
         with self._call("POST", resource, f"create {resource}", {}, _SECONDS, body):
@@ -53,7 +72,8 @@ class KubeApi:
     ) -> Iterator[httpx.Response]:
         if not self._host:
             raise KubeError("KUBERNETES_SERVICE_HOST is not set. Outside a pod, leave out --pod.")
-        url = f"https://{host_and_port(self._host, self._port)}/api/v1/namespaces/{self.namespace()}/{path}"
+        scope = f"namespaces/{namespace}/" if (namespace := self.namespace()) else ""
+        url = f"https://{host_and_port(self._host, self._port)}/api/v1/{scope}{path}"
         headers = {"Authorization": f"Bearer {self._credential('token')}", "Accept-Encoding": "identity"}
         timeout = httpx.Timeout(_SECONDS, read=silence)
         try:
@@ -62,7 +82,9 @@ class KubeApi:
                 method, url, params=query, json=body, headers=headers, timeout=timeout, verify=trust, trust_env=False
             ) as response:
                 if not response.is_success:
-                    raise KubeError(_explain_status(response.status_code, right), response.status_code)
+                    status, wait = response.status_code, response.headers.get("retry-after", "")
+                    seconds = min(int(wait[:9]), _MAX_RETRY_AFTER) if wait.isdecimal() else 0
+                    raise KubeError(_explain_status(status, right, is_own_pod=self._namespace is None), status, seconds)
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError, ValueError) as error:
             raise KubeError(self._explain_no_answer(error)) from None
@@ -83,11 +105,19 @@ class KubeApi:
             ) from None
 
 
-def _explain_status(status: int, right: str) -> str:
+def parse_answer(text: bytes | bytearray) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise KubeError("The Kubernetes API sent something other than JSON. Look for a proxy.") from None
+
+
+def _explain_status(status: int, right: str, *, is_own_pod: bool) -> str:
     if status == httpx.codes.FORBIDDEN:
         return f"The pod's service account may not {right}. Bind it to a Role that allows this."
     if status == httpx.codes.UNAUTHORIZED:
         return "The Kubernetes API does not accept the service account's token. Check its volume."
     if status in (httpx.codes.BAD_REQUEST, httpx.codes.NOT_FOUND):
-        return f"The Kubernetes API answered {status} when asked to {right}. Check --pod and --container."
+        options = "--pod and --container" if is_own_pod else "--selector and --kubernetes-node"
+        return f"The Kubernetes API answered {status} when asked to {right}. Check {options}."
     return f"The Kubernetes API answered {status} when asked to {right}. It will be asked again."

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 from vllm_collectors.kubernetes.api import KubeApi, KubeError
+from vllm_collectors.kubernetes.back_off import BackOff
 from vllm_collectors.kubernetes.lifetimes import UNSEEN_SECONDS, Lifetimes
 from vllm_collectors.kubernetes.log_cursor import LogCursor, StampedLine
 from vllm_collectors.kubernetes.stream import Stream
@@ -18,7 +19,6 @@ SILENCE_SECONDS = 10.0
 _QUIET_SECONDS = 0.4
 _RETRY_SECONDS = 1.0
 _IDLE_RETRY_SECONDS = 5.0
-_REFUSED_RETRY_SECONDS = 30.0
 _BACKLOG_LINES = 10_000
 _CHUNK_LINES = 1000
 # The diagnosis stays with a dead life for some seconds. The next one's lines wait for it.
@@ -39,7 +39,7 @@ class PodLogCollector:
     def __init__(
         self,
         api: KubeApi,
-        container: str,
+        container: Callable[[], str],
         table: Callable[[], ProcessTable],
         followed: Callable[[], Life | None],
         silence: float = SILENCE_SECONDS,
@@ -47,7 +47,7 @@ class PodLogCollector:
         """`followed` gives the life that the diagnosis is on."""
         self._api = api
         self._container = container
-        self._source = f"container {container}"
+        self._back_off = BackOff(_RETRY_SECONDS)
         self._table = table
         self._followed = followed
         self._silence = silence
@@ -72,19 +72,19 @@ class PodLogCollector:
             yield Problem(text=self._problem)
 
     def _connect(self) -> _Steps:
-        place, is_refused = self._cursor.place(), False
+        place, least_pause = self._cursor.place(), 0.0
         try:
             yield from self._follow()
         except KubeError as error:
-            is_refused = error.is_refusal
+            least_pause = self._back_off.after(error)
             # 400 is also the answer while the container has yet to start.
             is_early = error.status == HTTPStatus.BAD_REQUEST and not self._table().processes
             self._problem = None if is_early else f"{error} Until then, causes that only the log names are missed."
         yield from self._go_quiet()
         ended, pids = time.monotonic(), self._pids()
         is_idle = place == self._cursor.place() and not pids
-        pause = _REFUSED_RETRY_SECONDS if is_refused else _IDLE_RETRY_SECONDS if is_idle else _RETRY_SECONDS
-        while time.monotonic() - ended < pause and (is_refused or self._pids() == pids):
+        pause = _IDLE_RETRY_SECONDS if is_idle else _RETRY_SECONDS
+        while time.monotonic() - ended < max(least_pause, pause if self._pids() == pids else 0.0):
             time.sleep(_QUIET_SECONDS / 2)
             yield None
 
@@ -97,6 +97,7 @@ class PodLogCollector:
                 yield None
                 first = stream.take(_QUIET_SECONDS)
             self._problem = None
+            self._back_off.reset()
             # An answer that repeats nothing may be the next container's, and the last one's end comes before it.
             if not self._cursor.has_seen(first):
                 yield from self._read_previous(since or rfc3339(self._began))
@@ -111,7 +112,7 @@ class PodLogCollector:
                     raise
 
     def _open(self, **query: str) -> Stream:
-        query = {"container": self._container, "timestamps": "true", **query}
+        query = {"container": self._container(), "timestamps": "true", **query}
         return Stream(self._api.read(f"pods/{self._api.pod}/log", "get pods/log", query, self._silence))
 
     def _read(self, stream: Stream, data: bytes, *, is_followed: bool) -> _Steps:
@@ -166,7 +167,7 @@ class PodLogCollector:
         number = 1 if lines[0].begins_log else self._line_number
         self._line_number, self._is_quiet = number + len(lines), False
         return LogChunk(
-            source=self._source,
+            source=self._source(),
             data=b"".join(line.text for line in lines),
             restart_at_line=number if lines[0].begins_log or skipped else None,
             is_backlog=is_backlog,
@@ -177,7 +178,10 @@ class PodLogCollector:
     def _go_quiet(self) -> _Steps:
         if not self._is_quiet:
             self._is_quiet = True
-            yield LogChunk(source=self._source, data=b"")
+            yield LogChunk(source=self._source(), data=b"")
+
+    def _source(self) -> str:
+        return f"container {self._container()}"
 
     def _pids(self) -> set[int]:
         return {process.pid for process in self._table().processes}

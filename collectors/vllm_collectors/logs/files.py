@@ -5,6 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from vllm_collectors.launchers.ray import WORKER_LOG
 from vllm_collectors.logs.follower import LogFollower
@@ -19,13 +20,31 @@ _KEEP_ROTATED_SECONDS = 60.0
 _FileId = tuple[int, int]
 
 
+class ContainerLog(NamedTuple):
+    """The file in which a container runtime keeps the server's output."""
+
+    path: str
+    source: str
+
+
 class LogFileCollector:
     name = "log"
     interval = 0.5
     deadline = 15.0
 
-    def __init__(self, patterns: Sequence[str], table: Callable[[], ProcessTable], *, is_needed: bool = True) -> None:
-        """It is not needed when the server's output comes by another way, and then only adds what that lacks."""
+    def __init__(
+        self,
+        patterns: Sequence[str],
+        table: Callable[[], ProcessTable],
+        *,
+        is_needed: bool = True,
+        container_log: Callable[[], ContainerLog | None] | None = None,
+    ) -> None:
+        """It is not needed when the server's output comes by another way, and then only adds what that lacks.
+
+        Only the node agent gives `container_log`.
+        """
+        self._container_log = container_log
         self._is_needed = is_needed
         self._patterns = patterns
         self._table = table
@@ -58,6 +77,10 @@ class LogFileCollector:
         if self._problem:
             yield Problem(text=self._problem)
 
+    def close(self) -> None:
+        while self._followers:
+            self._followers.popitem()[1].close()
+
     def _search(self, now: float) -> None:
         self._problem = None
         is_first = self._searched_at is None
@@ -71,14 +94,22 @@ class LogFileCollector:
                     self._follow(path, path, now, has_backlog=is_first or is_copy)
             if not paths:
                 self._problem = f"No file matches --log {pattern} yet. Check the path."
+        own = self._container_log() if self._container_log else None
+        if own:
+            self._follow(own.path, own.source, now, has_backlog=is_first, quietly=True)
         processes = self._table().processes
         for path, source in self._outputs(processes):
             self._follow(path, source, now, has_backlog=True, quietly=True)
         if self._is_needed and processes and not self._followers and self._problem is None:
-            self._problem = (
-                "vLLM's output is not a regular file that can be read, so causes that only the log names are missed. "
-                "Give --log FILE, or start vLLM with `vllm-watchdog run`."
-            )
+            self._problem = self._why_no_log(own)
+
+    def _why_no_log(self, own: ContainerLog | None) -> str:
+        loss = "so causes that only the log names are missed"
+        if own:
+            return f"{own.path} cannot be read, {loss}. Run the watchdog as root, with that folder mounted."
+        fix = "Send it to a file" if self._container_log else "Give --log FILE"
+        other_fix = "start vLLM with `vllm-watchdog run`"
+        return f"vLLM's output is not a regular file that can be read, {loss}. {fix}, or {other_fix}."
 
     def _outputs(self, processes: Sequence[Process]) -> Iterator[tuple[str, str]]:
         """Ray gives each worker files of its own, so every process that descends from no other is asked."""
@@ -86,7 +117,7 @@ class LogFileCollector:
         for process in processes:
             is_adopted = process.parent not in pids
             if (is_adopted and self._is_needed and not self._patterns) or (
-                process.role is Role.WORKER and _is_ray_log(process.pid)
+                process.role in (Role.WORKER, Role.ENGINE) and _is_ray_log(process.pid)
             ):
                 for descriptor in (1, 2):
                     target = procfs.link(process.pid, f"fd/{descriptor}") or ""

@@ -1,15 +1,12 @@
-"""Finds the port that the watched server itself listens on, so that no other server is ever asked."""
+"""Finds the ports that the watched server itself listens on, so that no other server is ever asked."""
 
-import contextlib
 import os
 import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-import psutil
-
-from vllm_collectors.observations import ProcessTable, Role
-from vllm_collectors.system import procfs
+from vllm_collectors.observations import Launch, ProcessTable, Role
+from vllm_collectors.system import network, procfs
 from vllm_collectors.system.addresses import host_and_port, reachable
 
 _DEFAULT_PORT = 8000
@@ -21,6 +18,8 @@ class Endpoint:
     url: str
     unix_socket: str | None = None
     is_guess: bool = False  # the port of a program that embeds vLLM, which may serve something else
+    has_only_metrics: bool = False  # it opens before the engine is ready, and its /health is another program's
+    is_proven: bool = False  # in another network namespace, where a connection was seen to arrive
 
 
 def endpoint_from_url(url: str) -> Endpoint:
@@ -30,49 +29,58 @@ def endpoint_from_url(url: str) -> Endpoint:
 
 
 def find_endpoint(table: ProcessTable) -> Endpoint | None:
+    return next(iter(find_endpoints(table)), None)
+
+
+def find_endpoints(table: ProcessTable) -> list[Endpoint]:
+    """One, unless each engine has a front end with its own port. Then all of them, or none."""
     launch = table.launch
     scheme = "https" if launch.tls else "http"
-    if table.life is None or not table.processes:
-        return None
+    if table.life is None or not table.processes or launch.serves_grpc:
+        return []
+    pid = table.life.pid
     if launch.unix_socket:
         # Through the server's own view of the file system, which differs in a sidecar.
         base = "root" if os.path.isabs(launch.unix_socket) else "cwd"
-        paths = (f"/proc/{table.life.pid}/{base}/{launch.unix_socket.lstrip('/')}", launch.unix_socket)
-        return next((Endpoint(f"{scheme}://localhost", path) for path in paths if os.path.exists(path)), None)
-    fronts = {table.life.pid, *(process.pid for process in table.processes if process.role is Role.API)}
-    try:
-        owned = _listening(fronts)
-    except psutil.AccessDenied:
-        owned = {launch.port or _DEFAULT_PORT: launch.host or ""} if launch.serves_http else {}
-    port = launch.port or _DEFAULT_PORT
-    # A port from a configuration file. A process that also runs the model listens for its collectives too.
-    has_own_engine = any(process.role is Role.ENGINE for process in table.processes)
-    is_guess = not launch.port and not launch.serves_http
-    if not launch.port and has_own_engine and len(owned) == 1:
-        [port] = owned
-    if port not in owned:
-        return None
-    return Endpoint(f"{scheme}://{host_and_port(reachable(owned[port]), port)}", is_guess=is_guess)
+        paths = [f"/proc/{pid}/{base}/{launch.unix_socket.lstrip('/')}"]
+        paths += [launch.unix_socket] if network.is_in_ours(pid) else []
+        return [Endpoint(f"{scheme}://localhost", path) for path in paths if os.path.exists(path)][:1]
+    owned = _owned_ports(table, pid)
+    ports = _wanted_ports(table, owned)
+    if not owned.keys() >= set(ports):
+        return []
+    is_elsewhere = not network.is_in_ours(pid)
+    hosts = [
+        network.address_from_outside(pid, owned[port] or "0.0.0.0", port) if is_elsewhere else reachable(owned[port])
+        for port in ports
+    ]
+    return [
+        Endpoint(
+            f"{scheme}://{host_and_port(host, port)}",
+            is_guess=not (launch.port or launch.serves_http or launch.metrics_port),
+            has_only_metrics=launch.metrics_port is not None,
+            is_proven=is_elsewhere,
+        )
+        for host, port in zip(hosts, ports, strict=True)
+        if host and all(hosts)
+    ]
 
 
 def is_listening(table: ProcessTable) -> bool:
     """Whether the port on its command line is open in the server's own network namespace. This needs no rights."""
-    if table.life is None or not table.launch.port:
-        return False
-    listener = re.compile(rf":{table.launch.port:04X} 0+:0000 0A ".encode())
-    return any(listener.search(procfs.read(table.life.pid, f"net/{name}", 1 << 16) or b"") for name in ("tcp", "tcp6"))
+    return table.life is not None and _stated_port(table.launch) in network.open_ports(table.life.pid)
+
+
+def is_out_of_reach(table: ProcessTable) -> bool:
+    return table.life is not None and not network.is_in_ours(table.life.pid) and is_listening(table)
 
 
 def is_held_by_the_server(table: ProcessTable, endpoint: Endpoint) -> bool:
-    """From another network namespace, the same port leads elsewhere. Each has its own inode for this file."""
-    if endpoint.unix_socket:
+    if endpoint.unix_socket or endpoint.is_proven:
         return True
     if table.life is None or (table.launch.port and not is_listening(table)):
         return False
-    try:
-        return os.path.samefile(f"/proc/{table.life.pid}/net/tcp", "/proc/self/net/tcp")
-    except OSError:
-        return False
+    return network.is_in_ours(table.life.pid)
 
 
 def count_connections(table: ProcessTable, endpoint: Endpoint) -> int | None:
@@ -80,19 +88,33 @@ def count_connections(table: ProcessTable, endpoint: Endpoint) -> int | None:
     if table.life is None:
         return None
     if path := table.launch.unix_socket:
-        names, pattern = ["unix"], rb" 03 +\d+ " + re.escape(os.fsencode(path)) + rb"\n"
+        sockets = procfs.read(table.life.pid, "net/unix", _MAX_TABLE_BYTES)
+        pattern = rb" 03 +\d+ " + re.escape(os.fsencode(path)) + rb"\n"
     else:
-        port = table.launch.port or urlsplit(endpoint.url).port or _DEFAULT_PORT
-        names, pattern = ["tcp", "tcp6"], rf":{port:04X} [0-9A-F]+:[0-9A-F]{{4}} 01 ".encode()
-    tables = [procfs.read(table.life.pid, f"net/{name}", _MAX_TABLE_BYTES) for name in names]
-    return None if tables[0] is None else sum(len(re.findall(pattern, each or b"")) for each in tables)
+        stated = None if table.launch.has_port_per_engine else table.launch.port
+        port = stated or urlsplit(endpoint.url).port or _DEFAULT_PORT
+        sockets, pattern = network.tcp_tables(table.life.pid), rf":{port:04X} [0-9A-F]+:[0-9A-F]{{4}} 01 ".encode()
+    return None if sockets is None else len(re.findall(pattern, sockets))
 
 
-def _listening(pids: set[int]) -> dict[int, str]:
-    owned = {}
-    for pid in pids:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for connection in psutil.Process(pid).net_connections("tcp"):
-                if connection.status == psutil.CONN_LISTEN:
-                    owned[connection.laddr.port] = connection.laddr.ip
-    return owned
+def _stated_port(launch: Launch) -> int | None:
+    return launch.metrics_port or launch.port
+
+
+def _owned_ports(table: ProcessTable, first_pid: int) -> dict[int, str]:
+    launch = table.launch
+    fronts = {first_pid, *(process.pid for process in table.processes if process.role is Role.API)}
+    found = [network.own_ports(pid) for pid in fronts]
+    if None not in found:
+        return {port: host for ports in found for port, host in (ports or {}).items()}
+    is_presumed = launch.serves_http and network.is_in_ours(first_pid)
+    return {launch.port or _DEFAULT_PORT: launch.host or ""} if is_presumed else {}
+
+
+def _wanted_ports(table: ProcessTable, owned: dict[int, str]) -> list[int]:
+    stated, roles = _stated_port(table.launch), [process.role for process in table.processes]
+    first = stated or _DEFAULT_PORT
+    if table.launch.has_port_per_engine:
+        return list(range(first, first + max(1, roles.count(Role.API))))
+    # A port from a configuration file. A process that also runs the model listens for its collectives too.
+    return list(owned) if not stated and Role.ENGINE in roles and len(owned) == 1 else [first]

@@ -24,23 +24,25 @@ class PeerCollector:
     name = "peers"
     deadline = 10.0
 
-    def __init__(self, peers: Sequence[str], default_port: int, headers: Callable[[], Mapping[str, str]]) -> None:
+    def __init__(self, urls: Callable[[], Sequence[str]], headers: Callable[[], Mapping[str, str]]) -> None:
+        """`urls` must not wait."""
         self.interval = PEER_INTERVAL
         self.wants_samples = False
         self.stall: str | None = None
         self.stall_on_devices: str | None = None
         self.output_at: float | None = None
-        self._peers = [peer.rstrip("/") if "://" in peer else f"http://{peer.rstrip('/')}" for peer in peers]
-        self._default_port = default_port
+        self._urls = urls
         self._headers = headers
         self._pool = ThreadPoolExecutor(64, thread_name_prefix="peer")
         self._client = httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=MAX_PEERS))
-        self._lookups: dict[str, tuple[float, Future[list[str]]]] = {}
-        self._addresses: dict[str, list[str]] = {}
         self._in_flight: dict[str, Future[bytes | str]] = {}
 
+    def close(self) -> None:
+        self._pool.shutdown()
+        self._client.close()
+
     def collect(self) -> Iterator[PeerPage | Problem]:
-        urls = list(dict.fromkeys(url for peer in self._peers for url in self._urls(peer)))[:MAX_PEERS]
+        urls = list(dict.fromkeys(self._urls()))[:MAX_PEERS]
         self._in_flight = {url: call for url, call in self._in_flight.items() if not call.done()}
         headers = self._headers()
         calls = {self._pool.submit(self._fetch, url, headers): url for url in urls if url not in self._in_flight}
@@ -74,6 +76,20 @@ class PeerCollector:
         if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             return "it refused; give every node the same --token-file"
         return body if status == httpx.codes.OK else f"it answered {status}; check that it is a watchdog"
+
+
+class NamedPeers:
+    """Those of --peer: URLs, and DNS names that may each stand for many."""
+
+    def __init__(self, peers: Sequence[str], default_port: int) -> None:
+        self._peers = [peer.rstrip("/") if "://" in peer else f"http://{peer.rstrip('/')}" for peer in peers]
+        self._default_port = default_port
+        self._pool = ThreadPoolExecutor(16, thread_name_prefix="resolver")
+        self._lookups: dict[str, tuple[float, Future[list[str]]]] = {}
+        self._addresses: dict[str, list[str]] = {}
+
+    def urls(self) -> list[str]:
+        return [url for peer in self._peers for url in self._urls(peer)]
 
     def _urls(self, peer: str) -> list[str]:
         """A name's addresses are looked up in the background, since a resolver has no deadline."""

@@ -1,14 +1,22 @@
 """Asks vLLM's port for /metrics and /health. Neither route goes to the engine."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import httpx
 
 from vllm_collectors.intervals import PROBE_INTERVAL
-from vllm_collectors.observations import Answer, Life, Probe, Problem, ProcessTable
-from vllm_collectors.probes.endpoint import Endpoint, count_connections, endpoint_from_url, find_endpoint, is_listening
+from vllm_collectors.observations import Absence, Answer, Life, Probe, Problem, ProcessTable, Route
+from vllm_collectors.probes.endpoint import (
+    Endpoint,
+    count_connections,
+    endpoint_from_url,
+    find_endpoints,
+    is_listening,
+    is_out_of_reach,
+)
 from vllm_collectors.system import clock
 from vllm_collectors.system.http import bounded_get
 from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
@@ -16,6 +24,7 @@ from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 _HEALTH_INTERVAL = 60.0
 _HEALTH_INTERVAL_ALONE = 10.0  # with no process in sight, nothing else shows a dead engine
 _MAX_BYTES = 16 << 20
+_BY_COUNTERS = "progress is read from process counters"
 
 
 class ProbeCollector:
@@ -26,83 +35,103 @@ class ProbeCollector:
         self.counts_clients = False
         self.deadline = 4 * timeout + 5
         self._table = table
-        self._given = endpoint_from_url(url) if url else None
+        self._given = [endpoint_from_url(url)] if url else []
         self._timeout = timeout
-        self._connection: tuple[Life | None, Endpoint, httpx.Client] | None = None
-        self._wrong_guess: tuple[Life | None, Endpoint] | None = None
+        self._connection: tuple[Life | None, list[Endpoint], httpx.Client] | None = None
+        self._wrong_guess: tuple[Life | None, list[Endpoint]] | None = None
         self._health_asked_at = 0.0
         self._was_unhealthy = False
 
-    def collect(self) -> Iterator[Probe | Problem]:
+    def collect(self) -> Iterator[Probe | Problem | Absence]:
         table, asked_at = self._table(), clock.now()
         if self._connection and self._connection[0] != table.life:
-            self._disconnect()
-        found = None if self._connection else self._given or find_endpoint(table)
+            self.close()
+        found = [] if self._connection else self._given or find_endpoints(table)
         if found and (table.life, found) != self._wrong_guess:
             # Nothing secret is sent, and a server's certificate rarely names the loopback address.
-            transport = httpx.HTTPTransport(uds=found.unix_socket, verify=False)
+            transport = httpx.HTTPTransport(uds=found[0].unix_socket, verify=False)
             self._connection = table.life, found, httpx.Client(transport=transport, trust_env=False)
         if self._connection is None:
             yield Probe(at=clock.now(), asked_at=asked_at, answer=_unreached(table))
-            yield Problem(
-                text="vLLM has no open port within reach. That is normal while it starts; otherwise give --url."
-            )
+            yield _why_unreached(table)
             return
-        _, endpoint, client = self._connection
+        _, endpoints, client = self._connection
         try:
-            if endpoint.is_guess and not self._is_vllms(table.life, endpoint, client):
+            if endpoints[0].is_guess and not self._is_vllms(table.life, endpoints[0], client):
                 return
-            yield from self._ask(client, endpoint, table, asked_at)
+            yield from self._ask(client, endpoints, table, asked_at)
         except httpx.HTTPError as error:
             answer = _unreached(table) if isinstance(error, httpx.ConnectError) else _answer(error)
             if answer is not Answer.TIMEOUT:
-                self._disconnect()
+                self.close()
             yield Probe(at=clock.now(), asked_at=asked_at, answer=answer)
             reason = "it timed out" if answer is Answer.TIMEOUT else "the connection failed or broke off"
             yield Problem(text=f"vLLM's /metrics gave no answer: {reason}. If the server is up, check --url.")
 
+    def close(self) -> None:
+        if self._connection:
+            self._connection[2].close()
+        self._connection = None
+
     def _ask(
-        self, client: httpx.Client, endpoint: Endpoint, table: ProcessTable, asked_at: float
+        self, client: httpx.Client, endpoints: Sequence[Endpoint], table: ProcessTable, asked_at: float
     ) -> Iterator[Probe | Problem]:
-        status, page = bounded_get(client, f"{endpoint.url}/metrics", seconds=self._timeout, max_bytes=_MAX_BYTES)
-        at, page, health = clock.now(), page if status == httpx.codes.OK else b"", None
-        is_health_urgent = not table.processes or self._was_unhealthy
-        if at - self._health_asked_at >= (_HEALTH_INTERVAL_ALONE if is_health_urgent else _HEALTH_INTERVAL):
-            self._health_asked_at = at
-            health, _ = bounded_get(client, f"{endpoint.url}/health", seconds=self._timeout, max_bytes=_MAX_BYTES)
-            self._was_unhealthy = health != httpx.codes.OK
-        connections = count_connections(table, endpoint) if self.counts_clients else None
-        engines = parse_metrics(page)
-        yield Probe(
-            at=at,
-            asked_at=asked_at,
-            answer=Answer.OK,
-            engines=engines,
-            health_status=health,
-            requests_ended=parse_requests(page),
-            clients=connections and connections - 1,
-        )
+        answers = [self._get(client, f"{each.url}/metrics") for each in endpoints]
+        at, pages = clock.now(), [page for status, page in answers if status == httpx.codes.OK]
+        engines = tuple(engine for page in pages for engine in parse_metrics(page))
+        if endpoints[0].has_only_metrics:
+            yield Probe(at=at, asked_at=asked_at, answer=Answer.OK if engines else Answer.UNUSABLE, engines=engines)
+        else:
+            health = self._health(client, endpoints, table)
+            counts = [count_connections(table, each) for each in endpoints] if self.counts_clients else [None]
+            ended = sum((Counter(dict(parse_requests(page))) for page in pages), Counter[Route]())
+            yield Probe(
+                at=at,
+                asked_at=asked_at,
+                answer=Answer.OK,
+                engines=engines,
+                health_status=health,
+                requests_ended=tuple(ended.items()),
+                clients=None if None in counts else sum(count - 1 for count in counts if count),
+            )
         if not engines:
             yield Problem(
-                text=f"vLLM's /metrics (status {status}) has no engine series, so progress is read from process "
-                "counters. To get them, start vLLM without --disable-log-stats."
+                text=f"vLLM's /metrics (status {answers[0][0]}) has no engine series, so {_BY_COUNTERS}. "
+                "To get them, start vLLM without --disable-log-stats."
             )
+
+    def _health(self, client: httpx.Client, endpoints: Sequence[Endpoint], table: ProcessTable) -> int | None:
+        is_urgent = not table.processes or self._was_unhealthy
+        if clock.now() - self._health_asked_at < (_HEALTH_INTERVAL_ALONE if is_urgent else _HEALTH_INTERVAL):
+            return None
+        self._health_asked_at = clock.now()
+        worst = max(self._get(client, f"{each.url}/health")[0] for each in endpoints)
+        self._was_unhealthy = worst != httpx.codes.OK
+        return worst
 
     def _is_vllms(self, life: Life | None, endpoint: Endpoint, client: httpx.Client) -> bool:
         """A guessed port is asked once, and then either trusted or left alone."""
         with contextlib.suppress(httpx.HTTPError):
-            _, page = bounded_get(client, f"{endpoint.url}/metrics", seconds=self._timeout, max_bytes=_MAX_BYTES)
-            if parse_metrics(page):
-                self._connection = life, replace(endpoint, is_guess=False), client
+            if parse_metrics(self._get(client, f"{endpoint.url}/metrics")[1]):
+                self._connection = life, [replace(endpoint, is_guess=False)], client
                 return True
-        self._wrong_guess = life, endpoint
-        self._disconnect()
+        self._wrong_guess = life, [endpoint]
+        self.close()
         return False
 
-    def _disconnect(self) -> None:
-        if self._connection:
-            self._connection[2].close()
-        self._connection = None
+    def _get(self, client: httpx.Client, url: str) -> tuple[int, bytes]:
+        return bounded_get(client, url, seconds=self._timeout, max_bytes=_MAX_BYTES)
+
+
+def _why_unreached(table: ProcessTable) -> Problem | Absence:
+    if table.launch.serves_grpc:
+        return Absence(text=f"vLLM's gRPC server has no metrics, so {_BY_COUNTERS}.")
+    if is_out_of_reach(table):
+        return Problem(
+            text=f"vLLM's port cannot be reached from outside its network namespace, so {_BY_COUNTERS}. "
+            "Have vLLM listen on 0.0.0.0, and admit the watchdog in any NetworkPolicy."
+        )
+    return Problem(text="vLLM has no open port within reach. That is normal while it starts; otherwise give --url.")
 
 
 def _answer(error: httpx.HTTPError) -> Answer:

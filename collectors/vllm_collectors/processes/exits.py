@@ -31,9 +31,17 @@ class ExitCollector:
     def watch(self, life: Life) -> None:
         """Without pidfds (Linux before 5.3, some sandboxes) exits are only seen in the process table."""
         with self._lock, contextlib.suppress(OSError):
+            if self._poller.closed:
+                return
             descriptor = pidfd.open_process(life.pid)
             self._watched[descriptor] = life
             self._poller.register(descriptor, select.EPOLLIN)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._watched:
+                os.close(self._watched.popitem()[0])
+            self._poller.close()
 
     def collect(self) -> Iterator[Exit | Absence]:
         ready = self._poller.poll(2)

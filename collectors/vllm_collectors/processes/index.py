@@ -54,6 +54,14 @@ class ProcessIndex:
         else:
             self._visit({*filter(procfs.is_process, recent), *(pid for pid in always if pid in self.entries)})
 
+    def entry(self, life: Life | None) -> Entry | None:
+        entry = self.entries.get(life.pid) if life else None
+        return entry if entry and entry.life == life else None
+
+    def young(self) -> list[int]:
+        """Those that may still exec or take a title."""
+        return [entry.pid for entry in self.entries.values() if self._is_young(entry)]
+
     def children(self, pid: int) -> list[Entry]:
         return [self.entries[child] for child in sorted(self._children.get(pid, ()))]
 
@@ -120,8 +128,10 @@ class ProcessIndex:
                 del self._children[entry.parent]
 
     def _is_due(self, entry: Entry) -> bool:
-        is_young = entry.first_scan > 1 and self._scan - entry.first_scan < _YOUNG_SCANS
-        return is_young or len(self.entries) < _FEW_PROCESSES or entry.pid % _TURNS == self._scan % _TURNS
+        return self._is_young(entry) or len(self.entries) < _FEW_PROCESSES or entry.pid % _TURNS == self._scan % _TURNS
+
+    def _is_young(self, entry: Entry) -> bool:
+        return entry.first_scan > 1 and self._scan - entry.first_scan < _YOUNG_SCANS
 
     def _read(self, pid: int, known: Entry | None) -> Entry | None:
         stat = procfs.stat(pid)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from vllm_collectors.intervals import TABLE_INTERVAL
-from vllm_collectors.launchers.ray import is_ray_worker
+from vllm_collectors.launchers import dynamo
+from vllm_collectors.launchers.ray import is_ray_engine, is_ray_worker
 from vllm_collectors.observations import Launch, Life, Problem, Process, ProcessTable, Role
-from vllm_collectors.processes.discovery import Discovery
 from vllm_collectors.processes.index import Entry
 from vllm_collectors.processes.runtimes import Runtimes
+from vllm_collectors.processes.servers import Choice
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.server_files import ServerFiles
 from vllm_collectors.vllm.command_line import config_path, parse_launch
@@ -36,8 +37,10 @@ class ProcessCollector:
     interval = TABLE_INTERVAL
     deadline = 5.0
 
-    def __init__(self, discovery: Discovery, on_new_process: Callable[[Life], None], host: str | None = None) -> None:
-        self._discovery = discovery
+    def __init__(
+        self, choose: Callable[[], Choice], on_new_process: Callable[[Life], None], host: str | None = None
+    ) -> None:
+        self._choose = choose
         self._on_new_process = on_new_process
         self._host = host or socket.gethostname()
         self._tree: tuple[Entry, ...] = ()
@@ -53,17 +56,17 @@ class ProcessCollector:
         self.latest = ProcessTable(at=clock.now(), host=self._host)
 
     def collect(self) -> Iterator[Invocation | ProcessTable | Problem]:
-        choice = self._discovery.choose()
+        choice = self._choose()
         known = self.invocation
         if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
             path = config_path(choice.argv)
             config = read_config(ServerFiles(choice.life), path, _configured_by(choice.tree)) if path else None
             self.invocation = Invocation(choice.life, choice.argv, procfs.environ(choice.life.pid), config or ())
-            self._launch, self._tree = parse_launch(choice.argv, config), ()
+            self._launch, self._tree = _launch(self.invocation, config), ()
             yield self.invocation
         tree = choice.tree[:MAX_PROCESSES]
         if tree != self._tree:
-            if any(is_ray_worker(entry.title) for entry in tree):
+            if any(is_ray_worker(entry.title) or is_ray_engine(entry.title) for entry in tree):
                 self._launch = replace(self._launch, uses_ray=True)
             self._placements = place(tree, self._launch)
             self._own_pids = {entry.life: self._meet(entry.life) for entry in tree}
@@ -100,7 +103,7 @@ class ProcessCollector:
         io = procfs.io_counters(pid)
         may_be_engine = placement.role is Role.ENGINE or placement.may_be_vllm
         may_run_model = may_be_engine or placement.role is Role.WORKER
-        is_front_end = placement.role is Role.API
+        is_front_end = placement.role is Role.API and not placement.is_native
         is_in_epoll = is_front_end and procfs.read(pid, "wchan") in _EPOLL
         # A loop that is away may be blocked, or only busy, and then it writes.
         counts_main = may_be_engine or (is_front_end and not is_in_epoll)
@@ -116,6 +119,7 @@ class ProcessCollector:
             engine=placement.engine,
             may_be_vllm=placement.may_be_vllm,
             is_compiler=placement.is_compiler,
+            is_native=placement.is_native,
             state=stat.state,
             cpu_seconds=stat.cpu_seconds,
             rss=stat.rss,
@@ -130,6 +134,11 @@ class ProcessCollector:
             main_reads=main_io.get("syscr"),
             output_writes=_writes(pid, self.output_threads[pid]) if pid in self.output_threads else None,
         )
+
+
+def _launch(invocation: Invocation, config: Sequence[str] | None) -> Launch:
+    launch = parse_launch(invocation.argv, config)
+    return launch if launch.serves_http else replace(launch, metrics_port=dynamo.metrics_port(invocation.environ))
 
 
 def _configured_by(tree: Sequence[Entry]) -> float:

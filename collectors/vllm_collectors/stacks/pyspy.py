@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,11 +45,12 @@ class PySpy:
 
     def dump(self, pid: int) -> Stack | None:
         """None when the process has gone, is not Python yet, or kept changing under the reader."""
+        own_pid = procfs.own_pid(pid)
         for _ in range(_ATTEMPTS):
             at = clock.now()
             printed = self._run(pid, ["--json", "--nonblocking"], _SECONDS)
-            if printed is not None and (stack := parse_dump(printed, pid, at)):
-                return stack
+            if printed is not None and (stack := parse_dump(printed, own_pid, at)):
+                return stack if own_pid == pid else _as_seen_here(stack, pid)
         return None
 
     def dump_native(self, pid: int) -> str | None:
@@ -93,6 +95,14 @@ def parse_dump(printed: bytes, pid: int, at: float) -> Stack | None:
     if main is None or main not in whole:
         return None
     return Stack(at=at, pid=pid, threads=(main, *[thread for thread in whole if thread is not main][: MAX_THREADS - 1]))
+
+
+def _as_seen_here(stack: Stack, pid: int) -> Stack:
+    """py-spy gives the ids of the process's own pid namespace, and so cannot tell which threads are running."""
+    ids = procfs.threads_by_own_id(pid)
+    found = (ids.get(thread.tid or 0, (None, None)) for thread in stack.threads)
+    threads = (replace(each, tid=tid, is_active=runs) for each, (tid, runs) in zip(stack.threads, found, strict=True))
+    return replace(stack, pid=pid, threads=tuple(threads))
 
 
 def _thread(thread: Any) -> Thread:

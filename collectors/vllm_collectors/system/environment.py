@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from vllm_collectors.observations import Life, ProcessTable
-from vllm_collectors.system import procfs
+from vllm_collectors.system import network, procfs
 
 _DISTRIBUTION = re.compile(
     r"(vllm\w*|torch|ray|triton|transformers|nvidia_nccl\w*|oneccl\w*|intel_sycl_rt|intel_extension_for_pytorch"
@@ -65,7 +65,8 @@ class EnvironmentCollector:
         packages = next(filter(None, (_packages(process.pid) for process in processes)), {})
         self._attempts_left = 0 if "torch" in packages else self._attempts_left - 1
         versions = {**packages, **_drivers(), **_devices(), "kernel": platform.release()}
-        yield Environment(host=table.host, versions=versions, interfaces=_interfaces())
+        interfaces = _interfaces() if network.is_in_ours(processes[0].pid) else {}
+        yield Environment(host=table.host, versions=versions, interfaces=interfaces)
 
 
 def _packages(pid: int) -> dict[str, str]:

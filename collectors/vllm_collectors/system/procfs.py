@@ -1,12 +1,14 @@
 """The parts of /proc that psutil does not expose, or would read in several calls."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 _PF_EXITING = 0x4
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
+_IDS = re.compile(rb"\nNSpid:((?:\t\d+)+)")  # from this namespace to the process's own
 _MAX_DESCRIPTORS = 2048
 _SHORT_BYTES = 8192
 _PIECE_BYTES = 32 << 10
@@ -114,10 +116,14 @@ def main_thread_runtime(pid: int) -> int | None:
 
 def own_pid(pid: int) -> int:
     """The pid inside the process's own namespace."""
-    for line in (read(pid, "status") or b"").splitlines():
-        if line.startswith(b"NSpid:"):
-            return int(line.split()[-1])
-    return pid
+    ids = _IDS.search(read(pid, "status") or b"")
+    return int(ids[1].split()[-1]) if ids else pid
+
+
+def threads_by_own_id(pid: int) -> dict[int, tuple[int, bool]]:
+    """From each thread's id inside its own namespace, to its id here and whether it is running."""
+    found = ((_IDS.search(status), b"\nState:\tR" in status) for status in _of_each_thread(pid, "status"))
+    return {int(ids[1].split()[-1]): (int(ids[1].split()[0]), is_running) for ids, is_running in found if ids}
 
 
 def environ(pid: int) -> dict[str, str]:

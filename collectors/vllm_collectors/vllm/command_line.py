@@ -11,11 +11,11 @@ from vllm_collectors.observations import Launch
 from vllm_collectors.topology import SETTING_NAMES, Axis
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
-_SERVER_MODULE = re.compile(r"vllm\.entrypoints\.(\w+\.)*(api_server|cli\.main)(\.\w+)?")
+_SERVER_MODULE = re.compile(r"vllm\.entrypoints\.(\w+\.)*(api_server|grpc_server|cli\.main)(\.\w+)?")
 _OPTIONS = (
     *SETTING_NAMES.values(),
-    *("model", "host", "port", "uds", "ssl_certfile", "headless", "config"),
-    *("distributed_executor_backend", "data_parallel_backend"),
+    *("model", "host", "port", "uds", "ssl_certfile", "headless", "config", "grpc"),
+    *("distributed_executor_backend", "data_parallel_backend", "data_parallel_multi_port_external_lb"),
 )
 _SHORT_FORMS = {
     "tensor_parallel_size": "-tp",
@@ -23,6 +23,7 @@ _SHORT_FORMS = {
     "data_parallel_size": "-dp",
     "prefill_context_parallel_size": "-pcp",
     "data_parallel_backend": "-dpb",
+    "data_parallel_multi_port_external_lb": "-dpm",
     "nnodes": "-n",
 }
 
@@ -41,6 +42,8 @@ def server_arguments(argv: Sequence[str]) -> Sequence[str] | None:
     if words[:1] == ["-m"] and len(words) > 1 and _SERVER_MODULE.fullmatch(words[1]):
         if "api_server" in words[1]:
             return words[2:]
+        if "grpc_server" in words[1]:
+            return [*words[2:], "--grpc"]
         return words[3:] if words[2:3] == ["serve"] else None
     if len(words) > 1 and basename(words[0]) == "vllm" and words[1] == "serve":
         return words[2:]
@@ -72,7 +75,9 @@ def parse_launch(argv: Sequence[str], config_arguments: Sequence[str] | None = N
     sizes = {axis: number(name) or default_size for axis, name in SETTING_NAMES.items()}
     positional = arguments[0] if arguments and not arguments[0].startswith("-") else None
     return Launch(
-        serves_http=is_server and "headless" not in options,
+        serves_http=is_server and options.keys().isdisjoint(("headless", "grpc")),
+        serves_grpc=is_server and "grpc" in options,
+        has_port_per_engine=is_server and "data_parallel_multi_port_external_lb" in options,
         model=typed.get("model") or positional or configured.get("model"),
         host=options.get("host") or None,
         port=number("port"),

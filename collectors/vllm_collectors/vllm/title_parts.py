@@ -2,18 +2,18 @@
 
 import re
 
-from vllm_collectors.launchers.ray import is_ray_worker
+from vllm_collectors.launchers.ray import is_ray_engine, is_ray_worker
 from vllm_collectors.observations import Role
 
-# VLLM_PROCESS_NAME_PREFIX can replace "VLLM".
-_TITLE = re.compile(r"[^\s:]+::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
+# VLLM_PROCESS_NAME_PREFIX can replace "VLLM" with any text.
+_TITLE = re.compile(r".*::(APIServer|EngineCore|Worker|DPCoordinator)((?:_[A-Z]*\d{1,5})*)")
 _ROLES = {"APIServer": Role.API, "EngineCore": Role.ENGINE, "Worker": Role.WORKER, "DPCoordinator": Role.OTHER}
 
 
 def role_in(title: str) -> Role | None:
     if match := _TITLE.fullmatch(title):
         return _ROLES[match[1]]
-    return Role.WORKER if is_ray_worker(title) else None
+    return Role.WORKER if is_ray_worker(title) else Role.ENGINE if is_ray_engine(title) else None
 
 
 def engine_number_in(title: str) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import basename
 
-from vllm_collectors.launchers.ray import TITLE_PREFIX
+from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_engine
 from vllm_collectors.observations import Launch, Role
 from vllm_collectors.processes.index import Entry
 from vllm_collectors.topology import Axis, Topology, indexes_in
@@ -15,6 +15,7 @@ from vllm_collectors.vllm.title_parts import engine_number_in, role_in
 _COMPILER = re.compile(
     r"cc1(plus)?|(.*-)?(gcc|g\+\+|c\+\+|cc|as|ld|clang(\+\+)?)(-\d+)?|nvcc|ptxas|cicc|cudafe\+\+|ninja|hipcc|icpx|ocloc"
 )
+RUST_FRONT_END = "vllm-rs"
 _HELPERS = ("resource_tracker", "compile_worker", "vllm.model_executor.models.registry")
 
 
@@ -26,10 +27,11 @@ class Placement:
     engine: int | None = None
     may_be_vllm: bool = False
     is_compiler: bool = False
+    is_native: bool = False
 
 
 def titled_role(entry: Entry) -> Role | None:
-    return role_in(entry.title)
+    return Role.API if _is_rust_front_end(entry) else role_in(entry.title)
 
 
 def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
@@ -41,7 +43,7 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
     workers = [entry for entry in tree if roles[entry.pid] is Role.WORKER]
     engine_parents = {entry.parent for entry in tree if roles[entry.pid] is Role.ENGINE}
     has_titled_api = Role.API in roles.values()
-    engines = {entry.pid: engine_number_in(entry.title) or 0 for entry in tree if roles[entry.pid] is Role.ENGINE}
+    engines = {entry.pid: _engine_number(entry, workers) for entry in tree if roles[entry.pid] is Role.ENGINE}
     topology = _with_titles(launch, engines, workers)
     placed: dict[int, Placement] = {}
     for entry in tree:
@@ -56,13 +58,29 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
             rank = None if has_siblings and not indexes else topology.rank_at(indexes, engine)
             placed[entry.pid] = Placement(title=entry.title, role=role, rank=rank, engine=engine)
         elif role is not None:
-            placed[entry.pid] = Placement(title=entry.title, role=role, engine=engines.get(entry.pid))
+            is_native = _is_rust_front_end(entry)
+            title = RUST_FRONT_END if is_native else entry.title
+            placed[entry.pid] = Placement(title=title, role=role, engine=engines.get(entry.pid), is_native=is_native)
         else:
             # A fork of the server keeps its command line, but is no second front end.
-            is_launcher = launch.serves_http and parent is None and server_arguments(entry.argv) is not None
+            is_launcher = (
+                (launch.serves_http or launch.serves_grpc)
+                and parent is None
+                and server_arguments(entry.argv) is not None
+            )
             drives_engines = entry.pid in engine_parents and server_arguments(entry.argv) is None and parent is None
             placed[entry.pid] = _untitled(entry, parent, is_api=(is_launcher or drives_engines) and not has_titled_api)
     return placed
+
+
+def _is_rust_front_end(entry: Entry) -> bool:
+    return basename(entry.title) == RUST_FRONT_END
+
+
+def _engine_number(engine: Entry, workers: Sequence[Entry]) -> int | None:
+    if not is_ray_engine(engine.title):
+        return engine_number_in(engine.title) or 0
+    return next((indexes_in(each.title).get(Axis.DATA) for each in workers if each.parent == engine.pid), None)
 
 
 def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placement:
@@ -80,8 +98,9 @@ def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placem
     )
 
 
-def _with_titles(launch: Launch, engines: dict[int, int], workers: Sequence[Entry]) -> Topology:
+def _with_titles(launch: Launch, engines: dict[int, int | None], workers: Sequence[Entry]) -> Topology:
     by_parent: dict[int, list[str]] = {}
     for worker in workers:
         by_parent.setdefault(worker.parent, []).append(worker.title)
-    return launch.topology().with_titles(engines.values(), by_parent.values())
+    numbers = (number for number in engines.values() if number is not None)
+    return launch.topology().with_titles(numbers, by_parent.values())

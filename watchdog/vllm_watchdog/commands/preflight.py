@@ -1,7 +1,7 @@
 """Checks what the settings point to, before a command that watches begins."""
 
 from vllm_collectors.system import procfs
-from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.config.tokens import read_token
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.catalogue import load_catalogue
@@ -13,6 +13,12 @@ def check_settings(settings: Settings) -> None:
         raise WatchdogError(
             f"There is no process {settings.pid}. In a container, share the server's process namespace."
         )
+    if (
+        isinstance(settings, NodeSettings)
+        and not settings.kubernetes_node
+        and (settings.namespace or settings.selector)
+    ):
+        raise WatchdogError("--namespace and --selector choose among pods. Give --kubernetes-node too.")
     if settings.signatures:
         load_catalogue(settings.signatures)
     if settings.token_file:

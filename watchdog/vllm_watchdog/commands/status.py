@@ -1,6 +1,10 @@
 """The `status` command: asks a running watchdog."""
 
+import contextlib
+import functools
 import sys
+from typing import cast
+from urllib.parse import quote
 
 import httpx
 
@@ -11,33 +15,51 @@ from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.plumbing.codec import from_json
 from vllm_watchdog.privacy.escapes import strip_escapes
-from vllm_watchdog.verdict import Verdict
+from vllm_watchdog.verdict import NodeStatus, Verdict
 
 _SECONDS = 15.0
 _MAX_BYTES = 16 << 20
 
 
-def show_status(settings: Settings, *, as_json: bool, anonymize: bool) -> int:
+def show_status(settings: Settings, server: str | None, *, as_json: bool, anonymize: bool) -> int:
     """Returns the exit code."""
     if as_json and anonymize:
         raise WatchdogError("--anonymize applies to the report. Leave out --json, or use `dump --anonymize`.")
     host, port = split_address(settings.listen)
-    url = f"http://{host_and_port(reachable(host), port)}"
-    headers = bearer_header(settings.token_file)
+    url = f"http://{host_and_port(reachable(host), port)}" + (f"/servers/{quote(server, safe='')}" if server else "")
+    report_route = "/report" + "?anonymize=true" * anonymize
     with httpx.Client(trust_env=False) as client:
-        # The report first: it samples afresh, and the exit code must not be older than what is shown.
-        report = None if as_json else _ask(client, url, "/report" + "?anonymize=true" * anonymize, headers)
-        body = _ask(client, url, "/status", headers)
-    try:
-        verdict = from_json(Verdict, body)
-    except ValueError:
-        raise WatchdogError(f"{url} sent no verdict that this release can read. Check --listen, or upgrade.") from None
-    text = strip_escapes((report or body).decode(errors="replace")).replace("\r", "")
-    sys.stdout.buffer.write(text.encode())
-    return verdict.exit_code()
+        ask = functools.partial(_ask, client, url, bearer_header(settings.token_file))
+        body = ask("/status")
+        judged = _read(body, url)
+        if as_json:
+            text = body
+        elif isinstance(judged, Verdict):
+            # The report samples afresh, and the exit code must not be older than what is shown.
+            text, judged = ask(report_route), _read(ask("/status"), url)
+        elif anonymize:
+            raise WatchdogError("A node's list names its servers. Give --server ID for an anonymized report.")
+        else:
+            reports = [ask(f"/servers/{each.id}/report") for each in judged.servers if each.incident]
+            text = b"\n".join([_listing(judged).encode(), *reports])
+    sys.stdout.buffer.write(strip_escapes(text.decode(errors="replace")).replace("\r", "").encode())
+    return judged.exit_code()
 
 
-def _ask(client: httpx.Client, url: str, route: str, headers: dict[str, str]) -> bytes:
+def _read(body: bytes, url: str) -> Verdict | NodeStatus:
+    for shape in (Verdict, NodeStatus):
+        with contextlib.suppress(ValueError):
+            return cast(Verdict | NodeStatus, from_json(shape, body))
+    raise WatchdogError(f"{url} sent no verdict that this release can read. Check --listen, or upgrade.")
+
+
+def _listing(node: NodeStatus) -> str:
+    lines = [f"{each.state:<9}{each.id} (pid {each.pid}): {each.summary}" for each in node.servers]
+    gaps = [f"{gap.source}: {gap.problem}" for gap in node.gaps]
+    return "".join(f"{line}\n" for line in [*(lines or [f"No vLLM server is watched on {node.host}."]), *gaps])
+
+
+def _ask(client: httpx.Client, url: str, headers: dict[str, str], route: str) -> bytes:
     try:
         status, body = bounded_get(client, url + route, seconds=_SECONDS, max_bytes=_MAX_BYTES, headers=headers)
     except (httpx.ConnectError, httpx.InvalidURL, UnicodeError):
@@ -52,8 +74,11 @@ def _ask(client: httpx.Client, url: str, route: str, headers: dict[str, str]) ->
         200: None,
         401: "refused the token. Give the same --token-file as it has.",
         403: "answers only on its own host. Ask from there, or give both sides a --token-file.",
+        410: "has gone. Its bundles remain, under /incidents and /dump there.",
         503: "cannot answer: its loop is stuck or its token is unreadable. See its log, or use `vllm-watchdog dump`.",
     }
+    if "/servers/" in url:
+        problems[404] = "is no server of a node agent. Leave out --server to list them."
     if problem := problems.get(status, f"answered {status}. Check that --listen names the watchdog, not vLLM."):
         raise WatchdogError(f"{url} {problem}")
     return body

@@ -1,4 +1,4 @@
-"""`watch` and `run`: open the port and the state folder, then become the supervisor."""
+"""`watch`, `run` and `node`: open the port and the state folder, then become the supervisor."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from vllm_watchdog.commands.preflight import check_settings
-from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.http import port
 from vllm_watchdog.storage.state_folder import StateFolder
@@ -38,7 +38,8 @@ def become_supervisor(settings: Settings, command: list[str]) -> NoReturn:
         if port.is_open(listener):
             port.announce(listener)
     sys.stderr.flush()
-    shown = ["vllm-watchdog", "run", "--", *command] if command else ["vllm-watchdog", "watch"]
+    mode = "node" if isinstance(settings, NodeSettings) else "watch"
+    shown = ["vllm-watchdog", "run", "--", *command] if command else ["vllm-watchdog", mode]
     # A fresh interpreter leaves this one's imports, and their memory, behind.
     os.execve(sys.executable, [sys.executable, "-P", "-m", "vllm_watchdog.supervisor", *shown], environ)
 

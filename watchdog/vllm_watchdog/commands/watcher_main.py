@@ -1,24 +1,23 @@
 """The watcher as the supervisor's child. They talk in lines over a socket, whose end means: finish and exit."""
 
-# ruff: noqa: E402
 import contextlib
-import logging
 import os
 import signal
 import socket
 import sys
 import threading
 
-# httpx would load its own command line, and with it rich and pygments: 3 MiB that nothing here uses.
-sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+from vllm_watchdog.commands.supervised import take_over
 
+# isort: split
 from vllm_collectors.observations import Exit, StopNotice
 from vllm_collectors.system import clock
 from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.http.routes import build_app
 from vllm_watchdog.http.serve import serve_in_background
 from vllm_watchdog.live.loop import Snapshot
 from vllm_watchdog.live.watcher import Watcher
-from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD, OUTPUT_FD, SETTINGS_VARIABLE
+from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD, OUTPUT_FD
 from vllm_watchdog.verdict import State
 
 _LAST_LINES_SECONDS = 1.0
@@ -72,21 +71,16 @@ class Control:
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.WARNING, format="vllm-watchdog: %(message)s")
-    logging.getLogger("vllm_watchdog").setLevel(logging.INFO)
-    settings = Settings.model_validate_json(os.environ.pop(SETTINGS_VARIABLE))
-    given = sys.argv[1:]
-    for descriptor in given:
-        os.set_inheritable(int(descriptor), False)
-    is_parent = str(OUTPUT_FD) in given
+    settings, given = take_over(Settings)
+    is_parent = OUTPUT_FD in given
     # Under `run`, stdout belongs to vLLM.
     watcher = Watcher(settings, OUTPUT_FD if is_parent else None, sys.stderr if is_parent else sys.stdout)
     control = Control(socket.socket(fileno=CONTROL_FD), watcher)
     signal.signal(signal.SIGTERM, lambda *_: control.finish())
     threading.Thread(target=control.listen, name="control", daemon=True).start()
     watcher.sources.start()
-    if str(LISTEN_FD) in given:
-        serve_in_background(watcher, socket.socket(fileno=LISTEN_FD))
+    if LISTEN_FD in given:
+        serve_in_background(build_app(watcher), socket.socket(fileno=LISTEN_FD), settings.listen)
     watcher.run_until(control.is_done)
     watcher.finish()
     os._exit(0)  # a collector may be blocked for good

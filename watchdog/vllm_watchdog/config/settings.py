@@ -1,4 +1,4 @@
-"""The options of `watch` and `run`. Each is also a variable, VLLM_WATCHDOG_<NAME>."""
+"""The options of `watch`, `run` and `node`. Each is also a variable, VLLM_WATCHDOG_<NAME>."""
 
 import os
 import re
@@ -164,7 +164,7 @@ class Settings(BaseSettings):
     pod: Annotated[str, AfterValidator(_pod)] | None = _option(
         None, "NAME", "This pod, to follow its log and status and to post Events."
     )
-    container: str = _option("vllm", "NAME", "The pod's vLLM container. Default: vllm.")
+    container: str | None = _option(None, "NAME", "The pod's vLLM container. Default: the one that it runs in.")
     service_account_dir: UserPath = _option(
         Path("/var/run/secrets/kubernetes.io/serviceaccount"), "DIR", "Holds token, ca.crt and namespace, for --pod."
     )
@@ -191,13 +191,39 @@ class Settings(BaseSettings):
         return init_settings, Variables(settings_cls)
 
 
-def load_settings(options: dict[str, Any]) -> Settings:
+class NodeSettings(Settings):
+    kubernetes_node: str | None = _option(
+        None, "NAME", "This node in Kubernetes, to learn each server's pod, read its log and post Events on it."
+    )
+    namespace: Annotated[tuple[str, ...], NoDecode, _several(",\n")] = _option(
+        (), "NAME", "Watch only pods in this namespace; repeatable."
+    )
+    selector: str | None = _option(None, "LABELS", "Watch only pods that match this label selector.")
+    agent_selector: str | None = _option(
+        None, "LABELS", "The labels of the other nodes' agents, for LeaderWorkerSet groups."
+    )
+    pod_logs_dir: UserPath = _option(Path("/var/log/pods"), "DIR", "The kubelet's logs. Default: /var/log/pods.")
+    keep_mib: Annotated[int, Field(ge=1, le=1 << 20)] = _option(
+        1024, "N", "Room for the evidence of servers that have gone, in MiB. Default: 1024."
+    )
+
+
+# Each of these is about one server, so `node` has none of them.
+OF_ONE_SERVER = ("pid", "log", "url", "peer", "pod", "container", "ready_file")
+
+
+def load_settings(options: dict[str, Any], shape: type[Settings] = Settings) -> Settings:
     try:
-        return Settings(**options)
+        return shape(**options)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
         origin = f"--{name.replace('_', '-')}" if name in options else f"VLLM_WATCHDOG_{name.upper()}"
-        reason = _PLAINER_REASONS.get(first["type"]) or first["msg"].removeprefix("Value error, ")
         shown = "" if name in _MAY_HOLD_A_PASSWORD else f" {str(first['input'])[:80]!r}"
-        raise WatchdogError(f"{origin}{shown} is not valid: {reason[0].lower()}{reason[1:]}.") from None
+        raise WatchdogError(f"{origin}{shown} is not valid: {reason_of(error)}.") from None
+
+
+def reason_of(error: ValidationError) -> str:
+    first = error.errors()[0]
+    reason = _PLAINER_REASONS.get(first["type"]) or first["msg"].removeprefix("Value error, ")
+    return reason[0].lower() + reason[1:]

@@ -16,17 +16,23 @@ from vllm_watchdog.verdict import Incident, Kind, State
 _PREFIX = "vllm_watchdog_"
 _INCIDENT_LABELS = ["kind", "phase", "rank", "culprit_host", "fingerprint"]
 
-_Samples = Mapping[tuple[str, ...], float]
+Samples = Mapping[tuple[str, ...], float]
 
 
-def build_registry(watcher: Watcher) -> CollectorRegistry:
+def build_registry(metrics: Collector) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_WatcherMetrics(watcher))
+    registry.register(metrics)
+    registry.register(_BuildInfo())
     ProcessCollector(registry=registry)
     return registry
 
 
-class _WatcherMetrics(Collector):
+class _BuildInfo(Collector):
+    def collect(self) -> Iterator[Metric]:
+        yield gauge("build_info", "The watchdog's version.", ["version"], {(__version__,): 1})
+
+
+class WatcherMetrics(Collector):
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
 
@@ -38,15 +44,13 @@ class _WatcherMetrics(Collector):
     def _server(self) -> Iterator[Metric]:
         snapshot = self._watcher.loop.snapshot
         verdict = snapshot.verdict
-        yield _gauge(
-            "state", "1 for the server's state.", ["state"], {(each,): each is verdict.state for each in State}
-        )
+        yield gauge("state", "1 for the server's state.", ["state"], {(each,): each is verdict.state for each in State})
         progress = snapshot.outcome.last_progress_at
-        yield _timestamp("last_progress", "When the server last advanced, or 0.", [], {(): progress})
-        allowance: _Samples = {(): verdict.stall_after} if verdict.stall_after else {}
-        yield _gauge("stall_after_seconds", "The allowance in force for a stall.", [], allowance)
+        yield timestamp("last_progress", "When the server last advanced, or 0.", [], {(): progress})
+        allowance: Samples = {(): verdict.stall_after} if verdict.stall_after else {}
+        yield gauge("stall_after_seconds", "The allowance in force for a stall.", [], allowance)
         doing = Counter((process.role, process.activity) for process in verdict.processes)
-        yield _gauge(
+        yield gauge(
             "processes", "Processes by role and activity.", ["role", "activity"], {(*k,): v for k, v in doing.items()}
         )
         yield _counter("server_starts", "Lives of the server seen.", [], {(): snapshot.server_starts})
@@ -60,10 +64,10 @@ class _WatcherMetrics(Collector):
             ["kind"],
             {(each,): watcher.archive.opened[each] for each in (*Kind, *watcher.archive.opened)},
         )
-        yield _gauge(
+        yield gauge(
             "incident_info", "1 for the open incident.", _INCIDENT_LABELS, {_labels(incident): 1} if incident else {}
         )
-        yield _timestamp(
+        yield timestamp(
             "last_incident",
             "When the latest incident opened, and the last state while it was open. It survives restarts.",
             [*_INCIDENT_LABELS, "state"],
@@ -72,7 +76,7 @@ class _WatcherMetrics(Collector):
                 for each in watcher.archive.records[:1]
             },
         )
-        outcomes: _Samples = {(each,): watcher.recovery.results[each] if watcher.recovery else 0 for each in RESULTS}
+        outcomes: Samples = {(each,): watcher.recovery.results[each] if watcher.recovery else 0 for each in RESULTS}
         yield _counter("restarts", "Restarts that were due, by outcome.", ["outcome"], outcomes)
         yield _counter(
             "on_incident_failures",
@@ -83,11 +87,10 @@ class _WatcherMetrics(Collector):
 
     def _itself(self) -> Iterator[Metric]:
         snapshot = self._watcher.loop.snapshot
-        up: _Samples = {(each.collector,): each.problem is None for each in snapshot.health}
-        yield _gauge("collector_up", "1 when a source can be read.", ["collector"], up)
-        yield _timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.outcome.at})
+        up: Samples = {(each.collector,): each.problem is None for each in snapshot.health}
+        yield gauge("collector_up", "1 when a source can be read.", ["collector"], up)
+        yield timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.outcome.at})
         yield _counter("log_skipped_bytes", "Log bytes left unread in a flood.", [], {(): snapshot.skipped_log_bytes})
-        yield _gauge("build_info", "The watchdog's version.", ["version"], {(__version__,): 1})
 
 
 def _labels(incident: Incident) -> tuple[str, ...]:
@@ -96,21 +99,21 @@ def _labels(incident: Incident) -> tuple[str, ...]:
     return incident.kind, incident.phase or "", rank, (culprit.host if culprit else None) or "", incident.fingerprint
 
 
-def _gauge(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
+def gauge(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
     return _filled(GaugeMetricFamily(_PREFIX + name, meaning, labels=labels), samples)
 
 
-def _timestamp(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
+def timestamp(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
     """Alert rules compare these with Prometheus's time, so they follow the system's clock when it is set."""
     times = {values: clock.on_system_clock(at) for values, at in samples.items()}
-    return _gauge(f"{name}_timestamp_seconds", meaning, labels, times)
+    return gauge(f"{name}_timestamp_seconds", meaning, labels, times)
 
 
-def _counter(name: str, meaning: str, labels: list[str], samples: _Samples) -> Metric:
+def _counter(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
     return _filled(CounterMetricFamily(_PREFIX + name, meaning, labels=labels), samples)
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: _Samples) -> Metric:
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:
     for labels, value in samples.items():
         family.add_metric([str(label) for label in labels], float(value))
     return family

@@ -7,11 +7,10 @@ import time
 from typing import ClassVar
 
 import uvicorn
+from starlette.applications import Starlette
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from vllm_watchdog.http import port
-from vllm_watchdog.http.routes import build_app
-from vllm_watchdog.live.watcher import Watcher
 
 MAX_CONNECTIONS = 256
 _MAX_CONNECTION_SECONDS = 300.0
@@ -43,9 +42,9 @@ class _QuietServer(uvicorn.Server):
         await asyncio.Event().wait()
 
 
-def serve_in_background(watcher: Watcher, listener: socket.socket) -> None:
+def serve_in_background(app: Starlette, listener: socket.socket, address: str) -> None:
     config = uvicorn.Config(
-        build_app(watcher),
+        app,
         http=_BoundedProtocol,
         loop="asyncio",
         ws="none",
@@ -58,7 +57,7 @@ def serve_in_background(watcher: Watcher, listener: socket.socket) -> None:
     )
 
     def serve() -> None:
-        _keep_trying(listener, watcher.settings.listen)
+        _keep_trying(listener, address)
         _QuietServer(config).run([listener])
 
     threading.Thread(target=serve, name="http", daemon=True).start()

@@ -77,6 +77,7 @@ class Loop:
         self._sources = sources
         redactor = Redactor(settings.redact)
         self._intake = Intake(load_catalogue(settings.signatures), redactor, has_own_patterns=bool(settings.redact))
+        self.instance = self._intake.peers.instance
         shown = settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS, exclude_none=True)
         self._settings = {name: redactor.line(str(value)) for name, value in shown.items()}
         self._recorder = Recorder(limits)

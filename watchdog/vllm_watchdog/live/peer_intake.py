@@ -9,12 +9,12 @@ from vllm_watchdog.diagnosis.inputs import PeerAnswer
 from vllm_watchdog.evidence.capture import LogExcerpt, NodePage
 from vllm_watchdog.plumbing.codec import from_json
 
-INSTANCE = uuid.uuid4().hex
 _FORGET_SECONDS = 600.0
 
 
 class PeerIntake:
     def __init__(self) -> None:
+        self.instance = uuid.uuid4().hex  # of this watcher
         self._pages: dict[str, tuple[float, NodePage]] = {}
         self._stacks: list[tuple[str, Stack]] = []
 
@@ -24,7 +24,7 @@ class PeerIntake:
             page = from_json(NodePage, fetched.body or b"")
         except ValueError:
             return PeerAnswer(at=fetched.at, peer=fetched.peer, report=None)
-        if page.instance == INSTANCE:
+        if page.instance == self.instance:
             return None
         recent = {peer: kept for peer, kept in self._pages.items() if fetched.at - kept[0] < _FORGET_SECONDS}
         own = [peer for peer, (_, each) in recent.items() if peer == fetched.peer or each.instance == page.instance]

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable
 from vllm_collectors.devices.core_dumps import CoreDumpCollector
 from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.kernel_log import KernelLogCollector
+from vllm_collectors.devices.kernel_messages import KernelMessages
 from vllm_collectors.devices.nvml import NvmlCollector
 from vllm_collectors.intervals import PEER_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.kubernetes.api import KubeApi
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_log import PodLogCollector
 from vllm_collectors.kubernetes.pod_status import PodStatusCollector
+from vllm_collectors.kubernetes.pod_watch import PodWatch
 from vllm_collectors.launchers.leader_worker_set import leader_worker_set_peers
 from vllm_collectors.logs.files import LogFileCollector
 from vllm_collectors.logs.pipe import LogPipeCollector
@@ -31,10 +33,11 @@ from vllm_collectors.system.environment import EnvironmentCollector
 from vllm_watchdog.config.settings import Settings, split_address
 from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.diagnosis.inputs import Wanted
+from vllm_watchdog.live.hosting import Hosting, PodAccess
 
 
 class Sources:
-    def __init__(self, settings: Settings, output_pipe: int | None = None) -> None:
+    def __init__(self, settings: Settings, output_pipe: int | None = None, hosting: Hosting | None = None) -> None:
         """With `output_pipe`, the server is the supervisor's child and no other is ever watched."""
         # Logs have a queue of their own, so that a flood delays nothing else.
         self.inbox: queue.Queue[object] = queue.Queue(2048)
@@ -42,8 +45,9 @@ class Sources:
         self._runners: dict[str, Runner] = {}
         py_spy = PySpy()
         exits = ExitCollector()
-        discovery = Discovery(ProcessIndex(), settings.pid, stay_below_pid=output_pipe is not None)
-        self._processes = ProcessCollector(discovery, exits.watch, settings.node_name)
+        is_parent = output_pipe is not None
+        choose = hosting.choose if hosting else Discovery(ProcessIndex(), settings.pid, stay_below_pid=is_parent).choose
+        self._processes = ProcessCollector(choose, exits.watch, settings.node_name)
         self._stacks = StackCollector(py_spy)
         self._blockers = BlockerCollector()
         self._probe = server.ProbeCollector(self.table, settings.url, timeout=settings.stall_seconds / 2)
@@ -53,11 +57,12 @@ class Sources:
         if settings.canary:
             self._canary = canary.CanaryCollector(self.table, lambda: self._processes.invocation, settings.url)
             self.add(self._canary)
-        self.nvml = NvmlCollector(self.table)
+        self.nvml = NvmlCollector(self.table, link=hosting.nvml if hosting else None)
         self.extras = ExtrasCollector(
             self.table, lambda: self._processes.invocation, py_spy if settings.native else None
         )
-        kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values())
+        messages = hosting.kernel_messages if hosting else KernelMessages()
+        kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values(), messages)
         for optional in (EnvironmentCollector(self.table), self.nvml, kernel_log, self.extras):
             self.add(optional)
         self._core_dumps: CoreDumpCollector | None = None
@@ -65,24 +70,30 @@ class Sources:
         if settings.cuda_core_dump:
             self._core_dumps = CoreDumpCollector(self.table, lambda: self._processes.invocation)
             self.add(self._core_dumps)
-        if output_pipe is not None:
-            self.add(LogPipeCollector(output_pipe), is_log=True)
-        has_other_log = output_pipe is not None or settings.pod is not None
-        self.add(LogFileCollector(settings.log, self.table, is_needed=not has_other_log), is_log=True)
         self._followed_life: Life | None = None
         self._gathered: deque[tuple[str, bool]] = deque(maxlen=16)
-        self.pod_status: PodStatusCollector | None = None
-        if settings.pod:
-            api = KubeApi(settings.pod, settings.service_account_dir)
-            self.pod_status = PodStatusCollector(api, settings.container, Lifetimes(self.table))
+        self.pod = hosting.pod if hosting else _own_pod(settings)
+        self.pod_status = self.pod and PodStatusCollector(self.pod.source, settings.container, Lifetimes(self.table))
+        if self.pod_status:
             self.add(self.pod_status)
-            if output_pipe is None:
-                self.add(PodLogCollector(api, settings.container, self.table, lambda: self._followed_life), is_log=True)
+        self._add_logs(settings, output_pipe, hosting)
         self._peers = None
-        if addresses := settings.peer or leader_worker_set_peers(os.environ):
-            port = split_address(settings.listen)[1]
-            self._peers = peers.PeerCollector(addresses, port, lambda: bearer_header(settings.token_file))
+        if hosting and hosting.group:
+            self.add(hosting.group)
+        if urls := (hosting.group and hosting.group.urls) if hosting else _named_peers(settings):
+            self._peers = peers.PeerCollector(urls, lambda: bearer_header(settings.token_file))
             self.add(self._peers)
+
+    def _add_logs(self, settings: Settings, output_pipe: int | None, hosting: Hosting | None) -> None:
+        has_other_log = output_pipe is not None or settings.pod is not None
+        own_log = hosting.container_log if hosting else None
+        files = LogFileCollector(settings.log, self.table, is_needed=not has_other_log, container_log=own_log)
+        self.add(files, is_log=True)
+        if output_pipe is not None:
+            self.add(LogPipeCollector(output_pipe), is_log=True)
+        elif settings.pod and self.pod and (status := self.pod_status):
+            log = PodLogCollector(self.pod.api, lambda: status.container, self.table, lambda: self._followed_life)
+            self.add(log, is_log=True)
 
     def table(self) -> ProcessTable:
         return self._processes.latest
@@ -96,6 +107,10 @@ class Sources:
     def start(self) -> None:
         for runner in self._runners.values():
             runner.start()
+
+    def stop(self) -> None:
+        for runner in self._runners.values():
+            runner.stop()
 
     def wake(self, name: str) -> None:
         self._runners[name].wake()
@@ -160,3 +175,15 @@ class Sources:
             self._peers.interval = 0.5 if is_awaited else URGENT_INTERVAL if wanted.is_urgent else PEER_INTERVAL
             if is_news:
                 self.wake(self._peers.name)
+
+
+def _own_pod(settings: Settings) -> PodAccess | None:
+    if settings.pod is None:
+        return None
+    api = KubeApi(settings.pod, settings.service_account_dir)
+    return PodAccess(api, PodWatch(api, {"fieldSelector": f"metadata.name={settings.pod}"}))
+
+
+def _named_peers(settings: Settings) -> Callable[[], list[str]] | None:
+    addresses = settings.peer or leader_worker_set_peers(os.environ)
+    return peers.NamedPeers(addresses, split_address(settings.listen)[1]).urls if addresses else None

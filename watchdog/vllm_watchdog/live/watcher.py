@@ -6,6 +6,7 @@ from typing import TextIO
 
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.inputs import Inherited
+from vllm_watchdog.live.hosting import Hosting
 from vllm_watchdog.live.loop import Loop, Snapshot
 from vllm_watchdog.live.sources import Sources
 from vllm_watchdog.outputs.announcer import Announcer
@@ -23,28 +24,31 @@ log = logging.getLogger(__name__)
 
 
 class Watcher:
-    def __init__(self, settings: Settings, output_pipe: int | None, incident_lines: TextIO) -> None:
+    def __init__(
+        self, settings: Settings, output_pipe: int | None, incident_lines: TextIO, hosting: Hosting | None = None
+    ) -> None:
         self.settings = settings
-        self.sources = Sources(settings, output_pipe)
+        self.sources = Sources(settings, output_pipe, hosting)
+        server = hosting.server if hosting else None
         self.archive = Archive(StateFolder(settings.state_dir))
         still_open = (each for each in self.archive.records[:1] if each.incident.resolved_at is None)
         self.loop = Loop(
             settings, self.sources, next((Inherited(each.life, each.incident) for each in still_open), None)
         )
         self.hook = (
-            IncidentHook(settings.on_incident, settings.on_incident_timeout, self.archive)
+            IncidentHook(settings.on_incident, settings.on_incident_timeout, self.archive, server)
             if settings.on_incident
             else None
         )
         self.recovery = (
             Recovery(settings, self._is_evidence_safe, self.loop.announce) if settings.restart_after else None
         )
-        pod = self.sources.pod_status
+        pod, status = self.sources.pod, self.sources.pod_status
         # The hook waits for the saver's bundle, and recovery for both.
         outputs: list[Output | None] = [
-            Announcer(incident_lines),
-            Saver(self.archive, self.loop.draft),
-            PodEvents(pod.api, settings.container, lambda: pod.uid) if pod else None,
+            Announcer(incident_lines, server),
+            Saver(self.archive, self.loop.draft, prints_report=hosting is None),
+            PodEvents(pod.api, lambda: status.container, lambda: status.uid, server) if pod and status else None,
             ReadyFile(settings.ready_file) if settings.ready_file else None,
             self.hook,
             self.recovery,

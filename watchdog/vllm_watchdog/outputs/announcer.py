@@ -19,7 +19,8 @@ _FINISH_SECONDS = 1.0
 
 
 class Announcer(Output):
-    def __init__(self, incident_lines: TextIO) -> None:
+    def __init__(self, incident_lines: TextIO, server: str | None = None) -> None:
+        self._server = server
         self._incident_lines = incident_lines
         self._outbox = Outbox[str | dict[str, object]]("announcer", self._write, limit=256, retry_seconds=60.0)
         self._state: State | None = None
@@ -43,10 +44,10 @@ class Announcer(Output):
 
     def _write(self, line: str | dict[str, object]) -> bool:
         if isinstance(line, str):
-            log.info("%s", line)
+            log.info("%s%s", f"{self._server}: " if self._server else "", line)
         else:
             with contextlib.suppress(OSError):
-                self._incident_lines.write(json.dumps(line) + "\n")
+                self._incident_lines.write(json.dumps(line | {"server": self._server} if self._server else line) + "\n")
                 self._incident_lines.flush()
         return True
 

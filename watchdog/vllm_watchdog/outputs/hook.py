@@ -35,7 +35,8 @@ def parse_command(command: str) -> list[str]:
 class IncidentHook(Output):
     """It runs once for each incident, and again only when the kind or the culprit changes."""
 
-    def __init__(self, command: str, seconds: float, archive: Archive) -> None:
+    def __init__(self, command: str, seconds: float, archive: Archive, server: str | None = None) -> None:
+        self._server = server
         self._argv = parse_command(command)
         self._seconds = seconds
         self._archive = archive
@@ -70,6 +71,7 @@ class IncidentHook(Output):
     def _run(self, incident: Incident, bundle: Path) -> str | None:
         rank = incident.culprit.rank if incident.culprit else None
         details = {"ID": incident.id, "KIND": incident.kind.value, "RANK": "" if rank is None else str(rank)}
+        details |= {"SERVER": self._server} if self._server else {}
         environ = {**os.environ, **{f"VLLM_WATCHDOG_INCIDENT_{name}": value for name, value in details.items()}}
         argv = [*self._argv, str(bundle.absolute())]
         try:

@@ -31,7 +31,10 @@ class _PodEvent:
 class PodEvents(Output):
     name = "pod_events"
 
-    def __init__(self, api: KubeApi, container: str, uid: Callable[[], str | None]) -> None:
+    def __init__(
+        self, api: KubeApi, container: Callable[[], str], uid: Callable[[], str | None], server: str | None = None
+    ) -> None:
+        self._routes = f"/servers/{server}" if server else ""
         self._api = api
         self._container = container
         self._uid = uid
@@ -39,7 +42,7 @@ class PodEvents(Output):
         self._problem: str | None = None
 
     def publish(self, outcome: Outcome) -> None:
-        for event in filter(None, map(_event_for, outcome.changes)):
+        for event in filter(None, (_event_for(change, self._routes) for change in outcome.changes)):
             self._outbox.put(event)
 
     @property
@@ -65,7 +68,7 @@ class PodEvents(Output):
             "apiVersion": "v1",
             "kind": "Event",
             "metadata": {"name": f"{self._api.pod[:200].rstrip('.-')}.{event.identity}"},
-            "involvedObject": {**pod, "uid": self._uid(), "fieldPath": f"spec.containers{{{self._container}}}"},
+            "involvedObject": {**pod, "uid": self._uid(), "fieldPath": f"spec.containers{{{self._container()}}}"},
             "type": event.type,
             "reason": event.reason,
             "message": event.message,
@@ -76,11 +79,11 @@ class PodEvents(Output):
         }
 
 
-def _event_for(change: Change) -> _PodEvent | None:
+def _event_for(change: Change, routes: str) -> _PodEvent | None:
     incident = change.incident
     if change.is_new_finding:
         reason = "VllmCrashed" if change.state is State.CRASHED else "VllmStalled"
-        message = f"{incident.kind}: {incident.summary} Bundle: /incidents/{incident.id}/dump"
+        message = f"{incident.kind}: {incident.summary} Bundle: {routes}/incidents/{incident.id}/dump"
         return _event(f"{incident.id} {incident.kind} {incident.culprit}", "Warning", reason, message)
     if change.event is Event.RESOLVED:
         return _event(incident.id, "Normal", "VllmIncidentOver", f"Incident {incident.id} is over.")

@@ -18,7 +18,8 @@ _FINISH_SECONDS = 3.0
 class Saver(Output):
     name = "store"
 
-    def __init__(self, archive: Archive, draft: Callable[[], Draft]) -> None:
+    def __init__(self, archive: Archive, draft: Callable[[], Draft], *, prints_report: bool = True) -> None:
+        self._prints_report = prints_report
         self._archive = archive
         self._draft = draft
         self._save_at: list[float] = []
@@ -47,6 +48,8 @@ class Saver(Output):
             identity, draft = self._record.incident.id, self._draft()
             archive.keep(self._record, draft)
             archive.flush(_FINISH_SECONDS)
+            if not self._prints_report:
+                return
             where = f"Bundle: {archive.folder.bundle_path(identity)}" if archive.is_saved(identity) else archive.problem
             print(f"{render_report(draft.finish())}\n{where or ''}", file=sys.stderr, flush=True)
         archive.flush(_FINISH_SECONDS)

@@ -1,4 +1,4 @@
-"""The page: one HTML document that needs nothing else, live at / and as report.html in a bundle."""
+"""The pages: HTML documents that need nothing else. A server's is live at /, and is report.html in a bundle."""
 
 import base64
 import hashlib
@@ -15,10 +15,10 @@ from vllm_watchdog.reports import phrases, timeline
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.log_context import log_context
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
-from vllm_watchdog.verdict import Incident, ProcessVerdict
+from vllm_watchdog.verdict import Incident, NodeStatus, ProcessVerdict
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from jinja2 import Environment
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _HOSTS_AT_A_GLANCE = 8
@@ -28,23 +28,32 @@ _SHARED_FRAMES = 3
 
 def render_page(capture: Capture, incidents: Sequence[Incident] | None = None) -> str:
     """With a list of incidents, even an empty one, it is the live page: it has downloads and refreshes itself."""
-    return _template().render(
-        capture=capture,
-        verdict=capture.verdict,
-        incident=capture.verdict.incident,
-        is_live=incidents is not None,
-        incidents=incidents,
-        hosts=_hosts(capture),
-        differences=find_differences(capture.environments),
-        log=log_context(capture),
-        branches=merge_stacks(capture),
-        spans=timeline.spans(capture),
-        paces=timeline.paces(capture),
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(
+            capture=capture,
+            verdict=capture.verdict,
+            incident=capture.verdict.incident,
+            is_live=incidents is not None,
+            incidents=incidents,
+            hosts=_hosts(capture),
+            differences=find_differences(capture.environments),
+            log=log_context(capture),
+            branches=merge_stacks(capture),
+            spans=timeline.spans(capture),
+            paces=timeline.paces(capture),
+        )
     )
 
 
+def render_node_page(status: NodeStatus, departed: Sequence[tuple[str, float, int]]) -> str:
+    """Each server that has gone comes with the time of its last incident, and their number."""
+    return _templates().get_template("node.html").render(node=status, departed=departed, is_live=True)
+
+
 @cache
-def _template() -> "Template":
+def _templates() -> "Environment":
     # Imported here, so that a watchdog that never shows a page never pays for it.
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
     from markupsafe import Markup
@@ -72,7 +81,7 @@ def _template() -> "Template":
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    return environment.get_template("page.html")
+    return environment
 
 
 def _hosts(capture: Capture) -> list[tuple[str, list[ProcessVerdict]]]:

@@ -24,7 +24,8 @@ _QUIET_SECONDS = 10.0  # every exit is a signal, so it wakes only to empty the c
 
 
 class WatcherProcess:
-    def __init__(self, settings: dict[str, object], listener: int | None, copy: Copy | None) -> None:
+    def __init__(self, program: str, settings: dict[str, object], listener: int | None, copy: Copy | None) -> None:
+        self._program = program
         self._settings = settings
         self._listener = listener
         self._copy = copy
@@ -86,7 +87,7 @@ class WatcherProcess:
         try:
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-P", "-m", "vllm_watchdog.commands.watcher_main", *map(str, moved)],
+                [sys.executable, "-P", "-m", self._program, *map(str, moved)],
                 {**os.environ, SETTINGS_VARIABLE: json.dumps(self._settings), "MALLOC_ARENA_MAX": "2"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in moved.items()],
                 setpgroup=0,  # Ctrl-C is for vLLM: the watcher has to see how it ends
@@ -100,7 +101,7 @@ class WatcherProcess:
             self.say(line)
 
 
-def supervise(settings: dict[str, object], listener: int | None, command: list[str]) -> int:
+def supervise(program: str, settings: dict[str, object], listener: int | None, command: list[str]) -> int:
     inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     copy = Copy() if command else None
     try:
@@ -108,7 +109,7 @@ def supervise(settings: dict[str, object], listener: int | None, command: list[s
     except OSError as error:
         _warn(f"{command[0]} could not be started: {error.strerror}. Check the command after `--`.")
         return 127 if isinstance(error, FileNotFoundError) else 126
-    watcher = WatcherProcess({**settings, "pid": child.pid} if child else settings, listener, copy)
+    watcher = WatcherProcess(program, {**settings, "pid": child.pid} if child else settings, listener, copy)
     _serve(watcher, child)
     if child and child.status is not None:
         child.drain(0.5)
@@ -163,9 +164,10 @@ def _warn(text: str) -> None:
 
 
 def main() -> None:
-    """Its arguments are `vllm-watchdog watch` or `vllm-watchdog run -- COMMAND...`, so that `ps` reads as typed."""
+    """Its arguments are `vllm-watchdog watch`, `node` or `run -- COMMAND...`, so that `ps` reads as typed."""
     settings = json.loads(os.environ.pop(SETTINGS_VARIABLE))
     listener = int(number) if (number := os.environ.pop(SOCKET_VARIABLE, "")) else None
     if listener is not None:
         os.set_inheritable(listener, False)
-    os._exit(supervise(settings, listener, sys.argv[4:]))
+    program = "vllm_watchdog.commands.node_main" if sys.argv[2] == "node" else "vllm_watchdog.commands.watcher_main"
+    os._exit(supervise(program, settings, listener, sys.argv[4:]))

@@ -75,7 +75,7 @@ def _rights(settings: Settings, capture: Capture, own: list[Process], stacks: He
     problem = stacks.problem
     sampled = {each.stack.pid for each in capture.stacks}
     # A launcher may be a shell, which has no Python stack.
-    wanted = [each for each in own if each.role != "other" or each.may_be_vllm] or own
+    wanted = [each for each in own if (each.role != "other" and not each.is_native) or each.may_be_vllm] or own
     unread = [each for each in wanted if each.pid not in sampled]
     target = (unread or wanted)[-1]
     me, server = rights.read_identity(os.getpid()), rights.read_identity(target.pid)
@@ -122,7 +122,7 @@ def _log(settings: Settings, capture: Capture, problem: str | None) -> Check:
 
 def _metrics(settings: Settings, capture: Capture, problem: str | None) -> Check:
     ticks = capture.recording.ticks if capture.recording else ()
-    has_port = settings.url or any(table.launch.serves_http for table in _tables(capture))
+    has_port = settings.url or any(table.launch.serves_http or table.launch.metrics_port for table in _tables(capture))
     if any(probe.engines for tick in ticks for probe in tick.seen.probes):
         return _judged("metrics", problem, "vLLM's /metrics has the engine's counters.")
     if not has_port:

@@ -23,7 +23,8 @@ _SAMPLES_OF_A_QUIET_ENGINE = 4
 
 
 def worth_sampling(state: FoldState) -> list[TrackedProcess]:
-    return [member for member in state.living() if member.role is not Role.OTHER or member.process.may_be_vllm]
+    in_python = (member for member in state.living() if not member.process.is_native)
+    return [member for member in in_python if member.role is not Role.OTHER or member.process.may_be_vllm]
 
 
 def due(state: FoldState, *, is_alarmed: bool, quiet_start: bool) -> list[TrackedProcess]:

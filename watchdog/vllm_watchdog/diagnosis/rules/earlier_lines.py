@@ -16,4 +16,4 @@ def explained_by_earlier_lines(hang: Finding, state: FoldState) -> Finding:
         return hang
     if not any(each.pid == each.process.own_pid == cause.culprit.pid for each in state.living()):
         return hang
-    return replace(placed(cause, state), evidence=(*cause.evidence, *hang.evidence))
+    return replace(placed(cause, state, is_logged=True), evidence=(*cause.evidence, *hang.evidence))

@@ -61,7 +61,8 @@ def reported_failure(state: FoldState) -> Finding | None:
     """What the log and the platform report, together, tied to this life's processes."""
     platform, logged = platform_fault(state), state.log_cause
     finding = _combined(platform, logged) if platform and logged else platform or logged
-    return finding and placed(finding, state)
+    is_logged = finding is not None and logged is not None and finding.culprit == logged.culprit
+    return finding and placed(finding, state, is_logged=is_logged)
 
 
 def engines_concerned(state: FoldState, finding: Finding | None) -> list[EngineProgress]:
@@ -85,11 +86,11 @@ def _combined(platform: Finding, logged: Finding) -> Finding:
     return with_blame_of(combined, logged) if platform.culprit is None and logged.kind is platform.kind else combined
 
 
-def placed(finding: Finding, state: FoldState) -> Finding:
-    """Ties a log's rank or pid to a process of this life."""
+def placed(finding: Finding, state: FoldState, *, is_logged: bool) -> Finding:
+    """Ties a rank or a pid to a process of this life. A log has the pids of the server's own namespace."""
     phase = Phase.SERVING if state.startup.is_ready else Phase.STARTUP if state.startup.was_seen else finding.phase
     culprit = finding.culprit
-    member = _member(culprit, state) if culprit else None
+    member = _member(culprit, state, is_logged=is_logged) if culprit else None
     if culprit and member:
         found = culprit_of(view(member, state))
         gpu = found if culprit.device is None else culprit
@@ -100,14 +101,14 @@ def placed(finding: Finding, state: FoldState) -> Finding:
     return replace(finding, phase=phase, culprit=culprit)
 
 
-def _member(culprit: Culprit, state: FoldState) -> TrackedProcess | None:
+def _member(culprit: Culprit, state: FoldState, *, is_logged: bool) -> TrackedProcess | None:
     members = [member for member in state.members.values() if member.role is not Role.OTHER]
 
     def has_its_pid(member: TrackedProcess) -> bool:
         # Ray's driver repeats the lines of other hosts, whose pids mean nothing here.
         may_have_its_rank = culprit.rank is None or member.rank in (None, culprit.rank)
         is_comparable = may_have_its_rank or state.topology.has_several_engines
-        return culprit.pid is not None and culprit.pid in (member.process.own_pid, member.pid) and is_comparable
+        return culprit.pid == ((is_logged and member.process.own_pid) or member.pid) and is_comparable
 
     by_pid = filter(has_its_pid, members)
     by_rank = (member for member in members if culprit.rank is not None and member.rank == culprit.rank)

@@ -1,0 +1,8 @@
+"""NVIDIA Dynamo's vLLM worker. Requests reach it from another program, and its metrics have a port of their own."""
+
+from collections.abc import Mapping
+
+
+def metrics_port(environ: Mapping[str, str]) -> int | None:
+    port = environ.get("DYN_SYSTEM_PORT", "").strip()
+    return int(port) or None if port.isascii() and port.isdigit() and len(port) <= 5 else None

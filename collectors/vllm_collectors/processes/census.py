@@ -1,0 +1,101 @@
+"""Every vLLM server on a host, from one index of its processes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.observations import Life
+from vllm_collectors.processes.index import Entry, ProcessIndex
+from vllm_collectors.processes.servers import Choice, find_servers, followed, is_watchdog
+from vllm_collectors.system.containers import Container, container_of
+from vllm_collectors.vllm.command_line import server_arguments
+from vllm_collectors.vllm.titles import titled_role
+
+_TURN_EVERY = 7  # scans. It shares no factor with the index's number of turns, so every process gets one.
+_RECOUNT_EVERY = 5  # a program may show that it embeds vLLM without any change to the index
+
+
+@dataclass(frozen=True, slots=True)
+class FoundServer:
+    life: Life
+    choice: Choice
+    container: Container | None
+
+
+@dataclass(frozen=True, slots=True)
+class Census:
+    """A server stays in it for as long as any of its processes does."""
+
+    servers: dict[Life, FoundServer]
+
+
+class _Facts(NamedTuple):
+    entry: Entry
+    is_vllms: bool
+
+
+class CensusCollector:
+    name = "processes"
+    interval = TABLE_INTERVAL
+    deadline = 5.0
+
+    def __init__(self, index: ProcessIndex) -> None:
+        self._index = index
+        self._scans = 0
+        self._counted_at = -1
+        self._facts: dict[int, _Facts] = {}
+        self._young: list[int] = []
+        self.latest = Census({})
+
+    def collect(self) -> Iterator[Census]:
+        index, self._scans = self._index, self._scans + 1
+        watched = [entry.pid for server in self.latest.servers.values() for entry in server.choice.tree]
+        index.refresh([*watched, *self._young], in_turns=self._scans % _TURN_EVERY == 1)
+        if index.changes != self._counted_at or self._scans % _RECOUNT_EVERY == 0:
+            self._counted_at, self._young = index.changes, index.young()
+            self.latest = Census(self._count())
+        yield self.latest
+
+    def _count(self) -> dict[Life, FoundServer]:
+        index, places = self._index, self._by_place()
+        roots = {root.life: root for neighbours in places.values() for root in find_servers(index, neighbours)}
+        servers: dict[Life, FoundServer] = {}
+        for life, known in self.latest.servers.items():
+            choice = followed(index, life, known.choice, places.get(_place(known.container), ()))
+            # A raylet stands in for a launcher only while it has ranks that no other server owns.
+            if choice.tree and (life in roots or life.pid not in index.raylets):
+                servers[life] = FoundServer(life, choice, known.container)
+        taken = {entry.pid for server in servers.values() for entry in server.choice.tree}
+        for life in roots:
+            if life.pid not in taken and not self._is_under_run(life.pid):
+                container = container_of(life.pid)
+                choice = followed(index, life, Choice(), places.get(_place(container), ()))
+                servers[life] = FoundServer(life, choice, container)
+        return servers
+
+    def _by_place(self) -> dict[str | None, list[Entry]]:
+        """vLLM's processes and their parents, by pod or container: each may hold a Ray node of its own."""
+        entries, known = self._index.entries, self._facts
+        self._facts = {
+            pid: facts if (facts := known.get(pid)) and facts.entry is entry else _Facts(entry, _is_vllms(entry))
+            for pid, entry in entries.items()
+        }
+        found = [facts.entry for facts in self._facts.values() if facts.is_vllms]
+        places: dict[str | None, list[Entry]] = {}
+        for pid in dict.fromkeys([*(each.pid for each in found), *(each.parent for each in found)]):
+            if pid in entries:
+                places.setdefault(_place(container_of(pid)), []).append(entries[pid])
+        return places
+
+    def _is_under_run(self, pid: int) -> bool:
+        entries = self._index.entries
+        return any(is_watchdog(entries[each]) for each in self._index.ancestors(pid) if each in entries)
+
+
+def _is_vllms(entry: Entry) -> bool:
+    return titled_role(entry) is not None or server_arguments(entry.argv) is not None
+
+
+def _place(container: Container | None) -> str | None:
+    return container.pod_uid or container.id if container else None

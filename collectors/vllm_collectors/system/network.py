@@ -1,0 +1,75 @@
+"""A process's ports and addresses, also where it has a network namespace of its own."""
+
+import ipaddress
+import os
+import re
+import socket
+import sys
+
+from vllm_collectors.system import procfs
+
+_TABLE_BYTES = 1 << 20
+_LISTENER_BYTES = 1 << 16  # listeners come first in a table
+_CONNECT_SECONDS = 1.0
+_MAX_ADDRESSES = 4
+_LISTENER = re.compile(rb": ([0-9A-F]+):([0-9A-F]{4}) 0+:0000 0A(?: +\S+){5} +(\d+)")
+_IPV4 = re.compile(rb"-- ([\d.]+)\n +/32 host LOCAL")
+_GLOBAL_IPV6 = re.compile(rb"^([0-9a-f]{32}) \w+ \w+ 00 ", re.MULTILINE)
+
+
+def tcp_tables(pid: int, limit: int = _TABLE_BYTES) -> bytes | None:
+    """The sockets of its network namespace. This needs no rights."""
+    first = procfs.read(pid, "net/tcp", limit)
+    return None if first is None else first + (procfs.read(pid, "net/tcp6", limit) or b"")
+
+
+def open_ports(pid: int) -> set[int]:
+    """Whoever holds them in its namespace."""
+    return {int(port, 16) for _, port, _ in _LISTENER.findall(tcp_tables(pid, _LISTENER_BYTES) or b"")}
+
+
+def own_ports(pid: int) -> dict[int, str] | None:
+    """The address of each port that this process listens on. None without the right to see its descriptors."""
+    files = set(procfs.open_files(pid).values())
+    if not any(files):
+        return None if procfs.stat(pid) else {}
+    listeners = _LISTENER.findall(tcp_tables(pid, _LISTENER_BYTES) or b"")
+    return {int(port, 16): _address(host) for host, port, inode in listeners if f"socket:[{inode.decode()}]" in files}
+
+
+def is_in_ours(pid: int) -> bool:
+    """Each network namespace has its own inode for this file."""
+    try:
+        return os.path.samefile(f"/proc/{pid}/net/tcp", "/proc/self/net/tcp")
+    except OSError:
+        return False
+
+
+def address_from_outside(pid: int, bound_to: str, port: int) -> str | None:
+    """One by which a connection from here is seen to arrive in the process's namespace, and so at no other server."""
+    bound = ipaddress.ip_address(bound_to)
+    hosts = _addresses(pid) if bound.is_unspecified else [] if bound.is_loopback else [bound_to]
+    return next((host for host in hosts[:_MAX_ADDRESSES] if _arrives(pid, host, port)), None)
+
+
+def _addresses(pid: int) -> list[str]:
+    ipv4 = [each.decode() for each in _IPV4.findall(procfs.read(pid, "net/fib_trie", _TABLE_BYTES) or b"")]
+    ipv6 = _GLOBAL_IPV6.findall(procfs.read(pid, "net/if_inet6") or b"")
+    found = dict.fromkeys([*ipv4, *(str(ipaddress.IPv6Address(int(each, 16))) for each in ipv6)])
+    return [host for host in found if not ipaddress.ip_address(host).is_loopback]
+
+
+def _arrives(pid: int, host: str, port: int) -> bool:
+    try:
+        with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
+            # Only the remote port is compared, since a service mesh redirects the local one.
+            ours = rb":%04X 0[13] " % connection.getsockname()[1]
+            return re.search(ours, tcp_tables(pid) or b"") is not None
+    except OSError:
+        return False
+
+
+def _address(spelled: bytes) -> str:
+    """The kernel prints each word of 32 bits in the machine's order."""
+    words = (int(spelled[start : start + 8], 16).to_bytes(4, sys.byteorder) for start in range(0, len(spelled), 8))
+    return str(ipaddress.ip_address(b"".join(words)))

@@ -1,0 +1,24 @@
+"""How the supervisor's child begins. Import it before anything that imports httpx."""
+
+import logging
+import os
+import sys
+from typing import TypeVar
+
+from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.supervisor.handover import SETTINGS_VARIABLE
+
+# httpx would load its own command line, and with it rich and pygments: 3 MiB that nothing here uses.
+sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+
+Shape = TypeVar("Shape", bound=Settings)
+
+
+def take_over(shape: type[Shape]) -> tuple[Shape, list[int]]:
+    """The settings and the descriptors that the supervisor has handed over."""
+    logging.basicConfig(level=logging.WARNING, format="vllm-watchdog: %(message)s")
+    logging.getLogger("vllm_watchdog").setLevel(logging.INFO)
+    descriptors = [int(number) for number in sys.argv[1:]]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return shape.model_validate_json(os.environ.pop(SETTINGS_VARIABLE)), descriptors

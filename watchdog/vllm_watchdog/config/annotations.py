@@ -1,0 +1,52 @@
+"""What a pod asks of the node agent, in its vllm-watchdog/ annotations."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from vllm_watchdog.config.settings import Settings, reason_of
+
+ENABLED, RESTART = "enabled", "restart"
+_OPTIONS = ("stall-after", "startup-stall-after", "restart-after", "canary")
+_SWITCH = TypeAdapter(bool)
+
+
+def has_opted_out(annotations: Mapping[str, str]) -> bool:
+    try:
+        return not _SWITCH.validate_python(annotations.get(ENABLED, "true").strip())
+    except ValidationError:
+        return False
+
+
+def settings_for_pod(node: Settings, annotations: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """With a sentence for each annotation that is ignored. Restarts need the node's consent and the pod's."""
+    asked: dict[str, Any] = {}
+    problems = []
+    for name, text in annotations.items():
+        try:
+            if name in (*_OPTIONS, ENABLED, RESTART):
+                asked[name.replace("-", "_")] = _adapter(name).validate_python(text.strip())
+            elif name != "workload":
+                problems.append(f"{_ignored(name)}: use one of {', '.join((*_OPTIONS, RESTART, ENABLED))}.")
+        except ValidationError as error:
+            problems.append(f"{_ignored(name)}: {reason_of(error)}.")
+    asked.pop(ENABLED, None)
+    consents = asked.pop(RESTART, False)
+    if consents and not node.restart_after:
+        problems.append(f"{_ignored(RESTART)}: the node agent needs --restart-after too (recovery.restartAfter).")
+    if not (consents and node.restart_after):
+        asked["restart_after"] = None
+    return node.model_copy(update=asked), problems
+
+
+def _adapter(name: str) -> TypeAdapter[Any]:
+    if name not in _OPTIONS:
+        return _SWITCH
+    field = Settings.model_fields[name.replace("-", "_")]
+    shape: Any = Annotated[field.annotation, field]
+    return TypeAdapter(shape)
+
+
+def _ignored(name: str) -> str:
+    return f"The pod's annotation vllm-watchdog/{name} is ignored"

@@ -1,0 +1,1 @@
+"""The node agent: a watcher for each server on a host."""
