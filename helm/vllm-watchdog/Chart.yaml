@@ -1,6 +1,6 @@
 apiVersion: v2
 name: vllm-watchdog
-description: vLLM with a sidecar that catches hangs and crashes, names the rank and keeps the evidence
+description: Catches vLLM's hangs and crashes, names the rank and keeps the evidence, as a sidecar or on every node
 type: application
 version: 0.1.0
 appVersion: 0.1.0

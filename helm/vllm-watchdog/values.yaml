@@ -7,12 +7,17 @@ vllm:
   image:
     repository: vllm/vllm-openai
     tag: latest
+    # Such as sha256:..., in place of the tag.
+    digest: ""
     pullPolicy: IfNotPresent
   model: Qwen/Qwen3-0.6B
   command: [vllm, serve]
   # They follow the model, --host and --port.
   args: []
+  # For a gated model: [{name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hugging-face, key: token}}}]
   env: []
+  # Or, where the Secret's key is HF_TOKEN: [{secretRef: {name: hugging-face}}]
+  envFrom: []
   port: 8000
   replicas: 1
   # Ask for devices here, such as limits: {nvidia.com/gpu: 2}.
@@ -22,7 +27,15 @@ vllm:
   cacheClaim: ""
   # How long the kubelet waits for a first answer from /health.
   startupSeconds: 1800
+  # Fields that replace those of the probes of /health. A handler, such as exec, replaces httpGet.
+  startupProbe: {}
+  readinessProbe: {}
+  livenessProbe: {}
   terminationGracePeriodSeconds: 60
+  podSecurityContext: {}
+  securityContext: {}
+  priorityClassName: ""
+  topologySpreadConstraints: []
   volumeMounts: []
   volumes: []
   imagePullSecrets: []
@@ -35,12 +48,41 @@ vllm:
   # The Deployment's. Without a spare GPU, a rollout needs {type: Recreate}.
   strategy: {}
 
+# A DaemonSet that watches every vLLM in the cluster, with no change to any workload. The chart then runs no vLLM of
+# its own. `watchdog`, `recovery` and the monitoring values apply to it too, and it always has a token.
+node:
+  enabled: false
+  # Watch only these namespaces, or only pods that match this label selector. Default: all.
+  namespaces: []
+  selector: ""
+  # Where evidence stays on each node, and the room for that of pods that have gone.
+  stateDir: /var/lib/vllm-watchdog
+  keepMiB: 1024
+  podLogsDir: /var/log/pods
+  # Read Xids and OOM kills from /dev/kmsg. Only a privileged container may open it.
+  kernelLog: false
+  # For NVML with NVIDIA's runtime, set watchdog.nvml, and this where that runtime is not the default.
+  runtimeClassName: ""
+  # For NVML on GKE: mounts its driver folder. Only a privileged container may open the GPUs there.
+  gke: false
+  gkeDriverDir: /home/kubernetes/bin/nvidia
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  affinity: {}
+  priorityClassName: ""
+  imagePullSecrets: []
+  podAnnotations: {}
+  # For watchdog.volumeMounts.
+  volumes: []
+
 watchdog:
-  # No image is published: build and push one. vLLM does not start until it can be pulled.
+  # Build and push an image, or name that of a release. vLLM does not start until it can be pulled.
   image:
     repository: localhost/vllm-watchdog
     # Default: the chart's appVersion.
     tag: ""
+    digest: ""
     pullPolicy: IfNotPresent
   # ptrace: root with SYS_PTRACE. It reads stacks on any node, and needs the privileged Pod Security level.
   # restricted: vLLM's user with no capability. It gets no stacks where kernel.yama.ptrace_scope is 1 or more.
@@ -48,7 +90,7 @@ watchdog:
   # The user and group of both containers in the restricted profile.
   runAsUser: 2000
   runAsGroup: 0
-  # The name of vLLM's container.
+  # The name that the chart gives vLLM's container. In a pod of your own, the sidecar finds it whatever its name.
   container: vllm
   # Where the watchdog listens. Use "[::]" in an IPv6 cluster: vLLM then listens on IPv6 too.
   host: 0.0.0.0
@@ -63,9 +105,13 @@ watchdog:
   canary: false
   # A command that gets each bundle's path as its last argument.
   onIncident: ""
-  # More options of `vllm-watchdog watch`.
+  # More options of `vllm-watchdog watch`, or of `node`.
   args: []
   env: []
+  envFrom: []
+  # Fields that replace those of the profile. To read a privileged vLLM on a node with AppArmor, such as Ubuntu's:
+  # {appArmorProfile: {type: Unconfined}}
+  securityContext: {}
   volumeMounts: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}
@@ -81,7 +127,8 @@ watchdog:
   cudaCoreDump: false
 
 recovery:
-  # End a server that has stalled this long, such as 2m. Empty: never.
+  # End a server that has stalled this long, such as 2m. Empty: never. The node agent ends only pods that consent,
+  # with the annotation vllm-watchdog/restart: "true".
   restartAfter: ""
   # Only count and announce the restarts.
   dryRun: false

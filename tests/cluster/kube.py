@@ -22,7 +22,7 @@ class Namespace:
 
     def __exit__(self, *_):
         # The pods are waited for, since the next test needs their cores.
-        self.kubectl("delete", "deployments", "--all", "--cascade=orphan")
+        self.kubectl("delete", "deployments,daemonsets", "--all", "--cascade=orphan")
         self.kubectl("delete", "replicasets", "--all", "--cascade=orphan")
         self.kubectl("delete", "pods", "--all", "--grace-period=1")
         self.kubectl("delete", "namespace", self.name, "--wait=false")

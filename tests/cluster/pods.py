@@ -28,6 +28,8 @@ def install(namespace, server, **values):
 class Pod(Watchdog):
     """It has a local watchdog's methods, through a forwarded port."""
 
+    container = "vllm"
+
     def __init__(self, namespace, name, server):
         self.namespace, self.name, self._server = namespace, name, server
         self.headers = {}
@@ -44,7 +46,7 @@ class Pod(Watchdog):
         self._forwards.close()
 
     def wait_until_serving(self):
-        wait_for(self.is_ready, lambda: f"a ready pod:\n{self.describe()}\n{self.log('vllm')[-3000:]}", 600)
+        wait_for(self.is_ready, lambda: f"a ready pod:\n{self.describe()}\n{self.log(self.container)[-3000:]}", 600)
         self.server_url = self._forward(8000)
         self._server.ask(self.server_url, 300)
 
@@ -62,7 +64,8 @@ class Pod(Watchdog):
         time.sleep(0.5)
         return self.namespace.kubectl("describe", "pod", self.name)
 
-    def shell(self, script, container="vllm"):
+    def shell(self, script, container=None):
+        container = container or self.container
         return self.namespace.kubectl("exec", self.name, "--container", container, "--", "sh", "-c", script)
 
     def state(self):
@@ -74,7 +77,7 @@ class Pod(Watchdog):
 
     def restarts(self):
         state = self.state()
-        containers = [*state["containerStatuses"], *state["initContainerStatuses"]]
+        containers = [*state["containerStatuses"], *state.get("initContainerStatuses", ())]
         return {each["name"]: each["restartCount"] for each in containers}
 
     def shows_event(self, reason):
@@ -90,9 +93,9 @@ class Pod(Watchdog):
 
         return wait_for(find, f"a process with the role {role}")
 
-    def hang(self):
+    def hang(self, order="sleep"):
         """Returns when the stuck request was sent."""
-        self.shell("echo sleep >/faults/rank1")
+        self.shell(f"echo {order} >/faults/rank1")
         threading.Thread(target=self.ask, daemon=True).start()
         return time.monotonic()
 

@@ -6,14 +6,12 @@ import subprocess
 import time
 from types import SimpleNamespace
 
-import httpx
 import pytest
-import yaml
 
-from tests.cluster.pods import ROOT, SIDECAR, install
+from tests.cluster.pods import SIDECAR, install
+from tests.cluster.prometheus import firing_alerts
 from tests.cluster.servers import chosen_server, image
-from tests.support.programs import Program, bundle_files
-from tests.support.waiting import free_port, need_program, wait_for
+from tests.support.programs import bundle_files
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
@@ -71,22 +69,8 @@ def test_another_pod_gets_metrics_but_needs_the_token_for_a_dump(hung):
     assert namespace.kubectl("logs", "other").split() == ["200", "401", "200"]
 
 
-def test_prometheus_scrapes_it_and_the_stall_alert_fires(hung, tmp_path, cleanup):
-    need_program("prometheus")
-    config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yaml").read_text())
-    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-    config["rule_files"] = [str(ROOT / "deploy/prometheus/alerts.yaml")]
-    config["scrape_configs"][0]["static_configs"][0]["targets"] = [hung.pod.url.removeprefix("http://")]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_port()}"
-    options = [f"--config.file={tmp_path}/config.yaml", f"--storage.tsdb.path={tmp_path}/data"]
-    cleanup(Program(["prometheus", *options, f"--web.listen-address={address}"], tmp_path / "prometheus.log"))
-
-    def firing():
-        answer = httpx.get(f"http://{address}/api/v1/alerts", trust_env=False)
-        return answer.is_success and [each for each in answer.json()["data"]["alerts"] if each["state"] == "firing"]
-
-    [alert] = wait_for(firing, "an alert")
+def test_prometheus_scrapes_it_and_the_stall_alert_fires(hung, tmp_path):
+    [alert] = firing_alerts(hung.pod, tmp_path)
     assert alert["labels"]["alertname"] == "VllmStalled"
     assert alert["annotations"]["summary"].endswith("is stalled: engine_stall, rank 1.")
 

@@ -190,7 +190,8 @@ class TestTwoRanks:
         found = {rank: (gpu["index"], gpu["uuid"]) for rank, gpu in readings(rig.with_nvml).items()}
         assert found == {rank: rig.board.device_of(rank) for rank in range(self.ranks)}
         assert rig.with_nvml.status()["gaps"] == []
-        assert [gap["source"] for gap in rig.without_nvml.status()["gaps"]] == ["nvml"]
+        gaps = wait_for(lambda: rig.without_nvml.status()["gaps"], "a gap")  # NVML is looked for every few seconds
+        assert [gap["source"] for gap in gaps] == ["nvml"]
 
     @pytest.mark.parametrize(
         ("rank", "order", "depth"),

@@ -4,6 +4,8 @@ metadata:
   name: any
 spec:
   template:
+    metadata:
+      labels: {vllm-watchdog/sidecar: "true"}
     spec:
       shareProcessNamespace: true
       initContainers:
@@ -12,7 +14,6 @@ spec:
           restartPolicy: Always
           env:
             - {name: VLLM_WATCHDOG_LISTEN, value: "0.0.0.0:20411"}
-            - {name: VLLM_WATCHDOG_CONTAINER, value: vllm}
             - name: VLLM_WATCHDOG_POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:

@@ -11,7 +11,7 @@ groups:
           severity: critical
           workload: "{{ or $labels.workload $labels.job }}"
         annotations:
-          summary: "vLLM on {{ or $labels.pod $labels.instance }} is stalled: {{ $labels.kind }}, rank {{ $labels.rank }}."
+          summary: "vLLM on {{ or $labels.pod $labels.server $labels.instance }} is stalled: {{ $labels.kind }}, rank {{ $labels.rank }}."
           runbook_url: docs/alerts.md#vllmstalled
 
       # A crash can be over between two scrapes, and its pod can be gone by the next.
@@ -29,7 +29,7 @@ groups:
           severity: critical
           workload: "{{ or $labels.workload $labels.job }}"
         annotations:
-          summary: "vLLM on {{ or $labels.pod $labels.instance }} crashed: {{ $labels.kind }}, rank {{ $labels.rank }}."
+          summary: "vLLM on {{ or $labels.pod $labels.server $labels.instance }} crashed: {{ $labels.kind }}, rank {{ $labels.rank }}."
           runbook_url: docs/alerts.md#vllmcrashed
 
       - alert: VllmStartupStuck
@@ -41,7 +41,7 @@ groups:
           severity: warning
           workload: "{{ or $labels.workload $labels.job }}"
         annotations:
-          summary: "vLLM on {{ or $labels.pod $labels.instance }} is stuck starting: {{ $labels.kind }}, rank {{ $labels.rank }}."
+          summary: "vLLM on {{ or $labels.pod $labels.server $labels.instance }} is stuck starting: {{ $labels.kind }}, rank {{ $labels.rank }}."
           runbook_url: docs/alerts.md#vllmstartupstuck
 
       # The first half adds the latest incident's labels. A loop that a probe causes has none.
@@ -58,7 +58,7 @@ groups:
           workload: "{{ or $labels.workload $labels.job }}"
         annotations:
           summary: >-
-            vLLM on {{ or $labels.pod $labels.instance }} started {{ $value }} times in an hour:
+            vLLM on {{ or $labels.pod $labels.server $labels.instance }} started {{ $value }} times in an hour:
             {{ if $labels.kind }}{{ $labels.kind }}, rank {{ $labels.rank }}{{ else }}no fault was seen{{ end }}.
           runbook_url: docs/alerts.md#vllmrestartloop
 
@@ -69,24 +69,26 @@ groups:
           or up{container="vllm-watchdog"} == 0
           or up{job="vllm-watchdog"} == 0
           or time() - vllm_watchdog_loop_timestamp_seconds > 120
+          or time() - vllm_watchdog_node_loop_timestamp_seconds > 120
         for: 5m
         labels:
           severity: warning
           workload: "{{ or $labels.workload $labels.job }}"
         annotations:
-          summary: "The watchdog on {{ or $labels.pod $labels.instance }} is down. A hang there would go unnoticed."
+          summary: "The watchdog on {{ or $labels.pod $labels.server $labels.instance }} is down. A hang there would go unnoticed."
           runbook_url: docs/alerts.md#vllmwatchdogdown
 
       - alert: VllmWatchdogBlind
         expr: |
           vllm_watchdog_state{state=~"unknown|absent"} == 1
           or ignoring (state, collector) vllm_watchdog_collector_up{collector=~"processes|stacks"} == 0
+          or vllm_watchdog_node_collector_up{collector=~"processes|pods"} == 0
         for: 15m
         labels:
           severity: warning
           workload: "{{ or $labels.workload $labels.job }}"
         annotations:
           summary: >-
-            The watchdog on {{ or $labels.pod $labels.instance }} cannot see
+            The watchdog on {{ or $labels.pod $labels.server $labels.instance }} cannot see
             {{ if $labels.collector }}vLLM's {{ $labels.collector }}{{ else }}vLLM: its state is {{ $labels.state }}{{ end }}.
           runbook_url: docs/alerts.md#vllmwatchdogblind

@@ -21,7 +21,13 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- define "vllm-watchdog.tokenSecret" -}}
 {{- if .Values.token.existingSecret -}}
 {{ .Values.token.existingSecret }}
-{{- else if .Values.token.create -}}
+{{- else if or .Values.token.create (.Values.node).enabled -}}
 {{ include "vllm-watchdog.fullname" . }}-watchdog
 {{- end -}}
+{{- end }}
+
+{{/* Takes an image's values, and the tag to use where they give none. */}}
+{{- define "vllm-watchdog.image" -}}
+{{- $image := first . -}}
+{{- if $image.digest }}{{ $image.repository }}@{{ $image.digest }}{{ else }}{{ $image.repository }}:{{ $image.tag | default (last .) }}{{ end -}}
 {{- end }}

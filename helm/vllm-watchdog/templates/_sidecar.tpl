@@ -19,9 +19,8 @@ capabilities:
 {{/* An item of initContainers. It has no liveness probe: a restarting sidecar makes the pod unready. */}}
 {{- define "vllm-watchdog.sidecar" -}}
 {{- $watchdog := .Values.watchdog -}}
-{{- $recovery := .Values.recovery -}}
 - name: vllm-watchdog
-  image: "{{ $watchdog.image.repository }}:{{ $watchdog.image.tag | default .Chart.AppVersion }}"
+  image: {{ include "vllm-watchdog.image" (list $watchdog.image .Chart.AppVersion) | quote }}
   imagePullPolicy: {{ $watchdog.image.pullPolicy }}
   restartPolicy: Always
   args: {{ prepend $watchdog.args "watch" | toJson }}
@@ -29,42 +28,19 @@ capabilities:
   env:
     - name: POD_NAME
       valueFrom: {fieldRef: {fieldPath: metadata.name}}
-    - {name: VLLM_WATCHDOG_LISTEN, value: "{{ $watchdog.host }}:{{ $watchdog.port }}"}
-    - {name: VLLM_WATCHDOG_STALL_AFTER, value: {{ $watchdog.stallAfter }}}
-    - {name: VLLM_WATCHDOG_STARTUP_STALL_AFTER, value: {{ $watchdog.startupStallAfter }}}
     {{- if .Values.kubernetesApi }}
     - {name: VLLM_WATCHDOG_POD, value: $(POD_NAME)}
+    {{- if ne $watchdog.container "vllm" }}
     - {name: VLLM_WATCHDOG_CONTAINER, value: {{ quote $watchdog.container }}}
     {{- end }}
-    {{- if include "vllm-watchdog.tokenSecret" . }}
-    - {name: VLLM_WATCHDOG_TOKEN_FILE, value: /etc/vllm-watchdog/token/token}
-    {{- end }}
-    {{- with $watchdog.onIncident }}
-    - {name: VLLM_WATCHDOG_ON_INCIDENT, value: {{ quote . }}}
     {{- end }}
     {{- if $watchdog.readiness }}
     - {name: VLLM_WATCHDOG_READY_FILE, value: /tmp/stuck}
     {{- end }}
-    {{- if $watchdog.canary }}
-    - {name: VLLM_WATCHDOG_CANARY, value: "true"}
-    {{- end }}
-    {{- if $watchdog.nvml }}
-    - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-    - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
-    {{- end }}
-    {{- if $watchdog.cudaCoreDump }}
-    - {name: VLLM_WATCHDOG_CUDA_CORE_DUMP, value: "true"}
-    {{- end }}
-    {{- if $recovery.restartAfter }}
-    - {name: VLLM_WATCHDOG_RESTART_AFTER, value: {{ $recovery.restartAfter }}}
-    - {name: VLLM_WATCHDOG_RESTART_DRY_RUN, value: {{ quote $recovery.dryRun }}}
-    - {name: VLLM_WATCHDOG_RESTART_DURING_STARTUP, value: {{ quote $recovery.duringStartup }}}
-    - {name: VLLM_WATCHDOG_MAX_RESTARTS_PER_HOUR, value: {{ quote $recovery.maxPerHour }}}
-    - {name: VLLM_WATCHDOG_HOLD_FILE, value: /etc/vllm-watchdog/hold/hold}
-    {{- end }}
-    {{- with $watchdog.env }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- include "vllm-watchdog.variables" . | nindent 4 }}
+  {{- with $watchdog.envFrom }}
+  envFrom: {{ toJson . }}
+  {{- end }}
   ports:
     - {name: watchdog, containerPort: {{ $watchdog.port }}}
   {{- if $watchdog.readiness }}
@@ -83,38 +59,16 @@ capabilities:
     failureThreshold: 2
   {{- end }}
   resources: {{- toYaml $watchdog.resources | nindent 4 }}
-  securityContext:
-    readOnlyRootFilesystem: true
-    {{- if eq $watchdog.profile "restricted" }}
-    {{- include "vllm-watchdog.restrictedContext" . | nindent 4 }}
-    {{- else }}
-    runAsNonRoot: false
-    runAsUser: 0
-    allowPrivilegeEscalation: false
-    seccompProfile: {type: RuntimeDefault}
-    capabilities:
-      drop: [ALL]
-      add: [SYS_PTRACE, DAC_READ_SEARCH{{ if and $recovery.restartAfter (not $recovery.dryRun) }}, KILL{{ end }}{{ if $watchdog.cudaCoreDump }}, DAC_OVERRIDE{{ end }}]
-    {{- end }}
+  {{- $profile := ternary "vllm-watchdog.restrictedContext" "vllm-watchdog.ptraceContext" (eq $watchdog.profile "restricted") }}
+  {{- $context := merge (dict "readOnlyRootFilesystem" true) (include $profile . | fromYaml) }}
+  securityContext: {{- include "vllm-watchdog.overridden" (list $context $watchdog.securityContext) | nindent 4 }}
   volumeMounts:
     - name: watchdog-evidence
       mountPath: /var/lib/vllm-watchdog
       {{- if .Values.evidence.claim }}
       subPathExpr: $(POD_NAME)
       {{- end }}
-    - {name: watchdog-tmp, mountPath: /tmp}
-    {{- if .Values.kubernetesApi }}
-    - {name: watchdog-api, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
-    {{- end }}
-    {{- if include "vllm-watchdog.tokenSecret" . }}
-    - {name: watchdog-token, mountPath: /etc/vllm-watchdog/token, readOnly: true}
-    {{- end }}
-    {{- if $recovery.restartAfter }}
-    - {name: watchdog-hold, mountPath: /etc/vllm-watchdog/hold, readOnly: true}
-    {{- end }}
-    {{- with $watchdog.volumeMounts }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- include "vllm-watchdog.mounts" . | nindent 4 }}
 {{- end }}
 
 {{/* Items of volumes. No emptyDir has a size limit: passing one would evict vLLM too. */}}
@@ -125,25 +79,5 @@ capabilities:
   {{- else }}
   emptyDir: {}
   {{- end }}
-- name: watchdog-tmp
-  emptyDir: {}
-{{- if .Values.kubernetesApi }}
-- name: watchdog-api
-  projected:
-    sources:
-      - serviceAccountToken: {path: token}
-      - configMap:
-          name: kube-root-ca.crt
-          items: [{key: ca.crt, path: ca.crt}]
-      - downwardAPI:
-          items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
-{{- end }}
-{{- with include "vllm-watchdog.tokenSecret" . }}
-- name: watchdog-token
-  secret: {secretName: {{ quote . }}}
-{{- end }}
-{{- if .Values.recovery.restartAfter }}
-- name: watchdog-hold
-  configMap: {name: vllm-watchdog-hold, optional: true}
-{{- end }}
+{{ include "vllm-watchdog.commonVolumes" . }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- if .Values.vllm.enabled }}
+{{- if and .Values.vllm.enabled (not (.Values.node).enabled) }}
 {{- $vllm := .Values.vllm }}
 {{- $isRestricted := eq .Values.watchdog.profile "restricted" }}
 apiVersion: apps/v1
@@ -31,12 +31,11 @@ spec:
       # A Service named vllm would otherwise set VLLM_PORT, which vLLM reads.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ $vllm.terminationGracePeriodSeconds }}
-      {{- if $isRestricted }}
-      securityContext:
-        fsGroup: {{ int64 .Values.watchdog.runAsGroup }}
-        fsGroupChangePolicy: OnRootMismatch
+      {{- if or $isRestricted $vllm.podSecurityContext }}
+      {{- $group := dict "fsGroup" (int64 .Values.watchdog.runAsGroup) "fsGroupChangePolicy" "OnRootMismatch" }}
+      securityContext: {{- include "vllm-watchdog.overridden" (list (ternary $group dict $isRestricted) $vllm.podSecurityContext) | nindent 8 }}
       {{- end }}
-      {{- range $name := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+      {{- range $name := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" "topologySpreadConstraints" }}
       {{- with get $vllm $name }}
       {{ $name }}: {{ toJson . }}
       {{- end }}
@@ -45,7 +44,7 @@ spec:
         {{- include "vllm-watchdog.sidecar" . | nindent 8 }}
       containers:
         - name: {{ .Values.watchdog.container }}
-          image: "{{ $vllm.image.repository }}:{{ $vllm.image.tag }}"
+          image: {{ include "vllm-watchdog.image" (list $vllm.image "latest") | quote }}
           imagePullPolicy: {{ $vllm.image.pullPolicy }}
           command: {{ toJson $vllm.command }}
           args:
@@ -69,25 +68,26 @@ spec:
             {{- with $vllm.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- with $vllm.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: http, containerPort: {{ $vllm.port }}}
-          startupProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: {{ div $vllm.startupSeconds 5 }}
-          readinessProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 5
-            timeoutSeconds: 5
-          livenessProbe:
-            httpGet: {path: /health, port: http}
-            periodSeconds: 10
-            timeoutSeconds: 10
-            failureThreshold: 6
+          {{- $probes := dict
+            "startupProbe" (dict "periodSeconds" 5 "timeoutSeconds" 5 "failureThreshold" (div $vllm.startupSeconds 5))
+            "readinessProbe" (dict "periodSeconds" 5 "timeoutSeconds" 5)
+            "livenessProbe" (dict "periodSeconds" 10 "timeoutSeconds" 10 "failureThreshold" 6) }}
+          {{- range $name, $probe := $probes }}
+          {{- $own := get $vllm $name | default dict }}
+          {{- if not (or $own.exec $own.tcpSocket $own.grpc) }}
+          {{- $probe = set $probe "httpGet" (dict "path" "/health" "port" "http") }}
+          {{- end }}
+          {{ $name }}: {{- include "vllm-watchdog.overridden" (list $probe $own) | nindent 12 }}
+          {{- end }}
           resources: {{- toYaml $vllm.resources | nindent 12 }}
-          {{- if $isRestricted }}
-          securityContext: {{- include "vllm-watchdog.restrictedContext" . | nindent 12 }}
+          {{- if or $isRestricted $vllm.securityContext }}
+          {{- $context := ternary (include "vllm-watchdog.restrictedContext" . | fromYaml) dict $isRestricted }}
+          securityContext: {{- include "vllm-watchdog.overridden" (list $context $vllm.securityContext) | nindent 12 }}
           {{- end }}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}

@@ -9,7 +9,9 @@ spec:
     matchLabels: {{- include "vllm-watchdog.podLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    {{- if not (.Values.node).enabled }}
     - ports: [{port: {{ .Values.vllm.port }}}]
+    {{- end }}
     # The pods of one server talk to each other on ports of their own choosing.
     - from:
         - podSelector:

@@ -10,6 +10,10 @@ spec:
   podMetricsEndpoints:
     - port: watchdog
       interval: {{ .Values.podMonitor.interval }}
+      {{- if (.Values.node).enabled }}
+      # Each series names the pod that it is about, which is not the one that is scraped.
+      honorLabels: true
+      {{- end }}
       relabelings:
         - {action: replace, targetLabel: workload, replacement: {{ include "vllm-watchdog.fullname" . | quote }}}
         - {action: replace, targetLabel: node, sourceLabels: [__meta_kubernetes_pod_node_name]}

@@ -2,25 +2,33 @@
 {{- if not (or .Values.serviceAccount.create .Values.serviceAccount.name) }}
 {{- fail "The Role would be bound to the default service account, which other pods share. Set serviceAccount.name, or rbac.create=false." }}
 {{- end }}
+{{- $isNode := (.Values.node).enabled | default false }}
+{{- $kind := ternary "ClusterRole" "Role" $isNode }}
+{{- $name := printf "%s-watchdog%s" (include "vllm-watchdog.fullname" .) (ternary (print "-" .Release.Namespace) "" $isNode) }}
 apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
+kind: {{ $kind }}
 metadata:
-  name: {{ include "vllm-watchdog.fullname" . }}-watchdog
+  name: {{ $name }}
   labels: {{- include "vllm-watchdog.labels" . | nindent 4 }}
 rules:
+  {{- if $isNode }}
+  # Listing finds the other pods of a LeaderWorkerSet group.
+  - {apiGroups: [""], resources: [pods], verbs: [watch, list]}
+  {{- else }}
   - {apiGroups: [""], resources: [pods], verbs: [watch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  {{- end }}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ include "vllm-watchdog.fullname" . }}-watchdog
+  name: {{ $name }}
   labels: {{- include "vllm-watchdog.labels" . | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: {{ include "vllm-watchdog.fullname" . }}-watchdog
+  kind: {{ $kind }}
+  name: {{ $name }}
 subjects:
   - kind: ServiceAccount
     name: {{ include "vllm-watchdog.serviceAccountName" . | quote }}

@@ -1,4 +1,4 @@
-{{- if and .Values.token.create (not .Values.token.existingSecret) }}
+{{- if and (or .Values.token.create (.Values.node).enabled) (not .Values.token.existingSecret) }}
 {{- $name := include "vllm-watchdog.tokenSecret" . }}
 apiVersion: v1
 kind: Secret

@@ -1,4 +1,4 @@
-{{- if .Values.vllm.enabled }}
+{{- if and .Values.vllm.enabled (not (.Values.node).enabled) }}
 apiVersion: v1
 kind: Service
 metadata:

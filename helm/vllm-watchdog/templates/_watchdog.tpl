@@ -1,0 +1,95 @@
+{{/* What the sidecar and the node agent have in common. */}}
+
+{{/* Items of env. */}}
+{{- define "vllm-watchdog.variables" -}}
+{{- $watchdog := .Values.watchdog -}}
+{{- $recovery := .Values.recovery -}}
+- {name: VLLM_WATCHDOG_LISTEN, value: "{{ $watchdog.host }}:{{ $watchdog.port }}"}
+- {name: VLLM_WATCHDOG_STALL_AFTER, value: {{ $watchdog.stallAfter }}}
+- {name: VLLM_WATCHDOG_STARTUP_STALL_AFTER, value: {{ $watchdog.startupStallAfter }}}
+{{- if include "vllm-watchdog.tokenSecret" . }}
+- {name: VLLM_WATCHDOG_TOKEN_FILE, value: /etc/vllm-watchdog/token/token}
+{{- end }}
+{{- with $watchdog.onIncident }}
+- {name: VLLM_WATCHDOG_ON_INCIDENT, value: {{ quote . }}}
+{{- end }}
+{{- if $watchdog.canary }}
+- {name: VLLM_WATCHDOG_CANARY, value: "true"}
+{{- end }}
+{{- if $watchdog.nvml }}
+- {name: NVIDIA_VISIBLE_DEVICES, value: all}
+- {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+{{- end }}
+{{- if $watchdog.cudaCoreDump }}
+- {name: VLLM_WATCHDOG_CUDA_CORE_DUMP, value: "true"}
+{{- end }}
+{{- if $recovery.restartAfter }}
+- {name: VLLM_WATCHDOG_RESTART_AFTER, value: {{ $recovery.restartAfter }}}
+- {name: VLLM_WATCHDOG_RESTART_DRY_RUN, value: {{ quote $recovery.dryRun }}}
+- {name: VLLM_WATCHDOG_RESTART_DURING_STARTUP, value: {{ quote $recovery.duringStartup }}}
+- {name: VLLM_WATCHDOG_MAX_RESTARTS_PER_HOUR, value: {{ quote $recovery.maxPerHour }}}
+- {name: VLLM_WATCHDOG_HOLD_FILE, value: /etc/vllm-watchdog/hold/hold}
+{{- end }}
+{{- with $watchdog.env }}
+{{- toYaml . | nindent 0 }}
+{{- end }}
+{{- end }}
+
+{{- define "vllm-watchdog.ptraceContext" -}}
+{{- $recovery := .Values.recovery -}}
+runAsNonRoot: false
+runAsUser: 0
+allowPrivilegeEscalation: false
+seccompProfile: {type: RuntimeDefault}
+capabilities:
+  drop: [ALL]
+  add: [SYS_PTRACE, DAC_READ_SEARCH{{ if and $recovery.restartAfter (not $recovery.dryRun) }}, KILL{{ end }}{{ if .Values.watchdog.cudaCoreDump }}, DAC_OVERRIDE{{ end }}]
+{{- end }}
+
+{{/* Takes two maps. Each field of the second replaces that of the first, even with false or 0. */}}
+{{- define "vllm-watchdog.overridden" -}}
+{{- $fields := deepCopy (first .) -}}
+{{- range $name, $value := last . }}{{ $fields = set $fields $name $value }}{{ end -}}
+{{- toYaml $fields -}}
+{{- end }}
+
+{{/* Items of volumeMounts, other than the evidence. */}}
+{{- define "vllm-watchdog.mounts" -}}
+- {name: watchdog-tmp, mountPath: /tmp}
+{{- if .Values.kubernetesApi }}
+- {name: watchdog-api, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+{{- end }}
+{{- if include "vllm-watchdog.tokenSecret" . }}
+- {name: watchdog-token, mountPath: /etc/vllm-watchdog/token, readOnly: true}
+{{- end }}
+{{- if .Values.recovery.restartAfter }}
+- {name: watchdog-hold, mountPath: /etc/vllm-watchdog/hold, readOnly: true}
+{{- end }}
+{{- with .Values.watchdog.volumeMounts }}
+{{- toYaml . | nindent 0 }}
+{{- end }}
+{{- end }}
+
+{{- define "vllm-watchdog.commonVolumes" -}}
+- name: watchdog-tmp
+  emptyDir: {}
+{{- if .Values.kubernetesApi }}
+- name: watchdog-api
+  projected:
+    sources:
+      - serviceAccountToken: {path: token}
+      - configMap:
+          name: kube-root-ca.crt
+          items: [{key: ca.crt, path: ca.crt}]
+      - downwardAPI:
+          items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
+{{- end }}
+{{- with include "vllm-watchdog.tokenSecret" . }}
+- name: watchdog-token
+  secret: {secretName: {{ quote . }}}
+{{- end }}
+{{- if .Values.recovery.restartAfter }}
+- name: watchdog-hold
+  configMap: {name: vllm-watchdog-hold, optional: true}
+{{- end }}
+{{- end }}
