@@ -4,7 +4,7 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-vllm-short test-gpu gpu-wheels test-cluster test-releases check-frames bench
+.PHONY: demo test lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-releases test-floors check-frames bench
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
@@ -28,6 +28,11 @@ test-vllm: .venv/dev
 	tests/real/install-extras.sh $(VLLM_RIG)
 	$(BIN)/pytest -m vllm -v -s
 
+test-launchers: .venv/dev
+	tests/real/install.sh 0.32 $(VLLM_RIG)
+	tests/real/install-extras.sh $(VLLM_RIG)
+	$(BIN)/pytest -m launchers -v -s
+
 # This runs on the machine's own Python, for its torch. Without a network there, first `make gpu-wheels` elsewhere.
 test-gpu:
 	PYTHON=$(PYTHON) tests/gpu/run.sh $(or $(OUT),.tools/gpu-records)
@@ -47,6 +52,14 @@ test-releases: .venv/dev
 	git archive --prefix=.tools/a46ca18/ a46ca18 collectors watchdog | tar --extract
 	FIRST_RELEASE=$(CURDIR)/.tools/a46ca18 $(BIN)/pytest -m releases -v
 
+# The test tools come second, so that they raise no version.
+test-floors:
+	$(PYTHON) -m venv --clear .tools/floors
+	.tools/floors/bin/pip install --quiet uv
+	.tools/floors/bin/uv pip install --quiet --python .tools/floors/bin/python --resolution lowest-direct .
+	.tools/floors/bin/pip install --quiet --constraint requirements-dev.txt pytest pytest-timeout pytest-xdist hypothesis
+	.tools/floors/bin/pytest --numprocesses 3 $(addprefix tests/,collectors commands live logs node privacy storage)
+
 check-frames: .venv/runtime
 	$(if $(WHEEL),,$(error No wheel was given. Add WHEEL=PATH, the path of a vLLM wheel))
 	$(BIN)/python -m checks.frames "$(WHEEL)"
@@ -54,7 +67,7 @@ check-frames: .venv/runtime
 bench: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)
 	REAL_TIME=1 $(BIN)/pytest tests/self_faults -v -s --timeout 300
-	for name in log_speed week peers cost throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in log_speed week peers cost node throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 .venv/runtime: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'

@@ -34,12 +34,19 @@ def on_the_stand_in(folder, ranks):
         report_a_hang(f"{ranks} workers", server, watchdog)
 
 
+def crowd(folder):
+    others = Program(["sh", "-c", "for _ in $(seq 2000); do sleep 3600 & done; echo ready; wait"], folder / "crowd.log")
+    others.printed("ready")
+    return others
+
+
 def on_a_crowded_host(folder):
-    crowd = ["sh", "-c", "for _ in $(seq 2000); do sleep 600 & done; echo ready; wait"]
-    with Program(crowd, folder / "crowd.log") as others, StandIn(folder / "crowded", ranks=8) as server:
-        others.printed("ready")
-        with Watchdog(folder / "dog", "--pid", server.pid) as watchdog:
-            report("8 workers, idle, 2,000 other processes", watchdog, "idle")
+    with (
+        crowd(folder),
+        StandIn(folder / "crowded", ranks=8) as server,
+        Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
+    ):
+        report("8 workers, idle, 2,000 other processes", watchdog, "idle")
 
 
 def on_vllm(folder):

@@ -23,7 +23,7 @@ class Usage:
 
 
 def measure(watchdog, seconds):
-    lasting = [psutil.Process(watchdog.pid), psutil.Process(watchdog.titled("watcher_main"))]
+    lasting = [psutil.Process(watchdog.pid), psutil.Process(watchdog.titled("_main"))]
 
     def cpu():
         return sum(sum(process.cpu_times()[:4]) for process in lasting)  # with the children that it has reaped

@@ -11,7 +11,7 @@ from vllm_collectors.probes import peers
 from vllm_collectors.probes import server as server_probe
 from vllm_collectors.stacks import pyspy
 from vllm_collectors.topology import Source
-from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.diagnosis.blame.hearing import WITNESSES
 from vllm_watchdog.diagnosis.from_log import blame as log_blame
 from vllm_watchdog.diagnosis.from_log import verdict as log_verdict
@@ -20,7 +20,9 @@ from vllm_watchdog.diagnosis.policy import probing, sampling
 from vllm_watchdog.diagnosis.rules import logged_failure, stopped_process
 from vllm_watchdog.diagnosis.rules.order import RULES
 from vllm_watchdog.diagnosis.tracking import departures, exits, pace, startup, waits
+from vllm_watchdog.node import agent
 from vllm_watchdog.storage.bundle import FORMAT_VERSION
+from vllm_watchdog.storage.node_folder import MAX_DEPARTED
 from vllm_watchdog.verdict import Activity, Incident, State, Verdict
 
 ROOT = Path(__file__).parent.parent
@@ -49,7 +51,7 @@ def test_every_link_between_pages_leads_somewhere(page):
 
 
 def test_the_reference_has_every_option_state_and_activity():
-    names = [*(f"--{name.replace('_', '-')}" for name in Settings.model_fields), *State, *Activity]
+    names = [*(f"--{name.replace('_', '-')}" for name in NodeSettings.model_fields), *State, *Activity]
     assert [name for name in names if f"`{name}`" not in REFERENCE] == []
 
 
@@ -124,6 +126,12 @@ NUMBERS = {
     "nodes-and-devices.md": [
         f"asked every {intervals.PEER_INTERVAL:g} s and have {peers.SECONDS:g} s to answer",
         f"Pauses each rank for up to {pyspy._NATIVE_SECONDS:g} s",
+    ],
+    "node-agent.md": [
+        f"`/metrics` after {agent.STOPPED_SECONDS:g} s",
+        f"stays for {agent.MAY_RETURN_SECONDS:g} s",
+        f"at most {agent.MAX_SERVERS} servers",
+        f"`--keep-mib` and {MAX_DEPARTED} servers",
     ],
     "reference.md": [
         f"pauses each rank for up to {pyspy._NATIVE_SECONDS:g} s",

@@ -43,6 +43,17 @@ def test_a_command_that_only_mentions_a_server_is_not_one(command):
     assert server_arguments(command.split()) is None
 
 
+@pytest.mark.parametrize("command", ["vllm serve m --grpc", "python -m vllm.entrypoints.grpc_server --model m"])
+def test_a_grpc_server_is_not_taken_for_an_http_one(command):
+    launch = parse_launch(command.split())
+    assert (launch.model, launch.serves_grpc, launch.serves_http) == ("m", True, False)
+
+
+def test_titles_are_read_behind_any_prefix_and_under_the_rust_front_end():
+    family = (0, "vllm-rs"), (0, "my team/a::EngineCore"), (2, "my team/a::Worker_TP1")
+    assert placed("vllm serve m -tp 2", *family)[1:] == [("api", None), ("engine", None), ("worker", 1)]
+
+
 def test_options_are_read_in_each_of_their_spellings():
     command = "vllm serve m -tp 4 --pipeline_parallel_size=2 --port=9 --ssl-certfile c --headless"
     launch = parse_launch(command.split())

@@ -142,3 +142,35 @@ tests:
             exp_annotations:
               summary: The watchdog on b cannot see vLLM's stacks.
               runbook_url: docs/alerts.md#vllmwatchdogblind
+
+  - name: of the servers of one node agent, only the stuck one pages, by its own name
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_state{job="j", instance="n", server="host_8001", state="stalled"}', values: 0}
+      - {series: 'vllm_watchdog_state{job="j", instance="n", server="host_8002", state="stalled"}', values: 1}
+      - series: 'vllm_watchdog_incident_info{job="j", instance="n", server="host_8001", kind="worker_died", phase="serving", rank="0"}'
+        values: 1
+      - series: 'vllm_watchdog_incident_info{job="j", instance="n", server="host_8002", kind="engine_stall", phase="serving", rank="1"}'
+        values: 1
+    alert_rule_test:
+      - alertname: VllmStalled
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j, instance: "n", server: host_8002, workload: j, kind: engine_stall, phase: serving, rank: "1"}
+            exp_annotations:
+              summary: "vLLM on host_8002 is stalled: engine_stall, rank 1."
+              runbook_url: docs/alerts.md#vllmstalled
+
+  - name: a node agent that sees no pods is blind, and one without NVML is not
+    interval: 1m
+    input_series:
+      - {series: 'vllm_watchdog_node_collector_up{pod="agent", workload="w", collector="pods"}', values: 0x20}
+      - {series: 'vllm_watchdog_node_collector_up{pod="agent", workload="w", collector="nvml"}', values: 0x20}
+    alert_rule_test:
+      - alertname: VllmWatchdogBlind
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, pod: agent, workload: w, collector: pods}
+            exp_annotations:
+              summary: "The watchdog on agent cannot see vLLM's pods."
+              runbook_url: docs/alerts.md#vllmwatchdogblind

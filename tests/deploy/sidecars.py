@@ -1,10 +1,10 @@
 """What must hold for every pod that carries the sidecar, whichever file describes it."""
 
 from tests.deploy.rendering import sidecar_of
-from vllm_watchdog.config.settings import Settings, load_settings
+from vllm_watchdog.config.settings import NodeSettings, Settings, load_settings
 
 
-def settings_of(sidecar):
+def options_of(sidecar):
     """As the watchdog would read them, so that a misspelt option or a bad value fails."""
     variables = {each["name"]: each.get("value", "pod-0").replace("$(POD_NAME)", "pod-0") for each in sidecar["env"]}
     prefix = "VLLM_WATCHDOG_"
@@ -12,8 +12,12 @@ def settings_of(sidecar):
     for argument in sidecar.get("args", ["watch"])[1:]:
         name, equals, value = argument.replace("$(POD_NAME)", "pod-0").partition("=")
         options[name.removeprefix("--").replace("-", "_")] = value if equals else True
-    assert options.keys() <= Settings.model_fields.keys()
-    return load_settings(options)
+    assert options.keys() <= (NodeSettings if sidecar.get("args") == ["node"] else Settings).model_fields.keys()
+    return options
+
+
+def settings_of(sidecar):
+    return load_settings(options_of(sidecar))
 
 
 def check_pod(spec):
@@ -25,7 +29,7 @@ def check_pod(spec):
     assert sidecar["securityContext"]["readOnlyRootFilesystem"] is True
     assert sidecar["resources"]["limits"]["memory"] == "512Mi"
     assert settings.listen.endswith(f":{sidecar['ports'][0]['containerPort']}")
-    assert settings.container in [each["name"] for each in spec["containers"]]
+    assert settings.container in [None, *(each["name"] for each in spec["containers"])]
     volumes = {each["name"] for each in spec["volumes"]}
     for container in (sidecar, *spec["containers"]):
         mounted = {each["name"] for each in container.get("volumeMounts", ())}

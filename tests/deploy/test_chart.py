@@ -56,6 +56,21 @@ def test_the_canary_and_learned_limits_are_opt_in(default):
     assert [(each.stall_after, each.canary) for each in (usual, keen)] == [(20, False), ("auto", True)]
 
 
+def test_the_pod_takes_digests_variables_contexts_placement_and_probe_overrides():
+    digest, secret = "sha256:" + "a" * 64, [{"secretRef": {"name": "hugging-face"}}]
+    placement = {"priorityClassName": "high", "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone"}]}
+    own = {"image": {"digest": digest}, "envFrom": secret, "securityContext": {"readOnlyRootFilesystem": False}}
+    probes = {"livenessProbe": {"failureThreshold": 9}, "readinessProbe": {"tcpSocket": {"port": 1}}}
+    spec = pod_spec(render(watchdog=own, vllm={**own, **placement, **probes, "podSecurityContext": {"fsGroup": 7}}))
+    assert {**placement, "securityContext": {"fsGroup": 7}}.items() <= spec.items()
+    for each in (sidecar_of(spec), server := spec["containers"][0]):
+        assert (each["image"].partition("@")[2], each["envFrom"]) == (digest, secret)
+        assert each["securityContext"]["readOnlyRootFilesystem"] is False
+    assert "SYS_PTRACE" in sidecar_of(spec)["securityContext"]["capabilities"]["add"]
+    assert (server["livenessProbe"]["failureThreshold"], server["livenessProbe"]["httpGet"]["path"]) == (9, "/health")
+    assert server["readinessProbe"].keys() == {"tcpSocket", "periodSeconds", "timeoutSeconds"}
+
+
 def test_by_default_the_sidecar_only_observes(default):
     assert default.keys() == {"Deployment", "Service", "ServiceAccount", "Role", "RoleBinding"}
     settings = check_pod(pod_spec(default))

@@ -48,6 +48,17 @@ def test_the_component_adds_the_sidecar_and_changes_nothing_else(original):
     assert {"name": "download"} in spec["initContainers"]
 
 
+def test_the_components_patch_a_statefulset_and_get_its_pods_scraped():
+    objects = post_render({**deployment("vllm"), "kind": "StatefulSet"}, "account", "monitor", "annotations")
+    template, monitor = objects["StatefulSet"]["spec"]["template"], objects["PodMonitor"]["spec"]
+    check_pod(template["spec"])
+    [port] = sidecar_of(template["spec"])["ports"]
+    assert monitor["selector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
+    assert monitor["podMetricsEndpoints"][0]["port"] == port["name"]
+    assert template["metadata"]["annotations"]["prometheus.io/port"] == str(port["containerPort"])
+    assert template["spec"]["serviceAccountName"] == objects["ServiceAccount"]["metadata"]["name"]
+
+
 def test_the_components_leave_a_router_alone():
     router = deployment("vllm-deployment-router")
     assert post_render(router, "account")["Deployment"]["spec"] == router["spec"]

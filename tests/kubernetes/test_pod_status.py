@@ -2,12 +2,17 @@ import time
 
 import pytest
 
+from tests.kubernetes.manifests import CONTAINER_ID, manifest
 from tests.kubernetes.mock_api import POD
 from tests.kubernetes.pod import Calls
+from vllm_collectors.kubernetes import pod_status
+from vllm_collectors.kubernetes.api import KubeError
+from vllm_collectors.kubernetes.back_off import BackOff
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_status import PodStatusCollector
 from vllm_collectors.kubernetes.pod_watch import PodWatch
 from vllm_collectors.observations import OomKill, StopNotice
+from vllm_collectors.system.containers import Container
 
 
 def watching(api, container, name="vllm"):
@@ -48,6 +53,21 @@ def test_an_end_at_another_time_is_not_this_servers(api, container, status, seco
     api.terminate(137, "OOMKilled", at=time.time() + seconds)
     api.delete()
     assert status.until(lambda: status.items) == [StopNotice()]
+
+
+def test_the_container_is_the_one_that_the_server_runs_in(api, container, monkeypatch):
+    monkeypatch.setattr(pod_status, "container_of", {container.life.pid: Container(CONTAINER_ID)}.get)
+    api.pod = manifest(POD, spec={"containers": [{"name": "vllm"}, {"name": "main"}]})
+    status = watching(api, container, None)
+    status.until(lambda: status.collector.uid)
+    assert (status.collector.container, status.problem) == ("main", None)
+
+
+def test_a_throttled_client_waits_ever_longer_and_at_least_as_long_as_it_is_told():
+    back_off, throttled = BackOff(1.0), KubeError("Too many requests.", 429)
+    assert all(least <= back_off.after(throttled) <= 1.5 * least for least in (1, 2, 4, 8, 16, 30, 30))
+    back_off.reset()
+    assert 20 <= back_off.after(KubeError("Too many requests.", 429, 20)) <= 30
 
 
 def test_without_the_right_it_names_it(api, container):

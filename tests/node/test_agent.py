@@ -39,6 +39,8 @@ def test_each_server_has_its_own_verdict_series_bundle_and_page(tmp_path, cleanu
     assert [agent.metric("incident_info", server=name) for name in ("host_8001", "host_8002")] == [0, 1]
     series = [line for line in agent.get("/metrics").text.splitlines() if line.startswith("vllm_watchdog_")]
     assert {line.split("_")[2] for line in series if 'server="' not in line} == {"node", "build"}
+    assert agent.metric("node_collector_up", collector="processes") == 1
+    assert agent.metric("node_loop_timestamp_seconds") > 0
     page = agent.get("/").text
     assert page.index('href="servers/host_8002/"') < page.index('href="servers/host_8001/"')
     assert "Rank 1" in watcher.get("", follow_redirects=True).text

@@ -1,11 +1,13 @@
 """Real vLLM under other front ends than its own, and several servers on one host."""
 
+import json
 import os
 import signal
 
 import pytest
 
 from tests.real.judging import caught, resolves, stays_quiet
+from tests.real.ray import Ray
 from tests.real.vllm import (
     FAULT_CODE,
     MODEL,
@@ -22,8 +24,19 @@ from tests.support.private import in_private
 from tests.support.programs import Program
 from tests.support.waiting import free_port, wait_for
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.launchers, pytest.mark.timeout(1200)]
 
+_EXPERTS = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_local_experts": 2,
+    "vocab_size": 50257,
+}
 _GENERATE = """
 import sys, grpc
 from smg_grpc_proto import vllm_engine_pb2 as messages, vllm_engine_pb2_grpc as service
@@ -64,7 +77,7 @@ def test_a_hang_under_dynamo_is_caught_by_its_metrics_port_in_both_modes(tmp_pat
     cleanup(Program(front, tmp_path / "front.log", environ))
     options = vllm_command(None, host=None, middleware=None)[3:]
     command = [*python, "dynamo.vllm", *finding, "--endpoint-types", "completions", "--model", MODEL, *options]
-    worker = cleanup(Program(command, tmp_path / "worker.log", {**environ, "DYN_SYSTEM_PORT": str(free_port())}))
+    worker = cleanup(Program(command, tmp_path / "worker.log", {**environ, "DYN_SYSTEM_PORT": "9090"}))
     watchers, client = [agent.watcher_of(pid=worker.pid), watch(worker)], Client(port)
 
     def answers():
@@ -113,3 +126,68 @@ def test_a_hang_behind_grpc_is_caught_and_its_port_is_left_alone(tmp_path, clean
     with server.fault("rank1"):
         ask("second")
         caught(watchdog, "engine_stall", rank=1, within=27)  # the client takes a moment to start
+
+
+@in_private
+def test_a_program_that_is_the_first_process_of_its_container_is_found(tmp_path, cleanup):
+    faults, agent = tmp_path / "faults", cleanup(NodeAgent(tmp_path / "agent"))
+    command = ["unshare", "--pid", "--fork", "--mount-proc", program("python"), FAULT_CODE / "offline_script.py", MODEL]
+    box = cleanup(Program(command, tmp_path / "script.log", vllm_environ(faults)))
+    wait_for((faults / "busy").exists, lambda: f"the script to generate:\n{box.output()[-3000:]}", 400)
+    watcher = agent.watcher_of(pid=box.descendants()[0].pid, state="serving")
+    with switched_on(faults / "rank1"):
+        caught(watcher, "engine_stall", rank=1, pid=box.titled("Worker_TP1"), within=25)
+
+
+def test_with_a_port_for_each_engine_every_front_end_is_asked(tmp_path, watched):
+    """vLLM has this mode only for a mixture of experts, so the model is a tiny one with random weights."""
+    (model := tmp_path / "experts").mkdir()
+    (model / "config.json").write_text(json.dumps(_EXPERTS))
+    parallel = ("-dp", 2, "-dpl", 2, "-dpm", "--data-parallel-supervisor-port", free_port())
+    server, watchdog = watched(*parallel, "--load-format", "dummy", "--tokenizer", MODEL, ranks=1, model=model)
+    wait_for(lambda: not watchdog.status()["gaps"], watchdog.status)
+    fronts = sorted(each["pid"] for each in watchdog.status()["processes"] if each["role"] == "api")
+    second = Client(server.http.base_url.port + 1)
+    with second.load():
+        assert "serving" in stays_quiet(watchdog, 10)
+        with server.fault(f"api{fronts[1]}"):
+            caught(watchdog, "frontend_stall", pid=fronts[1], within=30)
+
+
+@in_private
+def test_a_hang_in_one_of_two_serve_replicas_is_given_to_that_one(tmp_path, cleanup):
+    ray, agent, port = cleanup(Ray(tmp_path)), cleanup(NodeAgent(tmp_path / "agent")), free_port()
+    command = [program("python"), FAULT_CODE / "serve_app.py", MODEL, port]
+    app, client = cleanup(Program(command, tmp_path / "app.log", ray.environ)), Client(port)
+    wait_for(lambda: "replicas are ready" in app.output() or app.process.poll() is not None, "the replicas", 400)
+    assert app.process.poll() is None, app.output()[-5000:]
+    pids = set()
+    wait_for(lambda: pids.add(client.complete().json()["pid"]) or len(pids) == 2, "an answer from each replica", 300)
+    stuck, well = (agent.watcher_of(pid=pid) for pid in sorted(pids))
+    assert [each.reaches("idle")["incident"] for each in (stuck, well)] == [None, None]
+    assert sorted(each["id"] for each in agent.servers()) == ["host_default-Replica", "host_default-Replica-2"]
+
+    [rank] = [each["pid"] for each in stuck.status()["processes"] if each["rank"] == 0]
+    with switched_on(tmp_path / f"vllm/{min(pids)}/rank0"):
+        with client.load():
+            incident = caught(stuck, "engine_stall", rank=0, pid=rank, within=25)
+        assert "suspect" not in stays_quiet(well, 2)
+    resolves(stuck, incident)
+    assert well.incidents() == []
+
+
+@in_private
+def test_a_hang_from_idle_in_a_data_parallel_actor_is_caught(tmp_path, cleanup, watch):
+    ray = cleanup(Ray(tmp_path))
+    options = ("--data-parallel-size", 2, "--data-parallel-backend", "ray", "--data-parallel-address", "127.0.0.1")
+    server = cleanup(Vllm(tmp_path / "vllm", *options, "--api-server-count", 1, ranks=1, env=ray.environ))
+    watchdog = watch(server)
+    server.wait_until_ready()
+    engines = [each["pid"] for each in watchdog.reaches("idle")["processes"] if each["role"] == "engine"]
+    assert (len(engines), watchdog.incidents()) == (2, [])
+    print(watchdog.status())
+    with server.fault("rank0"):
+        server.send_and_forget()
+        incident = watchdog.reaches("stalled", seconds=200)["incident"]
+        print(incident)
+    resolves(watchdog, incident)

@@ -9,6 +9,8 @@ import sys
 from tests.support.waiting import need_namespace, need_program
 
 _NAMESPACES = ("--net", "--pid", "--fork", "--kill-child", "--mount-proc")
+# The shell stays, to reap orphans.
+PRIVATELY = ("unshare", *_NAMESPACES, "sh", "-c", 'ip link set lo up && "$@"; exit', "sh")
 
 
 def in_private(test):
@@ -22,9 +24,8 @@ def in_private(test):
         need_program("ip")
         folder = tmp_path_factory.mktemp("p") / "t"  # short, for the paths of Unix sockets
         again = [sys.executable, "-m", "pytest", "-m", "", "-qs", "--tb=short", "-p", "no:cacheprovider"]
-        shell = ["sh", "-c", 'ip link set lo up && "$@"; exit', "sh"]  # it stays, to reap orphans
         environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-        command = ["unshare", *_NAMESPACES, *shell, *again, f"--basetemp={folder}", request.node.nodeid]
+        command = [*PRIVATELY, *again, f"--basetemp={folder}", request.node.nodeid]
         done = subprocess.run(command, env={**environ, "IS_PRIVATE": "1"}, cwd=request.config.rootpath)
         assert done.returncode == 0, "it failed in its namespaces: see its output"
 

@@ -66,7 +66,9 @@ class ProbeCollector:
                 self.close()
             yield Probe(at=clock.now(), asked_at=asked_at, answer=answer)
             reason = "it timed out" if answer is Answer.TIMEOUT else "the connection failed or broke off"
-            yield Problem(text=f"vLLM's /metrics gave no answer: {reason}. If the server is up, check --url.")
+            yield Problem(
+                text=f"vLLM's /metrics gave no answer: {reason}. If the server is up, give `watch` its --url."
+            )
 
     def close(self) -> None:
         if self._connection:
@@ -131,7 +133,9 @@ def _why_unreached(table: ProcessTable) -> Problem | Absence:
             text=f"vLLM's port cannot be reached from outside its network namespace, so {_BY_COUNTERS}. "
             "Have vLLM listen on 0.0.0.0, and admit the watchdog in any NetworkPolicy."
         )
-    return Problem(text="vLLM has no open port within reach. That is normal while it starts; otherwise give --url.")
+    return Problem(
+        text="vLLM has no open port within reach. That is normal while it starts; if not, give `watch` its --url."
+    )
 
 
 def _answer(error: httpx.HTTPError) -> Answer:

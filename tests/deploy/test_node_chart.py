@@ -1,0 +1,56 @@
+import pytest
+import yaml
+
+from tests.deploy.rendering import CHART, attempt, render, tool
+from tests.deploy.sidecars import options_of
+from vllm_watchdog.config.settings import NodeSettings
+
+
+def agent(node=(), **values):
+    objects = render(node={"enabled": True, **dict(node)}, **values)
+    spec = objects["DaemonSet"]["spec"]["template"]["spec"]
+    return objects, spec, spec["containers"][0]
+
+
+def test_by_default_it_only_observes_with_the_least_rights_and_has_a_token():
+    objects, spec, container = agent()
+    assert objects.keys() == {"DaemonSet", "Secret", "ServiceAccount", "ClusterRole", "ClusterRoleBinding"}
+    rights = {(each["resources"][0], verb) for each in objects["ClusterRole"]["rules"] for verb in each["verbs"]}
+    assert rights == {("pods", "watch"), ("pods", "list"), ("events", "create")}
+    context = container["securityContext"]
+    assert context["capabilities"] == {"drop": ["ALL"], "add": ["SYS_PTRACE", "DAC_READ_SEARCH"]}
+    assert (spec["hostPID"], "hostNetwork" in spec, "privileged" in context) == (True, False, False)
+    assert {each["name"] for each in container["volumeMounts"]} == {each["name"] for each in spec["volumes"]}
+    settings = NodeSettings(**options_of(container))
+    assert (bool(settings.token_file), settings.restart_after, container["args"]) == (True, None, ["node"])
+
+
+def test_its_values_become_valid_options():
+    chosen = {"namespaces": ["a", "b"], "selector": "app in (x, y)", "keepMiB": 1_000_000}
+    objects, _, container = agent(chosen, recovery={"restartAfter": "2m"}, podMonitor={"enabled": True})
+    settings = NodeSettings(**options_of(container))
+    assert (list(settings.namespace), settings.selector, settings.keep_mib) == tuple(chosen.values())
+    assert (settings.restart_after, container["securityContext"]["capabilities"]["add"][-1]) == (120, "KILL")
+    assert objects["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["honorLabels"] is True
+
+
+def test_the_values_for_gpus_the_kernel_log_and_apparmor():
+    unconfined = {"appArmorProfile": {"type": "Unconfined"}}
+    _, spec, container = agent({"runtimeClassName": "nvidia"}, watchdog={"nvml": True, "securityContext": unconfined})
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
+    assert (spec["runtimeClassName"], unconfined.items() <= container["securityContext"].items()) == ("nvidia", True)
+    assert agent({"kernelLog": True})[2]["securityContext"]["privileged"] is True
+    _, spec, container = agent({"gke": True})
+    assert {"name": "nvidia-driver", "hostPath": {"path": "/home/kubernetes/bin/nvidia"}} in spec["volumes"]
+    assert {"name": "LD_LIBRARY_PATH", "value": "/usr/local/nvidia/lib64"} in container["env"]
+
+
+@pytest.mark.parametrize("value", ["watchdog.profile=restricted", "kubernetesApi=false", "evidence.claim=x"])
+def test_a_value_for_the_sidecar_is_refused(value):
+    assert "The node agent needs" in attempt("helm", "template", CHART, "--set", f"node.enabled=true,{value}").stderr
+
+
+def test_it_passes_strict_lint(tmp_path):
+    extras = {name: {"enabled": True} for name in ("node", "podMonitor", "prometheusRule", "networkPolicy")}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump(extras))
+    assert "0 chart(s) failed" in tool("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.yaml")
