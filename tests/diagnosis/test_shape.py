@@ -3,11 +3,12 @@
 import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, RENDEZVOUS
-from tests.diagnosis.world import FIRST_WORKER, World, starting, stuck, two_nodes
+from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, starting, stuck, two_nodes
 from vllm_collectors.observations import FlightRecord
 from vllm_collectors.vllm.command_line import parse_launch
 
 UNREAD_CONFIG = parse_launch(["vllm", "serve", "m", "--port", "8000", "--config", "c.yaml"])
+WORLD_OF_ONE = "world_size=1 rank=0 local_rank=0 distributed_init_method=tcp://127.0.0.1:1 backend=gloo"
 SCRIPT = parse_launch(["python", "job.py"])
 
 
@@ -61,6 +62,16 @@ def test_the_log_gives_the_global_rank_of_a_worker_whose_group_spans_nodes():
     assert [each.rank for each in world.run(2).verdict.processes[2:]] == [None, None]
     world.log(engine_start(16, pipeline=2))
     assert [each.rank for each in world.run(2).verdict.processes[2:]] == [16, 17]
+
+
+def test_the_workers_of_rays_unnumbered_engines_get_no_rank_from_a_log_that_counts_each_from_0():
+    world = World(1, engines=2)
+    for number in range(2):
+        engine, worker = ENGINE + number, FIRST_WORKER + number
+        world.change(engine, title="ray::EngineCoreActor.run", engine=None)
+        world.change(worker, title="VLLM::Worker", parent=engine, engine=None, rank=None)
+        world.log(f"(Worker pid={worker}) INFO 12-25 10:00:00 [parallel_state.py:1] {WORLD_OF_ONE}\n")
+    assert {each.rank for each in world.run(2).verdict.processes} == {None}
 
 
 def test_in_a_script_the_titles_show_that_a_set_of_dumps_is_whole():

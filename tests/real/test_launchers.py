@@ -185,9 +185,8 @@ def test_a_hang_from_idle_in_a_data_parallel_actor_is_caught(tmp_path, cleanup, 
     server.wait_until_ready()
     engines = [each["pid"] for each in watchdog.reaches("idle")["processes"] if each["role"] == "engine"]
     assert (len(engines), watchdog.incidents()) == (2, [])
-    print(watchdog.status())
     with server.fault("rank0"):
         server.send_and_forget()
-        incident = watchdog.reaches("stalled", seconds=200)["incident"]
-        print(incident)
+        incident = caught(watchdog, "engine_stall", within=25)
     resolves(watchdog, incident)
+    assert {each["rank"] for each in watchdog.status()["processes"]} == {None}  # nothing shows which engine is which

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_collectors.launchers.ray import is_ray_worker
+from vllm_collectors.launchers.ray import is_ray_engine, is_ray_worker
 from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
 from vllm_collectors.topology import Source, Topology, indexes_in
 from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
@@ -99,6 +99,9 @@ def _engines_told_apart(members: dict[int, TrackedProcess]) -> dict[int, Tracked
 def _rank_of_worker(
     member: TrackedProcess, engine: int | None, workers: list[TrackedProcess], state: FoldState
 ) -> int | None:
+    parent = state.members.get(member.process.parent)
+    if engine is None and parent and is_ray_engine(parent.process.title):
+        return None  # each such engine of a dense model logs its ranks from 0
     indexes = indexes_in(member.process.title)
     rank = state.topology.rank_at(indexes, engine) if indexes else member.process.rank
     if rank is None:
