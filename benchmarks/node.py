@@ -11,8 +11,10 @@ from benchmarks.cost import SECONDS, crowd
 from benchmarks.usage import measure
 from tests.support.node import NodeAgent
 from tests.support.private import PRIVATELY
-from tests.support.programs import StandIn
+from tests.support.programs import Program, StandIn
 from tests.support.waiting import wait_for
+
+_FLOOD = """while :; do yes 'ERROR ValueError: x' | head -c 20000000; sleep 1; truncate -s 0 "$0"; done"""
 
 
 def report(folder, servers):
@@ -27,6 +29,16 @@ def report(folder, servers):
         assert (agent.metric("incidents_total"), len(agent.servers())) == (0, len(servers))
 
 
+def report_a_flood(folder, noisy, stuck):
+    with NodeAgent(folder) as agent, Program(["sh", "-c", _FLOOD, noisy.log], noisy.log):
+        watcher = agent.watcher_of(pid=stuck.pid, state="idle")
+        (stuck.faults / "rank1").touch()
+        began = time.monotonic()
+        stuck.generate(5)
+        rank = watcher.reaches("stalled")["incident"]["culprit"]["rank"]
+        print(f"beside a flood, rank {rank} is named in {time.monotonic() - began:.1f} s")
+
+
 if __name__ == "__main__":
     if not os.environ.get("IS_PRIVATE"):
         again = [*PRIVATELY, sys.executable, "-m", "benchmarks.node", *sys.argv[1:]]
@@ -36,3 +48,4 @@ if __name__ == "__main__":
         for count in sorted(map(int, sys.argv[1:] or (1, 8, 32))):
             started += [stack.enter_context(StandIn(Path(name) / str(each))) for each in range(len(started), count)]
             report(Path(name) / f"agent-{count}", started)
+        report_a_flood(Path(name) / "flood", *started[:2])

@@ -6,6 +6,8 @@ rule_files:
   - alerts.yaml
 scrape_configs:
   - job_name: vllm-watchdog
+    # A node agent's series say themselves which pod and workload they are about.
+    honor_labels: true
     static_configs:
       - targets: ["127.0.0.1:20411"]
         labels: {workload: vllm}

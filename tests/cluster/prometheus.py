@@ -8,12 +8,11 @@ from tests.support.programs import Program
 from tests.support.waiting import free_port, need_program, wait_for
 
 
-def firing_alerts(watchdog, folder, **scrape_options):
+def firing_alerts(watchdog, folder):
     need_program("prometheus")
     config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yaml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["rule_files"] = [str(ROOT / "deploy/prometheus/alerts.yaml")]
-    config["scrape_configs"][0] |= scrape_options
     config["scrape_configs"][0]["static_configs"][0]["targets"] = [watchdog.url.removeprefix("http://")]
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"

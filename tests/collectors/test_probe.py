@@ -10,6 +10,7 @@ from tests.support.waiting import free_port
 from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable, Role, Route
 from vllm_collectors.probes.endpoint import Endpoint, count_connections, find_endpoint
 from vllm_collectors.probes.server import ProbeCollector
+from vllm_collectors.system import network
 from vllm_collectors.vllm.command_line import parse_launch
 from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 
@@ -80,6 +81,17 @@ def test_open_connections_are_counted(family, tmp_path):
         other.connect(address)
         with listener.accept()[0], listener.accept()[0]:
             assert count_connections(table, Endpoint("http://localhost")) == 2
+
+
+def test_each_port_is_found_among_many_listeners(cleanup):
+    ports = {cleanup(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(600)}
+    assert ports <= network.own_ports(os.getpid()).keys() & network.open_ports(os.getpid())
+
+
+def test_a_common_listener_shows_a_common_network_where_the_files_do_not(monkeypatch):
+    monkeypatch.setattr(os.path, "samefile", lambda *_: False)
+    with socket.create_server(("127.0.0.1", 0)):
+        assert network.is_in_ours(os.getppid())
 
 
 def test_demand_without_a_progress_counter_is_ignored():

@@ -49,6 +49,10 @@ def test_a_grpc_server_is_not_taken_for_an_http_one(command):
     assert (launch.model, launch.serves_grpc, launch.serves_http) == ("m", True, False)
 
 
+def test_anyones_ray_actor_of_a_class_called_worker_is_not_vllms():
+    assert placed("python train.py", (0, "ray::Worker"), (0, "ray::EngineCore")) == [("other", None)] * 3
+
+
 def test_titles_are_read_behind_any_prefix_and_under_the_rust_front_end():
     family = (0, "vllm-rs"), (0, "my team/a::EngineCore"), (2, "my team/a::Worker_TP1")
     assert placed("vllm serve m -tp 2", *family)[1:] == [("api", None), ("engine", None), ("worker", 1)]

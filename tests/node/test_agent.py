@@ -64,7 +64,7 @@ def test_a_restart_keeps_the_id_and_twins_keep_theirs_when_the_agent_restarts(tm
         os.kill(first.titled("Worker_TP1"), signal.SIGKILL)
         assert agent.listed(id="host_vllm", state="crashed")["incident"]["culprit"]["rank"] == 1
         first.kill()
-        third = cleanup(StandIn(tmp_path / "c"))
+        third = cleanup(StandIn(tmp_path / "a"))
         assert agent.listed(pid=third.pid, state="idle")["id"] == "host_vllm"
         assert agent.metric("server_starts_total", server="host_vllm") == 2
     agent = cleanup(NodeAgent(tmp_path / "agent"))
@@ -115,6 +115,35 @@ def test_a_neighbours_flood_and_frozen_port_do_not_keep_a_hang_from_being_named(
     cleanup(Program(["sh", "-c", flood], noisy.log))
     hang(stuck)
     assert watcher.reaches("stalled")["incident"]["culprit"]["rank"] == 1
+
+
+@in_private
+def test_a_log_that_two_servers_write_is_read_for_neither(tmp_path, cleanup):
+    def start(name):
+        return cleanup(Program(stand_in_command(tmp_path / name, "--tensor-parallel-size", 2), tmp_path / "both.log"))
+
+    agent, first = cleanup(NodeAgent(tmp_path / "agent")), start("first")
+    well = agent.watcher_of(pid=first.pid, state="idle", gaps=[])
+    second = start("second")
+    failing, worker = agent.watcher_of(pid=second.pid, state="idle"), second.titled("Worker_TP1")
+    for each in (well, failing):
+        wait_for(lambda each=each: "Another server writes to the same log" in str(each.status()["gaps"]), each.status)
+    with first.log.open("a") as log:
+        log.write(f"(Worker_TP1 pid={worker}) ERROR torch.OutOfMemoryError: CUDA out of memory. Tried to allocate\n")
+    os.kill(worker, signal.SIGKILL)
+    failing.reaches("crashed")
+    assert (well.incidents(), b"Tried to allocate" in b"".join(well.dump().values())) == ([], False)
+
+
+@in_private
+def test_the_next_job_on_a_port_has_nothing_of_the_last_in_its_bundle(tmp_path, cleanup):
+    agent = cleanup(NodeAgent(tmp_path / "agent"))
+    with StandIn(tmp_path / "first-job", "--port", 8000) as first:
+        watcher = agent.watcher_of(pid=first.pid, state="idle")
+        wait_for(lambda: b"first-job/server.log" in b"".join(watcher.dump().values()), "its log")
+    second = cleanup(StandIn(tmp_path / "second-job", "--port", 8000))
+    assert agent.listed(pid=second.pid, state="idle")["id"] == watcher.id
+    assert b"first-job" not in b"".join(watcher.dump().values())
 
 
 @in_private

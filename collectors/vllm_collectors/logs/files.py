@@ -4,7 +4,7 @@ import glob
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from vllm_collectors.launchers.ray import WORKER_LOG
@@ -39,12 +39,14 @@ class LogFileCollector:
         *,
         is_needed: bool = True,
         container_log: Callable[[], ContainerLog | None] | None = None,
+        shared_sources: Callable[[], Collection[str]] = tuple,
     ) -> None:
         """It is not needed when the server's output comes by another way, and then only adds what that lacks.
 
-        Only the node agent gives `container_log`.
+        Only the node agent gives `container_log`, and `shared_sources`: the logs that another server writes too.
         """
         self._container_log = container_log
+        self._shared_sources = shared_sources
         self._is_needed = is_needed
         self._patterns = patterns
         self._table = table
@@ -95,16 +97,26 @@ class LogFileCollector:
             if not paths:
                 self._problem = f"No file matches --log {pattern} yet. Check the path."
         own = self._container_log() if self._container_log else None
-        if own:
+        shared = self._shared_sources()
+        if own and own.source not in shared:
             self._follow(own.path, own.source, now, has_backlog=is_first, quietly=True)
         processes = self._table().processes
         for path, source in self._outputs(processes):
-            self._follow(path, source, now, has_backlog=True, quietly=True)
+            if source not in shared:
+                self._follow(path, source, now, has_backlog=True, quietly=True)
+        self._drop(shared)
         if self._is_needed and processes and not self._followers and self._problem is None:
-            self._problem = self._why_no_log(own)
+            self._problem = self._why_no_log(own, is_shared=bool(shared))
 
-    def _why_no_log(self, own: ContainerLog | None) -> str:
+    def _drop(self, sources: Collection[str]) -> None:
+        for identity in [identity for identity, each in self._followers.items() if each.source in sources]:
+            self._followers.pop(identity).close()
+            del self._needed_at[identity]
+
+    def _why_no_log(self, own: ContainerLog | None, *, is_shared: bool) -> str:
         loss = "so causes that only the log names are missed"
+        if is_shared:
+            return f"Another server writes to the same log, which is not read, {loss}. Give each a file of its own."
         if own:
             return f"{own.path} cannot be read, {loss}. Run the watchdog as root, with that folder mounted."
         fix = "Send it to a file" if self._container_log else "Give --log FILE"
@@ -119,10 +131,7 @@ class LogFileCollector:
             if (is_adopted and self._is_needed and not self._patterns) or (
                 process.role in (Role.WORKER, Role.ENGINE) and _is_ray_log(process.pid)
             ):
-                for descriptor in (1, 2):
-                    target = procfs.link(process.pid, f"fd/{descriptor}") or ""
-                    if target.startswith("/") and not target.startswith("/dev/"):
-                        yield f"/proc/{process.pid}/fd/{descriptor}", target.removesuffix(" (deleted)")
+                yield from output_files(process.pid)
 
     def _follow(self, path: str, source: str, now: float, *, has_backlog: bool, quietly: bool = False) -> None:
         try:
@@ -141,6 +150,14 @@ class LogFileCollector:
         except OSError as error:
             if not quietly:
                 self._problem = f"{source} is not followed: {error.strerror}. Give --log a readable, regular file."
+
+
+def output_files(pid: int) -> Iterator[tuple[str, str]]:
+    """The path by which to open each, and its name. This never touches the file's own mount, which may be dead."""
+    for descriptor in (1, 2):
+        target = procfs.link(pid, f"fd/{descriptor}") or ""
+        if target.startswith("/") and not target.startswith("/dev/"):
+            yield f"/proc/{pid}/fd/{descriptor}", target.removesuffix(" (deleted)")
 
 
 def _is_ray_log(pid: int) -> bool:

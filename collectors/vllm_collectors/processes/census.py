@@ -1,13 +1,15 @@
 """Every vLLM server on a host, from one index of its processes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.logs.files import output_files
 from vllm_collectors.observations import Life
 from vllm_collectors.processes.index import Entry, ProcessIndex
 from vllm_collectors.processes.servers import Choice, find_servers, followed, is_watchdog
+from vllm_collectors.system import procfs
 from vllm_collectors.system.containers import Container, container_of
 from vllm_collectors.vllm.command_line import server_arguments
 from vllm_collectors.vllm.titles import titled_role
@@ -21,6 +23,13 @@ class FoundServer:
     life: Life
     choice: Choice
     container: Container | None
+    user: int | None = None
+    outputs: frozenset[str] = frozenset()  # the files that its first process prints to
+
+    @property
+    def is_running(self) -> bool:
+        """Not only its orphans."""
+        return any(entry.life == self.life for entry in self.choice.tree)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,13 +74,13 @@ class CensusCollector:
             choice = followed(index, life, known.choice, places.get(_place(known.container), ()))
             # A raylet stands in for a launcher only while it has ranks that no other server owns.
             if choice.tree and (life in roots or life.pid not in index.raylets):
-                servers[life] = FoundServer(life, choice, known.container)
+                servers[life] = replace(known, choice=choice, outputs=_outputs(life))
         taken = {entry.pid for server in servers.values() for entry in server.choice.tree}
         for life in roots:
             if life.pid not in taken and not self._is_under_run(life.pid):
                 container = container_of(life.pid)
                 choice = followed(index, life, Choice(), places.get(_place(container), ()))
-                servers[life] = FoundServer(life, choice, container)
+                servers[life] = FoundServer(life, choice, container, procfs.user(life.pid), _outputs(life))
         return servers
 
     def _by_place(self) -> dict[str | None, list[Entry]]:
@@ -91,6 +100,10 @@ class CensusCollector:
     def _is_under_run(self, pid: int) -> bool:
         entries = self._index.entries
         return any(is_watchdog(entries[each]) for each in self._index.ancestors(pid) if each in entries)
+
+
+def _outputs(life: Life) -> frozenset[str]:
+    return frozenset(name for _, name in output_files(life.pid))
 
 
 def _is_vllms(entry: Entry) -> bool:

@@ -1,5 +1,6 @@
 """A process's ports and addresses, also where it has a network namespace of its own."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -9,7 +10,7 @@ import sys
 from vllm_collectors.system import procfs
 
 _TABLE_BYTES = 1 << 20
-_LISTENER_BYTES = 1 << 16  # listeners come first in a table
+_FIRST_BYTES = 1 << 16
 _CONNECT_SECONDS = 1.0
 _MAX_ADDRESSES = 4
 _LISTENER = re.compile(rb": ([0-9A-F]+):([0-9A-F]{4}) 0+:0000 0A(?: +\S+){5} +(\d+)")
@@ -25,7 +26,7 @@ def tcp_tables(pid: int, limit: int = _TABLE_BYTES) -> bytes | None:
 
 def open_ports(pid: int) -> set[int]:
     """Whoever holds them in its namespace."""
-    return {int(port, 16) for _, port, _ in _LISTENER.findall(tcp_tables(pid, _LISTENER_BYTES) or b"")}
+    return {int(port, 16) for _, port, _ in _listeners(pid)}
 
 
 def own_ports(pid: int) -> dict[int, str] | None:
@@ -33,16 +34,16 @@ def own_ports(pid: int) -> dict[int, str] | None:
     files = set(procfs.open_files(pid).values())
     if not any(files):
         return None if procfs.stat(pid) else {}
-    listeners = _LISTENER.findall(tcp_tables(pid, _LISTENER_BYTES) or b"")
+    listeners = _listeners(pid)
     return {int(port, 16): _address(host) for host, port, inode in listeners if f"socket:[{inode.decode()}]" in files}
 
 
 def is_in_ours(pid: int) -> bool:
-    """Each network namespace has its own inode for this file."""
-    try:
-        return os.path.samefile(f"/proc/{pid}/net/tcp", "/proc/self/net/tcp")
-    except OSError:
-        return False
+    """Linux gives each network namespace its own inode for this file. In a sandbox, a common listener shows it."""
+    with contextlib.suppress(OSError):
+        if os.path.samefile(f"/proc/{pid}/net/tcp", "/proc/self/net/tcp"):
+            return True
+    return not set(_listeners(pid)).isdisjoint(_listeners(os.getpid()))
 
 
 def address_from_outside(pid: int, bound_to: str, port: int) -> str | None:
@@ -50,6 +51,17 @@ def address_from_outside(pid: int, bound_to: str, port: int) -> str | None:
     bound = ipaddress.ip_address(bound_to)
     hosts = _addresses(pid) if bound.is_unspecified else [] if bound.is_loopback else [bound_to]
     return next((host for host in hosts[:_MAX_ADDRESSES] if _arrives(pid, host, port)), None)
+
+
+def _listeners(pid: int) -> list[tuple[bytes, bytes, bytes]]:
+    """Address, port and inode. They come first in a table, so a busy server's connections are left unread."""
+    found = []
+    for name in ("net/tcp", "net/tcp6"):
+        table = procfs.read(pid, name, _FIRST_BYTES) or b""
+        if len(table) >= _FIRST_BYTES and _LISTENER.search(table[-1000:]):
+            table = procfs.read(pid, name, _TABLE_BYTES) or b""
+        found += _LISTENER.findall(table)
+    return found
 
 
 def _addresses(pid: int) -> list[str]:

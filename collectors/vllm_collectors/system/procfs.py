@@ -96,6 +96,13 @@ def stat(pid: int) -> Stat | None:
     )
 
 
+def user(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
 def is_alive(pid: int, start_ticks: int) -> bool:
     found = stat(pid)
     return found is not None and found.start_ticks == start_ticks and not found.is_dead

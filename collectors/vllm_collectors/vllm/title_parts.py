@@ -2,7 +2,7 @@
 
 import re
 
-from vllm_collectors.launchers.ray import is_ray_engine, is_ray_worker
+from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_engine, is_ray_worker
 from vllm_collectors.observations import Role
 
 # VLLM_PROCESS_NAME_PREFIX can replace "VLLM" with any text.
@@ -11,9 +11,10 @@ _ROLES = {"APIServer": Role.API, "EngineCore": Role.ENGINE, "Worker": Role.WORKE
 
 
 def role_in(title: str) -> Role | None:
-    if match := _TITLE.fullmatch(title):
-        return _ROLES[match[1]]
-    return Role.WORKER if is_ray_worker(title) else Role.ENGINE if is_ray_engine(title) else None
+    if title.startswith(TITLE_PREFIX):  # anyone's actor may be of a class called Worker
+        return Role.WORKER if is_ray_worker(title) else Role.ENGINE if is_ray_engine(title) else None
+    match = _TITLE.fullmatch(title)
+    return _ROLES[match[1]] if match else None
 
 
 def engine_number_in(title: str) -> int | None:

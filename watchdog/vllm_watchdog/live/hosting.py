@@ -1,6 +1,6 @@
 """What the node agent gives one server's watcher, in place of sources of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from vllm_collectors.devices.kernel_log import MessageSource
@@ -25,5 +25,6 @@ class Hosting:
     nvml: ReportSource
     kernel_messages: MessageSource
     container_log: Callable[[], ContainerLog | None]
+    shared_logs: Callable[[], Collection[str]]
     pod: PodAccess | None = None
     group: GroupPeers | None = None

@@ -87,7 +87,10 @@ class Sources:
     def _add_logs(self, settings: Settings, output_pipe: int | None, hosting: Hosting | None) -> None:
         has_other_log = output_pipe is not None or settings.pod is not None
         own_log = hosting.container_log if hosting else None
-        files = LogFileCollector(settings.log, self.table, is_needed=not has_other_log, container_log=own_log)
+        shared = hosting.shared_logs if hosting else tuple
+        files = LogFileCollector(
+            settings.log, self.table, is_needed=not has_other_log, container_log=own_log, shared_sources=shared
+        )
         self.add(files, is_log=True)
         if output_pipe is not None:
             self.add(LogPipeCollector(output_pipe), is_log=True)

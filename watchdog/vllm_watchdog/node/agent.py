@@ -49,6 +49,8 @@ class Agent:
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
         self.shared.start()
+        if not self.settings.token_file:
+            log.warning("Any user of this host can read every server's evidence. To prevent that, give --token-file.")
         while not is_done():
             try:
                 with contextlib.suppress(queue.Empty):
@@ -115,9 +117,9 @@ class Agent:
     def _admit(self, found: FoundServer, terms: Terms) -> None:
         identity = self._id_for(found, terms.name)
         earlier = self.servers.get(identity)
-        if earlier and terms.is_like(earlier.terms):
+        if earlier and earlier.is_continued_by(found, terms):
             earlier.follow(found, terms)
-        elif earlier:  # another pod of the same name gets the folder once that is free
+        elif earlier:  # another server of the same name gets the folder once that is free
             self._retire(earlier)
             return
         elif identity in self._retiring:

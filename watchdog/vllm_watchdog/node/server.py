@@ -34,6 +34,7 @@ class WatchedServer:
         self.is_retired = False
         self._shared = shared
         self._choice = found.choice
+        self._shared_logs: set[str] = set()
         self.pod = OnePod(terms.pod, shared.pods.watch) if terms.pod and shared.pods else None
         hold_file = shared.settings.hold_file or shared.settings.state_dir / "hold"
         settings = terms.settings.model_copy(update={"state_dir": folder, "hold_file": hold_file})
@@ -52,9 +53,15 @@ class WatchedServer:
         place = {"namespace": pod.namespace, "pod": pod.name, "container": container.name, "workload": pod.workload}
         return {"server": self.id, **place}
 
+    def is_continued_by(self, found: FoundServer, terms: Terms) -> bool:
+        """Outside a pod, a port passes from one user's job to the next, whose bundles must not hold this one's log."""
+        is_same_command = (found.user, found.choice.argv) == (self.found.user, self.found.choice.argv)
+        return terms.is_like(self.terms) and (terms.pod is not None or is_same_command)
+
     def follow(self, found: FoundServer, terms: Terms) -> None:
         """The same server, started again."""
         self.terms, self.found, self.gone_at = terms, found, None
+        self._shared_logs = set()
 
     def retire(self) -> None:
         self.is_retired = True
@@ -84,6 +91,7 @@ class WatchedServer:
             nvml=shared.nvml.share(),
             kernel_messages=shared.kernel_log.share(),
             container_log=self._container_log,
+            shared_logs=self._logs_of_others_too,
             pod=access,
             group=group,
         )
@@ -93,6 +101,15 @@ class WatchedServer:
         if found := self._shared.census.latest.servers.get(self.found.life):
             self._choice = found.choice
         return self._choice
+
+    def _logs_of_others_too(self) -> set[str]:
+        """A neighbour's error must not be taken for this server's. One stays shared, since its last words come late."""
+        own, shared = self.found, self._shared_logs
+        for other in self._shared.census.latest.servers.values():
+            if other.life != own.life and other.container == own.container and other.is_running:
+                shared |= own.outputs & other.outputs
+                shared |= {log.source} if (log := self._container_log()) else set()
+        return shared
 
     def _container_log(self) -> ContainerLog | None:
         terms, runs_in = self.terms, self.found.container
