@@ -72,7 +72,7 @@ class TestWithRecoveryAndReadiness:
     def test_a_killed_watchdog_comes_back_and_leaves_a_healthy_server_ready(self, pod):
         with pod.load():
             for _ in range(3):
-                pod.shell(f"kill -KILL {_WATCHDOG_PIDS.format('watcher_main')}", SIDECAR)
+                pod.shell(f"kill -KILL {_WATCHDOG_PIDS.format('commands.watcher_main')}", SIDECAR)
                 stays_ready(pod, 5)
                 pod.reaches("serving")
         assert pod.output().count("is being restarted") == 3

@@ -8,6 +8,7 @@ from tests.support.ports import garbage, self_signed, serving
 from vllm_collectors.observations import Canary, Life, Problem, Process, ProcessTable, Role
 from vllm_collectors.probes.canary import CanaryCollector
 from vllm_collectors.processes.table import Invocation
+from vllm_collectors.system import network
 from vllm_collectors.vllm.api_key import api_key
 from vllm_collectors.vllm.command_line import parse_launch
 
@@ -105,7 +106,7 @@ def test_a_refusal_is_a_problem_that_says_why_and_never_quotes_the_key(vllm, key
 
 def test_the_key_is_not_sent_to_the_same_port_in_another_network_namespace(monkeypatch):
     vllm = MockVllm()
-    monkeypatch.setattr(os.path, "samefile", lambda *_: False)
+    monkeypatch.setattr(network, "is_in_ours", lambda _: False)
     with serving(vllm, requests=vllm.requests) as (_, port):
         results, problem = send(beside("--port", port, "--api-key", KEY))
     assert (results[-1], "--url" in problem, vllm.requests) == ("refused", True, [])

@@ -140,18 +140,19 @@ def test_a_program_that_is_the_first_process_of_its_container_is_found(tmp_path,
 
 
 def test_with_a_port_for_each_engine_every_front_end_is_asked(tmp_path, watched):
-    """vLLM has this mode only for a mixture of experts, so the model is a tiny one with random weights."""
+    """vLLM has this mode only for a mixture of experts. On CPU one starts, but cannot take a step."""
     (model := tmp_path / "experts").mkdir()
     (model / "config.json").write_text(json.dumps(_EXPERTS))
     parallel = ("-dp", 2, "-dpl", 2, "-dpm", "--data-parallel-supervisor-port", free_port())
-    server, watchdog = watched(*parallel, "--load-format", "dummy", "--tokenizer", MODEL, ranks=1, model=model)
-    wait_for(lambda: not watchdog.status()["gaps"], watchdog.status)
-    fronts = sorted(each["pid"] for each in watchdog.status()["processes"] if each["role"] == "api")
-    second = Client(server.http.base_url.port + 1)
-    with second.load():
-        assert "serving" in stays_quiet(watchdog, 10)
-        with server.fault(f"api{fronts[1]}"):
-            caught(watchdog, "frontend_stall", pid=fronts[1], within=30)
+    server, watchdog = watched(
+        *parallel, "--load-format", "dummy", "--tokenizer", MODEL, ranks=1, model=model, is_ready=False
+    )
+    wait_for(lambda: not watchdog.reaches("idle", seconds=400)["gaps"], watchdog.status)
+    fronts = [each["pid"] for each in watchdog.status()["processes"] if each["role"] == "api"]
+    assert (len(fronts), watchdog.incidents()) == (2, [])
+    second = server.titled("APIServer_DP1")
+    with server.fault(f"api{second}"):  # only the watchdog's own request can meet it
+        caught(watchdog, "frontend_stall", pid=second, within=40)
 
 
 @in_private
