@@ -7,9 +7,9 @@ XID = "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name=python3, GPU has fallen off t
 
 def test_every_server_gets_the_kernels_lines_that_matter_once():
     shared = SharedKernelLog(SimpleNamespace(absence=None, take=lambda: ["eth0: link is up", XID]))
-    shares = [shared.share(), shared.share()]
+    shares = [shared.share(0), shared.share(0)]
     assert list(shared.collect()) == []
-    assert [each.take() for each in (*shares, shares[0], shared.share())] == [[XID], [XID], [], []]
+    assert [each.take() for each in (*shares, shares[0], shared.share(0))] == [[XID], [XID], [], []]
 
 
 def test_a_server_that_does_not_read_holds_up_no_other_and_keeps_the_latest_readings():

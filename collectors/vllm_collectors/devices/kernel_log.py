@@ -45,13 +45,13 @@ class KernelLogCollector:
         if self._messages.absence:
             yield self._messages.absence
             return
-        table = self._table()
+        lines, table = self._messages.take(), self._table()  # in this order, since the first may wait
         if table.life != self._life:
             self._life, self._pids = table.life, set()
         # The dead are remembered: a kill is read after its victim has gone. The kernel logs the host's pids.
         if procfs.sees_host_pids():
             self._pids |= {process.pid for process in table.processes if process.role is not Role.OTHER}
-        for text in self._messages.take():
+        for text in lines:
             if table.life and (report := self._ours(text, table.life)):
                 yield report
 

@@ -98,12 +98,12 @@ class SharedKernelLog:
     deadline = 15.0
 
     def __init__(self, messages: KernelMessages) -> None:
-        self.interval = 3600.0 if messages.absence else 0.25
+        self.interval = 3600.0 if messages.absence else 0.5
         self._messages = messages
         self._broadcast = _Broadcast[str]()
 
-    def share(self) -> "KernelLogShare":
-        return KernelLogShare(self._messages.absence, self._broadcast.subscribe())
+    def share(self, seconds: float = 4.0) -> "KernelLogShare":
+        return KernelLogShare(self._messages.absence, self._broadcast.subscribe(), seconds)
 
     def collect(self) -> Iterator[Absence]:
         for text in filter(concerns_a_server, self._messages.take()):
@@ -113,9 +113,11 @@ class SharedKernelLog:
 
 
 class KernelLogShare:
-    def __init__(self, absence: Absence | None, inbox: _Inbox[str]) -> None:
+    def __init__(self, absence: Absence | None, inbox: _Inbox[str], seconds: float) -> None:
         self.absence = absence
+        self._seconds = seconds
         self._inbox = inbox
 
     def take(self) -> list[str]:
-        return self._inbox.take()
+        """It waits for a line, which costs less than asking again and again."""
+        return self._inbox.take(self._seconds)

@@ -29,7 +29,7 @@ class FoundServer:
     @property
     def is_running(self) -> bool:
         """Not only its orphans."""
-        return any(entry.life == self.life for entry in self.choice.tree)
+        return procfs.is_alive(self.life.pid, self.life.start_ticks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +59,11 @@ class CensusCollector:
 
     def collect(self) -> Iterator[Census]:
         index, self._scans = self._index, self._scans + 1
-        watched = [entry.pid for server in self.latest.servers.values() for entry in server.choice.tree]
+        is_recount = self._scans % _RECOUNT_EVERY == 0
+        # In between, each server's own table sees which of its processes have ended.
+        watched = [entry.pid for server in self.latest.servers.values() for entry in server.choice.tree if is_recount]
         index.refresh([*watched, *self._young], in_turns=self._scans % _TURN_EVERY == 1)
-        if index.changes != self._counted_at or self._scans % _RECOUNT_EVERY == 0:
+        if index.changes != self._counted_at or is_recount:
             self._counted_at, self._young = index.changes, index.young()
             self.latest = Census(self._count())
         yield self.latest

@@ -21,6 +21,7 @@ from vllm_watchdog.diagnosis.outcome import Change, Outcome
 from vllm_watchdog.evidence.capture import Capture, HostStack
 from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.evidence.recorder import Recorder
+from vllm_watchdog.live.hosting import CALM_POLL_SECONDS
 from vllm_watchdog.live.intake import Intake, PeerRequest
 from vllm_watchdog.live.sources import Sources
 from vllm_watchdog.logs.catalogue import load_catalogue
@@ -114,8 +115,10 @@ class Loop:
 
     def pause(self) -> None:
         """Until the next process table, or sooner if something arrives that should not wait for it."""
-        for _ in range(round(CALM_TABLE_INTERVAL / TICK_SECONDS) + 1):
-            if self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else TICK_SECONDS):
+        is_calm = self._sources.is_hosted and not (self._is_urgent or self._is_hurried)
+        tick = CALM_POLL_SECONDS if is_calm else TICK_SECONDS
+        for _ in range(round(CALM_TABLE_INTERVAL / tick) + 1):
+            if self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else tick):
                 break
             if self._is_urgent or self._is_hurried or self._requests:
                 break

@@ -33,7 +33,7 @@ from vllm_collectors.system.environment import EnvironmentCollector
 from vllm_watchdog.config.settings import Settings, split_address
 from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.diagnosis.inputs import Wanted
-from vllm_watchdog.live.hosting import Hosting, PodAccess
+from vllm_watchdog.live.hosting import CALM_POLL_SECONDS, Hosting, PodAccess
 
 
 class Sources:
@@ -42,6 +42,7 @@ class Sources:
         # Logs have a queue of their own, so that a flood delays nothing else.
         self.inbox: queue.Queue[object] = queue.Queue(2048)
         self.log_inbox: queue.Queue[object] = queue.Queue(16)
+        self.is_hosted = hosting is not None
         self._runners: dict[str, Runner] = {}
         py_spy = PySpy()
         exits = ExitCollector()
@@ -91,6 +92,8 @@ class Sources:
         files = LogFileCollector(
             settings.log, self.table, is_needed=not has_other_log, container_log=own_log, shared_sources=shared
         )
+        if hosting:
+            files.interval = CALM_POLL_SECONDS
         self.add(files, is_log=True)
         if output_pipe is not None:
             self.add(LogPipeCollector(output_pipe), is_log=True)

@@ -71,7 +71,7 @@ class Agent:
         followed = {server.found.life for server in (*self.servers.values(), *self._retiring.values())}
         self._is_full = False
         for found in sorted(census.servers.values(), key=lambda each: each.life.start_ticks):
-            is_new = found.life not in followed and _is_alive(found)
+            is_new = found.life not in followed and found.is_running
             if is_new and (terms := terms_for(found, self.settings, self.shared.pods)):
                 self._admit(found, terms)
         self._tidy()
@@ -106,7 +106,7 @@ class Agent:
     def _have_terms_changed(self, server: WatchedServer) -> bool:
         """A pod's labels and annotations can be edited while it runs."""
         pods, pod = self.shared.pods, server.pod.latest if server.pod else None
-        if pods is None or pod is None or pod.is_being_deleted or not _is_alive(server.found):
+        if pods is None or pod is None or pod.is_being_deleted or not server.found.is_running:
             return False
         if pods.find(pod.node_uid) is server.judged_pod:
             return False
@@ -170,7 +170,3 @@ class Agent:
         for problem in set(problems) - self._said:
             log.warning("%s", problem)
         self._said = {*(self._said if len(self._said) < 200 else ()), *problems}
-
-
-def _is_alive(server: FoundServer) -> bool:
-    return procfs.is_alive(server.life.pid, server.life.start_ticks)

@@ -106,7 +106,8 @@ class WatchedServer:
         """A neighbour's error must not be taken for this server's. One stays shared, since its last words come late."""
         own, shared = self.found, self._shared_logs
         for other in self._shared.census.latest.servers.values():
-            if other.life != own.life and other.container == own.container and other.is_running:
+            is_near = other.container == own.container and (own.container or own.outputs & other.outputs)
+            if is_near and other.life != own.life and other.is_running:
                 shared |= own.outputs & other.outputs
                 shared |= {log.source} if (log := self._container_log()) else set()
         return shared
