@@ -14,6 +14,7 @@ from vllm_collectors.system import procfs
 
 MAX_FILES = 128
 _SEARCH_INTERVAL = 1.0
+_HOSTED_SEARCH_INTERVAL = 3.0  # once a log is found: a node has many servers, and a search costs more than a read
 # A writer keeps using a renamed file until it is told to reopen.
 _KEEP_ROTATED_SECONDS = 60.0
 
@@ -60,7 +61,8 @@ class LogFileCollector:
 
     def collect(self) -> Iterator[LogChunk | Problem]:
         now = time.monotonic()
-        if self._searched_at is None or now - self._searched_at >= _SEARCH_INTERVAL:
+        interval = _HOSTED_SEARCH_INTERVAL if self._container_log and self._followers else _SEARCH_INTERVAL
+        if self._searched_at is None or now - self._searched_at >= interval:
             self._search(now)
         for identity, follower in list(self._followers.items()):
             try:

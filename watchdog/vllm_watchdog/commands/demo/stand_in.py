@@ -9,6 +9,8 @@ import argparse
 import ctypes
 import os
 import queue
+import runpy
+import select
 import signal
 import socket
 import subprocess
@@ -21,6 +23,7 @@ from pathlib import Path
 
 _PR_SET_PTRACER, _ANYONE = 0x59616D61, ctypes.c_ulong(-1)
 _STEP_SECONDS = 0.05
+_ENGINE_THREADS = Path(__file__).resolve().parent / "engine/core.py"
 
 
 def say(name: str, text: str, level: str = "INFO") -> None:
@@ -95,6 +98,7 @@ class Engine:
     def __init__(self, size: int, api: int) -> None:
         self.api = api
         self.tokens_wanted: queue.Queue[bytes] = queue.Queue()
+        self.tokens_made: queue.Queue[bytes] = queue.Queue()
         links, spokes = [channel() for _ in range(size)], [channel() for _ in range(size - 1)]
         for rank, (_, theirs) in enumerate(links):
             peers = [hub for hub, _ in spokes] if rank == 0 else [spokes[rank - 1][1]]
@@ -108,13 +112,14 @@ class Engine:
         os._exit(0)
 
     def run_engine_core(self) -> None:
-        threading.Thread(target=self.process_input_sockets, daemon=True).start()
+        core = runpy.run_path(str(_ENGINE_THREADS))  # a script cannot import from its package
+        for name, arguments in {
+            "process_input_sockets": (self.tokens_wanted, lambda: receive(self.api)),
+            "process_output_sockets": (self.tokens_made, lambda: send(self.api)),
+        }.items():
+            threading.Thread(target=core[name], args=arguments, daemon=True).start()
         while self._process_input_queue():
             self._process_engine_step()
-
-    def process_input_sockets(self) -> None:
-        while True:
-            self.tokens_wanted.put(receive(self.api))
 
     def _process_input_queue(self) -> bytes:
         return self.tokens_wanted.get()
@@ -123,7 +128,7 @@ class Engine:
         for worker in self.workers:
             send(worker)
         self.get_response()
-        send(self.api)
+        self.tokens_made.put(b".")
 
     def get_response(self) -> None:
         for worker in self.workers:
@@ -139,6 +144,17 @@ class Api(HTTPServer):
         spawn("VLLM::EngineCore", [], [theirs])
         os.close(theirs)
         threading.Thread(target=self.count_output, daemon=True).start()
+
+    def serve(self) -> None:
+        """It waits in epoll, as vLLM's event loop does."""
+        with select.epoll() as waiting:
+            waiting.register(self, select.EPOLLIN)
+            while True:
+                is_asked = waiting.poll(0.5)
+                while os.path.exists(self.switch):
+                    time.sleep(0.2)
+                if is_asked:
+                    self.handle_request()
 
     def count_output(self) -> None:
         while receive(self.engine):
@@ -161,8 +177,6 @@ class Handler(BaseHTTPRequestHandler):
         self.answer("queued\n")
 
     def answer(self, text: str) -> None:
-        while os.path.exists(self.server.switch):
-            time.sleep(0.2)
         self.send_response(200)
         self.end_headers()
         self.wfile.write(text.encode())
@@ -195,7 +209,7 @@ def main() -> None:
         signal.signal(signal.SIGTERM, shut_down)
         api = Api(options.host, options.port, options.faults)
         say("APIServer", f"This is a stand-in for vLLM, listening on http://{options.host}:{api.server_port}")
-        api.serve_forever()
+        api.serve()
 
 
 if __name__ == "__main__":
