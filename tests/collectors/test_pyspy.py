@@ -31,7 +31,7 @@ def test_a_stopped_process_is_read_and_stays_stopped(server):
 
 def test_a_native_dump_leaves_out_the_command_line(server):
     text = wait_for(lambda: PySpy().dump_native(server.pid), "a native dump")
-    assert "serve_forever" in text
+    assert "serve (" in text
     assert "some/model" not in text
 
 

@@ -159,9 +159,11 @@ def test_a_server_under_run_is_left_to_its_own_watchdog(tmp_path, cleanup):
 def test_a_server_in_namespaces_of_its_own_is_asked_at_its_own_address_or_not_at_all(tmp_path, cleanup, host):
     cleanup(StandIn(tmp_path / "same-port", "--port", 8000)).generate()
     command = stand_in_command(tmp_path / "boxed", "--host", host, "--port", 8000)
-    box = cleanup(Program(["unshare", "--net", "--pid", "--fork", *command], tmp_path / "boxed.log"))
-    inside = f"nsenter --net=/proc/{wait_for(box.descendants, 'its first process')[0].pid}/ns/net ip"
+    with_loopback = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+    box = cleanup(Program(["unshare", "--net", "--pid", "--fork", *with_loopback], tmp_path / "boxed.log"))
+    box.printed("listening on")
     first = box.descendants()[0].pid
+    inside = f"nsenter --net=/proc/{first}/ns/net ip"
     wiring = (
         f"ip link add here type veth peer name there netns {first} && ip address add 10.9.0.1/24 dev here && "
         f"ip link set here up && {inside} address add 10.9.0.2/24 dev there && {inside} link set there up"

@@ -10,7 +10,7 @@ import ctypes
 import os
 import queue
 import runpy
-import select
+import selectors
 import signal
 import socket
 import subprocess
@@ -147,10 +147,10 @@ class Api(HTTPServer):
 
     def serve(self) -> None:
         """It waits in epoll, as vLLM's event loop does."""
-        with select.epoll() as waiting:
-            waiting.register(self, select.EPOLLIN)
+        with selectors.EpollSelector() as waiting:
+            waiting.register(self, selectors.EVENT_READ)
             while True:
-                is_asked = waiting.poll(0.5)
+                is_asked = waiting.select(0.5)
                 while os.path.exists(self.switch):
                     time.sleep(0.2)
                 if is_asked:
