@@ -87,7 +87,7 @@ def parse_dump(printed: bytes, pid: int, at: float) -> Stack | None:
     try:
         threads = [_thread(thread) for thread in json.loads(printed)]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise StackError("py-spy printed something other than a dump. Reinstall py-spy 0.4.2 or later.") from error
+        raise StackError("py-spy printed something other than a dump. Reinstall py-spy 0.4.3 or later.") from error
     whole = [thread for thread in threads if thread.frames and thread.frames[-1].name.endswith(OUTERMOST)]
     # Python's name for the thread is missing until `threading` is imported, and the kernel's id in some containers.
     main = next((thread for thread in threads if thread.tid == pid or thread.name == "MainThread"), None)
