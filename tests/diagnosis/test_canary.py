@@ -69,15 +69,41 @@ def test_they_resume_with_the_server():
 
 def test_a_blocked_tokenizer_is_a_stall_with_no_client():
     world = idle()
-    world.canary_result, sent, began = CanaryResult.WAITING, len(world.canaries), world.now
-    while len(world.canaries) == sent:
-        world.tick()
-    world.actors[API].hold_thread("ThreadPool", "run@concurrent/futures/thread.py", "encode")
+    sent, began = len(world.canaries), world.now
+    next_canary_hangs(world).actors[API].hold_thread("ThreadPool", "run@concurrent/futures/thread.py", "encode")
     world.seconds_to_incident()
     assert world.now - began <= 35
     assert (world.incident.stage, len(world.run(100).canaries)) == ("tokenizer", sent + 1)
     world.canary_result = CanaryResult.ANSWERED
     assert world.rest().run(3).incident is None
+
+
+def next_canary_hangs(world):
+    world.canary_result, sent = CanaryResult.WAITING, len(world.canaries)
+    while len(world.canaries) == sent:
+        world.tick()
+    return world
+
+
+def write_once(world, writes=1):
+    world.engine().outputs_per_second = writes
+    return world.run(1).rest()
+
+
+@pytest.mark.parametrize("writes", [1, 2, 3])
+def test_a_blocked_output_handler_is_named_however_few_writes_the_answer_took(writes):
+    world = write_once(next_canary_hangs(idle()), writes)
+    assert world.seconds_to_incident() <= 22
+    assert (world.incident.stage, world.named) == ("output_handler", {API})
+
+
+def test_a_stray_write_before_a_canary_goes_missing_does_not_blame_the_output_handler():
+    world = idle()
+    answered = len(world.canaries)
+    while len(world.canaries) == answered:
+        world.tick()
+    next_canary_hangs(write_once(world.run(4))).seconds_to_incident()
+    assert (world.incident.cause, world.named) == ("canary", set())
 
 
 @pytest.mark.parametrize(("options", "allowance"), [({}, 20), ({"may_trace": False}, 120)])

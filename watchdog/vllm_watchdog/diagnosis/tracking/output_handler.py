@@ -3,6 +3,7 @@
 No stack shows a task. But it also keeps vLLM's metrics, so output that leaves them as they were has not been handled.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Holdup, Unh
 from vllm_watchdog.diagnosis.tracking.traffic import do_clients_wait
 from vllm_watchdog.verdict import PathStage
 
-_WRITES_OF_A_REQUEST = 2  # at least: its token, and the statistics of the step that frees it
+_WRITES_OF_A_REQUEST = 2  # its token, and the statistics of the step that frees it
 _WRITES_OF_A_CALL = 4  # at most. The answer to a call passes the output thread, but not the handler.
 _CLIENTS_GIVING_UP = 3
 
@@ -81,9 +82,15 @@ def _unhandled(engine: EngineProgress, metrics: EngineMetrics, state: FoldState)
         return None
     if not has_been_idle:
         return (unheard.since, True) if _sends_on_in_vain(engine, metrics, state) else None
-    if unheard.writes < _WRITES_OF_A_REQUEST or metrics.waiting or _may_step_for_others(state):
+    if not _was_for_a_request(unheard, state) or metrics.waiting or _may_step_for_others(state):
         return None
     return unheard.since, unheard.bursts > 1 or not _requests_ended(unheard, state)
+
+
+def _was_for_a_request(unheard: Unheard, state: FoldState) -> bool:
+    """ZeroMQ can signal two quick outputs with one write. That looks like a stray, unless it follows a canary."""
+    follows_a_canary = (unheard.since or 0.0) >= (state.canary.waiting_since or math.inf)
+    return unheard.writes >= _WRITES_OF_A_REQUEST or follows_a_canary
 
 
 def _sends_on_in_vain(engine: EngineProgress, metrics: EngineMetrics, state: FoldState) -> bool:
