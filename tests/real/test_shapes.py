@@ -73,6 +73,7 @@ def test_a_cold_compile_while_serving_is_no_incident(watched, tmp_path):
 
 def test_release_0_11_is_judged_alike_although_its_idle_workers_spin(watched):
     server, watchdog = watched(release="0.11")
+    stays_quiet(watchdog, 8)  # the first request's tokens may yet be reported
     assert stays_quiet(watchdog, 30) == {"idle"}
     with server.load(tokens=20, timeout=40):
         assert "serving" in stays_quiet(watchdog, 40)
