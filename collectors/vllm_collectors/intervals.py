@@ -2,6 +2,9 @@
 
 TABLE_INTERVAL = 1.0
 CALM_TABLE_INTERVAL = 2.0  # while the server is idle, or its output flows
+# Of log files, and of what the collectors have sent. Each look wakes a thread, which is most of what it costs.
+POLL_INTERVAL = 0.5
+CALM_POLL_INTERVAL = 1.0
 PROBE_INTERVAL = 2.0
 # These two apply while /proc would show any change at once. Each probe is a line in vLLM's access log.
 FLOWING_PROBE_INTERVAL = 4.0

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from tests.diagnosis.stacks import constructed, recorded
-from vllm_collectors.intervals import PEER_INTERVAL, TABLE_INTERVAL, URGENT_INTERVAL
+from vllm_collectors.intervals import PEER_INTERVAL, POLL_INTERVAL, TABLE_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.observations import (
     Answer,
     Canary,
@@ -24,11 +24,10 @@ from vllm_collectors.observations import (
 )
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Limits, Observations, PeerAnswer, Tick, Wanted
-from vllm_watchdog.live.loop import TICK_SECONDS
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
 
-TICK = TICK_SECONDS
+TICK = POLL_INTERVAL
 LIMITS = Limits()
 API, ENGINE, FIRST_WORKER = 100, 110, 200
 RESET = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Read error [127.0.0.1]:1: Connection reset by peer"

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from vllm_collectors.intervals import CALM_POLL_INTERVAL, POLL_INTERVAL
 from vllm_collectors.launchers.ray import WORKER_LOG
 from vllm_collectors.logs.follower import LogFollower
 from vllm_collectors.observations import LogChunk, Problem, Process, ProcessTable, Role
@@ -14,7 +15,7 @@ from vllm_collectors.system import procfs
 
 MAX_FILES = 128
 _SEARCH_INTERVAL = 1.0
-_HOSTED_SEARCH_INTERVAL = 3.0  # once a log is found: a node has many servers, and a search costs more than a read
+_CALM_SEARCH_INTERVAL = 3.0  # once a log is found: a search costs more than a read
 # A writer keeps using a renamed file until it is told to reopen.
 _KEEP_ROTATED_SECONDS = 60.0
 
@@ -30,7 +31,7 @@ class ContainerLog(NamedTuple):
 
 class LogFileCollector:
     name = "log"
-    interval = 0.5
+    interval = POLL_INTERVAL
     deadline = 15.0
 
     def __init__(
@@ -61,7 +62,9 @@ class LogFileCollector:
 
     def collect(self) -> Iterator[LogChunk | Problem]:
         now = time.monotonic()
-        interval = _HOSTED_SEARCH_INTERVAL if self._container_log and self._followers else _SEARCH_INTERVAL
+        interval = (
+            _CALM_SEARCH_INTERVAL if self._followers and self.interval >= CALM_POLL_INTERVAL else _SEARCH_INTERVAL
+        )
         if self._searched_at is None or now - self._searched_at >= interval:
             self._search(now)
         for identity, follower in list(self._followers.items()):

@@ -11,9 +11,6 @@ from vllm_collectors.kubernetes.pod_status import PodSource
 from vllm_collectors.logs.files import ContainerLog
 from vllm_collectors.processes.servers import Choice
 
-# How often a calm server's log and inboxes are looked at. Each look wakes a thread, and a node has many of them.
-CALM_POLL_SECONDS = 1.0
-
 
 @dataclass(frozen=True, slots=True)
 class PodAccess:

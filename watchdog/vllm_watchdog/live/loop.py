@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from vllm_collectors.intervals import CALM_TABLE_INTERVAL
+from vllm_collectors.intervals import CALM_POLL_INTERVAL, CALM_TABLE_INTERVAL, POLL_INTERVAL
 from vllm_collectors.observations import Life
 from vllm_collectors.runner import Health
 from vllm_collectors.system import clock
@@ -21,7 +21,6 @@ from vllm_watchdog.diagnosis.outcome import Change, Outcome
 from vllm_watchdog.evidence.capture import Capture, HostStack
 from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.evidence.recorder import Recorder
-from vllm_watchdog.live.hosting import CALM_POLL_SECONDS
 from vllm_watchdog.live.intake import Intake, PeerRequest
 from vllm_watchdog.live.sources import Sources
 from vllm_watchdog.logs.catalogue import load_catalogue
@@ -31,7 +30,6 @@ from vllm_watchdog.verdict import Gap, Verdict
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.5
 _CAPTURING_TICK_SECONDS = 0.1
 _LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
 _FRESH_STACKS_WITHIN = 1.5
@@ -115,8 +113,8 @@ class Loop:
 
     def pause(self) -> None:
         """Until the next process table, or sooner if something arrives that should not wait for it."""
-        is_calm = self._sources.is_hosted and not (self._is_urgent or self._is_hurried)
-        tick = CALM_POLL_SECONDS if is_calm else TICK_SECONDS
+        is_calm = self._sources.is_calm and not (self._is_urgent or self._is_hurried)
+        tick = CALM_POLL_INTERVAL if is_calm else POLL_INTERVAL
         for _ in range(round(CALM_TABLE_INTERVAL / tick) + 1):
             if self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else tick):
                 break

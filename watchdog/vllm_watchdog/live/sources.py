@@ -10,7 +10,13 @@ from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.kernel_log import KernelLogCollector
 from vllm_collectors.devices.kernel_messages import KernelMessages
 from vllm_collectors.devices.nvml import NvmlCollector
-from vllm_collectors.intervals import PEER_INTERVAL, URGENT_INTERVAL
+from vllm_collectors.intervals import (
+    CALM_POLL_INTERVAL,
+    CALM_TABLE_INTERVAL,
+    PEER_INTERVAL,
+    POLL_INTERVAL,
+    URGENT_INTERVAL,
+)
 from vllm_collectors.kubernetes.api import KubeApi
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_log import PodLogCollector
@@ -33,7 +39,7 @@ from vllm_collectors.system.environment import EnvironmentCollector
 from vllm_watchdog.config.settings import Settings, split_address
 from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.diagnosis.inputs import Wanted
-from vllm_watchdog.live.hosting import CALM_POLL_SECONDS, Hosting, PodAccess
+from vllm_watchdog.live.hosting import Hosting, PodAccess
 
 
 class Sources:
@@ -42,7 +48,7 @@ class Sources:
         # Logs have a queue of their own, so that a flood delays nothing else.
         self.inbox: queue.Queue[object] = queue.Queue(2048)
         self.log_inbox: queue.Queue[object] = queue.Queue(16)
-        self.is_hosted = hosting is not None
+        self.is_calm = self._is_hosted = hosting is not None
         self._runners: dict[str, Runner] = {}
         py_spy = PySpy()
         exits = ExitCollector()
@@ -92,8 +98,6 @@ class Sources:
         files = LogFileCollector(
             settings.log, self.table, is_needed=not has_other_log, container_log=own_log, shared_sources=shared
         )
-        if hosting:
-            files.interval = CALM_POLL_SECONDS
         self.add(files, is_log=True)
         if output_pipe is not None:
             self.add(LogPipeCollector(output_pipe), is_log=True)
@@ -160,6 +164,8 @@ class Sources:
         self._probe.counts_clients = wanted.client_count
         self._runners[self._processes.name].set_interval(wanted.table_interval)
         self._runners[self._probe.name].set_interval(wanted.probe_interval)
+        self.is_calm = self._is_hosted or wanted.table_interval >= CALM_TABLE_INTERVAL  # a node has many servers
+        self._runners[LogFileCollector.name].set_interval(CALM_POLL_INTERVAL if self.is_calm else POLL_INTERVAL)
         if self._canary:
             self._canary.may_wait = wanted.canary_may_wait
             if wanted.canary:
