@@ -8,7 +8,6 @@ from vllm_collectors.observations import FlightRecord
 from vllm_collectors.vllm.command_line import parse_launch
 
 UNREAD_CONFIG = parse_launch(["vllm", "serve", "m", "--port", "8000", "--config", "c.yaml"])
-WORLD_OF_ONE = "world_size=1 rank=0 local_rank=0 distributed_init_method=tcp://127.0.0.1:1 backend=gloo"
 SCRIPT = parse_launch(["python", "job.py"])
 
 
@@ -64,14 +63,26 @@ def test_the_log_gives_the_global_rank_of_a_worker_whose_group_spans_nodes():
     assert [each.rank for each in world.run(2).verdict.processes[2:]] == [16, 17]
 
 
-def test_the_workers_of_rays_unnumbered_engines_get_no_rank_from_a_log_that_counts_each_from_0():
+@pytest.mark.parametrize("title", ["VLLM::Worker", "ray::RayWorkerProc.run"])
+@pytest.mark.parametrize(
+    ("engines", "logged", "ranks"),
+    [
+        ((None, None), (0, 0), [None, None]),  # a dense model, whose engines each count from 0
+        ((0, 1), (0, 0), [0, 1]),
+        ((None, None), (1, 0), [1, 0]),  # a mixture of experts, whose engines share one count
+        ((0, 1), (0, 1), [0, 1]),
+    ],
+)
+def test_among_several_engines_a_logged_rank_counts_only_where_its_meaning_is_certain(title, engines, logged, ranks):
     world = World(1, engines=2)
     for number in range(2):
         engine, worker = ENGINE + number, FIRST_WORKER + number
-        world.change(engine, title="ray::EngineCoreActor.run", engine=None)
-        world.change(worker, title="VLLM::Worker", parent=engine, engine=None, rank=None)
-        world.log(f"(Worker pid={worker}) INFO 12-25 10:00:00 [parallel_state.py:1] {WORLD_OF_ONE}\n")
-    assert {each.rank for each in world.run(2).verdict.processes} == {None}
+        world.change(engine, title="ray::EngineCoreActor.run", engine=engines[number])
+        world.change(worker, title=title, parent=engine if "VLLM" in title else 1, engine=engines[number], rank=None)
+        line = f"world_size={max(logged) + 1} rank={logged[number]} local_rank=0 distributed_init_method=tcp://a:1"
+        world.log(f"(Worker pid={worker}) INFO 12-25 10:00:00 [parallel_state.py:1] {line} backend=gloo\n")
+    by_pid = {each.pid: each.rank for each in world.run(2).verdict.processes}
+    assert [by_pid[FIRST_WORKER], by_pid[FIRST_WORKER + 1]] == ranks
 
 
 def test_in_a_script_the_titles_show_that_a_set_of_dumps_is_whole():

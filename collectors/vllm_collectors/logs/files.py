@@ -62,9 +62,8 @@ class LogFileCollector:
 
     def collect(self) -> Iterator[LogChunk | Problem]:
         now = time.monotonic()
-        interval = (
-            _CALM_SEARCH_INTERVAL if self._followers and self.interval >= CALM_POLL_INTERVAL else _SEARCH_INTERVAL
-        )
+        is_calm = self.interval >= CALM_POLL_INTERVAL
+        interval = _CALM_SEARCH_INTERVAL if is_calm and self._followers else _SEARCH_INTERVAL
         if self._searched_at is None or now - self._searched_at >= interval:
             self._search(now)
         for identity, follower in list(self._followers.items()):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_collectors.launchers.ray import is_ray_engine, is_ray_worker
+from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
 from vllm_collectors.topology import Source, Topology, indexes_in
 from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
@@ -99,19 +99,29 @@ def _engines_told_apart(members: dict[int, TrackedProcess]) -> dict[int, Tracked
 def _rank_of_worker(
     member: TrackedProcess, engine: int | None, workers: list[TrackedProcess], state: FoldState
 ) -> int | None:
-    parent = state.members.get(member.process.parent)
-    if engine is None and parent and is_ray_engine(parent.process.title):
-        return None  # each such engine of a dense model logs its ranks from 0
     indexes = indexes_in(member.process.title)
     rank = state.topology.rank_at(indexes, engine) if indexes else member.process.rank
     if rank is None:
-        rank = _logged_rank(member, state)
+        rank = _rank_by_log(member, engine, workers, state)
     return _rank_by_spawn_order(member, workers, state.topology) if rank is None else rank
 
 
 def _is_alone(engine: TrackedProcess, workers: list[TrackedProcess], state: FoldState) -> bool:
     has_workers = bool(workers) or any(each.activity is Activity.WAITING_FOR_WORKERS for each in engine.readings)
     return state.startup.is_ready and state.topology.ranks_per_engine in (1, None) and not has_workers
+
+
+def _rank_by_log(
+    member: TrackedProcess, engine: int | None, workers: list[TrackedProcess], state: FoldState
+) -> int | None:
+    """Each engine of a dense model logs its ranks from 0. Only a number past the first engine's shows otherwise."""
+    logged, topology = _logged_rank(member, state), state.topology
+    if logged is None or not topology.has_several_engines:
+        return logged
+    highest = max(_logged_rank(each, state) or 0 for each in workers)
+    if topology.ranks_per_engine and highest >= topology.ranks_per_engine:
+        return logged
+    return None if engine is None else topology.rank_of_worker(engine, logged)
 
 
 def _logged_rank(member: TrackedProcess, state: FoldState) -> int | None:
