@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.stacks import RENDEZVOUS, constructed
-from tests.diagnosis.world import FIRST_WORKER, starting
+from tests.diagnosis.world import ENGINE, FIRST_WORKER, starting
 from vllm_collectors.observations import Answer, Blocker
 
 
@@ -82,3 +82,13 @@ def test_the_server_is_not_ready_until_its_port_opens():
     assert world.run(10).verdict.state == "starting"
     world.answer = Answer.OK
     assert world.run(3).verdict.state == "idle"
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("output_writes", [None, 0], ids=["output-thread-not-seen-yet", "output-thread-known"])
+def test_a_script_that_generates_straight_after_its_start_is_soon_serving(ranks, output_writes):
+    world = starting(ranks=ranks, has_metrics=False, serves_http=False)
+    world.change(ENGINE, output_writes=output_writes)
+    world.engine().bytes_per_second, world.engine().writes_per_second = 1 << 20, 5  # it loads and logs
+    assert world.run(10).verdict.state == "starting"
+    assert (world.decode().run(7).verdict.state, world.incidents) == ("serving", {})

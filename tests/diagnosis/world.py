@@ -236,7 +236,8 @@ class World:
             actor.last_threads = actor.threads
             if process.main_writes is not None:
                 changes["main_writes"] = process.main_writes + actor.writes_per_second
-                changes["output_writes"] = process.output_writes + actor.outputs_per_second
+            if process.output_writes is not None or process.pid in self.wanted.output_threads:
+                changes["output_writes"] = (process.output_writes or 0) + actor.outputs_per_second
             actor.process = replace(process, **changes)
         for engine, metrics in self.metrics.items():
             tokens = metrics.tokens + 25 * (engine in self.decoding)

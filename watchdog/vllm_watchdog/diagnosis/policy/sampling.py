@@ -77,7 +77,9 @@ def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
     if state.table_at - read_at < _JUST_NOW_SECONDS and (engine.still_since or 0) <= read_at:
         return True
     progress = state.engines.get(engine.engine_key)
-    if progress is None:
+    # Its writes may be log lines, and only a sample shows that it has left its start-up, and which thread sends output.
+    was_starting = not state.startup.is_ready or any(each.task is Task.START for each in engine.readings[-1:])
+    if progress is None or was_starting:
         return False
     if engine.process.output_writes is None:
         return state.table_at - progress.moved_at < _JUST_NOW_SECONDS
