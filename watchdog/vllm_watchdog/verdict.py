@@ -1,7 +1,7 @@
 """The vocabulary of a verdict. Field names and values are public: add to them, never rename."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_collectors.observations import DeviceReading, Role
 from vllm_collectors.open_enum import OpenEnum
@@ -173,6 +173,58 @@ class Finding:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Circumstances:
+    """What was running, and where. A field is empty where it was not seen."""
+
+    model: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    platform: str | None = None
+    parallelism: str | None = None
+    attention_backend: str | None = None
+    speculative_decoding: str | None = None
+    node: str | None = None
+    namespace: str | None = None
+    workload: str | None = None
+    image: str | None = None
+
+
+class Occurrence(OpenEnum):
+    BEGAN = "began"
+    OPENED = "opened"
+    CHANGED = "changed"
+    EXITED = "exited"
+    RESTARTED = "restarted"  # by the watchdog
+    WATCHDOG_RESTARTED = "watchdog_restarted"
+    RESOLVED = "resolved"
+    SERVED_AGAIN = "served_again"
+
+
+@dataclass(frozen=True, slots=True)
+class Happening:
+    at: float
+    what: Occurrence
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestInFlight:
+    id: str
+    age: float | None = None  # in seconds, when the incident opened
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InFlight:
+    """The work that the fault caught, without its content. A count is None where it was not seen."""
+
+    connections: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+    requests: tuple[RequestInFlight, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Incident(Finding):
     """A finding with an identity. Times are Unix seconds, and None for a pasted log."""
 
@@ -181,6 +233,12 @@ class Incident(Finding):
     began_at: float | None = None
     opened_at: float | None = None
     resolved_at: float | None = None
+    # Where one of these is False, the true start is earlier than `began_at`, or the true end than `resolved_at`.
+    start_was_seen: bool | None = None
+    end_was_seen: bool | None = None
+    history: tuple[Happening, ...] = ()  # oldest first
+    in_flight: InFlight | None = None
+    circumstances: Circumstances | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -212,6 +270,7 @@ class Verdict:
     gaps: tuple[Gap, ...] = ()
     topology: Topology | None = None
     stall_after: float | None = None  # the allowance in force, in seconds
+    circumstances: Circumstances | None = None
 
     def exit_code(self) -> int:
         if self.incident:
