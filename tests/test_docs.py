@@ -26,7 +26,7 @@ from vllm_watchdog.storage.node_folder import MAX_DEPARTED
 from vllm_watchdog.verdict import Activity, Incident, State, Verdict
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/**/*.md"), *ROOT.glob("docs/runbooks/*.md")})]
 PACKAGE = ROOT / "watchdog/vllm_watchdog"
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 

@@ -78,6 +78,14 @@ app.command()(diagnose)
 
 
 @app.command()
+def runbook(kind: Annotated[str, typer.Argument(help="An incident's kind, such as engine_stall.")]) -> None:
+    """Print what a kind of fault means, how to look into it and how to end it."""
+    from vllm_watchdog.commands.runbook import print_runbook
+
+    print_runbook(kind)
+
+
+@app.command()
 @with_settings(_DUMP_OPTIONS)
 def dump(
     settings: Settings,

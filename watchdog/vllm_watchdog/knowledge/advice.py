@@ -26,6 +26,12 @@ def advice_for(kind: Kind, side: Side | None = None, stage: PathStage | None = N
     return (entry.on_host if side is Side.HOST else entry.on_device if side else ()) or entry.advice
 
 
+def page_for(kind: Kind) -> str | None:
+    """The name of its runbook."""
+    entry = _entries().get(kind)
+    return entry.page if entry else None
+
+
 def runbook_for(kind: Kind) -> str:
     """A path below docs/, with its anchor."""
     entry = _entries().get(kind)
