@@ -146,7 +146,7 @@ class Interpreter:
         marker = next((match for match in matches if match.signature.role not in FAILURE_ROLES), None)
         failures = [match for match in failures if reports_failure(line, match)]
         source_code = self._open and line.text.startswith("    ")
-        if marker and not failures and not source_code and line.level != "ERROR":
+        if marker and not failures and not source_code and (line.level != "ERROR" or marker.signature.any_level):
             self._emit(line, marker)
         elif not self._joins_traceback(line, failures, previous):
             self._read_failure(line, failures, previous)

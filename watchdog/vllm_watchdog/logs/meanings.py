@@ -11,6 +11,7 @@ from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.server_facts import facts_in
 from vllm_watchdog.logs.tracebacks import Found
 from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.verdict import Kind
@@ -76,6 +77,7 @@ def read_line(line: Line, match: Match) -> LineMeaning:
     signature = match.signature
     if signature.stage is Stage.ARGUMENTS or Group.VERSION in match.fields:
         match.fields.update(_PARALLEL_SIZE.findall(line.text))
+    match.fields.update(facts_in(line, signature.role))
     recoverable = signature.role is LineRole.CAUSE and line.origin and signature.kind in _RECOVERABLE
     role = LineRole.CLUE if recoverable and not signature.any_level else signature.role
     return LineMeaning(role=role, line=line, text=line.text, match=match, kind=signature.kind)

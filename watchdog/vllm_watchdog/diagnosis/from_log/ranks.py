@@ -124,7 +124,7 @@ def _learn_sizes(known: RankMap, event: LogEvent) -> RankMap:
         return known
     if Axis.TENSOR in counts:  # such a line leaves out only defaults, and settings that its release lacks
         counts = dict.fromkeys((Axis.DATA, *ENGINE_AXES), 1) | counts
-    if Axis.TENSOR in counts and Group.VERSION in event.fields:
+    if Axis.TENSOR in counts and Group.VERSION in event.fields and event.stage:
         engine_at = event.source, event.speaker.pid
         is_successor = (
             known.engine_at is not None and known.engine_at[0] == event.source and known.engine_at != engine_at

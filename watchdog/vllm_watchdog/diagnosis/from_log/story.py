@@ -8,6 +8,7 @@ from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Marker, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, furthest
 from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.server_facts import remember
 from vllm_watchdog.verdict import Evidence, Kind
 
 _MAX_PER_ROLE = 96  # distinct fatal events kept of each role, so that consequences cannot crowd out a cause
@@ -34,6 +35,7 @@ class LogStory:
     stop_requested: bool = False
     ranks: dict[str, int] = field(default_factory=dict)
     interfaces: tuple[str, ...] = ()
+    facts: dict[str, str] = field(default_factory=dict)  # what was running: see logs/server_facts.py
     rank_map: RankMap = field(default_factory=RankMap)
     fatal: tuple[LogEvent, ...] = ()
     clues: tuple[LogEvent, ...] = ()  # between the last progress and the first failure
@@ -138,6 +140,7 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
         rank_map=rank_map,
         ranks=story.ranks if rank_map is story.rank_map else rank_map.local(),
         interfaces=interfaces,
+        facts=remember(story.facts, event),
     )
 
 

@@ -42,6 +42,15 @@ class LoggedLives:
     last: LogStory
     earlier: LogStory | None = None  # the latest before it that failed
 
+    @property
+    def reported(self) -> LogStory:
+        """The last life that failed, or else the last."""
+        return self.earlier if self.earlier and not _has_failed(self.last) else self.last
+
+
+def _has_failed(story: LogStory) -> bool:
+    return bool(story.fatal or _stall(story))
+
 
 def judge_log(events: Iterable[LogEvent]) -> Verdict:
     return judge_lives(read_lives(events))
@@ -57,7 +66,7 @@ def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
         if event.signature in _FIRST_LINES:
             over = story.fatal or story.ready or story.stop_requested
             if over and (event.source in sources or story.stop_requested or not story.stage):
-                earlier = story if story.fatal or _stall(story) else earlier
+                earlier = story if _has_failed(story) else earlier
                 story, sources = LogStory(recognised=True), set()
         elif event.role is not LineRole.FACT:
             sources.add(event.source)
@@ -66,12 +75,10 @@ def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
 
 
 def judge_lives(lives: LoggedLives) -> Verdict:
-    """The last life that failed is reported."""
-    story, earlier = lives.last, lives.earlier
-    if earlier and not story.fatal and not _stall(story):
-        verdict = _judge(earlier)
-        return replace(verdict, summary=f"{verdict.summary} vLLM was started again afterwards.")
-    return _judge(story)
+    verdict = _judge(lives.reported)
+    if lives.reported is lives.last:
+        return verdict
+    return replace(verdict, summary=f"{verdict.summary} vLLM was started again afterwards.")
 
 
 def _judge(story: LogStory) -> Verdict:
