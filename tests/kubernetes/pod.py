@@ -1,6 +1,7 @@
 import subprocess
 
 from tests.support.waiting import wait_for
+from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import Life, Problem, Process, ProcessTable
 from vllm_collectors.system import clock, procfs
 
@@ -34,10 +35,12 @@ class Calls:
 
     def __init__(self, collector):
         self.collector, self.items, self.problem = collector, [], None
+        self.place = None
 
     def call(self):
         found = list(self.collector.collect())
-        self.items += [each for each in found if not isinstance(each, Problem)]
+        self.items += [each for each in found if not isinstance(each, Problem | PodPlace)]
+        self.place = next((each for each in found if isinstance(each, PodPlace)), self.place)
         self.problem = next((each.text for each in found if isinstance(each, Problem)), None)
 
     def until(self, condition):

@@ -1,11 +1,11 @@
-"""What the kubelet knows and /proc does not: exit codes, OOM kills and the pod's deletion."""
+"""What the kubelet knows and /proc does not: where the pod is, exit codes, OOM kills and its deletion."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Protocol
 
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
-from vllm_collectors.kubernetes.pods import Ending, Pod
+from vllm_collectors.kubernetes.pods import Ending, Pod, PodPlace
 from vllm_collectors.observations import Exit, OomKill, Problem, StopNotice
 from vllm_collectors.system import clock
 from vllm_collectors.system.containers import container_of
@@ -34,19 +34,23 @@ class PodStatusCollector:
         self._pod: Pod | None = None
         self._is_proven = container is not None
         self._reported: Ending | None = None
+        self._place: PodPlace | None = None
         self.container = container or _USUAL_NAME
 
     @property
     def uid(self) -> str | None:
         return self._pod.uid if self._pod else None
 
-    def collect(self) -> Iterator[Exit | OomKill | StopNotice | Problem]:
+    def collect(self) -> Iterator[Exit | OomKill | StopNotice | PodPlace | Problem]:
         self._lifetimes.refresh()
         for pod, _ in self._source.changes():
             self._pod = pod
             yield from self._read(pod)
         if self._pod and not self._is_proven:
             self._find_container(self._pod)
+        if self._pod and (place := self._pod.place_of(self.container)) != self._place:
+            self._place = place
+            yield place
         if self._source.problem:
             yield Problem(text=f"{self._source.problem} Until then, exit codes and OOM kills may be missed.")
         elif self._pod and not self._pod.container_named(self.container) and (self._given or self._lifetimes.latest()):

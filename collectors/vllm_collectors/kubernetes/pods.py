@@ -23,6 +23,18 @@ class PodContainer:
     id: str | None = None
     restarts: int = 0
     ending: Ending | None = None  # its latest
+    image: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PodPlace:
+    """Where a server's container runs, and from what."""
+
+    node: str | None
+    namespace: str
+    workload: str
+    container: str
+    image: str | None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +62,13 @@ class Pod:
     def container_named(self, name: str | None) -> PodContainer | None:
         return next((each for each in self.containers if each.name == name), None)
 
+    def place_of(self, container: str) -> PodPlace:
+        found = self.container_named(container)
+        image = found.image if found else None
+        return PodPlace(
+            node=self.node, namespace=self.namespace, workload=self.workload, container=container, image=image
+        )
+
 
 def read_pod(pod: Any) -> Pod:
     metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
@@ -65,7 +84,7 @@ def read_pod(pod: Any) -> Pod:
         workload=_workload(metadata),
         labels=metadata.get("labels") or {},
         annotations=_own(annotations),
-        containers=tuple(_container(each["name"], statuses.get(each["name"], {})) for each in spec["containers"]),
+        containers=tuple(_container(each, statuses.get(each["name"], {})) for each in spec["containers"]),
         has_sidecar=any(map(_is_sidecar, (*spec.get("initContainers", ()), *spec["containers"]))),
         is_being_deleted=bool(metadata.get("deletionTimestamp")),
     )
@@ -75,10 +94,11 @@ def _own(names: Mapping[str, str]) -> dict[str, str]:
     return {name.removeprefix(OWN_PREFIX): value for name, value in names.items() if name.startswith(OWN_PREFIX)}
 
 
-def _container(name: str, status: Any) -> PodContainer:
+def _container(spec: Any, status: Any) -> PodContainer:
     ended = status.get("state", {}).get("terminated") or status.get("lastState", {}).get("terminated") or {}
     return PodContainer(
-        name=name,
+        name=spec["name"],
+        image=spec.get("image"),
         id=status.get("containerID", "").rpartition("/")[2] or None,
         restarts=status.get("restartCount", 0),
         ending=Ending(finished_at=ended["finishedAt"], exit_code=ended["exitCode"], reason=ended.get("reason"))

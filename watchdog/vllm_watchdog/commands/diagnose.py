@@ -20,6 +20,7 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.verdict import Gap, Verdict
 
 if TYPE_CHECKING:
+    from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives
     from vllm_watchdog.logs.events import LogEvent
     from vllm_watchdog.logs.reader import LogReader
 
@@ -105,9 +106,24 @@ def diagnose_files(
         verdict, stacks = judged.verdict, judged.stacks
     else:
         verdict, stacks = judge_lives(lives), ()
+    verdict = _situated(verdict, lives, has_stacks=bool(stacks))
     problems = {"signatures": catalogue.problem, "redact": redactor.problem}
     gaps += [Gap(source, problem) for source, problem in problems.items() if problem]
     return replace(verdict, gaps=(*verdict.gaps, *store.gaps, *gaps)), stacks
+
+
+def _situated(verdict: Verdict, lives: "LoggedLives", *, has_stacks: bool) -> Verdict:
+    from vllm_watchdog.evidence.setup import Setup
+    from vllm_watchdog.knowledge.situation import Trait
+
+    incident = verdict.incident
+    # Dumps are of the last life, whatever failed before it.
+    story = lives.last if has_stacks and (incident is None or incident.id.startswith("dump-")) else lives.reported
+    setup = Setup(logged=story.facts, topology=verdict.topology or story.rank_map.topology)
+    incident = incident and setup.situated(incident, frozenset([Trait.STACKS] if has_stacks else []))
+    return replace(
+        verdict, incident=incident, circumstances=incident.circumstances if incident else setup.circumstances()
+    )
 
 
 def _merged(verdict: Verdict, stacks: _Stacks) -> list[str]:

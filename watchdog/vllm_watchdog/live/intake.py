@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import (
     Attachment,
     Blocker,
@@ -25,6 +26,7 @@ from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system.environment import Environment
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.evidence.log_tail import LogTail
+from vllm_watchdog.live.lives import Lives
 from vllm_watchdog.live.log_intake import LogIntake
 from vllm_watchdog.live.peer_intake import PeerIntake
 from vllm_watchdog.logs.catalogue import Catalogue
@@ -56,11 +58,14 @@ class PeerRequest:
 
 
 class Intake:
-    def __init__(self, catalogue: Catalogue, redactor: Redactor, *, has_own_patterns: bool = False) -> None:
+    def __init__(
+        self, catalogue: Catalogue, redactor: Redactor, *, has_own_patterns: bool = False, dumps_cores: bool = False
+    ) -> None:
         self.redactor = redactor
         self._catalogue = catalogue
         self.logs = LogIntake(catalogue, redactor)
         self.peers = PeerIntake()
+        self.lives = Lives(dumps_cores=dumps_cores)
         self.environment = Environment()
         self.attachments: dict[str, str] = {}
         self._has_own_patterns = has_own_patterns
@@ -96,6 +101,7 @@ class Intake:
     def take(self) -> Observations:
         seen, self._seen = self._seen, defaultdict(list)
         events, backlog = self.logs.take_events()
+        self.lives.note_log((*backlog, *events))
         is_stopping = bool(seen.pop("stops", None))
         lists: dict[str, Any] = {name: tuple(items) for name, items in seen.items()}
         requests, self._requests = self._requests, []
@@ -117,7 +123,19 @@ class Intake:
         match item:
             case ProcessTable():
                 model = item.launch.model
-                self._note("tables", replace(item, launch=replace(item.launch, model=model and line(model))))
+                table = replace(item, launch=replace(item.launch, model=model and line(model)))
+                self._note("tables", table)
+                self.lives.note_table(table)
+            case PodPlace():
+                self.lives.note_pod(
+                    replace(
+                        item,
+                        namespace=line(item.namespace),
+                        workload=line(item.workload),
+                        image=item.image and line(item.image),
+                        node=item.node and line(item.node),
+                    )
+                )
             case Stack():
                 self._note("stacks", self._redacted_stack(item) if self._has_own_patterns else item)
             case Blocker():
@@ -132,8 +150,10 @@ class Intake:
             self.redactor.add_secrets(secrets_in((*item.argv, *item.config_arguments), item.environ))
             variables = {name: self.redactor.line(value) for name, value in allowed_variables(item.environ).items()}
             self.environment = replace(self.environment, argv=self.redactor.argv(item.argv), variables=variables)
+            self.lives.begin(item.life, (*self.redactor.argv(item.config_arguments), *self.environment.argv), variables)
         elif isinstance(item, Environment):
             self._seen["interfaces"] = list(item.interfaces)[:16]
+            self.lives.note_versions(item.versions)
             self.environment = replace(item, argv=self.environment.argv, variables=self.environment.variables)
         elif item.name in self.attachments or len(self.attachments) < _MAX_ATTACHMENTS:
             tail = LogTail(self.redactor, _ATTACHMENT_BYTES)

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.reports import phrases
+from vllm_watchdog.reports import phrases, record
+from vllm_watchdog.reports.context import context_line, place_line
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.markdown import block, prose
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
+from vllm_watchdog.reports.short_record import short_history, short_in_flight
 from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
 
 _MAX_ITEMS = 6
@@ -23,13 +25,17 @@ _SHARED_FRAMES = 2
 def render_report(capture: Capture) -> str:
     verdict, incident = capture.verdict, capture.verdict.incident
     headline = phrases.headline(verdict.state)
-    lines = [f"# {headline}", *(["", prose(verdict.summary)] if verdict.summary != f"{headline}." else [])]
+    opening = context_line(verdict.circumstances), verdict.summary if verdict.summary != f"{headline}." else ""
+    lines = [f"# {headline}", *(line for text in opening if text for line in ("", prose(text)))]
     if incident:
         lines += ["", *_facts(incident)]
         lines += _section("Evidence", block(_evidence(incident), 600))
     lines += _section("Mismatches", _bullets(find_differences(capture.environments)))
-    lines += _section("What to try", _bullets(incident.advice if incident else ()))
+    lines += _section("What to try", _advice(incident) if incident else [])
     lines += _section("Stacks (innermost call last)", block(stack_lines(capture), 200))
+    if incident:
+        lines += _section("History (UTC)", block(short_history(incident), 200))
+        lines += _section("In flight", block(short_in_flight(incident), 200))
     lines += _section("Devices", block(_devices(capture), 200))
     lines += _section("Not seen", _bullets([f"{gap.source}: {gap.problem}" for gap in verdict.gaps]))
     lines += _section("Environment", block(_environment(capture), 2000))
@@ -48,14 +54,20 @@ def _bullets(sentences: Sequence[str]) -> list[str]:
 def _facts(incident: Incident) -> list[str]:
     details = (incident.kind, incident.phase and f"during {incident.phase}", incident.confidence)
     reason = f". {incident.culprit_reason}" if incident.culprit_reason else ""
-    began = f", since {phrases.date(incident.began_at)}" if incident.began_at else ""
+    times = {"since": record.start(incident), "until": record.end(incident)}
+    when = "".join(f", {word} {time}" for word, time in times.items() if time)
     return _bullets(
         [
             f"Culprit: {phrases.culprit_name(incident.culprit) or 'not proven'}{reason}",
-            f"Kind: {', '.join(filter(None, details))}{began}",
+            f"Kind: {', '.join(filter(None, details))}{when}",
             *([f"Rule: {incident.rule}"] if incident.rule else []),
         ]
     )
+
+
+def _advice(incident: Incident) -> list[str]:
+    runbook = [f"- More: `vllm-watchdog runbook {incident.kind}`"] if incident.kind.is_known else []
+    return [*_bullets(incident.advice), *runbook]
 
 
 def _evidence(incident: Incident) -> Iterator[str]:
@@ -122,12 +134,13 @@ def _devices(capture: Capture) -> list[str]:
 
 def _environment(capture: Capture) -> Iterator[str]:
     if capture.environments:
-        node = capture.environments[0]
+        node, known = capture.environments[0], capture.verdict.circumstances
         facts = {
             "Versions": phrases.versions(node),
             "Devices": node.versions.get("devices", "none seen" if node.versions else ""),
             "Shape": phrases.shape(capture.verdict.topology),
             "Nodes": phrases.listed([each.host for each in capture.environments]) if capture.environments[1:] else "",
+            "Where": place_line(known) if known and known.namespace else "",
             "Command": phrases.command_line(node.argv),
             "Variables": phrases.variables(node),
         }

@@ -6,8 +6,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vllm_watchdog.knowledge.advice import runbook_for
 from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.reports import record
+from vllm_watchdog.reports.context import context_line, place_line
+from vllm_watchdog.reports.short_record import short_history, short_in_flight
 from vllm_watchdog.verdict import Culprit, Evidence, Incident, State, Verdict
 
 _COLOURS = {
@@ -31,6 +33,8 @@ def print_verdict(verdict: Verdict, console: Console | None = None, stacks: Sequ
         details = ", ".join(filter(None, (incident.phase, incident.confidence)))
         heading.append(f"  {incident.kind}", style="bold").append(f"  ({details})", style="not bold dim")
     console.print(heading)
+    if context := context_line(verdict.circumstances):
+        console.print(_plain(context, "dim"))
     console.print(_plain(verdict.summary))
     rows = _incident_rows(incident, verdict.summary) if incident else []
     rows += _labelled("Stacks", list(map(_plain, stacks))) or _labelled("Processes", _process_lines(verdict))
@@ -58,12 +62,20 @@ def _labelled(label: str, texts: list[Text]) -> list[tuple[str, Text]]:
 def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
     rows = [] if incident.summary in said else [("Incident", _plain(incident.summary))]
     rows.append(("Culprit", _plain(_name(incident.culprit))))
-    rows += [
-        (label, _plain(text)) for label, text in (("Why", incident.culprit_reason), ("Rule", incident.rule)) if text
-    ]
+    facts = {
+        "Why": incident.culprit_reason,
+        "Rule": incident.rule,
+        "Where": place_line(incident.circumstances),
+        "Began": record.start(incident),
+        "Ended": record.end(incident),
+    }
+    rows += [(label, _plain(text)) for label, text in facts.items() if text]
     rows += _labelled("Evidence", [_quote(item, first=not index) for index, item in enumerate(incident.evidence)])
     rows += _labelled("Try", [_plain(f"- {sentence}") for sentence in incident.advice])
-    return [*rows, ("Runbook", _plain(f"docs/{runbook_for(incident.kind)}", "dim"))]
+    if incident.kind.is_known:
+        rows.append(("Runbook", _plain(f"vllm-watchdog runbook {incident.kind}", "dim")))
+    rows += _labelled("History", list(map(_plain, short_history(incident))))
+    return rows + _labelled("In flight", list(map(_plain, short_in_flight(incident))))
 
 
 def _name(culprit: Culprit | None) -> str:

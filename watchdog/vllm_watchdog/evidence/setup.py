@@ -1,0 +1,102 @@
+"""How one life of a server was set up. From it come a verdict's circumstances, and advice that fits them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from vllm_collectors.topology import Axis, Topology
+from vllm_watchdog.evidence.platforms import platform_in_evidence, platform_of_packages
+from vllm_watchdog.knowledge.fitting import fitted_advice
+from vllm_watchdog.knowledge.situation import Situation, Trait
+from vllm_watchdog.logs.server_facts import Fact, speculation
+from vllm_watchdog.verdict import Circumstances, Incident, Phase
+
+_LOGGED_VERSIONS = {"vllm": Fact.VERSION, "torch": Fact.TORCH, "nccl": Fact.NCCL}
+_AXES = (Axis.TENSOR, Axis.PIPELINE, Axis.CONTEXT, Axis.DATA)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setup:
+    """All of it is redacted, and any of it may be unknown."""
+
+    logged: Mapping[str, str] = field(default_factory=dict)  # see logs/server_facts.py
+    topology: Topology | None = None
+    options: Mapping[str, str] = field(default_factory=dict)  # of the command line and the config file
+    variables: Mapping[str, str] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    model: str | None = None
+    platform: str | None = None  # by the driver that a rank has loaded
+    place: Circumstances = field(default_factory=Circumstances)  # its node and its pod
+
+    def circumstances(self) -> Circumstances:
+        """The log says what vLLM chose, and so outranks what it was asked for."""
+        logged = self.logged
+        versions = {name: logged[fact] for name, fact in _LOGGED_VERSIONS.items() if fact in logged}
+        versions |= self.versions
+        return replace(
+            self.place,
+            model=self.model or logged.get(Fact.MODEL),
+            versions=versions,
+            platform=self._proven_platform(versions) or logged.get(Fact.DEVICE),
+            parallelism=_parallelism(self.topology),
+            attention_backend=logged.get(Fact.ATTENTION) or self._asked_attention(),
+            speculative_decoding=logged.get(Fact.SPECULATION) or self._asked_speculation(),
+        )
+
+    def situated(self, incident: Incident, traits: frozenset[Trait]) -> Incident:
+        """`traits` are those of how the server was seen."""
+        known, hinted = self.circumstances(), platform_in_evidence(incident.evidence)
+        if hinted == "rocm" and known.platform == "cuda" and not self._proven_platform(known.versions):
+            known = replace(known, platform=hinted)
+        situation = Situation(
+            platform=hinted if hinted and known.platform in (None, "cpu") else known.platform,
+            version=known.versions.get("vllm"),
+            traits=traits | frozenset(self._traits(incident, known)),
+            settings=self._settings(),
+        )
+        return replace(incident, circumstances=known, advice=fitted_advice(incident, situation))
+
+    def _proven_platform(self, versions: Mapping[str, str]) -> str | None:
+        return self.platform or self.logged.get(Fact.PLATFORM) or platform_of_packages(versions)
+
+    def _traits(self, incident: Incident, known: Circumstances) -> Iterator[Trait]:
+        topology = self.topology or Topology()
+        holds = {
+            Trait.CULPRIT: incident.culprit is not None,
+            Trait.STARTUP: incident.phase is Phase.STARTUP,
+            Trait.ONE_RANK: topology.ranks == 1,
+            Trait.ONE_NODE: topology.ranks == 1 or not (topology.may_span_nodes or topology.has_several_engines),
+            Trait.SEVERAL_NODES: (topology.size(Axis.NODES) or 1) > 1,
+            Trait.SPECULATES: known.speculative_decoding not in (None, "off"),
+            Trait.KUBERNETES: known.namespace is not None,
+        }
+        return (trait for trait, is_so in holds.items() if is_so)
+
+    def _settings(self) -> frozenset[str]:
+        logged = {name: value for name, value in self.logged.items() if value != "none"}
+        settings = {**self.variables, **self.options, **logged}
+        return frozenset(f"{name}={value.lower()}" for name, value in settings.items())
+
+    def _asked_attention(self) -> str | None:
+        return self._part("--attention-config", "backend", "--attention-backend")
+
+    def _asked_speculation(self) -> str | None:
+        """Not "off" where it was not asked for: some checkpoints turn it on by themselves."""
+        if not any(name.startswith(("--spec-", "--speculative-")) for name in self.options):
+            return None
+        method = self._part("--speculative-config", "method", "--spec-method")
+        return speculation(method, self._part("--speculative-config", "num_speculative_tokens", "--spec-tokens"))
+
+    def _part(self, config: str, key: str, shortcut: str) -> str | None:
+        """vLLM takes it as an option of its own, as a dotted name, or inside JSON, which redaction may have broken."""
+        inside = re.search(rf"""["']{key}["']\s*:\s*["']?([\w.]{{1,80}})""", self.options.get(config, ""))
+        dotted = self.options.get(f"{config}.{key.replace('_', '-')}")
+        return self.options.get(shortcut) or dotted or (inside[1] if inside else None)
+
+
+def _parallelism(topology: Topology | None) -> str | None:
+    if topology is None:
+        return None
+    sizes = " x ".join(f"{axis} {count}" for axis in _AXES if (count := topology.size(axis) or 1) > 1)
+    nodes = topology.size(Axis.NODES) or 1
+    return (sizes + f" on {nodes} nodes" * (nodes > 1)) if sizes else "1 rank" if topology.ranks == 1 else None
