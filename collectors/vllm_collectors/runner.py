@@ -1,5 +1,6 @@
 """Runs one collector on its own thread, with one call in flight, and reports how it fares."""
 
+import itertools
 import logging
 import queue
 import threading
@@ -11,6 +12,10 @@ from typing import Protocol, runtime_checkable
 from vllm_collectors.observations import Absence, Cause, Problem
 
 log = logging.getLogger(__name__)
+
+_MAX_DRIFT = 0.1  # of an interval, since the rules take rates from one call to the next
+# Each runner's beat comes just after the previous one's. All at once, they would fight over the GIL.
+_beats = itertools.count(0.0, 0.0007)
 
 
 class Collector(Protocol):
@@ -35,10 +40,17 @@ class Health:
     absence: str | None = None  # why there is nothing to read, where nothing is wrong
 
 
+def next_call_at(began: float, interval: float, beat: float) -> float:
+    """Calls drift to `beat` plus a multiple of their interval: threads that wake in a row find warm CPU caches."""
+    latest = began + interval
+    return latest - min((latest - beat) % interval, interval * _MAX_DRIFT) if interval else latest
+
+
 class Runner:
     def __init__(self, collector: Collector, outbox: "queue.Queue[object]") -> None:
         self.collector = collector
         self._outbox = outbox
+        self._beat = next(_beats)
         self._wake = threading.Event()
         self._stopping = self._is_asked_for = False
         self._silent_since: float | None = None
@@ -81,7 +93,7 @@ class Runner:
             self.collector.close()
 
     def _time_left(self, began: float) -> float:
-        return began + self.collector.interval - time.monotonic()
+        return next_call_at(began, self.collector.interval, self._beat) - time.monotonic()
 
     def _call(self) -> Health:
         problem = cause = absence = None

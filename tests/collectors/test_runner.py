@@ -1,8 +1,9 @@
 import queue
+import random
 import threading
 
 from tests.support.waiting import wait_for
-from vllm_collectors.runner import Runner
+from vllm_collectors.runner import Runner, next_call_at
 
 
 class Scripted:
@@ -43,3 +44,14 @@ def test_a_shorter_interval_cuts_the_wait_that_is_under_way():
     runner.set_interval(0.01)
     assert outbox.get(timeout=30) == 2
     runner.stop()
+
+
+def test_calls_reach_their_beat_and_are_never_late_nor_much_early():
+    dice = random.Random(1)
+    for _ in range(200):
+        began, interval, beat = dice.uniform(0, 1e6), dice.choice([0.5, 1.0, 2.0, 15.0]), dice.uniform(0, 0.1)
+        for _ in range(12):
+            due = next_call_at(began, interval, beat)
+            assert 0.899 * interval <= due - began <= 1.0001 * interval
+            began = due + 0.001  # a thread wakes a little late
+        assert (began - beat) % interval < 0.002

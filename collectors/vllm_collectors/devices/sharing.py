@@ -102,7 +102,7 @@ class SharedKernelLog:
         self._messages = messages
         self._broadcast = _Broadcast[str]()
 
-    def share(self, seconds: float = 4.0) -> "KernelLogShare":
+    def share(self, seconds: float = 10.0) -> "KernelLogShare":
         return KernelLogShare(self._messages.absence, self._broadcast.subscribe(), seconds)
 
     def collect(self) -> Iterator[Absence]:

@@ -44,7 +44,7 @@ class ExitCollector:
             self._poller.close()
 
     def collect(self) -> Iterator[Exit | Absence]:
-        ready = self._poller.poll(2)
+        ready = self._poller.poll(10 if self._watched else 2)  # an exit ends the wait at once
         at = clock.now()
         exits = []
         for descriptor, _ in ready:  # all statuses first: parents reap within milliseconds

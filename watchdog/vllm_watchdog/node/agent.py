@@ -27,7 +27,7 @@ MAX_SERVERS = 128
 STOPPED_SECONDS = 30.0
 # Longer than the kubelet's back-off, so that a crash loop stays one server. The crash alert lasts as long.
 MAY_RETURN_SECONDS = 600.0
-_GARBAGE_TURNS = 5  # by then a retired watcher's collectors have ended
+_GARBAGE_TURNS = 14  # by then a retired watcher's collectors have ended
 _SETTLED_TURNS = 60  # by then every server that was there at the start has claimed its folder
 
 
