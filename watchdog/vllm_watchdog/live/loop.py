@@ -34,7 +34,7 @@ _CAPTURING_TICK_SECONDS = 0.1
 _LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
 _FRESH_STACKS_WITHIN = 1.5
 _PEERS_ANSWER_WITHIN = 1.2
-_PRIVATE_SETTINGS = {"redact", "on_incident"}
+_PRIVATE_SETTINGS = {"redact", "on_incident", "webhook", "notify"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -75,7 +75,12 @@ class Loop:
         self._gaps: tuple[Gap, ...] = ()
         self._sources = sources
         redactor = Redactor(settings.redact)
-        self._intake = Intake(load_catalogue(settings.signatures), redactor, has_own_patterns=bool(settings.redact))
+        self._intake = Intake(
+            load_catalogue(settings.signatures),
+            redactor,
+            has_own_patterns=bool(settings.redact),
+            dumps_cores=settings.cuda_core_dump,
+        )
         self.instance = self._intake.peers.instance
         shown = settings.model_dump(mode="json", exclude=_PRIVATE_SETTINGS, exclude_none=True)
         self._settings = {name: redactor.line(str(value)) for name, value in shown.items()}
@@ -134,6 +139,7 @@ class Loop:
         seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps)
         tick = Tick(clock.now(), seen)
         self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
+        outcome = self._intake.lives.situate(outcome)
         self._gaps, self._is_urgent = gaps, wanted.is_urgent
         self._record(tick, outcome)
         announced = [self._announced.get() for _ in range(self._announced.qsize())]
