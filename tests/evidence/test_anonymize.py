@@ -11,6 +11,7 @@ from vllm_watchdog.evidence.capture import LogExcerpt
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.merged_stacks import merge_stacks
 from vllm_watchdog.storage.bundle import build_bundle
+from vllm_watchdog.verdict import Circumstances, Happening, InFlight, Occurrence, RequestInFlight
 
 
 def masked(text, *arguments, host="gpu7", variables=None):
@@ -107,3 +108,41 @@ def test_a_name_that_is_also_one_of_vllms_words_changes_no_stack(name):
     assert [(each.frames, each.doing) for each in after.children] == [
         (each.frames, each.doing) for each in before.children
     ]
+
+
+def with_circumstances(log="", requests=(), **circumstances):
+    capture, where = hang(), Circumstances(**circumstances)
+    incident = replace(
+        capture.verdict.incident,
+        circumstances=where,
+        history=(Happening(1.0, Occurrence.EXITED, log),),
+        in_flight=InFlight(requests=tuple(RequestInFlight(id=each) for each in requests)),
+    )
+    verdict = replace(capture.verdict, incident=incident, circumstances=where)
+    return anonymized(replace(capture, verdict=verdict, logs=(LogExcerpt("a.log", log),)))
+
+
+def test_where_an_incident_happened_and_the_ids_that_clients_chose_are_masked_in_every_file():
+    capture = with_circumstances(
+        "acme-team/acme-chat on acme-gpu3 pulls registry.acme.io/ml/acme-llm, for chatcmpl-acme-order",
+        ["chatcmpl-acme-order-0a1b2c3d", "cmpl-0123456789abcdef-0"],
+        model="acme/falconet",
+        node="acme-gpu3",
+        namespace="acme-team",
+        workload="Deployment/acme-chat",
+        image="registry.acme.io/ml/acme-llm:acme-fix@sha256:0a1b",
+    )
+    for name, content in bundle_files(build_bundle(capture).data).items():
+        assert not re.search(rb"acme|falconet", content), name
+    incident = capture.verdict.incident
+    assert (incident.circumstances.workload, incident.circumstances.image) == ("Deployment/workload-1", "image-1")
+    assert [each.id for each in incident.in_flight.requests] == [
+        "chatcmpl-request-1-0a1b2c3d",
+        "cmpl-0123456789abcdef-0",
+    ]
+    assert capture.logs[0].text.endswith("pulls image-1, for chatcmpl-request-1")
+
+
+def test_a_public_image_a_common_namespace_and_the_configuration_stay():
+    kept = {"image": "vllm/vllm-openai:v0.11.0", "namespace": "serving", "platform": "cuda", "parallelism": "TP 2"}
+    assert with_circumstances(**kept).verdict.circumstances == Circumstances(**kept)

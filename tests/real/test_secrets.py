@@ -20,11 +20,26 @@ API_KEY, HF_TOKEN, PASSWORD = "plantedapikey", "plantedhubtoken", "plantedpasswo
 PROMPT = "plantedfirstline 'quoted' \"twice\"\nplantedsecondline\nRuntimeError: CUDA error: plantedthirdline"
 TOKEN_IDS = [101, 57, 88, 23, 99, 71]
 ROUTES = ("/", "/metrics", "/healthz", "/status", "/report", "/incidents", "/observations?sample=true")
+ROUTES += ("/report?anonymize=true",)
 ENVIRON = {
     "HF_TOKEN": HF_TOKEN,
     "VLLM_ASSETS_CACHE_MIRROR": f"https://reader:{PASSWORD}@127.0.0.1/assets",
+    "VLLM_S3_PWD": "plantedstorepassword",
     "VLLM_LOGGING_LEVEL": "DEBUG",
 }
+EXTRA = {
+    "store": {"secretKey": "plantedkey", "sessionToken": "plantedsession"},
+    "redis_pwd": "plantedpwd",
+    "max_tokens": 7,
+}
+# Where xgrammar rejects one, vLLM tries llguidance, whose error quotes it on several lines.
+BAD_GRAMMARS = [
+    {"regex": "plantedregex(a"},
+    {"grammar": 'root ::= plantedrule (( "plantedliteral"'},
+    {"json": {"type": "plantedtype"}},
+    {"json": {"type": "object", "properties": {"a": {"type": "string", "pattern": "plantedpattern("}}}},
+    {"json": {"$ref": "#/plantedreference"}},
+]
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -67,6 +82,8 @@ def ask_in_every_way(server):
     server.complete(TOKEN_IDS).raise_for_status()
     assert server.complete(PROMPT, tokens="plantedbadvalue").is_client_error
     assert server.http.post("/v1/chat/completions", json={**chat, "messages": PROMPT}).is_client_error
+    for grammar in BAD_GRAMMARS:
+        assert server.http.post("/v1/chat/completions", json={**chat, "structured_outputs": grammar}).is_error
     answer = server.http.post("/v1/chat/completions", json={**chat, "max_tokens": 24, "ignore_eos": True})
     output = answer.json()["choices"][0]["message"]["content"]
     assert len(output.strip()) >= 12
@@ -76,6 +93,7 @@ def ask_in_every_way(server):
 @pytest.mark.parametrize("release", ["0.32", "0.11"])
 def test_secrets_and_prompts_appear_in_nothing_that_the_watchdog_gives_out(tmp_path, cleanup, watch, release):
     options = ("--api-key", API_KEY, "--enable-log-requests", "--enable-log-outputs", "--chat-template", CHAT_TEMPLATE)
+    options += ("--additional-config", json.dumps(EXTRA))
     server = cleanup(Vllm(tmp_path / "vllm", *options, env=ENVIRON, release=release))
     server.http.headers["Authorization"] = f"Bearer {API_KEY}"
     api = cleanup(MockApi(tmp_path / "api"))
@@ -112,6 +130,9 @@ def test_secrets_and_prompts_appear_in_nothing_that_the_watchdog_gives_out(tmp_p
     ids = ", ".join(map(str, TOKEN_IDS))
     logged = server.output()
     assert "plantedsecondline" in logged
+    assert "plantedsession" in logged
+    assert "plantedregex" in logged
+    assert b"'max_tokens': 7" in seen["healthy /dump:logs/vllm.log"]
     assert "token_ids: [" in logged
     assert any(output in logged for output in outputs)
     assert (API_KEY if release == "0.11" else ids) in logged

@@ -1,4 +1,4 @@
-"""Masks a capture's hosts, addresses and model names, the same way wherever they appear. It still replays."""
+"""Masks a capture's hosts, addresses, models and workloads, the same way wherever they appear. It still replays."""
 
 import re
 from collections.abc import Iterator
@@ -9,10 +9,12 @@ from typing import Any
 from vllm_collectors.observations import Frame
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.privacy.masks import Masks
+from vllm_watchdog.verdict import RequestInFlight
 
 # The diagnosis reads these as its own vocabulary, which a host or a model may happen to be named after.
 _VOCABULARY = frozenset(
     {"role", "activity", "stage", "signature", "id", "fingerprint", "incident", "collector", "rule", "witness"}
+    | {"platform", "parallelism", "attention_backend"}
 )
 _KEYS_ARE_VOCABULARY = frozenset({"settings", "variables", "fields"})
 _LIBRARY_PATH = re.compile(r"(?:^|/)(?:vllm|torch|triton)/")
@@ -28,18 +30,33 @@ def anonymized(capture: Capture) -> Capture:
     for name, value in capture.settings.items():
         masks.learn_from_setting(name, value)
     for name, text in dict.fromkeys(_texts(capture, "")):
-        if name in ("host", "model", "peer"):
-            masks.learn_from_setting(name, text)
-        else:
-            masks.learn_from_text(text)
+        _learn(masks, name, text)
     masked: Capture = _masked(capture, "", masks)
     return replace(masked, is_anonymized=True)
+
+
+def _learn(masks: Masks, name: str, text: str) -> None:
+    match name:
+        case "host" | "model" | "peer" | "pod":
+            masks.learn_from_setting(name, text)
+        case "node":
+            masks.add_host(text)
+        case "namespace" | "workload":
+            masks.add_object(name, text)
+        case "image":
+            masks.add_image(text)
+        case "request":
+            masks.add_request(text)
+        case _:
+            masks.learn_from_text(text)
 
 
 def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
     """Every string, with the name of the field or the key that holds it."""
     if isinstance(value, str):
         yield name, value
+    elif isinstance(value, RequestInFlight):
+        yield "request", value.id
     elif isinstance(value, dict):
         for key, item in value.items():
             yield from _texts(item, str(key))
@@ -58,6 +75,8 @@ def _masked(value: Any, name: str, masks: Masks) -> Any:
             return value
         case str():
             return value if name in _VOCABULARY else masks.apply(value)
+        case RequestInFlight():
+            return replace(value, id=masks.apply(value.id))
         case Frame():
             library = _LIBRARY_PATH.search(value.file)
             start = library.start() if library else len(value.file)

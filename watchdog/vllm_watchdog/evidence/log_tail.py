@@ -1,14 +1,16 @@
 """The end of a log, for the bundle."""
 
 import copy
-from collections import deque
+from collections import defaultdict, deque
 
 from vllm_watchdog.logs.client_text import ClientText, begins_inside_a_request
 from vllm_watchdog.logs.decoding import Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
+from vllm_watchdog.logs.events import Speaker
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.privacy.client_text import RECORD_ANCHORS, REMOVED
 from vllm_watchdog.privacy.redaction import Redactor
+from vllm_watchdog.privacy.secret_blocks import SecretBlocks
 
 
 class LogTail:
@@ -55,9 +57,12 @@ class LogTail:
         if self._lost_a_request or begins_inside_a_request(lines):
             lines = _from_first_whole_record(lines)
         shown = []
+        blocks: dict[Speaker, SecretBlocks] = defaultdict(SecretBlocks)
         for line in lines:
             inside = client.open
             client.screen(line)
+            if blocks[line.speaker].hides(line.text):
+                line.text = REMOVED
             shown.append(REMOVED if inside and line.text == REMOVED else self._redactor.line(line.prefix + line.text))
         encoded = "".join(f"{row}\n" for row in shown).encode()
         excess = len(encoded) - self._max_bytes

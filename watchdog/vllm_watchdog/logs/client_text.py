@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.rejected_grammars import RejectedGrammars
 from vllm_watchdog.logs.times import DAY, elapsed, seconds
 from vllm_watchdog.privacy.client_text import CLIENT_TEXT_START, REMOVED
 
@@ -44,10 +45,11 @@ class ClientText:
     def __init__(self) -> None:
         self._origins: set[str] = set()
         self._opener: Line | None = None
+        self.grammars = RejectedGrammars()
 
     @property
     def open(self) -> bool:
-        return self._opener is not None
+        return self._opener is not None or self.grammars.open
 
     def screen(self, line: Line) -> bool:
         """Removes the client's text from `line`. Returns whether the whole record is about a request."""
@@ -57,6 +59,9 @@ class ClientText:
             line.text = REMOVED
             return True
         self._opener = None
+        if self.grammars.screen(line) or (line.level == "DEBUG" and "tool_parser" in line.origin):
+            line.text = REMOVED
+            return True
         start = CLIENT_TEXT_START.search(line.text)
         record = bool(start and _RECORD.match(line.text, start.start()))
         if not record and line.origin and (line.origin in self._origins or _REQUEST_LOGGER.search(line.origin)):

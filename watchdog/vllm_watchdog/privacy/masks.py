@@ -27,11 +27,20 @@ _HARDWARE_ID = re.compile(
 _IPV6 = re.compile(r"(?<!\w)(?<!::)(?:[0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4}(?!\w|\.\d)")
 _IPV4 = re.compile(r"(?<!\d)(?<!\d\.)(?<!ersion )(?<!==)(?<!\bv)\d{1,3}(?:\.\d{1,3}){3}(?!\d|\.\d)")
 _PUBLIC_SITES = re.compile(r"(?:.+\.)?(?:github\.com|vllm\.ai|pytorch\.org|huggingface\.co|nvidia\.com|ray\.io)")
+_PUBLIC_IMAGE = re.compile(
+    r"(?:(?:index\.)?docker\.io/)?(?:vllm/vllm-[a-z-]+|(?:rocm|intel)/vllm(?:-dev)?|rayproject/ray(?:-llm)?)"
+    r"|nvcr\.io/nvidia/.+|quay\.io/ascend/vllm-ascend|ghcr\.io/llm-d/.+"
+)
+# What lies between vLLM's prefix and its suffixes is the client's choice, where it sent X-Request-Id.
+_REQUEST_ID = re.compile(
+    r"(?:(?:chatcmpl|cmpl|embd|pool|score|rerank|classify|resp)[-_])?(.*?)(?:-\d+)?(?:-[0-9a-f]{8})?"
+)
 # These identify nobody, and masking them would garble every log.
 _COMMON_WORDS = re.compile(
     r"localhost|none|true|false|auto|default|main|master|head|node|host|rank|vllm|ray|torch|python|api|engine|worker"
     r"|server|process|stack|file|http|log|metrics|device|models?|tokenizer|weights|checkpoints?|snapshots|cache|data"
-    r"|latest|final|base|home|tmp|mnt|opt|root|.|[\d._-]*",
+    r"|latest|final|base|home|tmp|mnt|opt|root|llm|gpu|ai|ml|inference|serving|prod|production|staging|dev|test"
+    r"|.|[\d._-]*",
     re.I,
 )
 _NOTHING = "(?!)"  # a pattern that never matches
@@ -64,6 +73,25 @@ class Masks:
         self._add("model", path, path.replace("/", "--"), name, *aliases)
         if folder.startswith("/"):  # a publisher's name alone may be a vendor's: nvidia, openai
             self._add("folder", folder)
+
+    def add_image(self, image: str) -> None:
+        repository = re.sub(r":[^/]*$", "", image.partition("@")[0])
+        if _PUBLIC_IMAGE.fullmatch(repository):
+            return
+        self._add("image", image, image.partition("@")[0], repository)
+        registry, slash, _ = repository.partition("/")
+        if slash and "." in registry:
+            self.add_host(registry.partition(":")[0], is_guess=True)
+
+    def add_request(self, request_id: str) -> None:
+        """A random id identifies nobody, and stays."""
+        chosen = _REQUEST_ID.fullmatch(request_id)
+        if chosen and not re.fullmatch(r"[0-9a-f-]{8,}", chosen[1]):
+            self._add("request", chosen[1])
+
+    def add_object(self, kind: str, name: str) -> None:
+        """One of Kubernetes, perhaps after its kind: Deployment/name."""
+        self._add(kind, name.rpartition("/")[2])
 
     def learn_from_setting(self, name: str, value: str) -> None:
         name = name.lower().strip("-").replace("-", "_")

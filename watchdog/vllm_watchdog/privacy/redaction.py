@@ -7,25 +7,18 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.client_text import REMOVED, cut_client_text
 from vllm_watchdog.privacy.encoding import LINE_LIMIT
 from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.named_values import named_values
 from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
-from vllm_watchdog.privacy.secret_names import NAME_ENDING, is_secret, may_name_a_secret
+from vllm_watchdog.privacy.secret_blocks import SecretBlocks
+from vllm_watchdog.privacy.secret_names import is_secret
+from vllm_watchdog.privacy.secret_shapes import without_shaped_secrets
 
 _SHORTEST_SECRET = 6  # a shorter value would match ordinary text; it is still removed beside its name
 _MAX_SECRETS = 256
 
-_QUOTED = r"""\\"(?:[^\\]|\\[^"])*+(?:\\")?|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
-_ASSIGNED = re.compile(
-    rf"""((?:{NAME_ENDING})\\?["']? ?[=:] ?)(?!(?:None|null|True|False|true|false)\b|\[removed\])"""
-    rf"""(\[(?:{_QUOTED}|[^\]"'])*+\]?|{_QUOTED}|(?:(?:Bearer|Basic) )?[^\s&]++)"""
-)
-# --api-key takes several values, so everything up to the next option goes.
-_FLAG = re.compile(rf"""(--[\w-]{{0,40}}?(?:{NAME_ENDING})["']?,? +)(?!--)(?:(?! ["']?--?[a-z]{{1,40}}\b).)++""")
-_SHAPES = re.compile(
-    r"(?<=://)[^\s/]{1,512}(?=@)|(?<=Bearer )[\w.~+/=-]{6,}+|(?<=[?&]sig=)[^\s&]++|(?<=Signature=)[^\s&]++"
-    r"|\b(?:hf_[A-Za-z0-9]{20,}+|sk-[\w-]{16,}+|gh[pousr]_\w{20,}+|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{8,512}+\.[\w.-]{16,}+)"
-)
-_URL_PASSWORD = re.compile(r"://[^\s/:@]{0,256}:([^\s/]{1,256})@")
-_STRINGS = re.compile(r"""["']([^"']{1,4096})["']""")
+_URL_PASSWORD = re.compile(r"://[^\s/:@]{0,256}:(?!\d{1,5}/)(\S{1,256})@")
+_STRINGS = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\[^"']){1,4096}+)\\*+\1( ?:)?""")
+_OPTION_NAME = re.compile(r"[\w.+-]+")
 
 
 class Redactor:
@@ -53,15 +46,12 @@ class Redactor:
 
     def line(self, text: str) -> str:
         if "\n" in text:
-            return "\n".join(self.line(row) for row in text.split("\n"))
+            blocks = SecretBlocks()
+            return "\n".join(REMOVED if blocks.hides(row) else self.line(row) for row in text.split("\n"))
         text = cut_client_text(strip_escapes(text).rstrip("\r").replace("\r", " "))
         for secret in self._secrets:
             text = text.replace(secret, REMOVED)
-        text = text[:LINE_LIMIT]
-        if may_name_a_secret(text):
-            text = _FLAG.sub(rf"\1{REMOVED}", text)
-            text = _ASSIGNED.sub(rf"\1{REMOVED}", text)
-        text = _SHAPES.sub(REMOVED, text)
+        text = _without_named_values(without_shaped_secrets(text[:LINE_LIMIT]))
         try:
             for pattern in self._patterns:
                 text = pattern.sub(REMOVED, text)
@@ -71,6 +61,15 @@ class Redactor:
 
     def argv(self, argv: Sequence[str]) -> tuple[str, ...]:
         return tuple(shown + REMOVED if secret else self.line(shown) for shown, secret in _split_secrets(argv))
+
+
+def _without_named_values(text: str) -> str:
+    kept, position = [], 0
+    for value in named_values(text):
+        if value.start < value.end:
+            kept.append(text[position : value.start])
+            position = value.end
+    return REMOVED.join([*kept, text[position:]])
 
 
 def _compile(pattern: str) -> UserPattern:
@@ -88,7 +87,7 @@ def _split_secrets(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
     values_left = 0
     for argument in argv:
         name, equals, value = argument.partition("=")
-        named = " " not in name and is_secret(name)
+        named = bool(_OPTION_NAME.fullmatch(name)) and (is_secret(name) or name.endswith((".key", ".auth", ".pass")))
         if values_left and not argument.startswith("--") and not re.fullmatch(r"-[a-zA-Z]{1,3}", argument):
             values_left -= 1
             yield "", argument
@@ -107,7 +106,10 @@ def secrets_in(argv: Sequence[str], environ: Mapping[str, str]) -> set[str]:
     found |= {value for name, value in environ.items() if is_secret(name)}
     for text in (*argv, *environ.values()):
         found.update(_URL_PASSWORD.findall(text))
-    for argument in argv:
-        for _, value in _ASSIGNED.findall(argument):
-            found.update(_STRINGS.findall(value) or [value])
-    return found - {"", ",", ", "}
+    for text in (*argv, *(value for value in environ.values() if value.startswith("{"))):
+        text = text.replace("\n", " ")
+        for named in named_values(text):
+            if is_secret(named.name) and not named.name.lower().endswith("headers"):
+                value = text[named.start : named.end]
+                found.update([string for _, string, is_key in _STRINGS.findall(value) if not is_key] or [value])
+    return found - {""}
