@@ -78,6 +78,17 @@ app.command()(diagnose)
 
 
 @app.command()
+def incidents(
+    paths: Annotated[list[Path], typer.Argument(help="Bundles, folders of them, and state folders.", readable=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the groups as JSON.")] = False,
+) -> None:
+    """Group saved incidents by cause, and show the nodes, devices, ranks and versions of each."""
+    from vllm_watchdog.commands.incidents.show import show_incidents
+
+    raise typer.Exit(show_incidents(paths, as_json=as_json))
+
+
+@app.command()
 def runbook(kind: Annotated[str, typer.Argument(help="An incident's kind, such as engine_stall.")]) -> None:
     """Print what a kind of fault means, how to look into it and how to end it."""
     from vllm_watchdog.commands.runbook import print_runbook
@@ -143,7 +154,9 @@ def demo() -> None:
 
 def _require_linux() -> None:
     if sys.platform != "linux":
-        raise WatchdogError("This command reads /proc and needs Linux. `diagnose`, `anonymize` and `status` work here.")
+        raise WatchdogError(
+            "This command reads /proc and needs Linux. Those that read saved files work here, and so does `status`."
+        )
 
 
 def main() -> None:

@@ -120,7 +120,8 @@ def _situated(verdict: Verdict, lives: "LoggedLives", *, has_stacks: bool) -> Ve
     # Dumps are of the last life, whatever failed before it.
     story = lives.last if has_stacks and (incident is None or incident.id.startswith("dump-")) else lives.reported
     setup = Setup(logged=story.facts, topology=verdict.topology or story.rank_map.topology)
-    incident = incident and setup.situated(incident, frozenset([Trait.STACKS] if has_stacks else []))
+    traits = {Trait.STACKS: has_stacks, Trait.LOG_FROM_START: story.milestones > 1}
+    incident = incident and setup.situated(incident, frozenset(trait for trait, is_so in traits.items() if is_so))
     return replace(
         verdict, incident=incident, circumstances=incident.circumstances if incident else setup.circumstances()
     )

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.text import Text
 
 from vllm_watchdog.diagnosis.replay import agree, replay
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.setup import circumstances_in
 from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.reports import phrases
 from vllm_watchdog.reports.terminal import print_verdict
@@ -29,7 +31,7 @@ def diagnose_bundle(path: Path, *, as_json: bool) -> int:
         document = bundle.verdict_as_stored() | ({"today": json.loads(to_json(today))} if today else {})
         print(json.dumps(document, indent=2))
     else:
-        print_verdict(stored)
+        print_verdict(_with_context(stored, bundle))
     if remark:
         Console(file=sys.stderr if as_json else sys.stdout).print(Text(f"\n{phrases.one_line(remark)}", "yellow"))
     return stored.exit_code()
@@ -45,6 +47,13 @@ def other_verdict_today(bundle: SavedBundle) -> Verdict | None:
     except Exception as error:  # well-formed observations can still contradict each other
         raise WatchdogError(f"the replay failed ({type(error).__name__}). Report this if it is unedited.") from None
     return None if agree(stored, today) else today
+
+
+def _with_context(stored: Verdict, bundle: SavedBundle) -> Verdict:
+    try:
+        return stored if stored.circumstances else replace(stored, circumstances=circumstances_in(bundle.capture()))
+    except WatchdogError:  # the verdict is whole all the same
+        return stored
 
 
 def _difference(today: Verdict) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from vllm_collectors.topology import Axis, Topology
+from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.options import options_in
+from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.platforms import platform_in_evidence, platform_of_packages
 from vllm_watchdog.knowledge.fitting import fitted_advice
 from vllm_watchdog.knowledge.situation import Situation, Trait
@@ -92,6 +95,21 @@ class Setup:
         inside = re.search(rf"""["']{key}["']\s*:\s*["']?([\w.]{{1,80}})""", self.options.get(config, ""))
         dotted = self.options.get(f"{config}.{key.replace('_', '-')}")
         return self.options.get(shortcut) or dotted or (inside[1] if inside else None)
+
+
+def circumstances_in(capture: Capture) -> Circumstances:
+    """For a bundle of the first release, which recorded none."""
+    if not capture.environments:
+        return Circumstances()
+    node = capture.environments[0]
+    launch = parse_launch(node.argv)
+    return Setup(
+        topology=capture.verdict.topology or launch.topology(),
+        options=options_in(node.argv),
+        versions=node.versions,
+        model=launch.model,
+        place=Circumstances(node=node.host or None),
+    ).circumstances()
 
 
 def _parallelism(topology: Topology | None) -> str | None:

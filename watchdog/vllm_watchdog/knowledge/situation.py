@@ -20,6 +20,7 @@ class Trait(StrEnum):
     LIVE = "live"  # the server was watched, not read about
     STACKS = "stacks"
     NO_LOG = "no_log"
+    LOG_FROM_START = "log_from_start"
     CULPRIT = "culprit"
     STARTUP = "startup"
     ONE_RANK = "one_rank"

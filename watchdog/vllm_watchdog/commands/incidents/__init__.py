@@ -1,0 +1,1 @@
+"""The `incidents` command: saved incidents, grouped by cause."""

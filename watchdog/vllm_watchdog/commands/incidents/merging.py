@@ -1,0 +1,100 @@
+"""Makes one incident of all the files that tell of it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from vllm_watchdog.commands.incidents.reading import Sighting
+from vllm_watchdog.verdict import Circumstances, Incident
+
+
+@dataclass(frozen=True, slots=True)
+class Merged:
+    sightings: tuple[Sighting, ...]  # the best informed first
+
+    @property
+    def incident(self) -> Incident:
+        return self.sightings[0].incident
+
+    @property
+    def began_at(self) -> float | None:
+        times = (at for each in self.sightings for at in (each.incident.began_at, each.incident.opened_at))
+        return min((at for at in times if at is not None), default=None)
+
+    @property
+    def opened_at(self) -> float:
+        return min(each.incident.opened_at or each.seen_until for each in self.sightings)
+
+    @property
+    def seen_until(self) -> float:
+        return max(each.seen_until for each in self.sightings)
+
+    @property
+    def is_anonymized(self) -> bool:
+        return all(map(_is_anonymized, self.sightings))
+
+    @property
+    def circumstances(self) -> Circumstances:
+        """The first release's records have none, but their bundles do."""
+        known = (each.circumstances for each in self.sightings if each.circumstances != Circumstances())
+        return next(known, Circumstances())
+
+    @property
+    def node(self) -> str | None:
+        """Where the fault was, which need not be where it was recorded."""
+        culprit, node = self.incident.culprit, self.circumstances.node
+        host = culprit.host if culprit else None
+        own = {
+            each.capture.environments[0].host for each in self.sightings if each.capture and each.capture.environments
+        }
+        return host if host and (node is None or (own and host not in own)) else node
+
+
+def merged(sightings: Iterable[Sighting]) -> list[Merged]:
+    """Oldest first."""
+    # Servers that fail alike within a second share an id.
+    copies: dict[tuple[str, float | None], list[Sighting]] = defaultdict(list)
+    for each in sightings:
+        copies[each.incident.id, each.incident.opened_at].append(each)
+    incidents: list[Merged] = []
+    latest: dict[tuple[object, ...], int] = {}
+    for one in sorted(map(_of, copies.values()), key=lambda each: each.began_at or 0):
+        fault = _fault(one)
+        if fault and fault in latest and _is_the_same(earlier := incidents[latest[fault]], one):
+            incidents[latest[fault]] = _of((*earlier.sightings, *one.sightings))
+            continue
+        if fault:
+            latest[fault] = len(incidents)
+        incidents.append(one)
+    return incidents
+
+
+def _of(sightings: Sequence[Sighting]) -> Merged:
+    """Later evidence refines an incident. A record is written with its bundle, and again when it ends."""
+    return Merged(tuple(sorted(sightings, key=lambda each: (_is_anonymized(each), -each.seen_until))))
+
+
+def _is_anonymized(sighting: Sighting) -> bool:
+    return sighting.capture is not None and sighting.capture.is_anonymized
+
+
+def _fault(one: Merged) -> tuple[object, ...] | None:
+    """Its kind and its process: the culprit, or else the server's first. A masked host could be any."""
+    culprit = one.incident.culprit
+    processes = (process for each in one.sightings if each.capture for process in each.capture.verdict.processes)
+    process = culprit if culprit and culprit.pid else next(processes, None)
+    return (one.incident.kind, process.host, process.pid) if process and not one.is_anonymized else None
+
+
+def _is_the_same(earlier: Merged, later: Merged) -> bool:
+    """Two nodes' watchdogs, or a watchdog and `dump`, each give a fault an id of their own."""
+    # Containers on one host can share its name and their pids, but not their processes' start.
+    starts = [_starts(earlier), _starts(later)]
+    are_twins = any(starts[1].get(process, start) != start for process, start in starts[0].items())
+    were_open_together = max(earlier.opened_at, later.opened_at) < min(earlier.seen_until, later.seen_until)
+    return were_open_together and not are_twins
+
+
+def _starts(one: Merged) -> dict[tuple[str, int], int]:
+    captures = [each.capture for each in one.sightings if each.capture and each.capture.environments]
+    return {(each.environments[0].host, own.pid): own.start_ticks for each in captures for own in each.processes}

@@ -1,0 +1,104 @@
+"""Prints the groups, so that what all of a group's incidents share stands out."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from vllm_watchdog.commands.incidents.groups import Counts, Group, grouped
+from vllm_watchdog.commands.incidents.merging import merged
+from vllm_watchdog.commands.incidents.reading import Reader
+from vllm_watchdog.reports import phrases
+
+_MAX_CHARACTERS = 300
+
+
+def show_incidents(paths: Sequence[Path], *, as_json: bool) -> int:
+    """Returns the exit code: 2 if there were problems and nothing else could be read."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    problems = []
+
+    def report(problem: str) -> None:
+        problems.append(problem)
+        print(f"vllm-watchdog: {phrases.one_line(problem)}", file=sys.stderr)
+
+    reader = Reader(report)
+    groups = grouped(merged(reader.sightings(paths)))
+    if problems and not reader.usable_paths:
+        return 2
+    if as_json:
+        print(json.dumps([asdict(group) for group in groups], indent=2))
+    else:
+        console = Console(soft_wrap=True)
+        for line in _lines(groups):
+            console.print(line)
+    return 0
+
+
+def _lines(groups: Sequence[Group]) -> Iterator[Text]:
+    if not groups:
+        yield Text("No incident was found. Give bundles, folders of them, or a watchdog's --state-dir.")
+        return
+    total = sum(group.count for group in groups)
+    yield Text(f"{total} incident{'s' * (total > 1)}, {len(groups)} cause{'s' * (len(groups) > 1)}")
+    versions = _all_versions(groups)
+    for group in groups:
+        yield Text()
+        cause = f": {group.cause}" if group.cause else ""
+        yield Text(phrases.one_line(f"{group.count} x {group.kind}{cause}", _MAX_CHARACTERS), "bold")
+        for label, text in _rows(group, versions):
+            yield Text.assemble(f"  {label:<10} ", text)
+
+
+def _all_versions(groups: Sequence[Group]) -> dict[str, set[str]]:
+    seen: dict[str, set[str]] = {}
+    for group in groups:
+        for name, counts in group.versions.items():
+            seen.setdefault(name, set()).update(counts)
+    return seen
+
+
+def _rows(group: Group, versions: dict[str, set[str]]) -> Iterator[tuple[str, Text]]:
+    yield "Latest", Text(phrases.one_line(group.summary, _MAX_CHARACTERS))
+    if times := [phrases.date(at) for at in (group.first_seen, group.last_seen) if at is not None]:
+        yield "Seen", Text(" to ".join(dict.fromkeys(times)))
+    facets = {
+        "Nodes": group.nodes,
+        "Devices": group.devices,
+        "Ranks": group.ranks,
+        "Models": group.models,
+        "Workloads": group.workloads,
+        "Images": group.images,
+    }
+    yield from ((label, _counted(counts, group.count)) for label, counts in facets.items() if counts)
+    yield from (("" if index else "Versions", text) for index, text in enumerate(_versions(group, versions)))
+    yield "Oldest", Text(phrases.one_line(group.incidents[0].files[0]), "dim")
+
+
+def _versions(group: Group, everywhere: dict[str, set[str]]) -> Iterator[Text]:
+    """vLLM's. If that does not set a repeated fault apart from the others, then any version that does."""
+    spared = {
+        name: sorted(everywhere[name] - counts.keys()) * (group.count > 1) for name, counts in group.versions.items()
+    }
+    for name, counts in group.versions.items():
+        if counts and (name == "vllm" or (spared[name] and not spared.get("vllm"))):
+            others = f"; not seen with {phrases.listed(spared[name])}" if spared[name] else ""
+            shown = phrases.one_line(f"{name} ", _MAX_CHARACTERS), phrases.one_line(others, _MAX_CHARACTERS)
+            yield Text.assemble(shown[0], _counted(counts, group.count), shown[1])
+
+
+def _counted(counts: Counts, total: int) -> Text:
+    names = [phrases.one_line(name, _MAX_CHARACTERS) for name in counts]
+    if total == 1:
+        return Text(names[0])
+    if list(counts.values()) == [total]:
+        return Text(f"{names[0]} (all {total})", "bold yellow")
+    unknown = total - sum(counts.values())
+    known = phrases.listed([f"{name} ({count})" for name, count in zip(names, counts.values(), strict=True)])
+    return Text(known + f"; unknown ({unknown})" * bool(unknown))
