@@ -1,16 +1,19 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from tests.kubernetes.manifests import CONTAINER_ID, manifest
+from tests.kubernetes.manifests import CONTAINER_ID, manifest, pod
 from tests.kubernetes.mock_api import POD
 from tests.kubernetes.pod import Calls
 from vllm_collectors.kubernetes import pod_status
 from vllm_collectors.kubernetes.api import KubeError
 from vllm_collectors.kubernetes.back_off import BackOff
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
+from vllm_collectors.kubernetes.node_pods import OnePod
 from vllm_collectors.kubernetes.pod_status import PodStatusCollector
 from vllm_collectors.kubernetes.pod_watch import PodWatch
+from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import OomKill, StopNotice
 from vllm_collectors.system.containers import Container
 
@@ -61,6 +64,14 @@ def test_the_container_is_the_one_that_the_server_runs_in(api, container, monkey
     status = watching(api, container, None)
     status.until(lambda: status.collector.uid)
     assert (status.collector.container, status.problem) == ("main", None)
+
+
+def test_under_the_node_agent_it_says_where_the_servers_own_container_runs(container):
+    containers = [{"name": "proxy", "image": "proxy:1"}, {"name": "main", "image": "vllm:x"}]
+    one = OnePod(pod(spec={"containers": containers}), SimpleNamespace(problem=None))
+    status = Calls(PodStatusCollector(one, "main", Lifetimes(container.table)))
+    status.call()
+    assert status.place == PodPlace(node="gpu-1", namespace="team", workload="chat-0", container="main", image="vllm:x")
 
 
 def test_a_throttled_client_waits_ever_longer_and_at_least_as_long_as_it_is_told():

@@ -8,12 +8,16 @@ from tests.support.waiting import wait_for
 
 
 def test_the_pods_log_and_status_explain_a_death_and_an_event_tells_of_it(api, server, watch):
+    api.pod["metadata"]["namespace"] = "team"
+    api.pod["spec"] = {"nodeName": "gpu-1", "containers": [{"name": "vllm", "image": "vllm:x"}]}
     watchdog = watch(server, *api.options, env=api.environ)
     assert not [gap for gap in watchdog.reaches("idle")["gaps"] if gap["source"].startswith("pod")]
     worker = server.titled("VLLM::Worker_TP1")
     api.write(*raised(worker, "Worker_TP1", "RuntimeError: only the API has this").splitlines(keepends=True))
     incident = watchdog.reaches("stalled")["incident"]
     assert (incident["kind"], incident["culprit"]["rank"]) == ("engine_exception", 1)
+    place = [incident["circumstances"][name] for name in ("node", "namespace", "workload", "image")]
+    assert place == ["gpu-1", "team", api.pod["metadata"]["name"], "vllm:x"]
     assert any(b"only the API has this" in data for name, data in watchdog.dump().items() if name.startswith("logs/"))
     server.kill()
     api.terminate(137, "OOMKilled")

@@ -1,9 +1,11 @@
+import io
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from rich.console import Console
 
 from tests.evidence.captures import MODEL, NOW, STUCK, WAITING, environment, everywhere, hang, idle, incident, stack
 from vllm_collectors.observations import Frame, Thread
@@ -12,7 +14,17 @@ from vllm_watchdog.reports.log_context import log_context
 from vllm_watchdog.reports.markdown import prose
 from vllm_watchdog.reports.merged_stacks import merge_stacks
 from vllm_watchdog.reports.report import render_report
-from vllm_watchdog.verdict import Evidence, State, Verdict
+from vllm_watchdog.reports.terminal import print_verdict
+from vllm_watchdog.verdict import (
+    Circumstances,
+    Evidence,
+    Happening,
+    InFlight,
+    Occurrence,
+    RequestInFlight,
+    State,
+    Verdict,
+)
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 MARKUP = (
@@ -156,3 +168,63 @@ def test_a_hang_shows_the_end_of_the_log_without_health_checks():
     text = "last words\n" + 'INFO: 127.0.0.1:1 - "GET /metrics HTTP/1.1" 200 OK\n' * 50
     found = log_context(replace(hang(), logs=(LogExcerpt("a.log", text),)))
     assert (found.lines, found.cause) == (["last words"], None)
+
+
+def eventful(capture):
+    known = Circumstances(model="acme/tern", versions={"vllm": "0.32.0"}, namespace="team", image="vllm:x")
+    steps = [Occurrence.BEGAN, Occurrence.OPENED, *[Occurrence.CHANGED] * 30, Occurrence.SERVED_AGAIN]
+    found = replace(
+        capture.verdict.incident,
+        start_was_seen=False,
+        resolved_at=NOW + 60,
+        history=tuple(Happening(NOW + index, what, f"It {what}.") for index, what in enumerate(steps)),
+        in_flight=InFlight(connections=64, requests=tuple(RequestInFlight(id=f"r{n}", age=30) for n in range(64))),
+        circumstances=known,
+    )
+    return replace(capture, verdict=replace(capture.verdict, incident=found, circumstances=known))
+
+
+def in_a_terminal(capture):
+    console = Console(file=io.StringIO(), width=200)
+    print_verdict(capture.verdict, console)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize("render", [render_report, in_a_terminal])
+def test_the_context_comes_first_and_a_long_record_is_cut_to_its_ends(render):
+    text = render(eventful(hang()))
+    assert next(filter(None, text.splitlines()[1:])) == "vLLM 0.32.0, model acme/tern"
+    said = [
+        "07:59:39 UTC or earlier (the start was not seen)",
+        "2027-01-15 08:01:00 UTC",
+        "08:00:00 It began.",
+        "08:00:32 It served_again.",
+        "Open connections: 64.",
+        "r0, 30 s old",
+        "... 61 more",
+        "namespace team, image vllm:x",
+        "vllm-watchdog runbook engine_stall",
+    ]
+    assert [words for words in said if words not in text] == []
+    assert len(text.splitlines()) - len(render(hang()).splitlines()) < 25
+
+
+def test_a_history_that_only_repeats_the_start_is_left_out():
+    verdict = eventful(hang()).verdict
+    fresh = replace(verdict.incident, history=verdict.incident.history[:2])
+    assert "History" not in render_report(Capture(at=NOW, verdict=replace(verdict, incident=fresh)))
+
+
+@pytest.mark.parametrize("text", MARKUP)
+def test_outside_text_in_the_context_and_the_record_stays_text(text):
+    def kinds_of_token(text):
+        known = Circumstances(model=text, namespace=text)
+        record = {"history": (Happening(NOW, Occurrence.EXITED, text),), "circumstances": known}
+        found = incident(summary="", in_flight=InFlight(requests=(RequestInFlight(id=text),)), **record)
+        capture = replace(hang(), verdict=Verdict(state=State.CRASHED, summary="", incident=found, circumstances=known))
+        assert "\x1b" not in in_a_terminal(capture)
+        tokens = MARKDOWN.parse(render_report(capture))
+        assert {child.type for token in tokens for child in token.children or ()} <= {"text", "code_inline"}
+        return [token.type for token in tokens]
+
+    assert kinds_of_token(text) == kinds_of_token("harmless")

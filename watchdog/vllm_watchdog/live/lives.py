@@ -1,12 +1,11 @@
 """Keeps each life's setup apart: the next life is seen seconds before the diagnosis is done with a crash."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import Life, ProcessTable
-from vllm_collectors.vllm.options import options_in
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.evidence.platforms import OF_DRIVER
 from vllm_watchdog.evidence.setup import Setup
@@ -52,7 +51,7 @@ class Lives:
         self._pod: PodPlace | None = None
         self._of_incident: dict[str, tuple[Setup, frozenset[Trait]]] = {}
 
-    def begin(self, life: Life, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+    def begin(self, life: Life, options: Mapping[str, str], variables: Mapping[str, str]) -> None:
         """Again for the same life, when a launcher becomes the server."""
         if life not in self._known:
             if self._latest.log is self._log and self._latest is not self._known.get(None):
@@ -60,7 +59,7 @@ class Lives:
             self._known[life] = _Known(self._log, pod=self._pod)
             _keep_the_latest(self._known)
         self._latest, self._has_ended = self._known[life], False
-        self._latest.learn(replace(self._latest.setup, options=options_in(arguments), variables=variables))
+        self._latest.learn(replace(self._latest.setup, options=options, variables=variables))
 
     def note_table(self, table: ProcessTable) -> None:
         known = self._known.get(table.life)
