@@ -193,6 +193,7 @@ class Probe:
     health_status: int | None = None
     requests_ended: tuple[tuple[Route, int], ...] = ()  # since the server began, whether answered or given up
     clients: int | None = None  # open connections other than the one that asks. They are counted only on suspicion.
+    port: int | None = None  # the one that answered
 
 
 class CanaryResult(OpenEnum):

@@ -24,6 +24,24 @@ _FLAGS = (
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
 )
+_SELECT = """(selector, text) => {
+  const nodes = document.createTreeWalker(document.querySelector(selector), NodeFilter.SHOW_TEXT);
+  while (nodes.nextNode() && !nodes.currentNode.data.includes(text));
+  const start = nodes.currentNode.data.indexOf(text);
+  getSelection().setBaseAndExtent(nodes.currentNode, start, nodes.currentNode, start + text.length);
+}"""
+_BROKEN_WORDS = r"""(() => {
+  const nodes = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  const [broken, range] = [[], new Range()];
+  while (nodes.nextNode()) {
+    for (const word of nodes.currentNode.data.matchAll(/(?<!\S)[\w:]{2,22}(?=[.,;]?(?!\S))/g)) {
+      range.setStart(nodes.currentNode, word.index);
+      range.setEnd(nodes.currentNode, word.index + word[0].length);
+      if (range.getClientRects().length > 1) broken.push(word[0]);
+    }
+  }
+  return broken;
+})()"""
 
 
 class Browser:
@@ -45,7 +63,6 @@ class Browser:
         self._session = self.call("Target.attachToTarget", targetId=target["targetId"], flatten=True)
         for domain in ("Page", "Network", "Log", "Runtime"):
             self.call(f"{domain}.enable")
-        self.call("Emulation.setFocusEmulationEnabled", enabled=True)
 
     def __enter__(self):
         return self
@@ -74,12 +91,42 @@ class Browser:
         return json.loads(message)
 
     def open(self, url, *, scheme="light", width=1200):
+        self.set_hidden(False)
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False)
+        self.resize(width)
         for address in ("about:blank", url):
             self._events.clear()
             self.call("Page.navigate", url=address)
             wait_for(lambda: self.call("Page.getFrameTree") and self._seen("Page.loadEventFired"), f"{address} to load")
+
+    def resize(self, width):
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=800, deviceScaleFactor=1, mobile=False)
+
+    def set_hidden(self, is_hidden):
+        """As when its window is minimized."""
+        window = self.call("Browser.getWindowForTarget")["windowId"]
+        self.call("Emulation.setFocusEmulationEnabled", enabled=not is_hidden)
+        state = "minimized" if is_hidden else "normal"
+        self.call("Browser.setWindowBounds", windowId=window, bounds={"windowState": state})
+        wait_for(lambda: self.evaluate("document.hidden") == is_hidden, f"the window to be {state}")
+
+    def refresh(self):
+        """What the page's timer does, without the wait. It returns the title."""
+        return self.evaluate("refresh().then(() => document.title)")
+
+    def select(self, selector, text):
+        self.evaluate(f"({_SELECT})({json.dumps(selector)}, {json.dumps(text)})")
+        assert self.selection() == text
+
+    def selection(self):
+        return self.evaluate("getSelection().toString()")
+
+    def broken_words(self):
+        """Those of ordinary length that a line's end cuts in two."""
+        return self.evaluate(_BROKEN_WORDS)
+
+    def links(self, selector="a"):
+        return self.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map(each => each.href)")
 
     def evaluate(self, expression):
         answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True, awaitPromise=True)

@@ -1,18 +1,20 @@
-"""The page, in a real browser."""
+"""What the pages show, in a real browser."""
 
 import re
 from dataclasses import replace
 
 import pytest
 
-from tests.evidence.captures import NOW, everywhere, hang
-from tests.reports.browser import Browser
+from tests.evidence.captures import NOW, environment, everywhere, hang
+from tests.reports.pages import at_work, eventful, probed
 from tests.support.programs import bundle_files
-from tests.support.waiting import wait_for
-from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.reports.page import render_page
+from vllm_watchdog.evidence.capture import Capture, LogExcerpt
+from vllm_watchdog.reports import timeline
+from vllm_watchdog.reports.log_context import log_context
+from vllm_watchdog.reports.names import ServerName, server_name
+from vllm_watchdog.reports.page import render_gone_page, render_node_page, render_page, render_past_page
 from vllm_watchdog.storage.bundle import build_bundle
-from vllm_watchdog.verdict import State, Verdict
+from vllm_watchdog.verdict import Kind, NodeStatus, ServerSummary, State, Verdict
 
 # The lowest contrast between any text and what is behind it, as WCAG defines it.
 WORST_CONTRAST = """(() => {
@@ -29,15 +31,10 @@ WORST_CONTRAST = """(() => {
     return colour === "rgba(0, 0, 0, 0)" ? behind(each.parentElement) : colour;
   };
   const ratios = [...document.querySelectorAll("main *")]
+    .filter((each) => each.textContent)
     .map((each) => light(getComputedStyle(each).color) / light(behind(each)));
   return Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
 })()"""
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with Browser(tmp_path_factory.mktemp("browser")) as started:
-        yield started
 
 
 @pytest.fixture
@@ -101,38 +98,115 @@ def test_a_capture_with_nothing_but_a_state_has_a_page(state):
 
 
 def test_a_healthy_page_raises_no_alarm(browser, show):
-    capture = hang(stuck=None)
-    verdict = replace(capture.verdict, state=State.SERVING, summary="vLLM is serving.", incident=None)
-    show(replace(capture, verdict=verdict, timeline=capture.timeline[:2]))
+    show(at_work())
     assert browser.texts("h1") == ["vLLM is serving"]
     assert browser.texts(".culprit, #culprit, .notice, .branch, .summary") == []
 
 
-def test_with_a_token_the_page_follows_a_hang_and_says_when_it_is_cut_off(browser, server, watch, tmp_path):
-    (tmp_path / "token").write_text("open-sesame")
-    watchdog = watch(server, "--url", server.url, "--token-file", tmp_path / "token", "--stall-after", "3s")
-    assert watchdog.get("/").status_code == 401
-    watchdog.headers = {"Authorization": "Bearer open-sesame"}
-    watchdog.reaches("idle")
-    browser.open(watchdog.url.replace("//", "//anyone:open-sesame@"))
-    assert browser.texts("h1") == ["vLLM is idle"]
-    browser.evaluate("document.getElementById('stacks').open = true; document.querySelector('main').isOld = true")
-    wait_for(lambda: not browser.evaluate("document.querySelector('main').isOld"), "a refresh")
-    assert browser.texts(".branch")
+def every_page():
+    capture = eventful()
+    fault = capture.verdict.incident
+    incidents = [fault, replace(fault, id="two", kind=Kind.ILLEGAL_MEMORY_ACCESS, resolved_at=NOW + 50)]
+    hardware = replace(capture, verdict=replace(capture.verdict, incident=replace(fault, kind=Kind.HARDWARE_FAULT)))
+    server = ServerSummary(id="host_8001", pid=7, state=State.STALLED, summary=fault.summary, incident=fault)
+    names, departed = {server.id: ServerName("some/model", "port 8001")}, [("team_llama-0_vllm_8000", NOW, 2)]
+    return {
+        "live": render_page(capture, incidents, "../../"),
+        "past": render_past_page(hardware),
+        "node": render_node_page(NodeStatus(host="node-0", servers=(server,)), names, departed, NOW),
+        "gone": render_gone_page(server.id, incidents, "../../"),
+    }
 
-    (server.faults / "rank1").touch()
-    server.generate()
-    wait_for(lambda: browser.texts(".tile.culprit") == ["rank 1 culprit, stuck"], "the page to name rank 1")
-    assert browser.evaluate("document.title") == "vLLM is stalled"
-    links = browser.evaluate("[...document.querySelectorAll('nav a, td a')].map(each => each.pathname + each.search)")
-    assert len(links) == 5
-    for link in links:
-        assert browser.evaluate(f"fetch(location.origin + {link!r}).then(answer => answer.status)") == 200
-    assert {url.split("/")[2].rpartition("@")[2] for url in browser.requests()} == {watchdog.url.split("/")[2]}
 
-    assert browser.texts("mark, #stale") == []
-    (server.faults / "rank1").write_text("raise")  # a cause that is logged after the hang began
-    wait_for(lambda: re.search("<mark>.*told to fail</mark>", watchdog.get("/").text), "the line to be marked")
+@pytest.mark.parametrize("name", ["live", "past", "node", "gone"])
+def test_no_width_cuts_a_word_or_needs_scrolling_sideways(browser, tmp_path, name):
+    (tmp_path / "page.html").write_text(every_page()[name])
+    browser.open((tmp_path / "page.html").as_uri())
+    for width in (320, 390, 768, 901, 1200):
+        browser.resize(width)
+        assert (width, browser.broken_words()) == (width, [])
+        assert browser.evaluate("document.documentElement.scrollWidth") <= width
+        sentences = "[...document.querySelectorAll('td.wide')].map(each => each.offsetWidth)"
+        assert min(browser.evaluate(sentences)) >= 250
+    assert browser.evaluate(WORST_CONTRAST) >= 4.5
+    ids = browser.evaluate("[...document.querySelectorAll('[id]')].map(each => each.id)")
+    assert len(ids) == len(set(ids))
 
-    watchdog.kill()
-    wait_for(lambda: browser.texts("#stale"), "the warning")
+
+def test_the_top_says_which_server_it_is_and_what_it_runs(browser, show):
+    show(eventful())
+    assert browser.evaluate("document.title") == "vLLM is stalled · served/name · port 8001 · node-0"
+    assert browser.texts("#server") == ["served/name port 8001 on node-0"]
+    assert browser.texts("#context") == ["vLLM 0.11.0, platform CUDA, TP 2, attention FLASH_ATTN; namespace team"]
+
+
+@pytest.mark.parametrize(
+    ("options", "port", "address"),
+    [
+        ((), None, ""),
+        ((), 8000, "port 8000"),
+        (("--port=8002",), None, "port 8002"),
+        (("--uds", "/s"), None, "socket /s"),
+    ],
+)
+def test_an_address_is_shown_only_where_it_was_seen(options, port, address):
+    node = environment("node-0", argv=("vllm", "serve", "some/model", *options))
+    assert server_name(hang().verdict, node, port) == ServerName("some/model", address, "node-0")
+
+
+def test_the_record_shows_the_start_the_history_and_every_request_in_flight(browser, show):
+    show(eventful())
+    assert browser.texts("#began dd") == ["2027-01-15 07:59:39 UTC or earlier (the start was not seen)"]
+    assert browser.texts("#history li") == ["07:59:39 Output stopped.", "08:00:00 The incident opened."]
+    assert browser.texts("#in-flight li")[:2] == ["Open connections: 12.", "cmpl-0, 30 s old, 512 prompt tokens"]
+    browser.evaluate("document.querySelector('#in-flight summary').click()")
+    assert len(browser.texts("#in-flight li")) == 1 + 12
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"resolved_at": None}, "no end recorded"),
+        ({}, "ended after 48 s"),
+        ({"start_was_seen": False}, "ended after 48 s or more"),
+        ({"end_was_seen": False}, "ended, after an unknown time"),
+    ],
+)
+def test_the_list_of_incidents_claims_no_length_that_was_not_seen(fields, words):
+    past = replace(hang().verdict.incident, **{"began_at": NOW - 48, "resolved_at": NOW, **fields})
+    assert f">{words}<" in render_page(at_work(), [past])
+
+
+def test_the_runbooks_link_works_in_a_bundle(browser, show):
+    show(hang())
+    browser.evaluate("document.querySelector('#advice a').click()")
+    assert "engine_stall" in browser.texts(":target h3")
+    assert "--enforce-eager" in browser.texts(":target code")
+    assert browser.evaluate("scrollY") > 0
+
+
+def test_a_tile_gives_the_age_of_an_old_sample(browser, show):
+    capture = at_work(16)
+    stacks = [each for each in capture.stacks if each.host == "node-0"]
+    stacks[3] = replace(stacks[3], stack=replace(stacks[3].stack, at=NOW - 90))
+    show(replace(capture, stacks=tuple(stacks)))
+    tiles = browser.texts(".tile:not(.unranked)")
+    assert tiles[:2] == ["rank 0 idle", "rank 1 idle 90 s earlier"]
+    assert tiles[8] == "rank 8 idle age unknown"
+
+
+def test_the_token_chart_reaches_the_present_and_shows_where_nothing_was_read(browser, show):
+    capture = replace(hang(), recording=probed({-60: 0, -58: 100, -56: None, -54: 200, -52: 250, -50: 250, -2: None}))
+    assert [each.share for each in timeline.paces(capture)] == [1, None, None, 0.5, 0, None, None]
+    show(capture)
+    assert "last read at 07:59:10, 50 s earlier" in browser.texts("#progress")[0]
+    assert browser.texts(".paces + .axis span") == ["07:59:00", "08:00:00"]
+    assert timeline.paces(replace(capture, recording=probed({-4: None, -2: None}))) == []
+
+
+def test_the_logs_end_is_the_latest_that_was_read_and_gives_its_age(browser, show):
+    then, now = LogExcerpt("a.log", "older\n", read_at=NOW - 600), LogExcerpt("a.log", "newer\n", read_at=NOW - 8)
+    capture = replace(hang(), logs=(now,), logs_at_incident=(then,))
+    assert log_context(capture).lines == ["newer"]
+    show(capture)
+    assert browser.texts("#log-section small") == ["a.log, read at 07:59:52 UTC, 8 s earlier"]

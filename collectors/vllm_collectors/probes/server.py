@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -95,6 +96,7 @@ class ProbeCollector:
                 health_status=health,
                 requests_ended=tuple(ended.items()),
                 clients=None if None in counts else sum(count - 1 for count in counts if count),
+                port=urlsplit(endpoints[0].url).port,
             )
         if not engines:
             yield Problem(

@@ -22,6 +22,7 @@ class LogExcerpt:
     source: str
     text: str  # the redacted end of the log
     skipped_bytes: int = 0  # never read, because the log flooded
+    read_at: float | None = field(default=None, compare=False)  # None for a peer's, and in an older bundle
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Capture:
     settings: dict[str, str] = field(default_factory=dict)
     recording: Recording | None = None
     is_anonymized: bool = False
+    port: int | None = None  # the server's, by its options or its answers
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

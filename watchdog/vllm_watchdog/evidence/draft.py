@@ -1,9 +1,11 @@
 """A capture whose logs are not redacted yet. That takes up to a second, which the loop's thread cannot spare."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from vllm_collectors.system import clock
 from vllm_watchdog.evidence.capture import Capture, LogExcerpt
 from vllm_watchdog.evidence.log_tail import LogTail
 
@@ -15,10 +17,15 @@ class LogEnds:
 
     def __init__(self, tails: Sequence[tuple[str, LogTail, int]] = ()) -> None:
         self._tails = tails
+        self.at = clock.now()
+        self.cost = 0.0  # the CPU seconds that redacting them took
 
     @cached_property
     def excerpts(self) -> tuple[LogExcerpt, ...]:
-        return tuple(LogExcerpt(source, tail.text(), skipped) for source, tail, skipped in self._tails)
+        began = time.thread_time()
+        excerpts = tuple(LogExcerpt(source, tail.text(), skipped, self.at) for source, tail, skipped in self._tails)
+        self.cost = time.thread_time() - began
+        return excerpts
 
 
 @dataclass(frozen=True, slots=True)

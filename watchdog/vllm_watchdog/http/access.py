@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from vllm_watchdog.config.tokens import read_token
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.http.refreshing import is_refresh
 
 _LOCAL_CLIENTS = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
 _LOCAL_HOSTS = ("127.0.0.1", "[::1]", "localhost")
@@ -26,7 +27,9 @@ def check_access(request: Request, token_file: Path | None) -> None:
         raise HTTPException(503, "The watchdog cannot read its token. Check --token-file.") from None
     if not hmac.compare_digest(_offered_token(request), token.encode()):
         hint = "Send `Authorization: Bearer TOKEN`. In a browser, give any name, and the token as the password."
-        raise HTTPException(401, hint, {"WWW-Authenticate": 'Basic realm="vllm-watchdog"'})
+        # On a Basic challenge a browser would keep the refusal from the page, and wait for a password.
+        scheme = "Bearer" if is_refresh(request) else "Basic"
+        raise HTTPException(401, hint, {"WWW-Authenticate": f'{scheme} realm="vllm-watchdog"'})
 
 
 def _is_direct_and_local(request: Request) -> bool:

@@ -13,12 +13,12 @@ from starlette.routing import BaseRoute, Route
 
 from vllm_collectors.system import clock
 from vllm_watchdog.http.access import check_access
+from vllm_watchdog.http.refreshing import PRIVATE
 from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.storage.bundle import Bundle
 
 LOOP_IS_STUCK_AFTER = 10.0
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _CHUNK_BYTES = 64 << 10
 
 Query = TypeVar("Query", bound=BaseModel)
@@ -53,9 +53,19 @@ def query(request: Request, shape: type[Query]) -> Query:
 
 
 def health(turned_at: float) -> Response:
-    if turned_at and (age := clock.now() - turned_at) > LOOP_IS_STUCK_AFTER:
-        return PlainTextResponse(f"The watchdog's loop has not turned for {age:.0f} s. See its log.\n", 503)
-    return PlainTextResponse("ok\n")
+    problem = _standstill(turned_at)
+    return PlainTextResponse(f"{problem}\n", 503) if problem else PlainTextResponse("ok\n")
+
+
+def check_turning(turned_at: float) -> None:
+    """What a stuck loop last said must not pass for the present."""
+    if problem := _standstill(turned_at):
+        raise HTTPException(503, problem)
+
+
+def as_markdown(text: str, request: Request) -> Response:
+    is_browser = "text/html" in request.headers.get("accept", "")  # some would save Markdown, not show it
+    return Response(text, media_type="text/plain" if is_browser else "text/markdown", headers=PRIVATE)
 
 
 def as_json(value: object) -> Response:
@@ -69,6 +79,12 @@ def download(bundle: Bundle) -> Response:
 
     headers = {"Content-Disposition": f'attachment; filename="{bundle.name}"', "Content-Length": str(len(bundle.data))}
     return StreamingResponse(chunks(), media_type="application/gzip", headers=headers)
+
+
+def _standstill(turned_at: float) -> str | None:
+    age = clock.now() - turned_at
+    is_stuck = turned_at and age > LOOP_IS_STUCK_AFTER
+    return f"The watchdog's loop has not turned for {age:.0f} s. See its log." if is_stuck else None
 
 
 async def _refusal(_: Request, error: Exception) -> Response:

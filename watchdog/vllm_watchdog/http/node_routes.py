@@ -1,6 +1,7 @@
 """The node agent's routes: the list of servers, and below each of them its own."""
 
 import asyncio
+from dataclasses import replace
 
 from prometheus_client import generate_latest
 from starlette.applications import Starlette
@@ -10,16 +11,19 @@ from starlette.responses import HTMLResponse, Response
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from vllm_collectors.system import clock
 from vllm_watchdog.http.access import check_access
-from vllm_watchdog.http.answers import METRICS_TYPE, PRIVATE, application, as_json, guarded, health
+from vllm_watchdog.http.answers import METRICS_TYPE, Answer, application, as_json, check_turning, guarded, health
 from vllm_watchdog.http.metrics import build_registry
 from vllm_watchdog.http.node_metrics import NodeMetrics
+from vllm_watchdog.http.refreshing import PRIVATE, add_slash, title_alone, wants_only_title, way_up
 from vllm_watchdog.http.routes import build_app
 from vllm_watchdog.http.saved import SavedRoutes
 from vllm_watchdog.node.agent import Agent
 from vllm_watchdog.node.listing import summaries
 from vllm_watchdog.node.server import WatchedServer
-from vllm_watchdog.reports.page import render_node_page
+from vllm_watchdog.reports.names import ServerName, gone_title, node_title, server_name
+from vllm_watchdog.reports.page import render_gone_page, render_node_page
 from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.verdict import NodeStatus
@@ -27,7 +31,8 @@ from vllm_watchdog.verdict import NodeStatus
 
 def build_node_app(agent: Agent) -> Starlette:
     routes = _NodeRoutes(agent)
-    private = {"/": routes.page, "/status": routes.status, "/servers": routes.servers}
+    private: dict[str, Answer] = {"/": routes.page, "/status": routes.status, "/servers": routes.servers}
+    private |= dict.fromkeys(("/servers/{server}", "/pods/{namespace}/{pod}"), add_slash)
     return application(
         [
             Route("/metrics", routes.metrics),
@@ -58,11 +63,16 @@ class _NodeRoutes:
     async def status(self, _: Request) -> Response:
         return as_json(self._status())
 
-    async def page(self, _: Request) -> Response:
+    async def page(self, request: Request) -> Response:
         agent, status = self._agent, self._status()
+        check_turning(agent.turned_at)
+        if wants_only_title(request):
+            return title_alone(node_title(status))
+        names = {identity: _name_of(server) for identity, server in agent.servers.items()}
         departed = await asyncio.to_thread(agent.folder.departed, agent.servers)
         listed = [(each.id, each.last_incident_at, each.incidents) for each in departed]
-        return HTMLResponse(await asyncio.to_thread(render_node_page, status, listed), headers=PRIVATE)
+        page = await asyncio.to_thread(render_node_page, status, names, listed, clock.now())
+        return HTMLResponse(page, headers=PRIVATE)
 
     async def of_server(self, scope: Scope, receive: Receive, send: Send) -> None:
         check_access(Request(scope), self._agent.settings.token_file)
@@ -99,9 +109,21 @@ class _NodeRoutes:
         if not self._agent.folder.has_evidence(identity):
             raise HTTPException(404, "There is no such server. /servers lists those that are watched.")
         saved = SavedRoutes(Archive(StateFolder(self._agent.folder.of(identity))))
-        answers = {**saved.table(), "/dump": saved.latest_dump, "/{other:path}": _has_gone}
+
+        async def page(request: Request) -> Response:
+            if wants_only_title(request):
+                return title_alone(gone_title(identity))
+            text = await asyncio.to_thread(render_gone_page, identity, saved.incidents(), way_up(request))
+            return HTMLResponse(text, 410, PRIVATE)
+
+        answers = {"/": page, **saved.table(), "/dump": saved.latest_dump, "/{other:path}": _has_gone}
         return application([Route(path, answer) for path, answer in answers.items()])
 
 
+def _name_of(server: WatchedServer) -> ServerName:
+    snapshot = server.watcher.loop.snapshot
+    return replace(server_name(snapshot.verdict, snapshot.environment, None), host="")  # the page is of one host
+
+
 async def _has_gone(_: Request) -> Response:
-    raise HTTPException(410, "This server has gone. Its /incidents and /dump remain.")
+    raise HTTPException(410, "This server has gone. Its page, /incidents and /dump remain.")

@@ -19,21 +19,25 @@ from vllm_watchdog.evidence.capture import Capture, NodePage
 from vllm_watchdog.http.answers import (
     LOOP_IS_STUCK_AFTER,
     METRICS_TYPE,
-    PRIVATE,
     EvidenceQuery,
     application,
     as_json,
+    as_markdown,
+    check_turning,
     download,
     guarded,
     health,
     query,
 )
 from vllm_watchdog.http.metrics import WatcherMetrics, build_registry
+from vllm_watchdog.http.refreshing import PRIVATE, title_alone, wants_only_title, way_up
 from vllm_watchdog.http.saved import SavedRoutes
 from vllm_watchdog.http.sharing import SharedWork
 from vllm_watchdog.live.intake import PeerRequest
 from vllm_watchdog.live.watcher import Watcher
+from vllm_watchdog.reports.names import server_name, server_title
 from vllm_watchdog.reports.page import render_page
+from vllm_watchdog.reports.phrases import headline
 from vllm_watchdog.reports.report import render_report
 from vllm_watchdog.storage.bundle import Bundle, build_bundle
 from vllm_watchdog.verdict import State
@@ -79,12 +83,18 @@ class _Routes:
     async def status(self, _: Request) -> Response:
         return as_json(self._loop.snapshot.verdict)
 
-    async def page(self, _: Request) -> Response:
+    async def page(self, request: Request) -> Response:
+        snapshot, up = self._loop.snapshot, way_up(request)
+        if wants_only_title(request):
+            check_turning(snapshot.outcome.at)
+            name = server_name(snapshot.verdict, snapshot.environment, None)
+            return title_alone(server_title(headline(snapshot.verdict.state), name))
+
         async def render() -> str:
             capture = await self._capture(is_fresh=False)
-            return await asyncio.to_thread(render_page, capture, self.saved.incidents())
+            return await asyncio.to_thread(render_page, capture, self.saved.incidents(), up)
 
-        return HTMLResponse(await self._shared.get("page", render), headers=PRIVATE)
+        return HTMLResponse(await self._shared.get(("page", up), render), headers=PRIVATE)
 
     async def report(self, request: Request) -> Response:
         anonymize = query(request, EvidenceQuery).anonymize
@@ -92,9 +102,7 @@ class _Routes:
         async def render() -> str:
             return await asyncio.to_thread(render_report, await self._fresh_capture(anonymize))
 
-        text = await self._shared.get(("report", anonymize), render)
-        is_browser = "text/html" in request.headers.get("accept", "")  # some would save Markdown, not show it
-        return Response(text, media_type="text/plain" if is_browser else "text/markdown", headers=PRIVATE)
+        return as_markdown(await self._shared.get(("report", anonymize), render), request)
 
     async def dump(self, request: Request) -> Response:
         anonymize = query(request, EvidenceQuery).anonymize
@@ -126,7 +134,7 @@ class _Routes:
             report=report,
             environment=snapshot.environment or Environment(),
             stacks=tuple(own) if asked.sample or report.proof else (),
-            logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:]) for log in logs),
+            logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:], read_at=None) for log in logs),
         )
         return as_json(page)
 

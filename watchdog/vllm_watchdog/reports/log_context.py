@@ -17,6 +17,7 @@ class LogContext:
     source: str
     lines: list[str]
     cause: int | None  # an index into the lines; None when they are just the log's end
+    read_at: float | None = None
 
 
 def log_context(capture: Capture) -> LogContext | None:
@@ -34,8 +35,8 @@ def log_context(capture: Capture) -> LogContext | None:
                 while hits and first - hits[-1] <= _ONE_BURST:
                     first = hits.pop()
                 start = max(0, first - _BEFORE)
-                return LogContext(log.source, lines[start : first + _AFTER + 1], first - start)
-    for log in logs:
+                return LogContext(log.source, lines[start : first + _AFTER + 1], first - start, log.read_at)
+    for log in sorted((*capture.logs, *capture.logs_at_incident), key=lambda log: -(log.read_at or 0)):
         if lines := [line for line in log.text.splitlines() if not _PROBE.search(line)]:
-            return LogContext(log.source, lines[-_BEFORE:], None)
+            return LogContext(log.source, lines[-_BEFORE:], None, log.read_at)
     return None

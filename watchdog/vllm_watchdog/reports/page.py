@@ -2,7 +2,8 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from posixpath import basename
@@ -10,46 +11,101 @@ from typing import TYPE_CHECKING
 
 from vllm_watchdog import __version__
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.knowledge.advice import runbook_for
-from vllm_watchdog.reports import phrases, timeline
+from vllm_watchdog.knowledge.runbooks import runbook_text
+from vllm_watchdog.reports import names, phrases, record, timeline
+from vllm_watchdog.reports.context import context_line, place_line
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.log_context import log_context
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
-from vllm_watchdog.verdict import Incident, NodeStatus, ProcessVerdict
+from vllm_watchdog.reports.tiles import tiles_by_host
+from vllm_watchdog.verdict import Incident, Kind, NodeStatus, State
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 _TEMPLATES = Path(__file__).parent / "templates"
-_HOSTS_AT_A_GLANCE = 8
 _LEAF_FRAMES = 6
 _SHARED_FRAMES = 3
 
 
-def render_page(capture: Capture, incidents: Sequence[Incident] | None = None) -> str:
-    """With a list of incidents, even an empty one, it is the live page: it has downloads and refreshes itself."""
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(
-            capture=capture,
-            verdict=capture.verdict,
-            incident=capture.verdict.incident,
-            is_live=incidents is not None,
-            incidents=incidents,
-            hosts=_hosts(capture),
-            differences=find_differences(capture.environments),
-            log=log_context(capture),
-            branches=merge_stacks(capture),
-            spans=timeline.spans(capture),
-            paces=timeline.paces(capture),
-        )
+def render_page(capture: Capture, incidents: Sequence[Incident] | None = None, up: str = "") -> str:
+    """With a list of incidents, even an empty one, it is the live page: it has downloads and refreshes itself.
+
+    `up` leads to the node's list of servers. Every link is relative, so that a proxy may add a prefix.
+    """
+    return _server_page(capture, incidents, up, is_past=False)
+
+
+def render_past_page(capture: Capture) -> str:
+    """For /incidents/ID/."""
+    return _server_page(capture, None, "../../", is_past=True)
+
+
+def render_node_page(
+    status: NodeStatus, servers: Mapping[str, names.ServerName], departed: Sequence[tuple[str, float, int]], at: float
+) -> str:
+    """Each server that has gone comes with the time of its last incident, and their number."""
+    return _render(
+        "node.html",
+        title=names.node_title(status),
+        tone=status.servers[0].state if status.servers else State.ABSENT,
+        is_live=True,
+        node=status,
+        names=servers,
+        departed=departed,
+        at=at,
     )
 
 
-def render_node_page(status: NodeStatus, departed: Sequence[tuple[str, float, int]]) -> str:
-    """Each server that has gone comes with the time of its last incident, and their number."""
-    return _templates().get_template("node.html").render(node=status, departed=departed, is_live=True)
+def render_gone_page(server: str, incidents: Sequence[Incident], up: str) -> str:
+    """It refreshes too, since the server may come back."""
+    return _render(
+        "gone.html",
+        title=names.gone_title(server),
+        tone=State.ABSENT,
+        is_live=True,
+        server=server,
+        model=next((each.circumstances.model for each in incidents if each.circumstances), None),
+        incidents=incidents,
+        up=up,
+    )
+
+
+def _server_page(capture: Capture, incidents: Sequence[Incident] | None, up: str, *, is_past: bool) -> str:
+    verdict, incident = capture.verdict, capture.verdict.incident
+    name = names.server_name(verdict, next(iter(capture.environments), None), capture.port)
+    headline = names.past_headline(verdict.state) if is_past else phrases.headline(verdict.state)
+    circumstances = verdict.circumstances or (incident.circumstances if incident else None)
+    if circumstances:  # the line above these has the model and the host
+        name = replace(name, model=circumstances.model or name.model)
+        node = None if circumstances.node == name.host else circumstances.node
+        circumstances = replace(circumstances, model=None, node=node)
+    return _render(
+        "page.html",
+        title=names.server_title(headline, name),
+        tone=verdict.state,
+        is_live=incidents is not None,
+        is_past=is_past,
+        headline=headline,
+        name=name,
+        context="; ".join(filter(None, (context_line(circumstances), place_line(circumstances)))),
+        up=up,
+        capture=capture,
+        verdict=verdict,
+        incident=incident,
+        incidents=incidents,
+        hosts=tiles_by_host(capture),
+        differences=find_differences(capture.environments),
+        log=log_context(capture),
+        branches=merge_stacks(capture),
+        spans=timeline.spans(capture),
+        paces=timeline.paces(capture),
+        runbook=_runbook(incident.kind) if incident else "",
+    )
+
+
+def _render(template: str, **values: object) -> str:
+    return _templates().get_template(template).render(values)
 
 
 @cache
@@ -70,27 +126,57 @@ def _templates() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    script = (_TEMPLATES / "refresh.js").read_text(encoding="utf-8")
+    style, *scripts = ((_TEMPLATES / name).read_text("utf-8") for name in ("page.css", "merge.js", "refresh.js"))
+    script = "\n".join(scripts)
     environment.globals.update(
         say=phrases,
+        record=record,
         basename=basename,
         unfolded=_unfolded,
-        runbook_for=runbook_for,
+        key=_key,
+        process_keys=_process_keys,
+        lasted=_lasted,
         version=__version__,
-        style=Markup((_TEMPLATES / "page.css").read_text(encoding="utf-8")),
+        edition=_key(style, script),
+        style=Markup(style),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
     return environment
 
 
-def _hosts(capture: Capture) -> list[tuple[str, list[ProcessVerdict]]]:
-    hosts: dict[str, list[ProcessVerdict]] = {}
-    for process in capture.verdict.processes:
-        hosts.setdefault(process.host or "", []).append(process)
-    incident = capture.verdict.incident
-    first = incident.culprit.host if incident and incident.culprit and len(hosts) > _HOSTS_AT_A_GLANCE else None
-    return sorted(hosts.items(), key=lambda pair: pair[0] != first)
+@cache
+def _runbook(kind: Kind) -> str:
+    """It is part of the page, which in a bundle can fetch nothing."""
+    from markdown_it import MarkdownIt
+    from markupsafe import Markup
+
+    markdown = MarkdownIt("js-default")  # with tables, and without raw HTML
+    tokens = markdown.parse(runbook_text(kind))
+    for token in tokens:
+        if token.type in ("heading_open", "heading_close"):
+            token.tag = "h3"  # the page's own headings rank above them
+    return Markup(markdown.renderer.render(tokens, markdown.options, {}))
+
+
+def _key(*parts: object) -> str:
+    """An element's id. As a digest, it is well formed whatever a host or an incident is called."""
+    return "k" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+
+
+def _process_keys(branch: Branch) -> str:
+    from markupsafe import Markup  # or a long list would be cut like outside text
+
+    return Markup(" ".join(sorted(_key(each.host, each.pid) for each in branch.processes)))
+
+
+def _lasted(incident: Incident) -> str:
+    if incident.resolved_at is None:
+        return "no end recorded"
+    if incident.began_at is None or incident.end_was_seen is False:
+        return "ended, after an unknown time"
+    or_more = " or more" if incident.start_was_seen is False else ""
+    return f"ended after {phrases.duration(incident.resolved_at - incident.began_at)}{or_more}"
 
 
 def _unfolded(branch: Branch) -> list[int]:

@@ -19,7 +19,7 @@ class Span:
 class Pace:
     start: float
     end: float
-    share: float  # of the fastest pace shown
+    share: float | None  # of the fastest pace shown; None where the counters could not be read
 
 
 def spans(capture: Capture) -> list[Span]:
@@ -32,13 +32,21 @@ def spans(capture: Capture) -> list[Span]:
 
 
 def paces(capture: Capture) -> list[Pace]:
+    """They reach up to the capture's time, so that an old pace cannot pass for the present one."""
     ticks = capture.recording.ticks if capture.recording else ()
-    probes = (probe for tick in ticks for probe in tick.seen.probes if probe.engines)
-    counts = [(probe.at, sum(engine.tokens for engine in probe.engines)) for probe in probes]
+    probes = (probe for tick in ticks for probe in tick.seen.probes)
+    counts = [(probe.at, sum(engine.tokens for engine in probe.engines) if probe.engines else None) for probe in probes]
     rates = [
-        (start, end, max(0.0, after - before) / (end - start))  # a restart resets the counters
-        for (start, before), (end, after) in pairwise(counts)
+        (start, end, _rate(before, after, end - start))
+        for (start, before), (end, after) in pairwise([*counts, (capture.at, None)])
         if end > start
     ]
-    fastest = max((rate for _, _, rate in rates), default=0.0) or 1.0
-    return [Pace(start, end, rate / fastest) for start, end, rate in rates]
+    known = [rate for _, _, rate in rates if rate is not None]
+    if not known:
+        return []
+    fastest = max(known) or 1.0
+    return [Pace(start, end, None if rate is None else rate / fastest) for start, end, rate in rates]
+
+
+def _rate(before: float | None, after: float | None, seconds: float) -> float | None:
+    return None if before is None or after is None else max(0.0, after - before) / seconds  # a restart resets them
