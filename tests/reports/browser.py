@@ -114,6 +114,9 @@ class Browser:
         """What the page's timer does, without the wait. It returns the title."""
         return self.evaluate("refresh().then(() => document.title)")
 
+    def has_reloaded(self):
+        return self.call("Page.getFrameTree") and len(self._seen("Page.loadEventFired")) > 1
+
     def select(self, selector, text):
         self.evaluate(f"({_SELECT})({json.dumps(selector)}, {json.dumps(text)})")
         assert self.selection() == text

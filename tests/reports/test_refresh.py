@@ -163,6 +163,13 @@ def test_a_selected_frame_that_a_hang_takes_away_is_kept_and_marked(browser, tab
     assert browser.texts("#stacks-section .held-note")
 
 
+def test_the_page_of_an_upgraded_watchdog_is_loaded_afresh(browser, tab):
+    tab.show(at_work())
+    tab.answer = 200, HTML, b'<title>Newer</title><main data-edition="newer"></main>'
+    browser.evaluate("void refresh()")
+    wait_for(browser.has_reloaded, "a new load")
+
+
 def test_the_focus_and_the_selection_follow_a_server_up_the_nodes_list(browser, tab):
     tab.show(node("a", "b", "c"))
     browser.evaluate("document.querySelectorAll('.server a')[2].focus()")
@@ -198,6 +205,7 @@ def test_a_refresh_that_fails_says_why_until_one_succeeds(browser, tab, answer, 
     good, tab.answer = tab.answer, answer
     assert "serving" not in browser.refresh()
     assert browser.texts("#stale")[0].startswith(warning)
+    assert browser.texts("#as-of") == ["as of 2027-01-15 08:00:00 UTC"]
     tab.answer = good
     assert browser.refresh().startswith("vLLM is serving")
-    assert browser.texts("#stale") == []
+    assert (browser.texts("#stale"), browser.texts("#as-of")) == ([], ["Live, as of 2027-01-15 08:00:00 UTC"])
