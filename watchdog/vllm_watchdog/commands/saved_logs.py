@@ -2,27 +2,25 @@
 
 import gzip
 import io
-import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.envelopes import JSON_MESSAGE
 from vllm_watchdog.privacy.encoding import encoding_of
-from vllm_watchdog.verdict import Gap
+from vllm_watchdog.verdict import Gap, Verdict
+
+if TYPE_CHECKING:
+    from vllm_watchdog.commands.saved_exports import LineInFile
 
 STDIN = Path("-")
 _MAX_FILES = 200
 _SNIFF = 8192
 _HOLE = bytes(4)
-# An array of objects, or an object that is spread over lines.
-_JSON_DOCUMENT = re.compile(r'[\ufeff\s]*(?:\[\s*\{\s*|\{[ \t]*[\r\n]\s*)"')
-_ONE_LINE_RECORD = re.compile(r'^\{ ?".*\}\r?$', re.MULTILINE)
-_RECORDS_TO_TELL = 3
 _ARCHIVES = {
     b"PK\x03\x04": "zip",
     b"\xfd7zXZ": "xz",
@@ -50,12 +48,21 @@ def find_logs(paths: Sequence[Path]) -> list[Path]:
 
 
 def open_log(
-    path: Path, name: str, stack: ExitStack, chunk_size: int, track: Callable[[BinaryIO], BinaryIO], gaps: list[Gap]
+    path: Path,
+    name: str,
+    stack: ExitStack,
+    chunk_size: int,
+    track: Callable[[BinaryIO], BinaryIO],
+    gaps: list[Gap],
+    moved: dict[str, "LineInFile"] | None = None,
 ) -> Iterator[bytes]:
     """Raises at once for a file that is unusable from its start. Damage further on is added to `gaps`.
 
-    `track` wraps the file as it is on disk, so that a progress bar is right for compressed files too.
+    `track` wraps the file as it is on disk, so that a progress bar is right for compressed files too. `moved` gets
+    an entry if the lines come in another order or shape than the file's.
     """
+    from vllm_watchdog.commands.saved_exports import as_plain_log
+
     try:
         raw = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
         counted = io.BufferedReader(cast(io.RawIOBase, track(raw)))
@@ -77,7 +84,11 @@ def open_log(
 
     # Lines that end in CR alone, unless they are one progress bar's redraws.
     only_returns = b"\r" in head and not any(mark in head for mark in (b"\n", b"\0", b"%|"))
-    return (chunk.replace(b"\r", b"\n") for chunk in chunks()) if only_returns else chunks()
+    lines = (chunk.replace(b"\r", b"\n") for chunk in chunks()) if only_returns else chunks()
+    log, line_in_file = as_plain_log(lines, name, gaps)
+    if line_in_file and moved is not None:
+        moved[name] = line_in_file
+    return log
 
 
 def _read_head(stream: io.BufferedIOBase) -> bytes:
@@ -104,14 +115,14 @@ def _refuse_unless_log(head: bytes, name: str) -> None:
     controls = sum(char < " " and char not in "\t\n\r\x1b\b" for char in text)
     if controls * 20 > len(text) or text.count("\ufffd") * 2 > len(text):
         raise WatchdogError(f"{name} is a binary file, not a log. Pass vLLM's output as text or .gz.")
-    # Read by lines, such an export gives wrong verdicts. A pod's description has messages too, and does read well.
-    if (
-        _JSON_DOCUMENT.match(text)
-        and len(JSON_MESSAGE.findall(text)) >= _RECORDS_TO_TELL
-        and '"apiVersion"' not in text
-        and len(_ONE_LINE_RECORD.findall(text)) <= 1  # more are a log after a printed config; one may end an array
-    ):
-        raise WatchdogError(
-            f"{name} holds log records as a JSON array or as indented JSON. Pass one record a line, oldest first: "
-            "jq -c '.[]' unpacks an array, and jq -c . joins indented records."
-        )
+
+
+def with_lines_of_files(verdict: Verdict, moved: Mapping[str, "LineInFile"]) -> Verdict:
+    """Evidence from a log that was put in order gets the line that it has in the user's file."""
+    if not verdict.incident or not moved:
+        return verdict
+    evidence = tuple(
+        replace(each, line=moved[each.file](each.line)) if each.line and each.file and each.file in moved else each
+        for each in verdict.incident.evidence
+    )
+    return replace(verdict, incident=replace(verdict.incident, evidence=evidence))

@@ -10,7 +10,7 @@ from vllm_watchdog.privacy.escapes import strip_escapes
 
 _CRI = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.+Z-]{8,32} (std(?:out|err)) )([FP])(?: |$)")
 _MESSAGE_KEYS = ("message", "msg", "MESSAGE", "textPayload", "log")
-JSON_MESSAGE = re.compile(rf'"(?:{"|".join(_MESSAGE_KEYS)})": ?"')
+_JSON_MESSAGE = re.compile(rf'"(?:{"|".join(_MESSAGE_KEYS)})": ?"')
 _TRACEBACK_KEYS = ("exc_info", "exception", "exc_text", "stack_info")
 _LEVEL_ALIASES = {"WARN": "WARNING", "FATAL": "CRITICAL"}
 _DOCKER_PART = 4096  # Docker splits at 16 KiB; a short record with no newline is merely the last one
@@ -68,7 +68,7 @@ def _printable(text: str) -> str:
 
 def _lines(number: int, text: str) -> list[Line]:
     line = peel(number, _printable(text).removesuffix("^M").rstrip("\r"))
-    if line.level or not line.text.startswith("{") or not (start := JSON_MESSAGE.search(line.text)):
+    if line.level or not line.text.startswith("{") or not (start := _JSON_MESSAGE.search(line.text)):
         return [line]
     record = _load(line.text) or {"message": line.text[start.end() :]}
     message = next((record[key] for key in _MESSAGE_KEYS if isinstance(record.get(key), str)), None)

@@ -1,0 +1,127 @@
+"""Turns an export, or text that runs newest first, into the plain log. A plain log passes through untouched."""
+
+import io
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, TextIO
+
+from vllm_watchdog.commands.log_spool import LogSpool, SpooledLine
+from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.logs.exports.forms import find_form, text_lines
+from vllm_watchdog.logs.exports.order import Order, OrderSigns, RecordOrder
+from vllm_watchdog.logs.exports.records import AmbiguousError, DamageError, Record
+from vllm_watchdog.privacy.encoding import encoding_of
+from vllm_watchdog.verdict import Gap
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+LineInFile = Callable[[int], int | None]
+_SAMPLE = 128 * 1024
+_TEXT_ORDERS = {
+    Order.OLDEST_FIRST: "rowid",
+    Order.NEWEST_LINE_FIRST: "rowid DESC",
+    Order.NEWEST_RECORD_FIRST: "record DESC, rowid",
+}
+
+
+def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[Iterator[bytes], LineInFile | None]:
+    """Also gives, where lines have moved, the way back to the file's."""
+    start = b""
+    while len(start) < _SAMPLE and (chunk := next(chunks, None)) is not None:
+        start += chunk
+    encoding = encoding_of(start)
+    head = start[:_SAMPLE].decode(encoding, errors="replace")
+    chunks = chain([start], chunks)
+    try:
+        form, signs = find_form(head), _signs(head)
+        if not form and signs.clock.direction >= 0 and signs.shape.direction >= 0:
+            return (chunks if signs.direction or len(start) < _SAMPLE else _checked(chunks, name, encoding)), None
+        file = io.TextIOWrapper(io.BufferedReader(_Stream(chunks)), encoding, errors="replace", newline="\n")
+        return _sorted_records(_until_damage(form(file), name, gaps)) if form else _sorted_text(file)
+    except AmbiguousError as error:
+        raise WatchdogError(f"{name} {error}") from None
+    except sqlite3.Error as error:
+        raise WatchdogError(
+            f"Cannot put {name} in order ({error}). Set TMPDIR to a folder with room for twice the log."
+        ) from None
+
+
+def _sorted_records(records: Iterable[Record]) -> tuple[Iterator[bytes], LineInFile]:
+    order = RecordOrder()
+
+    def lines() -> Iterator[SpooledLine]:
+        for record in records:
+            order.see(record)
+            for text in record.text.split("\n"):
+                yield SpooledLine(order.time, order.count, record.line, record.source, text)
+
+    spool = LogSpool(lines())
+    within_a_time = "record" if order.direction_of_ties() > 0 else "record DESC"
+    return spool.chunks(f"time, {within_a_time}, rowid", names_sources=order.has_many_sources), spool.line_in_file
+
+
+def _sorted_text(file: TextIO) -> tuple[Iterator[bytes], LineInFile]:
+    signs = OrderSigns()
+
+    def lines() -> Iterator[SpooledLine]:
+        record = 0
+        for number, text in enumerate(text_lines(file), 1):
+            record += signs.see(text)
+            yield SpooledLine(None, record, number, "", text)
+
+    spool = LogSpool(lines())
+    return spool.chunks(_TEXT_ORDERS[signs.text_order()]), spool.line_in_file
+
+
+def _signs(text: str) -> OrderSigns:
+    signs = OrderSigns()
+    for line in text.split("\n"):
+        signs.see(line)
+    signs.forget()
+    return signs
+
+
+def _checked(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    """For a log whose beginning shows no order, as after days of probes. By its end it is too late to turn it."""
+    last: deque[bytes] = deque()
+    size = 0
+    for chunk in chunks:
+        last.append(chunk)
+        size += len(chunk)
+        while size - len(last[0]) >= _SAMPLE:
+            size -= len(last.popleft())
+        yield chunk
+    end = b"".join(last)
+    try:
+        is_forward = _signs(end[-_SAMPLE:].decode(encoding, errors="replace")).text_order() is Order.OLDEST_FIRST
+    except AmbiguousError:
+        is_forward = False
+    if not is_forward:
+        raise WatchdogError(
+            f"{name} seems to run newest first, though its beginning does not show its order. "
+            "Reverse it, as in: tac LOG | vllm-watchdog diagnose -"
+        )
+
+
+def _until_damage(records: Iterator[Record], name: str, gaps: list[Gap]) -> Iterator[Record]:
+    try:
+        yield from records
+    except DamageError as error:
+        gaps.append(Gap(name, f"Only its beginning could be read ({error}). Export it again for the rest."))
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._chunk = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        if not (size := self._chunk.readinto(buffer)):
+            self._chunk = io.BytesIO(next(self._chunks, b""))
+        return size or self._chunk.readinto(buffer)

@@ -1,0 +1,115 @@
+"""Tells which of an export's columns or fields hold the message, its time and its source."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from vllm_watchdog.logs.exports.records import AmbiguousError, Record, Row, nanoseconds
+from vllm_watchdog.logs.layers import peel
+from vllm_watchdog.privacy.escapes import strip_escapes
+
+# Names are compared as `_plain` spells them, and the first that a record has is used.
+MESSAGES = ("line", "message", "textpayload", "content", "log", "msg", "body", "text", "_raw")
+TIMES = ("tsns", "timestamp", "date", "time", "ts", "datetime", "_time", "__realtime_timestamp")
+_SOURCES = ("pod", "pod_name", "logstreamname", "logstream", "host", "hostname")
+# Where the services nest a record's own fields, and its labels.
+_NESTING = re.compile(r"^(?:(?:jsonpayload|attributes|content|_source|message)\.)+")
+_LABELS = re.compile(r"^(?:resource\.labels|labels|fields|stream|kubernetes)\.")
+_FORMATTER = "levelname"
+_MAX_LAYOUTS = 256
+
+
+class Columns:
+    def __init__(self, sample: Sequence[Row]) -> None:
+        """Raises AmbiguousError where two columns could be the message's."""
+        names = list(dict.fromkeys(name for row in sample for name in row.fields))
+        known = [name for name in _named(names, MESSAGES) if any(_text(row, name) for row in sample)]
+        logged = [name for name in names if any(has_header(_text(row, name)) for row in sample)]
+        self._chosen = [name for name in known if name in logged] or logged or known
+        for row in sample:
+            # A JSON line stands beside the fields that the service took from it.
+            texts = {text.strip(): name for name in self._chosen if (text := _text(row, name)) and text[0] != "{"}
+            if len(texts) > 1:
+                raise AmbiguousError(
+                    f"has more than one column that could hold the log's message: {listed(texts.values())}. "
+                    "Export it again with the time and one of them."
+                )
+        rivals = (name for name in known if name not in self._chosen)
+        self._rivals = {name for name in rivals if any(_text(row, name) and self._has(row) for row in sample)}
+        self._layout = lru_cache(_MAX_LAYOUTS)(self._lay_out)
+        self.has_headers = bool(logged)
+        self.messages = sum(map(self._has, sample))
+
+    def record(self, row: Row) -> Record | None:
+        """None for an entry that is no output of a program, such as an audit record."""
+        fields = row.fields
+        messages, times, sources, is_formatted = self._layout(tuple(fields))
+        texts = [text for name in messages if isinstance(text := fields[name], str)]
+        if not texts:
+            return None
+        text = next(filter(None, texts), "")
+        if is_formatted and (spelled := _as_formatter_wrote_it(fields, text)):
+            text = spelled
+        time = next((time for name in times if (time := nanoseconds(fields[name])) is not None), None)
+        source = next((str(fields[name]) for name in sources if fields[name]), "")
+        return Record(row.line, _unwrapped(text).removesuffix("\n"), time, source)
+
+    def _has(self, row: Row) -> bool:
+        return any(_text(row, name) for name in self._chosen)
+
+    def _lay_out(self, names: tuple[str, ...]) -> tuple[list[str], list[str], list[str], bool]:
+        messages = [name for name in self._chosen if name in names]
+        messages += [name for name in _named(names, MESSAGES) if name not in self._rivals]
+        sources = _named(names, _SOURCES, also_labels=True)
+        return messages, _named(names, TIMES), sources, bool(_named(names, (_FORMATTER,)))
+
+
+def has_header(text: str) -> bool:
+    """Whether it begins as the lines of vLLM and its libraries do."""
+    line = peel(0, strip_escapes(text[:400]))
+    return not line.bare and not line.unknown_prefix
+
+
+def is_named(name: str, wanted: Sequence[str]) -> bool:
+    return bool(_named([name], wanted))
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:12])
+
+
+def _text(row: Row, name: str) -> str:
+    value = row.fields.get(name)
+    return value if isinstance(value, str) else ""
+
+
+def _plain(name: str) -> str:
+    return _NESTING.sub("", re.sub(r"@| \(.*\)$", "", name.strip().lower()))
+
+
+def _named(names: Iterable[str], wanted: Sequence[str], *, also_labels: bool = False) -> list[str]:
+    """The outermost first, since the service's time is the one that all records have."""
+    plain = {name: _LABELS.sub("", _plain(name)) if also_labels else _plain(name) for name in names}
+    found = [name for name in plain if plain[name] in wanted]
+    return sorted(found, key=lambda name: (0 if also_labels else name.count("."), wanted.index(plain[name])))
+
+
+def _as_formatter_wrote_it(fields: dict[str, Any], message: str) -> str | None:
+    """A service takes a JSON formatter's record apart. Put together again, it reads as in the plain log."""
+    record = {name.rpartition(".")[2]: value for name, value in fields.items() if value != ""}
+    if _FORMATTER not in record or message.startswith("{") or has_header(message):
+        return None
+    return json.dumps({"message": message} | record | {"message": message})
+
+
+def _unwrapped(text: str) -> str:
+    """Fluent Bit ships each line inside an object with its pod's labels."""
+    if not text.startswith("{") or '"log"' not in text:
+        return text
+    try:
+        inner = json.loads(text).get("log")
+    except (ValueError, RecursionError):
+        return text
+    return inner if isinstance(inner, str) else text

@@ -1,0 +1,125 @@
+"""Exports as JSON: one record a line, or documents of any size, of which one record at a time is in memory."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
+
+from vllm_watchdog.logs.exports.records import RECORD_LIMIT, DamageError, Record, Row
+
+# The members of an API's answer that lead to its records.
+_HOLDERS = ("events", "logEvents", "results", "data", "result", "values", "entries", "logs", "hits")
+HOLDER = re.compile(rf'"(?:{"|".join(_HOLDERS)})"\s*:\s*\[')
+_OPENS_AN_ANSWER = re.compile(rf'\{{\s*"(?:{"|".join(_HOLDERS)}|stream)"\s*:\s*[\[{{]')
+_SPACE = re.compile(r"[\s,:\ufeff]*")
+_PIECE = 64 * 1024
+_DEEPEST = 6
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def line_rows(lines: Iterable[str]) -> Iterator[Row | Record]:
+    """A line that is no JSON is a record as it stands."""
+    for number, text in enumerate(lines, 1):
+        try:
+            value = _DECODER.decode(text)
+        except (ValueError, RecursionError):
+            value = None
+        if isinstance(value, dict):
+            yield Row(number, _flat(value))
+        elif text.strip():
+            yield Record(number, text)
+
+
+class Documents:
+    """Steps through the outer brackets, and leaves each record to the standard decoder."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._text = ""
+        self._position = 0
+        self._line, self._counted_to = 1, 0
+
+    def rows(self) -> Iterator[Row]:
+        while self._next():
+            yield from self._container({}, 0)
+
+    def _container(self, labels: dict[str, Any], depth: int) -> Iterator[Row]:
+        opening, line = self._next(), self._line_now()
+        if opening not in ("[", "{") or depth > _DEEPEST:
+            raise DamageError(f"line {line} is not JSON that holds records")
+        self._position += 1
+        yield from self._items(labels, depth) if opening == "[" else self._members(line, depth)
+        self._position += 1
+
+    def _items(self, labels: dict[str, Any], depth: int) -> Iterator[Row]:
+        while self._next() != "]":
+            if _OPENS_AN_ANSWER.match(self._text, self._position):
+                yield from self._container({}, depth + 1)
+            else:
+                yield Row(self._line_now(), labels | _fields(self._value()))
+
+    def _members(self, line: int, depth: int) -> Iterator[Row]:
+        members: dict[str, Any] = {}
+        while self._next() != "}":
+            name = str(self._value())
+            if name in _HOLDERS and self._next() in ("[", "{"):
+                yield from self._container(_flat({"stream": members.get("stream")}), depth + 1)
+            elif len(members) < 256:
+                members[name] = self._value()
+            else:
+                self._value()
+        yield Row(line, _flat(members))
+
+    def _next(self) -> str:
+        """The next character that is no space or separator. It is empty at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._position)
+            self._position = space.end() if space else self._position
+            if len(self._text) - self._position > 256 or not self._read(_PIECE):
+                return self._text[self._position : self._position + 1]
+
+    def _value(self) -> Any:
+        self._next()
+        while True:
+            try:
+                value, self._position = _DECODER.raw_decode(self._text, self._position)
+            except (ValueError, RecursionError):
+                held = len(self._text) - self._position
+                if held > RECORD_LIMIT or not self._read(max(held, _PIECE)):
+                    raise DamageError(f"the JSON from line {self._line_now()} on is cut off or malformed") from None
+            else:
+                return value
+
+    def _read(self, size: int) -> bool:
+        if more := self._file.read(size):
+            self._line_now()
+            self._text, self._position, self._counted_to = self._text[self._position :] + more, 0, 0
+        return bool(more)
+
+    def _line_now(self) -> int:
+        self._line += self._text.count("\n", self._counted_to, self._position)
+        self._counted_to = self._position
+        return self._line
+
+
+def _fields(item: Any) -> dict[str, Any]:
+    match item:
+        case dict():
+            return _flat(item)
+        case str():
+            return {"message": item}
+        case [{"field": _}, *_]:  # Logs Insights
+            return {str(cell.get("field")): cell.get("value") for cell in item if isinstance(cell, dict)}
+        case [str() | int() as time, str() as message, *_]:  # Loki
+            return {"timestamp": time, "message": message}
+    return {}
+
+
+def _flat(record: dict[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in record.items():
+        if not isinstance(value, dict):
+            fields[prefix + name] = value
+        elif depth < _DEEPEST:
+            fields |= _flat(value, f"{prefix}{name}.", depth + 1)
+    return fields
