@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import typer
 
 from vllm_collectors.observations import Stack
-from vllm_watchdog.commands.saved_logs import STDIN, find_logs, open_log
+from vllm_watchdog.commands.saved_logs import STDIN, find_logs, open_log, with_lines_of_files
 from vllm_watchdog.config.options import with_settings
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.verdict import Gap, Verdict
 
 if TYPE_CHECKING:
+    from vllm_watchdog.commands.saved_exports import LineInFile
     from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives
     from vllm_watchdog.logs.events import LogEvent
     from vllm_watchdog.logs.reader import LogReader
@@ -34,7 +35,10 @@ _Stacks = Sequence[tuple[str | None, Stack]]  # each with its host
 def diagnose(
     settings: Settings,
     paths: Annotated[
-        list[Path], typer.Argument(help="Logs, py-spy dumps, folders of them, .gz files, - for stdin, or one bundle.")
+        list[Path],
+        typer.Argument(
+            help="Logs, their exports as CSV or JSON, py-spy dumps, folders, .gz files, - for stdin, or one bundle."
+        ),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:
@@ -79,6 +83,7 @@ def diagnose_files(
     catalogue, redactor = load_catalogue(signatures), Redactor(redact)
     files = find_logs(paths)
     gaps: list[Gap] = []
+    moved: dict[str, LineInFile] = {}
     store = SampleStore(redactor)
     with ExitStack() as stack:
         track = stack.enter_context(_progress(files))
@@ -87,7 +92,7 @@ def diagnose_files(
         for path in files:
             name = "stdin" if path == STDIN else redactor.line(str(path).encode(errors="replace").decode())
             try:
-                chunks = open_log(path, name, stack, chunk_size, track, gaps)
+                chunks = open_log(path, name, stack, chunk_size, track, gaps, moved)
             except WatchdogError as error:
                 # One unusable file among several must not cost the verdict on the others.
                 if len(files) == 1:
@@ -106,7 +111,7 @@ def diagnose_files(
         verdict, stacks = judged.verdict, judged.stacks
     else:
         verdict, stacks = judge_lives(lives), ()
-    verdict = _situated(verdict, lives, has_stacks=bool(stacks))
+    verdict = with_lines_of_files(_situated(verdict, lives, has_stacks=bool(stacks)), moved)
     problems = {"signatures": catalogue.problem, "redact": redactor.problem}
     gaps += [Gap(source, problem) for source, problem in problems.items() if problem]
     return replace(verdict, gaps=(*verdict.gaps, *store.gaps, *gaps)), stacks
