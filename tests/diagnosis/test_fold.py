@@ -42,5 +42,6 @@ def test_the_stream_of_changes_has_each_piece_of_news_once():
         ("server_changed", "crashed", True),
         ("server_changed", "crashed", True),
         ("resolved", "starting", True),
+        ("amended", "idle", True),
     ]
     assert world.resolved.resolved_at

@@ -196,6 +196,7 @@ class Occurrence(OpenEnum):
     RESTARTED = "restarted"  # by the watchdog
     WATCHDOG_RESTARTED = "watchdog_restarted"
     RESOLVED = "resolved"
+    READY_AGAIN = "ready_again"
     SERVED_AGAIN = "served_again"
 
 

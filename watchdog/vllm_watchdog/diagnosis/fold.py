@@ -6,7 +6,7 @@ from vllm_collectors.intervals import CALM_TABLE_INTERVAL
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
-from vllm_watchdog.diagnosis.policy import incidents
+from vllm_watchdog.diagnosis.policy import history, incidents
 from vllm_watchdog.diagnosis.policy.changes import take_changes
 from vllm_watchdog.diagnosis.policy.conclusion import outcome_of
 from vllm_watchdog.diagnosis.policy.plan import plan
@@ -17,6 +17,7 @@ from vllm_watchdog.diagnosis.tracking import (
     devices,
     failures,
     holdups,
+    in_flight,
     pace,
     peers,
     port,
@@ -44,7 +45,8 @@ def begin(limits: Limits, inherited: Inherited | None = None) -> tuple[FoldState
 def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, Outcome, Wanted]:
     before = state
     has_lost_time = not 0 <= now - state.now <= _LOST_SECONDS
-    state = replace(state, now=now, watching_since=now if has_lost_time else state.watching_since)
+    watching_since = now if has_lost_time else state.watching_since
+    state = replace(state, now=now, first_step_at=state.first_step_at or now, watching_since=watching_since)
     state = _absorb(state, seen)
     # Each pass needs the one before it: ranks need sizes, and progress is kept for each engine and its ranks.
     state = shape.merge_topology(state)
@@ -57,7 +59,7 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     state = traffic.end_pause_by_output(pace.learn(state))
     state = replace(state, waits=waits.find_waits(state))
     state = replace(state, holdups=holdups.find_holdups(state))
-    state = incidents.follow(state, strongest_case(state))
+    state = history.keep_up(incidents.follow(state, strongest_case(state)), seen.restarts)
     outcome = outcome_of(state)
     state, wanted = plan(state, outcome.verdict.state)
     state, changes = take_changes(state, outcome.verdict)
@@ -82,7 +84,7 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
     for news in seen.canaries:
         state = replace(state, canary=traffic.absorb_canary(state, news))
     state = failures.absorb_log(peers.absorb_peers(state, seen), seen)
-    return _absorb_extras(state, seen)
+    return _absorb_extras(in_flight.absorb_work(state, seen), seen)
 
 
 def _absorb_extras(state: FoldState, seen: Observations) -> FoldState:
@@ -119,7 +121,7 @@ def _is_concluded(state: FoldState) -> bool:
 
 def _new_life(state: FoldState, table: ProcessTable) -> FoldState:
     is_first = state.is_first_life and state.life is None
-    old = incidents.resolve(state)
+    old = incidents.resolve(state, is_replaced=True)
     return FoldState(
         **{each.name: getattr(old, each.name) for each in fields(Lasting)},
         backlog=old.backlog if is_first else FoldState().backlog,

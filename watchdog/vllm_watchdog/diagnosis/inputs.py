@@ -21,7 +21,7 @@ from vllm_collectors.observations import (
 )
 from vllm_collectors.topology import Topology
 from vllm_watchdog.logs.events import LogEvent
-from vllm_watchdog.verdict import Activity, Finding, Gap, Incident, State
+from vllm_watchdog.verdict import Activity, Finding, Gap, Happening, Incident, State
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +119,7 @@ class Observations:
     peers: tuple[PeerAnswer, ...] = ()
     interfaces: tuple[str, ...] = ()
     stop_announced: bool = False  # a forwarded SIGTERM, or the pod's deletion
+    restarts: tuple[Happening, ...] = ()  # the watchdog's own
     peer_wants_samples: bool = False
     group_output_age: float | None = None  # for a node of workers: since the engine's node last saw output
     gaps: tuple[Gap, ...] | None = None  # None: unchanged

@@ -11,8 +11,9 @@ from vllm_watchdog.verdict import Incident, State, Verdict
 class Event(StrEnum):
     OPENED = "opened"
     CHANGED = "changed"  # its kind or its culprit
-    SERVER_CHANGED = "server_changed"  # the same fault, but in another state or side, or the last process has gone
+    SERVER_CHANGED = "server_changed"  # the same fault, but in another state or side, or with more on its record
     RESOLVED = "resolved"
+    AMENDED = "amended"  # it is over, and its record now says when the server came back
     # From recovery, not from the diagnosis.
     RESTARTED = "restarted"
     NOT_RESTARTED = "not_restarted"
@@ -26,6 +27,7 @@ class Change:
     incident: Incident
     state: State
     text: str = ""  # what recovery did, or why it did not
+    at: float = 0.0  # and when
 
     @property
     def is_new_finding(self) -> bool:

@@ -21,7 +21,7 @@ from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
 from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading, Task
-from vllm_watchdog.verdict import Finding, Gap, Incident, Kind, PathStage, State
+from vllm_watchdog.verdict import Finding, Gap, Incident, Kind, PathStage, RequestInFlight, State
 
 FRESH_SECONDS = 12.0
 METRICS_LAST_SECONDS = IDLE_PROBE_INTERVAL + 5
@@ -211,6 +211,16 @@ class Traffic:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Work:
+    """For an incident's record alone: no rule reads it."""
+
+    connections: int | None = None
+    counted_at: float = 0.0
+    arrivals: dict[str, float] = field(default_factory=dict)  # when each request's id was logged, oldest first
+    dumped: tuple[RequestInFlight, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TrackedCanary:
     asked_for_at: float = 0.0
     waiting_since: float | None = None
@@ -269,6 +279,7 @@ class Lasting:
 
     limits: Limits = field(default_factory=Limits)
     now: float = 0.0
+    first_step_at: float = 0.0
     watching_since: float = 0.0
     head_start: float = 0.0  # in a replay: how long the wait had lasted when the recording began
     gaps: tuple[Gap, ...] = ()
@@ -278,6 +289,7 @@ class Lasting:
     group_heard_at: float = 0.0
     group_delivered_at: float = 0.0
     resolved: tuple[Incident, ...] = ()  # in this step
+    unserved: tuple[Incident, ...] = ()  # over, but the server has not served since
     announced: Announced | None = None
     inherited: Inherited | None = None
 
@@ -298,6 +310,7 @@ class FoldState(Lasting):
     engines: dict[int, EngineProgress] = field(default_factory=dict)
     frontend: Frontend = field(default_factory=Frontend)
     traffic: Traffic = field(default_factory=Traffic)
+    work: Work = field(default_factory=Work)
     canary: TrackedCanary = field(default_factory=TrackedCanary)
     startup: Startup = field(default_factory=Startup)
     waits: dict[int, Wait] = field(default_factory=dict)  # by engine, as of this step

@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.outcome import Change, Event
+from vllm_watchdog.diagnosis.policy.history import await_service
 from vllm_watchdog.diagnosis.state import Announced, FoldState
 from vllm_watchdog.verdict import Verdict
 
 
 def take_changes(state: FoldState, verdict: Verdict) -> tuple[FoldState, tuple[Change, ...]]:
     changes = [Change(Event.RESOLVED, incident, verdict.state) for incident in state.resolved]
+    state, grown = await_service(state, verdict.state)
+    changes += [Change(Event.AMENDED, incident, verdict.state) for incident in grown]
     current = Announced(verdict.incident, verdict.state, bool(state.living())) if verdict.incident else None
     if current and (event := _event(state.announced, current)):
         changes.append(Change(event, current.incident, verdict.state))
@@ -21,6 +24,10 @@ def _event(last: Announced | None, current: Announced) -> Event | None:
     if (last.incident.kind, last.incident.culprit) != (current.incident.kind, current.incident.culprit):
         return Event.CHANGED
     has_moved = current.incident.side not in (None, last.incident.side)  # a core dump may follow
-    if has_moved or (last.state, last.has_processes) != (current.state, current.has_processes):
+    has_grown = (last.incident.history, last.incident.in_flight) != (
+        current.incident.history,
+        current.incident.in_flight,
+    )
+    if has_moved or has_grown or (last.state, last.has_processes) != (current.state, current.has_processes):
         return Event.SERVER_CHANGED
     return None

@@ -3,6 +3,7 @@
 import time
 from dataclasses import fields, replace
 
+from vllm_watchdog.diagnosis.policy import history
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
@@ -15,29 +16,28 @@ def follow(state: FoldState, found: Case | None) -> FoldState:
         return _opened(state, found) if found else _settle_inherited(state)
     if found is not None:
         case = _refined(case, found, state)
-        return replace(state, case=case, incident=_incident(case, incident.id, incident.opened_at), found_at=state.now)
+        incident = history.continued(incident, _incident(case, incident.id, incident.opened_at), state.now)
+        return replace(state, case=case, incident=incident, found_at=state.now)
     # An exit is forgotten once it is known to be harmless.
     is_over = not state.exits() and rule_of(case).is_over(case, state)
     return resolve(state) if is_over else state
 
 
-def resolve(state: FoldState) -> FoldState:
+def resolve(state: FoldState, *, is_replaced: bool = False) -> FoldState:
     if state.incident is None:
         return state
-    return replace(state, case=None, incident=None, resolved=_with_resolved(state, state.incident))
-
-
-def _with_resolved(state: FoldState, incident: Incident) -> tuple[Incident, ...]:
-    return (*state.resolved, replace(incident, resolved_at=state.now))
+    over = history.resolved(state, state.incident, is_replaced=is_replaced)
+    return replace(state, case=None, incident=None, resolved=(*state.resolved, over))
 
 
 def _opened(state: FoldState, case: Case) -> FoldState:
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(state.now))
     incident = _incident(case, f"{stamp}-{case.finding.digest()[:6]}", state.now)
-    if state.inherited and state.inherited.life == state.life:
-        incident = _incident(case, state.inherited.incident.id, state.inherited.incident.opened_at)
+    inherited = state.inherited.incident if state.inherited and state.inherited.life == state.life else None
+    if inherited:
+        incident = _incident(case, inherited.id, inherited.opened_at)
         state = replace(state, inherited=None)
-    return replace(state, case=case, incident=incident, found_at=state.now)
+    return replace(state, case=case, incident=history.opened(state, incident, inherited), found_at=state.now)
 
 
 def is_inherited_fault_unrefuted(state: FoldState) -> bool:
@@ -55,7 +55,8 @@ def _settle_inherited(state: FoldState) -> FoldState:
     has_had_time = state.now - state.life_seen_at > 2 * state.limits.stall_after
     if state.inherited.life == state.life and not (is_well and has_had_time and not state.holdups):
         return state
-    return replace(state, inherited=None, resolved=_with_resolved(state, state.inherited.incident))
+    over = history.resolved_unseen(state, state.inherited.incident)
+    return replace(state, inherited=None, resolved=(*state.resolved, over))
 
 
 def _incident(case: Case, identity: str, opened_at: float | None) -> Incident:

@@ -31,7 +31,7 @@ def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
         path_threads={member.pid: threads.worth_listing(member) for member in living if member.threads},
         table_interval=probing.table_interval(state, judged, is_urgent=is_urgent),
         probe_interval=probing.probe_interval(state, judged, is_urgent=is_urgent),
-        client_count=bool(state.holdups),
+        client_count=bool(state.holdups) or (is_worried and is_urgent),
         canary=probing.is_canary_due(state),
         canary_may_wait=probing.may_canary_wait(state),
         wakes=state.traffic.requests_ended.get(Route.RESUME, 0),

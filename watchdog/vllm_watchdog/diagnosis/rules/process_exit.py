@@ -90,7 +90,7 @@ def _was_logged_first(logged: Case, ended: Exit) -> bool:
 
 
 def _finding(member: TrackedProcess, ended: Exit, state: FoldState, doubt: str | None) -> Finding:
-    process, how = view(member, state), _how(ended.status)
+    process, how = view(member, state), how_it_ended(ended.status)
     kind = Kind.NATIVE_CRASH if ended.status in _NATIVE else Kind.WORKER_DIED
     evidence = [Evidence("process", f"Process {member.pid} ({member.process.title}) {how}")]
     if process.frame and not doubt:
@@ -110,7 +110,7 @@ def _finding(member: TrackedProcess, ended: Exit, state: FoldState, doubt: str |
     return with_blame(finding, None if doubt else culprit_of(process), "exit_order", reason)
 
 
-def _how(status: int | None) -> str:
+def how_it_ended(status: int | None) -> str:
     if status is None:
         return "disappeared"
     if status >= 0:

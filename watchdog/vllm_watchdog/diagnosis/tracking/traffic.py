@@ -33,7 +33,7 @@ def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
         heard_at=probe.at if has_news else traffic.heard_at,
         latest_calls=rises[Route.CONTROL] if Route.CONTROL in risen else traffic.latest_calls,
     )
-    if not probe.clients:
+    if not (probe.clients and state.holdups):
         return traffic
     goes_on = probe.at - traffic.clients_seen_at <= _BETWEEN_CLIENTS_SECONDS
     return replace(traffic, clients_since=traffic.clients_since if goes_on else probe.at, clients_seen_at=probe.at)

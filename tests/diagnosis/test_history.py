@@ -1,0 +1,116 @@
+import pytest
+
+from tests.diagnosis.world import FIRST_WORKER, World
+from vllm_collectors.observations import Life
+from vllm_watchdog.diagnosis.inputs import Inherited
+from vllm_watchdog.logs.requests import request_fields
+from vllm_watchdog.verdict import Happening, Occurrence, RequestInFlight
+
+PREFIX = "INFO 12-25 02:55:52 [async_llm.py:578] "
+DUMP = (
+    "Dumping scheduler output for model execution: SchedulerOutput(scheduled_new_reqs=[NewRequestData(req_id=cmpl-new,"
+    "prompt_token_ids_len=9,mm_features=[])], scheduled_cached_reqs=CachedRequestData(req_ids=['cmpl-old', 'two words', "
+    "'cmpl-long'],resumed_req_ids=set(),num_computed_tokens=[611, 5, 2048],num_output_tokens=[600, 1, 0]))"
+)
+
+
+def hung():
+    world = World().run(10).decode().run(10).show("0.32-rank1-stuck")
+    world.seconds_to_incident()
+    return world
+
+
+def what(incident):
+    return [each.what for each in incident.history]
+
+
+def restart_watcher(world, seconds_away=2):
+    world.restart_watcher(Inherited(world.life, world.incident))
+    world.now += seconds_away
+    return world
+
+
+def test_our_restart_the_kill_and_the_return_to_service_are_listed_in_order():
+    world = hung().run(5)
+    world.observe(restarts=(Happening(world.now, Occurrence.RESTARTED, "Sent SIGTERM."),))
+    actors = dict(world.run(3).actors)
+    world.end(FIRST_WORKER + 1, -9)
+    for pid in list(world.run(1).actors):
+        world.end(pid, 0)
+    world.run(10).life, world.actors = Life(1, 1), actors
+    world.rest().run(20).decode().run(10)
+    record = world.changes[-1].incident
+    ending = ["resolved", "ready_again", "served_again"]
+    assert what(record) == ["began", "opened", "restarted", *["exited"] * len(actors), *ending]
+    assert record.history[3].text == "Rank 1 was killed by SIGKILL."
+    assert (record.start_was_seen, record.end_was_seen, record.kind) == (True, True, "engine_stall")
+    assert record.history[-1].at - record.resolved_at >= 15
+
+
+def test_the_start_survives_a_restart_of_the_watchdog():
+    world = hung()
+    first = world.incident
+    restart_watcher(world).seconds_to_incident()
+    world.run(4).decode().run(10)
+    over = world.resolved
+    assert (over.id, over.began_at, over.start_was_seen, over.end_was_seen) == (first.id, first.began_at, True, True)
+    assert over.resolved_at - over.began_at > 44
+    assert what(over) == ["began", "opened", "watchdog_restarted", "resolved"]
+
+
+@pytest.mark.parametrize("fault", ["stuck", "stopped"])
+def test_a_fault_that_was_there_at_the_first_look_says_so(fault):
+    world = World()
+    world.show("0.32-rank1-stuck") if fault == "stuck" else world.change(FIRST_WORKER, state="T")
+    world.life_age = 3600
+    world.seconds_to_incident()
+    assert world.incident.start_was_seen is False
+    assert "not seen" in world.incident.history[0].text
+
+
+@pytest.mark.parametrize("is_new_server", [True, False])
+def test_an_end_while_the_watchdog_was_away_says_so(is_new_server):
+    world = restart_watcher(hung(), seconds_away=3600)
+    world.life = Life(1, 1) if is_new_server else world.life
+    over = world.decode().run(60).resolved
+    assert (over.end_was_seen, what(over)[-1]) == (False, "resolved")
+    assert what(world.changes[-1].incident)[-1] == "served_again"
+
+
+def test_the_record_of_many_ranks_is_bounded():
+    world = World(ranks=32).run(5)
+    for pid in list(world.actors)[::-1]:
+        world.end(pid, -11)
+    assert what(world.run(10).incident).count("exited") == 8
+
+
+def test_a_hang_lists_its_connections_and_only_the_requests_that_are_surely_unanswered():
+    world = World().run(5).decode()
+    world.log(f"{PREFIX}Added request cmpl-answered.\n")
+    world.run(10).show("0.32-rank1-stuck").clients = 3
+    world.run(6).log(f"{PREFIX}Added request cmpl-waits.\n{PREFIX}Added request cmpl-left.\n")
+    world.run(2).log(f"{PREFIX}Aborted request(s) cmpl-left,cmpl-other.\n")
+    world.seconds_to_incident()
+    world.clients = 0
+    work = world.run(10).incident.in_flight
+    assert (work.connections, work.running, [each.id for each in work.requests]) == (3, 1, ["cmpl-waits"])
+    assert 12 <= work.requests[0].age <= 18
+
+
+def test_a_crash_lists_the_requests_of_vllms_dump():
+    world = World().run(5).decode()
+    world.log(f"{PREFIX}Added request cmpl-old.\n")
+    world.run(30).show("0.32-idle").log(f"ERROR 12-25 02:56:22 [dump_input.py:79] {DUMP}\n")
+    world.end(FIRST_WORKER, -11)
+    world.seconds_to_incident()
+    new, old, long = world.incident.in_flight.requests
+    assert new == RequestInFlight(id="cmpl-new", prompt_tokens=9, output_tokens=0)
+    assert (old.id, old.prompt_tokens, old.output_tokens) == ("cmpl-old", 12, 600)
+    assert 30 <= old.age <= 34
+    assert long == RequestInFlight(id="cmpl-long", output_tokens=0)
+
+
+def test_a_dump_that_is_cut_anywhere_gives_no_wrong_request():
+    whole = {value.split()[0] for value in request_fields(DUMP).values()}
+    for end in range(len(DUMP)):
+        assert {value.split()[0] for value in request_fields(DUMP[:end]).values()} <= whole

@@ -1,0 +1,131 @@
+"""An incident's record: what happened in order, and whether its start and its end were seen."""
+
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.rules.process_exit import how_it_ended
+from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FoldState
+from vllm_watchdog.diagnosis.tracking.in_flight import in_flight
+from vllm_watchdog.diagnosis.tracking.views import name, view
+from vllm_watchdog.plumbing.wording import capitalised
+from vllm_watchdog.verdict import Happening, Incident, Occurrence, State
+
+# Of each sort, the first few: a server of many ranks has many exits, and a culprit can come and go.
+_MAX_ALIKE = 8
+_MAX_UNSERVED = 3
+_TABLE_AGE = 3.0  # what a step sees was read a little before it
+
+
+def opened(state: FoldState, incident: Incident, inherited: Incident | None) -> Incident:
+    if inherited is None:
+        found = Happening(state.now, Occurrence.OPENED, f"Found: {_finding(incident)}.")
+        first = replace(incident, start_was_seen=_was_start_seen(state, incident))
+        return noted(_with_start(first), found)
+    return continued(_with_watchdog_restart(state, inherited), incident, state.now)
+
+
+def continued(before: Incident, incident: Incident, now: float) -> Incident:
+    """The new finding, with the record so far."""
+    starts = [at for at in (before.began_at, incident.began_at) if at is not None]
+    incident = replace(
+        incident,
+        began_at=min(starts, default=None),
+        start_was_seen=before.start_was_seen,
+        history=before.history,
+        in_flight=before.in_flight,
+    )
+    if incident.began_at != before.began_at:
+        incident = _with_start(incident)
+    if _finding(incident) != _finding(before):
+        return noted(incident, Happening(now, Occurrence.CHANGED, f"Now: {_finding(incident)}."))
+    return incident
+
+
+def keep_up(state: FoldState, restarts: tuple[Happening, ...]) -> FoldState:
+    incident = state.incident
+    if incident is None:
+        return state
+    exits = (
+        Happening(
+            ended.at, Occurrence.EXITED, f"{capitalised(name(view(member, state)))} {how_it_ended(ended.status)}."
+        )
+        for member, ended in state.exits()[:_MAX_ALIKE]
+    )
+    work = in_flight(state, incident.in_flight, incident.opened_at or state.now)
+    return replace(state, incident=noted(replace(incident, in_flight=work), *restarts, *exits))
+
+
+def resolved(state: FoldState, incident: Incident, *, is_replaced: bool) -> Incident:
+    was_seen = state.now - state.watching_since > FIRST_LOOK_SECONDS
+    return _ended(incident, state.now, "Over: that server is gone." if is_replaced else "Over.", was_seen=was_seen)
+
+
+def resolved_unseen(state: FoldState, inherited: Incident) -> Incident:
+    """It was over before this watchdog could find it again."""
+    has_successor = state.life is not None and state.born_at > (inherited.opened_at or 0)
+    at = state.born_at if has_successor else state.now
+    return _ended(_with_watchdog_restart(state, inherited), at, "Over.", was_seen=False)
+
+
+def await_service(state: FoldState, judged: State) -> tuple[FoldState, list[Incident]]:
+    """Follows incidents that are over until the server serves again. It returns those whose record has grown."""
+    waiting = (*state.unserved, *state.resolved)[-_MAX_UNSERVED:]
+    if not waiting:
+        return state, []
+    if judged is State.SERVING:
+        news = Happening(state.now, Occurrence.SERVED_AGAIN, "The server served again.")
+        return replace(state, unserved=()), [noted(each, news) for each in waiting]
+    news = Happening(state.now, Occurrence.READY_AGAIN, "The server was ready again, and idle.")
+    grown = {
+        each.id: noted(each, news)
+        for each in waiting
+        if judged is State.IDLE and all(seen.what is not news.what for seen in each.history)
+    }
+    return replace(state, unserved=tuple(grown.get(each.id, each) for each in waiting)), list(grown.values())
+
+
+def noted(incident: Incident, *news: Happening) -> Incident:
+    history = list(incident.history)
+    for each in news:
+        alike = [known for known in history if known.what is each.what]
+        # A process may be described anew as more is learned, but it exits once.
+        if len(alike) < _MAX_ALIKE and not _is_among(each, alike, news):
+            history.append(each)
+    return replace(incident, history=tuple(sorted(history, key=lambda each: each.at)))
+
+
+def _is_among(happening: Happening, known: list[Happening], news: tuple[Happening, ...]) -> bool:
+    return happening in known or any(each.at == happening.at and each not in news for each in known)
+
+
+def _finding(incident: Incident) -> str:
+    culprit = incident.culprit
+    if culprit and culprit.rank is not None:
+        return f"{incident.kind}, rank {culprit.rank}"
+    return f"{incident.kind}, pid {culprit.pid}" if culprit and culprit.pid else str(incident.kind)
+
+
+def _was_start_seen(state: FoldState, incident: Incident) -> bool:
+    """Not if the fault was there at the first look, or at the first after time that the watchdog lost."""
+    began_at, looked_from = incident.began_at or 0, state.watching_since
+    is_at_first_look = began_at <= looked_from + FIRST_LOOK_SECONDS and not (
+        state.life_seen_at < began_at < looked_from - _TABLE_AGE
+    )
+    is_young = state.born_at >= looked_from - _TABLE_AGE
+    saw_it_well = state.delivered_at >= looked_from or (bool(state.exits()) and state.life_seen_at >= looked_from - 1)
+    return not is_at_first_look or is_young or saw_it_well
+
+
+def _with_start(incident: Incident) -> Incident:
+    rest = tuple(each for each in incident.history if each.what is not Occurrence.BEGAN)
+    text = "The fault was there already: its start was not seen." if incident.start_was_seen is False else "It began."
+    return replace(incident, history=(Happening(incident.began_at or 0, Occurrence.BEGAN, text), *rest))
+
+
+def _with_watchdog_restart(state: FoldState, inherited: Incident) -> Incident:
+    news = Happening(state.first_step_at, Occurrence.WATCHDOG_RESTARTED, "The watchdog started again.")
+    return noted(inherited, news)
+
+
+def _ended(incident: Incident, at: float, text: str, *, was_seen: bool) -> Incident:
+    news = Happening(at, Occurrence.RESOLVED, text if was_seen else "Over by now: its end was not seen.")
+    return noted(replace(incident, resolved_at=at, end_was_seen=was_seen), news)

@@ -1,0 +1,66 @@
+"""Keeps what shows which work a fault has caught: connections, gauges, and the requests that the log names."""
+
+from dataclasses import replace
+
+from vllm_collectors.intervals import CALM_POLL_INTERVAL, CALM_TABLE_INTERVAL
+from vllm_watchdog.diagnosis.inputs import Observations
+from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
+from vllm_watchdog.logs.requests import MAX_REQUESTS, added_in, dumped_in, ended_in
+from vllm_watchdog.verdict import InFlight, RequestInFlight
+
+_MAX_ARRIVALS = 1024
+_LOG_LAG = CALM_POLL_INTERVAL + CALM_TABLE_INTERVAL
+
+
+def absorb_work(state: FoldState, seen: Observations) -> FoldState:
+    work = state.work
+    for probe in seen.probes:
+        if probe.clients is not None:
+            work = replace(work, connections=probe.clients, counted_at=probe.at)
+    if events := [event for event in seen.log_events if event.fields]:
+        arrivals, dumped = dict(work.arrivals), work.dumped
+        for event in events:
+            arrivals |= dict.fromkeys(added_in(event), state.now)
+            for identity in ended_in(event):
+                arrivals.pop(identity, None)
+            dumped = dumped or tuple(dumped_in(event))
+        work = replace(work, arrivals=dict(list(arrivals.items())[-_MAX_ARRIVALS:]), dumped=dumped)
+    return state if work is state.work else replace(state, work=work)
+
+
+def in_flight(state: FoldState, known: InFlight | None, opened_at: float) -> InFlight | None:
+    """What was seen first stands, since clients leave. vLLM's dump comes later, and adds to it."""
+    work, first = state.work, known or InFlight()
+    requests = {each.id: each for each in (first.requests if known else _unanswered(state))}
+    for each in work.dumped:
+        arrived_at = work.arrivals.get(each.id)
+        age = None if arrived_at is None else _age(arrived_at, opened_at)
+        requests[each.id] = replace(each, age=requests[each.id].age if each.id in requests else age)
+    is_counted = abs(work.counted_at - opened_at) <= FRESH_SECONDS
+    found = replace(
+        first if known else _by_gauges(state),
+        connections=work.connections if first.connections is None and is_counted else first.connections,
+        requests=tuple(requests.values())[:MAX_REQUESTS],
+    )
+    return found if found != InFlight() else None
+
+
+def _by_gauges(state: FoldState) -> InFlight:
+    """They change only with a step, so zeros may just mean that the first step never ended."""
+    gauges = [each.metrics for each in state.engines.values() if each.metrics and each.demand(state.now)]
+    if not gauges:
+        return InFlight()
+    return InFlight(
+        running=int(sum(each.running for each in gauges)), waiting=int(sum(each.waiting for each in gauges))
+    )
+
+
+def _unanswered(state: FoldState) -> list[RequestInFlight]:
+    """vLLM does not log that a request is done, so only those that came after its last output are sure."""
+    since = state.delivered_at + _LOG_LAG
+    arrivals = state.work.arrivals.items() if state.engines else ()
+    return [RequestInFlight(id=identity, age=_age(at, state.now)) for identity, at in arrivals if at > since]
+
+
+def _age(arrived_at: float, at: float) -> float:
+    return float(max(0, round(at - arrived_at)))
