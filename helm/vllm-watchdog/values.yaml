@@ -105,6 +105,8 @@ watchdog:
   canary: false
   # A command that gets each bundle's path as its last argument.
   onIncident: ""
+  # A Secret with the key `webhook`, `notify` or both: URLs that are told of each incident, one to a line.
+  notifySecret: ""
   # More options of `vllm-watchdog watch`, or of `node`.
   args: []
   env: []

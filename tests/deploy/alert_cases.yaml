@@ -174,3 +174,48 @@ tests:
             exp_annotations:
               summary: "The watchdog on agent cannot see vLLM's pods."
               runbook_url: docs/alerts.md#vllmwatchdogblind
+
+  - name: a hang that a restart ended pages for ten minutes, with the model that it had
+    interval: 1m
+    input_series:
+      - series: 'vllm_watchdog_last_incident_timestamp_seconds{instance="a", kind="engine_stall", phase="serving", rank="1", fingerprint="f", state="stopped"}'
+        values: _ 30x12
+      - {series: 'vllm_watchdog_model_timestamp_seconds{instance="a", fingerprint="f", model="acme/tern"}', values: _ 30x12}
+      - {series: 'vllm_watchdog_model_timestamp_seconds{instance="a", model="the/next"}', values: 0+60x13}
+      - {series: 'vllm_watchdog_model_timestamp_seconds{instance="b", fingerprint="f", model="a/neighbour"}', values: 50x13}
+    alert_rule_test:
+      - {alertname: VllmStalled, eval_time: 0m}
+      - alertname: VllmStalled
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, kind: engine_stall, phase: serving, rank: "1", fingerprint: f, model: acme/tern}
+            exp_annotations:
+              summary: "vLLM on a is stalled: engine_stall, rank 1."
+              runbook_url: docs/alerts.md#vllmstalled
+      - {alertname: VllmStartupStuck, eval_time: 9m}
+      - {alertname: VllmStalled, eval_time: 11m}
+
+  - name: a start-up hang that a restart ended warns too, and an alert with no incident has the latest model
+    interval: 1m
+    input_series:
+      - series: 'vllm_watchdog_last_incident_timestamp_seconds{instance="a", kind="init_hang", phase="startup", rank="0", state="stopped"}'
+        values: 0x2
+      - {series: 'vllm_watchdog_state{instance="b", server="s", state="unknown"}', values: 1x20}
+      - {series: 'vllm_watchdog_model_timestamp_seconds{instance="b", server="s", model="old"}', values: 0 stale}
+      - {series: 'vllm_watchdog_model_timestamp_seconds{instance="b", server="s", model="new"}', values: _ 60+60x19}
+    alert_rule_test:
+      - alertname: VllmStartupStuck
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, kind: init_hang, phase: startup, rank: "0"}
+            exp_annotations:
+              summary: "vLLM on a is stuck starting: init_hang, rank 0."
+              runbook_url: docs/alerts.md#vllmstartupstuck
+      - {alertname: VllmStalled, eval_time: 2m}
+      - alertname: VllmWatchdogBlind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b, server: s, state: unknown, model: new}
+            exp_annotations:
+              summary: "The watchdog on s cannot see vLLM: its state is unknown."
+              runbook_url: docs/alerts.md#vllmwatchdogblind

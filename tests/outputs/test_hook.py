@@ -26,12 +26,13 @@ INCIDENT = Incident(
 def run(command, folder, *changes, seconds=60):
     """Each change is an event and an incident."""
     archive = Archive(StateFolder(folder))
-    saver, hook = Saver(archive, lambda: Draft(hang(), LogEnds(), LogEnds())), IncidentHook(command, seconds, archive)
+    saver = Saver(archive, lambda: Draft(hang(), LogEnds(), LogEnds()))
+    hook = IncidentHook(command, seconds, archive, saver.has_saves_to_come)
     for event, incident in changes:
         verdict = Verdict(state=State.STALLED, summary="", incident=incident)
         for output in (saver, hook):
             output.publish(Outcome(at=1, verdict=verdict, changes=(Change(event, incident, verdict.state),)))
-        wait_for(lambda: hook.is_idle, "the command")
+        wait_for(lambda: hook.has_shipped_its_findings, "the command")
     return hook
 
 
@@ -90,3 +91,35 @@ def test_sigterm_waits_for_the_command_and_prints_the_open_incidents_report(tmp_
     [line] = (json.loads(line) for line in watchdog.output().splitlines() if line.startswith("{"))
     assert (line["event"], line["id"], line["culprit"]["rank"]) == ("incident", incident["id"], 1)
     assert f"Bundle: {watchdog.saved_bundle()}" in watchdog.output()
+
+
+@pytest.mark.parametrize("ending", ["the last save", "its end", "the watchdog's exit"])
+def test_it_gets_the_final_bundle_once_with_what_came_late(tmp_path, ending):
+    archive, capture = Archive(StateFolder(tmp_path)), hang()
+    saver = Saver(archive, lambda: Draft(capture, LogEnds(), LogEnds()), prints_report=False)
+    count = 'tar -xzOf "$0" capture.json | grep -c "the traceback"'
+    command = f"""sh -c 'echo $VLLM_WATCHDOG_INCIDENT_EVENT $({count}) >>"$0.said"'"""
+    hook = IncidentHook(command, 60, archive, saver.has_saves_to_come)
+
+    def publish(at, *events, incident=INCIDENT):
+        changes = tuple(Change(event, INCIDENT, State.CRASHED) for event in events)
+        for output in (saver, hook):
+            output.publish(
+                Outcome(at=at, verdict=Verdict(state=State.CRASHED, summary="", incident=incident), changes=changes)
+            )
+
+    publish(0, Event.OPENED)
+    wait_for(lambda: hook.has_shipped_its_findings, "the first run")
+    capture = replace(capture, attachments={"late.txt": "the traceback"})
+    publish(1)
+    if ending == "the last save":
+        for at in range(2, 40):
+            publish(at)
+    elif ending == "its end":
+        publish(2, Event.RESOLVED, incident=None)
+    said = tmp_path / "incidents/one.tar.gz.said"
+    if ending != "the watchdog's exit":
+        wait_for(lambda: "final" in said.read_text(), "the final run")
+    saver.finish()
+    hook.finish()
+    assert said.read_text().splitlines() == ["opened 0", "final 1"]

@@ -2,14 +2,24 @@ groups:
   - name: vllm-watchdog
     rules:
       # The watchdog has already waited --stall-after, so its incidents need no `for`.
+      # A hang that ends in a restart can be shorter than a scrape, or than Alertmanager's wait, and must still page.
       - alert: VllmStalled
         expr: |
-          vllm_watchdog_incident_info{phase!="startup"}
-          and ignoring (kind, phase, rank, culprit_host, fingerprint, state)
-          vllm_watchdog_state{state="stalled"} == 1
+          (
+            vllm_watchdog_incident_info{phase!="startup"}
+            and ignoring (kind, phase, rank, culprit_host, fingerprint, state)
+            vllm_watchdog_state{state="stalled"} == 1
+          )
+          or max without (state) (
+            time() - last_over_time(vllm_watchdog_last_incident_timestamp_seconds{state="stopped", phase!="startup"}[10m]) < 600
+          )
         labels:
           severity: critical
           workload: "{{ or $labels.workload $labels.job }}"
+          # Looked up and not joined, so that an alert still fires where the model is unknown.
+          model: &model >-
+            {{ range printf "topk(1, last_over_time(vllm_watchdog_model_timestamp_seconds{job=%q,instance=%q,server=%q,fingerprint=%q}[6h]))"
+            $labels.job $labels.instance $labels.server $labels.fingerprint | query }}{{ .Labels.model }}{{ end }}
         annotations:
           summary: "vLLM on {{ or $labels.pod $labels.server $labels.instance }} is stalled: {{ $labels.kind }}, rank {{ $labels.rank }}."
           runbook_url: docs/alerts.md#vllmstalled
@@ -28,18 +38,25 @@ groups:
         labels:
           severity: critical
           workload: "{{ or $labels.workload $labels.job }}"
+          model: *model
         annotations:
           summary: "vLLM on {{ or $labels.pod $labels.server $labels.instance }} crashed: {{ $labels.kind }}, rank {{ $labels.rank }}."
           runbook_url: docs/alerts.md#vllmcrashed
 
       - alert: VllmStartupStuck
         expr: |
-          vllm_watchdog_incident_info{phase="startup"}
-          and ignoring (kind, phase, rank, culprit_host, fingerprint, state)
-          vllm_watchdog_state{state="stalled"} == 1
+          (
+            vllm_watchdog_incident_info{phase="startup"}
+            and ignoring (kind, phase, rank, culprit_host, fingerprint, state)
+            vllm_watchdog_state{state="stalled"} == 1
+          )
+          or max without (state) (
+            time() - last_over_time(vllm_watchdog_last_incident_timestamp_seconds{state="stopped", phase="startup"}[10m]) < 600
+          )
         labels:
           severity: warning
           workload: "{{ or $labels.workload $labels.job }}"
+          model: *model
         annotations:
           summary: "vLLM on {{ or $labels.pod $labels.server $labels.instance }} is stuck starting: {{ $labels.kind }}, rank {{ $labels.rank }}."
           runbook_url: docs/alerts.md#vllmstartupstuck
@@ -56,6 +73,7 @@ groups:
         labels:
           severity: critical
           workload: "{{ or $labels.workload $labels.job }}"
+          model: *model
         annotations:
           summary: >-
             vLLM on {{ or $labels.pod $labels.server $labels.instance }} started {{ $value }} times in an hour:
@@ -74,6 +92,7 @@ groups:
         labels:
           severity: warning
           workload: "{{ or $labels.workload $labels.job }}"
+          model: *model
         annotations:
           summary: "The watchdog on {{ or $labels.pod $labels.server $labels.instance }} is down. A hang there would go unnoticed."
           runbook_url: docs/alerts.md#vllmwatchdogdown
@@ -87,6 +106,7 @@ groups:
         labels:
           severity: warning
           workload: "{{ or $labels.workload $labels.job }}"
+          model: *model
         annotations:
           summary: >-
             The watchdog on {{ or $labels.pod $labels.server $labels.instance }} cannot see

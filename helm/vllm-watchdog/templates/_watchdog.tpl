@@ -13,6 +13,10 @@
 {{- with $watchdog.onIncident }}
 - {name: VLLM_WATCHDOG_ON_INCIDENT, value: {{ quote . }}}
 {{- end }}
+{{- with $watchdog.notifySecret }}
+- {name: VLLM_WATCHDOG_WEBHOOK, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: webhook, optional: true}}}
+- {name: VLLM_WATCHDOG_NOTIFY, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: notify, optional: true}}}
+{{- end }}
 {{- if $watchdog.canary }}
 - {name: VLLM_WATCHDOG_CANARY, value: "true"}
 {{- end }}

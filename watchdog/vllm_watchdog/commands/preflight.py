@@ -6,6 +6,7 @@ from vllm_watchdog.config.tokens import read_token
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.outputs.hook import parse_command
+from vllm_watchdog.outputs.notifications.apprise_link import check_urls
 
 
 def check_settings(settings: Settings) -> None:
@@ -25,3 +26,4 @@ def check_settings(settings: Settings) -> None:
         read_token(settings.token_file)
     if settings.on_incident:
         parse_command(settings.on_incident)
+    check_urls(settings.notify)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from vllm_watchdog.commands.preflight import check_settings
-from vllm_watchdog.config.settings import NodeSettings, Settings
+from vllm_watchdog.config.settings import SECRET_SETTINGS, NodeSettings, Settings
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.http import port
 from vllm_watchdog.storage.state_folder import StateFolder
@@ -31,7 +31,10 @@ def become_supervisor(settings: Settings, command: list[str]) -> NoReturn:
 
     listener = attempt(lambda: _listen(settings.listen, may_wait=bool(command)), "HTTP")
     attempt(StateFolder(settings.state_dir).check, "saved bundles")
-    environ = {**os.environ, SETTINGS_VARIABLE: settings.model_dump_json()}
+    # Neither vLLM nor --on-incident's command is to inherit these.
+    secrets = {f"VLLM_WATCHDOG_{name.upper()}" for name in SECRET_SETTINGS}
+    environ = {name: value for name, value in os.environ.items() if name.upper() not in secrets}
+    environ[SETTINGS_VARIABLE] = settings.model_dump_json()
     if listener:
         listener.set_inheritable(True)
         environ[SOCKET_VARIABLE] = str(listener.fileno())

@@ -19,7 +19,8 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = r"(\d+(?:\.\d+)?)(ms|s|m|h)"
 _HOST_AND_PORT = r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:(?P<port>[0-9]{1,5}))?"
 _MAX_PORT = 65535
-_MAY_HOLD_A_PASSWORD = ("url", "peer")
+SECRET_SETTINGS = ("webhook", "notify")
+_MAY_HOLD_A_PASSWORD = ("url", "peer", *SECRET_SETTINGS)
 _PLAINER_REASONS = {"bool_parsing": "give true or false", "int_parsing": "give a whole number"}
 
 
@@ -64,6 +65,12 @@ def _is_location(pattern: str, value: str) -> bool:
 def _url(value: str) -> str:
     if not _is_location(rf"https?://{_HOST_AND_PORT}(/\S*)?|unix:/.+", value):
         raise ValueError("give a URL such as http://127.0.0.1:8000 or unix:/run/vllm.sock, without credentials")
+    return value
+
+
+def _webhook(value: str) -> str:
+    if not _is_location(rf"https?://([^/@\s]+@)?{_HOST_AND_PORT}([/?]\S*)?", value):
+        raise ValueError("give a URL that begins with https:// or http://")
     return value
 
 
@@ -154,6 +161,12 @@ class Settings(BaseSettings):
     )
     on_incident: str | None = _option(None, "COMMAND", "Run this with each incident's bundle as its last argument.")
     on_incident_timeout: Seconds = _option(60.0, "TIME", "The deadline of that command. Default: 60s.")
+    webhook: Annotated[tuple[Annotated[str, AfterValidator(_webhook)], ...], NoDecode, _several("\n ")] = _option(
+        (), "URL", "POST each change of an incident here, as JSON that Slack takes too; repeatable."
+    )
+    notify: Annotated[tuple[str, ...], NoDecode, _several("\n")] = _option(
+        (), "URL", "Tell a chat or paging service of each change, by its Apprise URL; repeatable."
+    )
     restart_after: Seconds | None = _option(None, "TIME", "End a server that has stalled this long. Default: never.")
     restart_dry_run: bool = _option(False, "", "Only count the restarts that would be made.")
     restart_during_startup: bool = _option(False, "", "Also end a server that hangs while starting.")

@@ -10,8 +10,9 @@ from prometheus_client.registry import Collector
 from vllm_collectors.system import clock
 from vllm_watchdog import __version__
 from vllm_watchdog.live.watcher import Watcher
+from vllm_watchdog.outputs.notifications import notifier
 from vllm_watchdog.outputs.recovery import RESULTS
-from vllm_watchdog.verdict import Incident, Kind, State
+from vllm_watchdog.verdict import Circumstances, Incident, Kind, State
 
 _PREFIX = "vllm_watchdog_"
 _INCIDENT_LABELS = ["kind", "phase", "rank", "culprit_host", "fingerprint"]
@@ -39,6 +40,7 @@ class WatcherMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._server()
         yield from self._incidents()
+        yield self._models()
         yield from self._itself()
 
     def _server(self) -> Iterator[Metric]:
@@ -84,6 +86,21 @@ class WatcherMetrics(Collector):
             [],
             {(): watcher.hook.failures if watcher.hook else 0},
         )
+        sent: Samples = {
+            (each.name or "", result): each.results[result] for each in watcher.notifiers for result in notifier.RESULTS
+        }
+        yield _counter("notifications", "Tries to deliver a message, by outcome.", ["option", "outcome"], sent)
+
+    def _models(self) -> Metric:
+        """A metric of its own, since one more label on the others would break rules that match on theirs."""
+        outcome = self._watcher.loop.snapshot.outcome
+        times = {("", _model(outcome.verdict.circumstances)): outcome.at}
+        for incident in filter(
+            None, (*(each.incident for each in self._watcher.archive.records[:1]), outcome.verdict.incident)
+        ):
+            times[incident.fingerprint, _model(incident.circumstances)] = incident.opened_at or 0
+        meaning = "When the server was last seen with this model. With a fingerprint: when its latest incident opened."
+        return timestamp("model", meaning, ["fingerprint", "model"], {key: at for key, at in times.items() if key[1]})
 
     def _itself(self) -> Iterator[Metric]:
         snapshot = self._watcher.loop.snapshot
@@ -91,6 +108,10 @@ class WatcherMetrics(Collector):
         yield gauge("collector_up", "1 when a source can be read.", ["collector"], up)
         yield timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.outcome.at})
         yield _counter("log_skipped_bytes", "Log bytes left unread in a flood.", [], {(): snapshot.skipped_log_bytes})
+
+
+def _model(circumstances: Circumstances | None) -> str:
+    return (circumstances.model if circumstances else None) or ""
 
 
 def _labels(incident: Incident) -> tuple[str, ...]:

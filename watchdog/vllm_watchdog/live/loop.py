@@ -14,10 +14,10 @@ from vllm_collectors.observations import Life
 from vllm_collectors.runner import Health
 from vllm_collectors.system import clock
 from vllm_collectors.system.environment import Environment
-from vllm_watchdog.config.settings import AUTO, Settings
+from vllm_watchdog.config.settings import AUTO, SECRET_SETTINGS, Settings
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Tick
-from vllm_watchdog.diagnosis.outcome import Change, Outcome
+from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.evidence.capture import Capture, HostStack
 from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.evidence.recorder import Recorder
@@ -26,7 +26,7 @@ from vllm_watchdog.live.sources import Sources
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.privacy.redaction import Redactor
-from vllm_watchdog.verdict import Gap, Verdict
+from vllm_watchdog.verdict import Gap, Happening, Occurrence, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _CAPTURING_TICK_SECONDS = 0.1
 _LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
 _FRESH_STACKS_WITHIN = 1.5
 _PEERS_ANSWER_WITHIN = 1.2
-_PRIVATE_SETTINGS = {"redact", "on_incident", "webhook", "notify"}
+_PRIVATE_SETTINGS = {"redact", "on_incident", *SECRET_SETTINGS}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -136,13 +136,16 @@ class Loop:
         health = (*self._sources.health(), *(Health(each.name, each.problem, 0.0) for each in outputs if each.name))
         gaps = tuple(Gap(each.collector, self._intake.redactor.line(each.problem)) for each in health if each.problem)
         gaps += self._intake.slow_patterns()
-        seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps)
+        announced = [self._announced.get() for _ in range(self._announced.qsize())]
+        restarts = (
+            Happening(each.at, Occurrence.RESTARTED, each.text) for each in announced if each.event is Event.RESTARTED
+        )
+        seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps, restarts=tuple(restarts))
         tick = Tick(clock.now(), seen)
         self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
         outcome = self._intake.lives.situate(outcome)
         self._gaps, self._is_urgent = gaps, wanted.is_urgent
         self._record(tick, outcome)
-        announced = [self._announced.get() for _ in range(self._announced.qsize())]
         self._latest = Snapshot(
             outcome=replace(outcome, changes=(*announced, *outcome.changes)),
             health=health,

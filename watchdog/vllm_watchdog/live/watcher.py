@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TextIO
 
 from vllm_watchdog.config.settings import Settings
@@ -11,6 +12,8 @@ from vllm_watchdog.live.loop import Loop, Snapshot
 from vllm_watchdog.live.sources import Sources
 from vllm_watchdog.outputs.announcer import Announcer
 from vllm_watchdog.outputs.hook import IncidentHook
+from vllm_watchdog.outputs.notifications import apprise_link, webhook
+from vllm_watchdog.outputs.notifications.notifier import Notifier
 from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.outputs.pod_events import PodEvents
 from vllm_watchdog.outputs.ready_file import ReadyFile
@@ -35,21 +38,26 @@ class Watcher:
         self.loop = Loop(
             settings, self.sources, next((Inherited(each.life, each.incident) for each in still_open), None)
         )
+        saver = Saver(self.archive, self.loop.draft, prints_report=hosting is None)
         self.hook = (
-            IncidentHook(settings.on_incident, settings.on_incident_timeout, self.archive, server)
+            IncidentHook(
+                settings.on_incident, settings.on_incident_timeout, self.archive, saver.has_saves_to_come, server
+            )
             if settings.on_incident
             else None
         )
         self.recovery = (
             Recovery(settings, self._is_evidence_safe, self.loop.announce) if settings.restart_after else None
         )
+        self.notifiers = _notifiers(settings, server)
         pod, status = self.sources.pod, self.sources.pod_status
         # The hook waits for the saver's bundle, and recovery for both.
         outputs: list[Output | None] = [
             Announcer(incident_lines, server),
-            Saver(self.archive, self.loop.draft, prints_report=hosting is None),
+            saver,
             PodEvents(pod.api, lambda: status.container, lambda: status.uid, server) if pod and status else None,
             ReadyFile(settings.ready_file) if settings.ready_file else None,
+            *self.notifiers,
             self.hook,
             self.recovery,
         ]
@@ -75,7 +83,7 @@ class Watcher:
         # A signal cuts a core dump short.
         if _is_stalled_on_devices(self.loop.snapshot.verdict) and self.sources.awaits_core_dumps(incident_id):
             return False
-        return self.archive.is_saved(incident_id) and (self.hook is None or self.hook.is_idle)
+        return self.archive.is_saved(incident_id) and (self.hook is None or self.hook.has_shipped_its_findings)
 
     def _gather_once_saved(self, snapshot: Snapshot) -> None:
         """The stacks are on disk before anything touches the server."""
@@ -87,6 +95,12 @@ class Watcher:
             self.sources.gather_extras(saved, is_stall=is_stall)
         if saved and is_on_devices:
             self.sources.dump_cores(saved, snapshot.outcome.unaffected)
+
+
+def _notifiers(settings: Settings, server: str | None) -> list[Notifier]:
+    notify = partial(apprise_link.notify, folder=settings.state_dir / "notify")
+    ways = (("webhook", webhook.post, settings.webhook), ("notify", notify, settings.notify))
+    return [Notifier(name, send, urls, server) for name, send, urls in ways if urls]
 
 
 def _is_stalled_on_devices(verdict: Verdict) -> bool:

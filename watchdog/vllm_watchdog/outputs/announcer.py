@@ -1,4 +1,4 @@
-"""Says what changes: each incident as one JSON line, and the rest as plain sentences on stderr."""
+"""Says what changes: an incident, its end and a restart as JSON lines, and the rest as sentences on stderr."""
 
 import contextlib
 import json
@@ -14,6 +14,7 @@ from vllm_watchdog.verdict import State
 log = logging.getLogger(__name__)
 
 _WORKING = (State.IDLE, State.SERVING, State.SUSPECT)
+_JSON_EVENTS = {Event.OPENED: "incident", Event.RESOLVED: "resolved", Event.RESTARTED: "restarted"}
 _MAX_GAPS = 200
 _FINISH_SECONDS = 1.0
 
@@ -27,8 +28,11 @@ class Announcer(Output):
         self._gaps_said: set[str] = set()
 
     def publish(self, outcome: Outcome) -> None:
-        for line in filter(None, map(_line, outcome.changes)):
-            self._outbox.put(line)
+        for change in outcome.changes:
+            if fields := _as_json(change):
+                self._outbox.put(fields)
+            if sentence := _in_words(change):
+                self._outbox.put(sentence)
         verdict, before = outcome.verdict, self._state
         self._state = verdict.state
         is_routine = before in _WORKING and verdict.state in _WORKING
@@ -52,11 +56,15 @@ class Announcer(Output):
         return True
 
 
-def _line(change: Change) -> str | dict[str, object]:
+def _as_json(change: Change) -> dict[str, object] | None:
+    if change.event not in _JSON_EVENTS:
+        return None
+    return {"event": _JSON_EVENTS[change.event], "state": change.state.value, **json.loads(to_json(change.incident))}
+
+
+def _in_words(change: Change) -> str:
     incident = change.incident
     match change.event:
-        case Event.OPENED:
-            return {"event": "incident", "state": change.state.value, **json.loads(to_json(incident))}
         case Event.CHANGED:
             return f"Incident {incident.id} is now {incident.kind}: {incident.summary}"
         case Event.RESOLVED:

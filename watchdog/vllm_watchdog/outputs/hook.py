@@ -7,9 +7,11 @@ import shlex
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.diagnosis.outcome import Event, Outcome
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _MAX_WAITING = 20
 _SAVE_SECONDS = 10.0
+_FINAL = "final"
 
 
 def parse_command(command: str) -> list[str]:
@@ -32,45 +35,81 @@ def parse_command(command: str) -> list[str]:
     return argv
 
 
-class IncidentHook(Output):
-    """It runs once for each incident, and again only when the kind or the culprit changes."""
+class _Run(NamedTuple):
+    incident: Incident
+    occasion: str
 
-    def __init__(self, command: str, seconds: float, archive: Archive, server: str | None = None) -> None:
+
+class IncidentHook(Output):
+    """It runs when an incident opens or changes, and once more when the bundle has its late evidence."""
+
+    def __init__(
+        self,
+        command: str,
+        seconds: float,
+        archive: Archive,
+        has_saves_to_come: Callable[[], bool],
+        server: str | None = None,
+    ) -> None:
+        self._has_saves_to_come = has_saves_to_come
         self._server = server
         self._argv = parse_command(command)
         self._seconds = seconds
         self._archive = archive
         self._outbox = Outbox("on-incident", self._hand_over, limit=_MAX_WAITING, retry_seconds=1.0)
-        self._newest: Incident | None = None
+        self._newest: _Run | None = None
+        self._unfinished: Incident | None = None  # its bundle is still being added to
         self.failures = 0
 
     def publish(self, outcome: Outcome) -> None:
         for change in outcome.changes:
+            if change.event is Event.RESOLVED and self._unfinished and self._unfinished.id == change.incident.id:
+                self._ask_for_the_final_run()
+            elif change.is_new_finding or change.event is Event.SERVER_CHANGED:
+                self._unfinished = change.incident
             if change.is_new_finding:
-                self._newest = change.incident
-                self._outbox.put(change.incident)
+                self._ask(_Run(change.incident, change.event.value))
+        if not self._has_saves_to_come():
+            self._ask_for_the_final_run()
 
     @property
-    def is_idle(self) -> bool:
-        return self._outbox.is_empty
+    def has_shipped_its_findings(self) -> bool:
+        """A restart need not wait for a final run."""
+        return all(run.occasion == _FINAL for run in self._outbox.waiting)
 
     def finish(self) -> None:
+        self._ask_for_the_final_run()
         self._outbox.wait(self._seconds, unless=lambda: self._archive.problem)
 
-    def _hand_over(self, incident: Incident) -> bool:
+    def _ask_for_the_final_run(self) -> None:
+        if self._unfinished:
+            self._outbox.put(_Run(self._unfinished, _FINAL))
+        self._unfinished = None
+
+    def _ask(self, run: _Run) -> None:
+        self._newest = run
+        self._outbox.put(run)
+
+    def _hand_over(self, run: _Run) -> bool:
+        incident, newest = run.incident, self._newest
         self._archive.flush(_SAVE_SECONDS)
         if self._archive.is_being_saved(incident.id):
             return False
-        is_superseded = self._newest is not None and self._newest is not incident and self._newest.id == incident.id
+        has_newer = any(each is newest for each in self._outbox.waiting[1:])
+        is_superseded = has_newer and newest is not None and newest.incident.id == incident.id
         bundle = self._archive.own_bundle(incident.id)
-        if bundle and not is_superseded and (failure := self._run(incident, bundle)):
+        if bundle is None or is_superseded:
+            return True
+        if failure := self._run(run, bundle):
             self.failures += 1
             log.warning("--on-incident %s. Run it by hand on %s.", failure, bundle)
         return True
 
-    def _run(self, incident: Incident, bundle: Path) -> str | None:
+    def _run(self, run: _Run, bundle: Path) -> str | None:
+        incident = run.incident
         rank = incident.culprit.rank if incident.culprit else None
         details = {"ID": incident.id, "KIND": incident.kind.value, "RANK": "" if rank is None else str(rank)}
+        details |= {"EVENT": run.occasion}
         details |= {"SERVER": self._server} if self._server else {}
         environ = {**os.environ, **{f"VLLM_WATCHDOG_INCIDENT_{name}": value for name, value in details.items()}}
         argv = [*self._argv, str(bundle.absolute())]

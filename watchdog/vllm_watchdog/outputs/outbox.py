@@ -11,18 +11,38 @@ T = TypeVar("T")
 
 
 class Outbox(Generic[T]):
-    def __init__(self, name: str, deliver: Callable[[T], bool], *, limit: int, retry_seconds: float = 10.0) -> None:
-        """`deliver` returns False for an item that is to be tried again. Beyond the limit, new items are dropped."""
+    def __init__(
+        self,
+        name: str,
+        deliver: Callable[[T], bool],
+        *,
+        limit: int,
+        retry_seconds: float = 10.0,
+        keeps_the_newest: bool = False,
+    ) -> None:
+        """`deliver` returns False for an item that is to be tried again."""
+        self._keeps_the_newest = keeps_the_newest
         self._deliver = deliver
         self._limit = limit
         self._items: deque[T] = deque()
         self._changed = threading.Condition()
         self._wake = repeat(name, self._deliver_all, retry_seconds)
 
-    def put(self, item: T) -> None:
-        if len(self._items) < self._limit:
-            self._items.append(item)
+    def put(self, item: T) -> bool:
+        """False when the queue is full, and an item was dropped: this one, or else the oldest that is not under way."""
+        with self._changed:
+            has_room = len(self._items) < self._limit
+            if not has_room and self._keeps_the_newest:
+                del self._items[1]
+            if has_room or self._keeps_the_newest:
+                self._items.append(item)
         self._wake.set()
+        return has_room
+
+    @property
+    def waiting(self) -> tuple[T, ...]:
+        with self._changed:
+            return tuple(self._items)
 
     @property
     def is_empty(self) -> bool:

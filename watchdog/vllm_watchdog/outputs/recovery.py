@@ -89,7 +89,7 @@ class Recovery(Output):
             self._say(judged, "failed", f"Not restarting: vLLM cannot be signalled: {error.strerror}. {fix}")
             return
         self.ended, self._doomed, self._kill_at = judged.life, targets, now + GRACE_SECONDS
-        self._say(judged, "restarted", f"Sent SIGTERM to the server. SIGKILL follows in {GRACE_SECONDS:g} s.")
+        self._say(judged, "restarted", f"Sent SIGTERM to the server. SIGKILL follows in {GRACE_SECONDS:g} s.", now)
 
     def _finish(self, judged: Outcome, now: float) -> None:
         if judged.life == self.ended:
@@ -117,13 +117,13 @@ class Recovery(Output):
             fix = "Free or remount the state folder."
             raise WatchdogError(f"{self._ledger} cannot be written: {error.strerror}. {fix}") from None
 
-    def _say(self, judged: Outcome, result: str, text: str) -> None:
+    def _say(self, judged: Outcome, result: str, text: str, at: float = 0.0) -> None:
         incident = judged.verdict.incident
         if incident and (incident.id, result) not in self._said:
             self._said = {said for said in self._said if said[0] == incident.id} | {(incident.id, result)}
             self.results[result] += 1
             event = Event.RESTARTED if result == "restarted" else Event.NOT_RESTARTED
-            self._announce(Change(event, incident, judged.verdict.state, text))
+            self._announce(Change(event, incident, judged.verdict.state, text, at))
 
 
 def _targets(judged: Outcome) -> set[Life]:

@@ -27,8 +27,8 @@ class Saver(Output):
 
     def publish(self, outcome: Outcome) -> None:
         for change in outcome.changes:
-            if change.event is Event.RESOLVED:
-                self._archive.resolve(change.incident)
+            if change.event in (Event.RESOLVED, Event.AMENDED):
+                self._archive.amend(change.incident)
             elif change.is_new_finding or change.event is Event.SERVER_CHANGED:
                 self._save_at = [outcome.at + delay for delay in _SAVE_AFTER]
         incident = outcome.verdict.incident
@@ -36,6 +36,9 @@ class Saver(Output):
         if self._record and self._save_at and outcome.at >= self._save_at[0]:
             self._archive.keep(self._record, self._draft())
             del self._save_at[0]
+
+    def has_saves_to_come(self) -> bool:
+        return self._record is not None and bool(self._save_at)
 
     @property
     def problem(self) -> str | None:

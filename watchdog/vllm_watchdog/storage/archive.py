@@ -43,7 +43,7 @@ class Archive:
                 del self._unsaved[list(self._unsaved)[1]]  # the oldest stays: the rest may be its repeats
         self._wake.set()
 
-    def resolve(self, incident: Incident) -> None:
+    def amend(self, incident: Incident) -> None:
         if known := next((each for each in self.records if each.incident.id == incident.id), None):
             self.keep(replace(known, incident=incident))
 

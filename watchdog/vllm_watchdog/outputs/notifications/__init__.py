@@ -1,0 +1,1 @@
+"""Tells people and their programs of each change: --webhook and --notify."""
