@@ -14,7 +14,7 @@ from vllm_collectors.topology import Source
 from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.diagnosis.blame.hearing import WITNESSES
 from vllm_watchdog.diagnosis.from_log import blame as log_blame
-from vllm_watchdog.diagnosis.from_log import verdict as log_verdict
+from vllm_watchdog.diagnosis.from_log import endings as log_endings
 from vllm_watchdog.diagnosis.inputs import Limits
 from vllm_watchdog.diagnosis.policy import probing, sampling
 from vllm_watchdog.diagnosis.rules import logged_failure, stopped_process
@@ -68,14 +68,14 @@ def test_the_reference_has_every_field_of_a_verdict_and_its_incident():
 
 def test_every_rule_is_documented_in_order():
     assert first_column("how-it-decides.md", "## The rules") == [rule.name for rule in RULES]
-    endings = [name for name, _ in log_verdict._ENDINGS]
+    endings = [name for name, _ in log_endings._ENDINGS]
     assert first_column("logs.md", "## How it decides") == ["rule", "logged_failure", *endings]
 
 
 def test_every_witness_is_documented_in_order():
     assert first_column("how-it-decides.md", "### In a hang") == list(WITNESSES)
     assert first_column("logs.md", "### Who is named") == [name for name, _ in log_blame._WITNESSES]
-    assert f"`{log_verdict._NO_STACKS.witness}`" in (ROOT / "docs/logs.md").read_text()
+    assert f"`{log_endings._NO_STACKS.witness}`" in (ROOT / "docs/logs.md").read_text()
 
 
 def test_every_witness_that_decides_alone_is_documented():

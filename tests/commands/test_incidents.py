@@ -9,13 +9,14 @@ from tests.evidence.captures import NOW, environment, incident
 from tests.support.bundles import edited, packed
 from tests.support.programs import bundle_files, cli
 from vllm_collectors.observations import Process
+from vllm_watchdog.commands.diagnose_bundle import diagnose_bundle
 from vllm_watchdog.commands.incidents.show import show_incidents
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.storage.bundle import build_bundle
 from vllm_watchdog.storage.node_folder import NodeFolder
 from vllm_watchdog.storage.state_folder import Record, StateFolder
-from vllm_watchdog.verdict import Circumstances, Culprit, Kind, State, Verdict
+from vllm_watchdog.verdict import Circumstances, Culprit, Happening, Kind, Occurrence, State, Verdict
 
 FORMAT_1 = Path(__file__).parents[1] / "releases/format-1"
 
@@ -193,6 +194,18 @@ def test_no_incident_is_an_answer_but_nothing_readable_is_an_error(tmp_path, run
     assert run(tmp_path / "gone", tmp_path / "vllm.log", code=2) == ""
     assert "gone cannot be read" in run.problems
     assert "use `diagnose`" in run.problems
+
+
+def test_diagnose_shows_the_end_of_an_incident_whose_bundle_is_still_in_its_state_folder(tmp_path, capsys):
+    keep(tmp_path, found := fault())
+    ended = replace(found, resolved_at=NOW + 60, history=(Happening(NOW + 70, Occurrence.SERVED_AGAIN, "It served."),))
+    StateFolder(tmp_path).save(Record(incident=ended, state=State.STALLED), None)
+    [bundle] = tmp_path.glob("incidents/*.tar.gz")
+    for path, is_beside_its_record in ((bundle, True), (shutil.copy(bundle, tmp_path / "copy.tar.gz"), False)):
+        assert diagnose_bundle(path, as_json=False) == 1
+        shown = capsys.readouterr().out
+        assert [words in shown for words in ("08:01:00 UTC", "08:01:10 It served.")] == [is_beside_its_record] * 2
+        assert shown.splitlines()[1].startswith("vLLM 0.11.0, model some/model")
 
 
 def test_a_bundles_text_stays_text(tmp_path, run):

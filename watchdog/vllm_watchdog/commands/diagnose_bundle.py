@@ -15,6 +15,7 @@ from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.reports import phrases
 from vllm_watchdog.reports.terminal import print_verdict
 from vllm_watchdog.storage.saved_bundle import SavedBundle
+from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.verdict import Verdict
 
 
@@ -31,7 +32,7 @@ def diagnose_bundle(path: Path, *, as_json: bool) -> int:
         document = bundle.verdict_as_stored() | ({"today": json.loads(to_json(today))} if today else {})
         print(json.dumps(document, indent=2))
     else:
-        print_verdict(_with_context(stored, bundle))
+        print_verdict(_with_its_end(_with_context(stored, bundle), path))
     if remark:
         Console(file=sys.stderr if as_json else sys.stdout).print(Text(f"\n{phrases.one_line(remark)}", "yellow"))
     return stored.exit_code()
@@ -54,6 +55,16 @@ def _with_context(stored: Verdict, bundle: SavedBundle) -> Verdict:
         return stored if stored.circumstances else replace(stored, circumstances=circumstances_in(bundle.capture()))
     except WatchdogError:  # the verdict is whole all the same
         return stored
+
+
+def _with_its_end(verdict: Verdict, path: Path) -> Verdict:
+    """A bundle is written while its incident is young. In a state folder, the record beside it knows the rest."""
+    incident, folder = verdict.incident, StateFolder(path.absolute().parent.parent)
+    if incident is None or folder.bundle_path(incident.id) != path.absolute():
+        return verdict
+    later = next((each.incident for each in folder.load() if each.incident.id == incident.id), incident)
+    ended = replace(incident, resolved_at=later.resolved_at, end_was_seen=later.end_was_seen, history=later.history)
+    return replace(verdict, incident=ended)
 
 
 def _difference(today: Verdict) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from vllm_watchdog.commands.incidents.merging import Merged
-from vllm_watchdog.verdict import Kind
+from vllm_watchdog.verdict import Culprit, Kind
 
 Counts = dict[str, int]  # incidents by value, the commonest first; those without one are left out
 
@@ -81,8 +81,8 @@ def _member(one: Merged) -> Member:
 
 def _device(one: Merged) -> str | None:
     """By its UUID where there is one, since each container numbers its GPUs afresh."""
-    culprit = one.incident.culprit
-    name = culprit and (culprit.device_uuid or (None if culprit.device is None else f"GPU {culprit.device}"))
+    culprit = one.incident.culprit or Culprit()
+    name = culprit.device_uuid or (None if culprit.device is None else f"GPU {culprit.device}")
     return f"{name} on {one.node}" if name and one.node else name
 
 

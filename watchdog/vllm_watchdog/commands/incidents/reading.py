@@ -81,7 +81,7 @@ class Reader:
             incident = (from_json(Verdict, data) if path.name == _UNPACKED else from_json(Record, data)).incident
         except ValueError:
             raise WatchdogError(f"{path} is damaged, or is no incident's record. Copy it again.") from None
-        return incident and _sighting(path, incident)
+        return _sighting(path, incident) if incident else None
 
     def _read_bundle(self, path: Path) -> Sighting | None:
         bundle = SavedBundle(path)
