@@ -19,7 +19,7 @@ def test_a_crash_is_recorded_with_its_own_servers_circumstances_and_the_next_get
     assert "OOM killer" in advice
     assert "Pass " not in advice
     assert "PYTHONFAULTHANDLER" not in advice
-    assert "model some/model, TP 2, attention FIRST" in watchdog.get("/report").text.splitlines()[2]
+    assert "model some/model, TP 2, attention FIRST" in watchdog.get("/report").text.splitlines()[1]
 
     first.kill()
     cleanup(StandIn(tmp_path / "second", ranks=3))

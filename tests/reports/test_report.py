@@ -199,20 +199,22 @@ def test_the_context_comes_first_and_a_long_record_is_cut_to_its_ends(render):
         "2027-01-15 08:01:00 UTC",
         "08:00:00 It began.",
         "08:00:32 It served_again.",
-        "Open connections: 64.",
+        "Open connections: 64",
         "r0, 30 s old",
-        "... 61 more",
+        "and 61 more",
         "namespace team, image vllm:x",
         "vllm-watchdog runbook engine_stall",
     ]
     assert [words for words in said if words not in text] == []
-    assert len(text.splitlines()) - len(render(hang()).splitlines()) < 25
+    assert len(text.splitlines()) - len(render(hang()).splitlines()) < 20
 
 
 def test_a_history_that_only_repeats_the_start_is_left_out():
-    verdict = eventful(hang()).verdict
-    fresh = replace(verdict.incident, history=verdict.incident.history[:2])
-    assert "History" not in render_report(Capture(at=NOW, verdict=replace(verdict, incident=fresh)))
+    capture = eventful(hang(320))
+    fresh = replace(capture.verdict.incident, history=capture.verdict.incident.history[:2])
+    report = render_report(replace(capture, verdict=replace(capture.verdict, incident=fresh)))
+    assert "History" not in report
+    assert len(report.splitlines()) < 60
 
 
 @pytest.mark.parametrize("text", MARKUP)

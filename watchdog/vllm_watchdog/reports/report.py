@@ -25,17 +25,14 @@ _SHARED_FRAMES = 2
 def render_report(capture: Capture) -> str:
     verdict, incident = capture.verdict, capture.verdict.incident
     headline = phrases.headline(verdict.state)
-    opening = context_line(verdict.circumstances), verdict.summary if verdict.summary != f"{headline}." else ""
-    lines = [f"# {headline}", *(line for text in opening if text for line in ("", prose(text)))]
+    lines = [f"# {headline}", *filter(None, [prose(context_line(verdict.circumstances))])]
+    lines += ["", prose(verdict.summary)] if verdict.summary != f"{headline}." else []
     if incident:
-        lines += ["", *_facts(incident)]
+        lines += ["", *_facts(incident), *_record(incident)]
         lines += _section("Evidence", block(_evidence(incident), 600))
     lines += _section("Mismatches", _bullets(find_differences(capture.environments)))
-    lines += _section("What to try", _advice(incident) if incident else [])
+    lines += _advice(incident) if incident else []
     lines += _section("Stacks (innermost call last)", block(stack_lines(capture), 200))
-    if incident:
-        lines += _section("History (UTC)", block(short_history(incident), 200))
-        lines += _section("In flight", block(short_in_flight(incident), 200))
     lines += _section("Devices", block(_devices(capture), 200))
     lines += _section("Not seen", _bullets([f"{gap.source}: {gap.problem}" for gap in verdict.gaps]))
     lines += _section("Environment", block(_environment(capture), 2000))
@@ -67,7 +64,16 @@ def _facts(incident: Incident) -> list[str]:
 
 def _advice(incident: Incident) -> list[str]:
     runbook = [f"- More: `vllm-watchdog runbook {incident.kind}`"] if incident.kind.is_known else []
-    return [*_bullets(incident.advice), *runbook]
+    return _section("What to try", [*_bullets(incident.advice), *runbook])
+
+
+def _record(incident: Incident) -> list[str]:
+    in_flight = "; ".join(line.rstrip(".") for line in short_in_flight(incident))
+    lines = _bullets([f"In flight: {in_flight}"] if in_flight else [])
+    if history := short_history(incident):
+        # A line that begins with a digit would become code.
+        lines += ["- History:", *(f"  - {prose(f'UTC {line}' if line[0].isdigit() else line)}" for line in history)]
+    return lines
 
 
 def _evidence(incident: Incident) -> Iterator[str]:

@@ -13,12 +13,12 @@ def short_history(incident: Incident) -> list[str]:
         return []
     lines = record.history_lines(incident)
     if (between := len(lines) - _FIRST_HAPPENINGS - _LAST_HAPPENINGS) > 1:
-        lines[_FIRST_HAPPENINGS:-_LAST_HAPPENINGS] = [f"... {between} more"]
+        lines[_FIRST_HAPPENINGS:-_LAST_HAPPENINGS] = [f"and {between} more"]
     return lines
 
 
 def short_in_flight(incident: Incident) -> list[str]:
     lines = record.in_flight_lines(incident)
     if (beyond := len(lines) - _MAX_IN_FLIGHT) > 1:
-        lines[_MAX_IN_FLIGHT:] = [f"... {beyond} more"]
+        lines[_MAX_IN_FLIGHT:] = [f"and {beyond} more"]
     return lines
