@@ -80,21 +80,6 @@ def test_an_unusable_file_is_refused_with_the_reason(tmp_path, content, reason):
         diagnose_logs([tmp_path / "a.log"])
 
 
-@pytest.mark.parametrize(
-    "export",
-    [
-        json.dumps,
-        lambda rows: json.dumps(rows, indent=2),
-        lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
-    ],
-    ids=["array", "indented array", "indented records"],
-)
-def test_json_that_is_not_one_record_a_line_is_refused_with_the_way_to_convert_it(tmp_path, export):
-    (tmp_path / "a.json").write_text(export([{"textPayload": line} for line in lines_of("rank-raises")]))
-    with pytest.raises(WatchdogError, match="jq -c"):
-        diagnose_logs([tmp_path / "a.json"])
-
-
 def test_json_records_after_an_indented_config_are_read(tmp_path):
     records = [json.dumps({"message": line}) for line in lines_of("rank-raises")]
     (tmp_path / "a.log").write_text("\n".join([json.dumps({"model": "m"}, indent=2), *records, ""]))

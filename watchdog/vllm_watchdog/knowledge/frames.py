@@ -57,6 +57,10 @@ class InTraceback(StrEnum):
     CONFIG = "config"
     MODEL_STEP = "model_step"
     WORKER_CALL = "worker_call"
+    WORKER = "worker"
+    ENGINE = "engine"
+    FRONT_END = "front_end"
+    HELD_UP = "held_up"
 
 
 class OnHost(StrEnum):

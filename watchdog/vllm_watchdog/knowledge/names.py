@@ -4,22 +4,31 @@ from enum import StrEnum
 
 
 class SignatureId(StrEnum):
+    ABORT = "abort"
     ACCESS_LOG = "access-log"
     ARGUMENTS = "arguments"
     BROADCAST_WAIT = "broadcast-wait"
+    BUS_ERROR = "bus-error"
     CHANNEL_CLOSED = "channel-closed"
     ENGINE_START = "engine-start"
+    REQUEST_STEP = "request-step"
+    SCHEDULER_DUMP = "scheduler-dump"
     SERVER_VERSION = "server-version"
+    SHELL_KILLED = "shell-killed"
+    STORE_LOST = "store-lost"
 
 
 class Group(StrEnum):
     """Named groups of patterns, which become an event's fields."""
 
+    ABSENT = "absent"
+    AT = "at"
     CACHE = "cache"
     CODE = "code"
     COMMUNICATOR = "communicator"
     COMPLETED = "completed"
     DEFERRED = "deferred"
+    ENDED = "ended"
     ENQUEUED = "enqueued"
     GENERATION = "generation"
     GROUP = "group"
@@ -27,18 +36,22 @@ class Group(StrEnum):
     INTERFACE = "interface"
     IP = "ip"
     LOCAL = "local"
+    LOCK = "lock"
     MISSING = "missing"
+    NEEDS_A_LIBRARY = "needs_a_library"
     OWN_DEVICE = "own_device"
     PERCENT = "percent"
     PID = "pid"
     POST = "post"
     PROMPT = "prompt"
     RANK = "rank"
+    RELEASED = "released"
     RUNNING = "running"
     SECONDS = "seconds"
     SEQUENCE = "sequence"
     SERVED = "served"
     SLEEP = "sleep"
+    STORE = "store"
     V0 = "v0"
     VERSION = "version"
     WAITING = "waiting"
@@ -50,11 +63,25 @@ class Group(StrEnum):
 class Note(StrEnum):
     """Fields that the reader adds to an event by itself."""
 
+    ADVANCED_AT = "advanced_at"  # of a stop: the time of the last record that was no wait
     CALL_FAILED = "call_failed"  # the engine told a caller of /collective_rpc so, and carried on
+    CUT = "cut"  # a traceback that ends before its exception
+    DUMP = "dump"  # faulthandler printed the stack; the value says whose
     FOREIGN = "foreign"  # a traceback with no frame of vLLM's
+    HELD_UP = "held_up"  # Ctrl-C found the process waiting for a peer or a lock
+    OTHER_PROGRAM = "other_program"  # an exception that another program handled; the value is its type
     OUTSIDE_A_STEP = "outside_a_step"  # a worker's traceback, from a call other than a step
     PHASE = "phase"  # start-up or serving, by a traceback's frames
     REFUSED = "refused"  # one request failed
+
+
+class Dumped(StrEnum):
+    """Whose stack faulthandler printed, by its frames."""
+
+    WORKER = "worker"
+    ENGINE = "engine"
+    FRONT_END = "front_end"
+    UNKNOWN = "unknown"
 
 
 class Marker(StrEnum):

@@ -25,6 +25,7 @@ class LogEvent:
     line: int
     text: str = ""
     time: float | None = None  # a place in the year, in the log's own zone: see times.py
+    is_stamped: bool = False  # the time is the line's own, and not that of an earlier one
     speaker: Speaker = Speaker()
     signature: str = ""  # empty for an exception that no signature knows
     kind: Kind | None = None
@@ -32,7 +33,8 @@ class LogEvent:
     title: str = ""
     advice: tuple[str, ...] = ()
     fields: dict[str, str] = field(default_factory=dict)  # mostly the named groups of the signature's pattern
-    frame: str | None = None
+    frame: str | None = None  # the innermost that is worth naming
+    vllm_frame: str | None = None  # the innermost in vLLM's code
     vague: bool = False
     death: bool = False
     in_worker: bool = False  # raised by code that runs the model

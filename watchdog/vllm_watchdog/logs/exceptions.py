@@ -1,13 +1,15 @@
 """Decides what a finished traceback means: whether it was fatal, and which exception of its chain matters."""
 
 import re
-from collections.abc import Iterable
 
-from vllm_watchdog.knowledge.frames import Folded, InTraceback, folded_frames, traceback_frames
+from vllm_watchdog.knowledge.frames import InTraceback
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Note, SignatureId
 from vllm_watchdog.logs.meanings import LineMeaning, strongest
 from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN
+from vllm_watchdog.logs.owners import ENTRY_POINTS, Hosts, Owner
+from vllm_watchdog.logs.places import Meanings, is_in_vllm, meanings_of, place_of
+from vllm_watchdog.logs.quotations import without_quotations
 from vllm_watchdog.logs.tracebacks import Found, Raised, Traceback, TracebackFrame
 from vllm_watchdog.verdict import Kind, Phase
 
@@ -20,40 +22,30 @@ _DEAD_ACTOR = re.compile(
 _RELAYS = ("Worker failed with error", "RayTaskError", "Call to ")
 _KINDS = {InTraceback.WEIGHTS: Kind.WEIGHT_LOAD_ERROR, InTraceback.CONFIG: Kind.CONFIG_ERROR}
 _PHASES = {InTraceback.STARTUP: Phase.STARTUP, InTraceback.SERVING: Phase.SERVING}
-_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
 # Anchored, because a client's text can stand later in a message.
 _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|HIP) error: ")
 
 
-_Stack = frozenset[InTraceback]  # what its frames mean
-
-
-def _place(frame: TracebackFrame) -> tuple[str, str]:
-    # The start of a long path says where vLLM is installed, which may be in a folder of any name.
-    return frame.function, frame.file[-100:].replace("\\", "/")
-
-
-def _meanings(frames: Iterable[TracebackFrame]) -> _Stack:
-    return traceback_frames().of_stack([_place(frame) for frame in frames])
-
-
-def read_traceback(traceback: Traceback) -> LineMeaning | None:
+def read_traceback(traceback: Traceback, hosts: Hosts) -> LineMeaning | None:
     """None for one that harms nothing."""
     if traceback.first.level in QUIET_LEVELS:
         return None
-    frames = [frame for raised in traceback.raised for frame in raised.frames] + traceback.frames
-    stack = _meanings(frames)
+    frames = traceback.all_frames()
+    stack = meanings_of(frames)
     if InTraceback.CLIENT in stack:
         return None
     uncaught = _uncaught(traceback, frames)
     if _was_survived(traceback, stack, uncaught):
         return _lost_device(traceback, stack) or _failed_call(traceback)
     if not traceback.raised:
-        return _cut_short(traceback)
+        return _cut_short(traceback, stack)
     raised, found = _root(traceback)
     if ending := _asked_to_end(traceback, found):
-        stop = LineMeaning(role=LineRole.STOP, line=ending.line, text=ending.message[0], frame=_where(ending))
-        return stop if ending.type == "KeyboardInterrupt" else _lost_device(traceback, stack)
+        return _interrupt(ending, stack) if ending.type == "KeyboardInterrupt" else _lost_device(traceback, stack)
+    is_known_fault = found is not None and not found.match.signature.vague
+    owner = hosts.owner_of(traceback, stack, is_known_fault=is_known_fault)
+    if owner is Owner.OTHER and not _concerns_everyone(raised, found) and not _is_about_a_request(traceback, stack):
+        return LineMeaning(role=LineRole.FACT, line=raised.line, text="", fields={Note.OTHER_PROGRAM: raised.type})
     fatal = traceback.announcement is not None or InTraceback.FATAL in stack or uncaught
     if not fatal and _is_about_a_request(traceback, stack):
         if not (dead := _dead_engine(traceback)):
@@ -64,17 +56,17 @@ def read_traceback(traceback: Traceback) -> LineMeaning | None:
     meaning = _meaning(raised, found, stack, fatal=fatal, relayed=_was_relayed(traceback))
     if InTraceback.WORKER_CALL in stack and stack.isdisjoint((InTraceback.MODEL_STEP, InTraceback.SERVING)):
         meaning.fields[Note.OUTSIDE_A_STEP] = "1"
-    if _is_foreign(traceback, frames):
+    if owner is not Owner.VLLM:
         meaning.fields[Note.FOREIGN] = "1"
     return meaning
 
 
-def _was_survived(traceback: Traceback, stack: _Stack, uncaught: bool) -> bool:
+def _was_survived(traceback: Traceback, stack: Meanings, uncaught: bool) -> bool:
     one_call_failed = InTraceback.SURVIVABLE in stack and InTraceback.MODEL_STEP not in stack and not uncaught
     return one_call_failed or traceback.lead_in.startswith(_SWALLOWED)
 
 
-def _is_about_a_request(traceback: Traceback, stack: _Stack) -> bool:
+def _is_about_a_request(traceback: Traceback, stack: Meanings) -> bool:
     return InTraceback.REQUEST in stack or bool(REQUEST_ORIGIN.search(traceback.first.origin))
 
 
@@ -93,12 +85,27 @@ def _was_relayed(traceback: Traceback) -> bool:
     return any(part in one.message[0] for one in traceback.raised for part in _RELAYS)
 
 
-def _is_foreign(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
-    """A client's or a harness's, pasted with the log."""
-    return bool(frames) and traceback.first.bare and not any("vllm" in frame.file for frame in frames)
+def _concerns_everyone(raised: Raised, found: Found | None) -> bool:
+    """Whoever caught it: the engine or a process is dead, or the device's context is."""
+    if found is None or found.line is not raised.line or _is_a_lost_connection(found):
+        return False
+    signature = found.match.signature
+    is_a_death = signature.kind is Kind.WORKER_DIED and found.match.start < len(raised.type)
+    return is_a_death or (signature.kind in _NO_RETURN and _DEVICE_SPEAKS.match(raised.message[0]) is not None)
 
 
-def _lost_device(traceback: Traceback, stack: _Stack) -> LineMeaning | None:
+def _interrupt(raised: Raised, stack: Meanings) -> LineMeaning:
+    return LineMeaning(
+        role=LineRole.STOP,
+        line=raised.line,
+        text=raised.message[0],
+        exception=raised.type,
+        place=place_of(raised.frames),
+        fields={Note.HELD_UP: "1"} if InTraceback.HELD_UP in stack else {},
+    )
+
+
+def _lost_device(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
     """Catching these does not bring the device's context back."""
     for raised in traceback.raised:
         found = strongest(raised.matches)
@@ -113,7 +120,7 @@ def _failed_call(traceback: Traceback) -> LineMeaning | None:
     return LineMeaning(role=LineRole.FACT, line=traceback.first, text="", fields={Note.CALL_FAILED: "1"})
 
 
-def _one_request(traceback: Traceback, stack: _Stack) -> LineMeaning | None:
+def _one_request(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
     """A request that fails shows a running server. Nothing of its text is kept."""
     if InTraceback.BACKGROUND in stack:
         return None
@@ -122,17 +129,17 @@ def _one_request(traceback: Traceback, stack: _Stack) -> LineMeaning | None:
 
 def _uncaught(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
     """Printed by the interpreter as the process ends, even if it began in code that also serves requests."""
-    ours = any("vllm" in frame.file for frame in frames)
-    return ours and not traceback.first.origin and any(map(_ends_the_process, traceback.raised))
+    is_printed = not traceback.first.origin and any(_begin_the_program(raised.frames) for raised in traceback.raised)
+    return is_printed and any(map(is_in_vllm, frames))
 
 
-def _ends_the_process(raised: Raised) -> bool:
+def _begin_the_program(frames: list[TracebackFrame]) -> bool:
     """A caught traceback begins where it was caught, which for an optional import is a library's own module."""
-    if not raised.frames:
+    if not frames:
         return False
-    first = raised.frames[0]
+    first = frames[0]
     library = first.file.endswith("threading.py") or (first.function == "<module>" and "-packages" in first.file)
-    return first.function in _ENTRY_POINTS and not library
+    return first.function in ENTRY_POINTS and not library
 
 
 def _asked_to_end(traceback: Traceback, found: Found | None) -> Raised | None:
@@ -159,7 +166,7 @@ def _root(traceback: Traceback) -> tuple[Raised, Found | None]:
     return (named or chain)[0]
 
 
-def _meaning(raised: Raised, found: Found | None, stack: _Stack, *, fatal: bool, relayed: bool) -> LineMeaning:
+def _meaning(raised: Raised, found: Found | None, stack: Meanings, *, fatal: bool, relayed: bool) -> LineMeaning:
     line, match = found or (raised.line, None)
     kind = match.signature.kind if match else None
     role = match.signature.role if match else LineRole.CAUSE
@@ -168,41 +175,58 @@ def _meaning(raised: Raised, found: Found | None, stack: _Stack, *, fatal: bool,
         alone = not raised.frames and role is LineRole.CAUSE and kind in (Kind.DEVICE_OOM, Kind.DEVICE_ERROR)
         role = LineRole.CAUSE if fatal or alone or kind in _NO_RETURN else LineRole.CLUE
     if match is None:
-        own = _meanings(raised.frames) if raised.frames else stack
-        kind = next((kind for meaning, kind in _KINDS.items() if meaning in own), Kind.ENGINE_EXCEPTION)
+        kind = _kind_by(meanings_of(raised.frames) if raised.frames else stack)
     text = raised.message[0]
     if line is not raised.line:
         text = f"{text[:160]} ... {line.text.strip()}"
     elif not match and len(raised.message) > 1 and (text.rstrip().endswith(":") or "validation error" in text):
         text = f"{text} {raised.message[1].strip()}"
-    details: dict[str, str] = next(({Note.PHASE: phase} for meaning, phase in _PHASES.items() if meaning in stack), {})
+    details = _phase(stack)
     if actor := _DEAD_ACTOR.search("\n".join(raised.message)):
         details |= actor.groupdict()
     return LineMeaning(
         fields=details,
         role=role,
         line=raised.line,
-        text=text,
+        text=text if match and not match.signature.vague else without_quotations(text),
         match=match,
         kind=kind,
         exception=raised.type,
-        frame=_where(raised),
+        place=place_of(raised.frames),
         in_worker=InTraceback.RANK_CODE in stack,
-        relayed=relayed or InTraceback.RELAY in _meanings(raised.frames[-1:]),
+        relayed=relayed or InTraceback.RELAY in meanings_of(raised.frames[-1:]),
     )
 
 
-def _cut_short(traceback: Traceback) -> LineMeaning | None:
-    found = strongest(traceback.announced)
-    if not found:
+def _cut_short(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
+    """Its exception is missing, but its frames still show whether it was fatal, and where."""
+    place, lead, frames = place_of(traceback.frames), traceback.lead, traceback.frames
+    if found := strongest(traceback.announced):
+        line, match = found
+        role, kind = match.signature.role, match.signature.kind
+        if not (match.signature.announces and frames):
+            return LineMeaning(role=role, line=line, text=line.text, match=match, kind=kind, place=place)
+        return LineMeaning(
+            role=role, line=line, text=line.text, match=match, kind=_kind_by(stack), place=place, fields=_phase(stack)
+        )
+    ends_the_process = InTraceback.FATAL in stack or (not traceback.first.origin and _begin_the_program(frames))
+    if not (traceback.has_heading and place.vllm_frame and ends_the_process):
         return None
-    line, match = found
-    return LineMeaning(role=match.signature.role, line=line, text=line.text, match=match, kind=match.signature.kind)
+    line = lead if lead and lead.level in ("ERROR", "CRITICAL") and lead.text.strip() else traceback.first
+    return LineMeaning(
+        role=LineRole.CONSEQUENCE,
+        line=line,
+        text=without_quotations(line.text),
+        kind=_kind_by(stack),
+        exception="Traceback",
+        place=place,
+        fields={Note.CUT: "1"} | _phase(stack),
+    )
 
 
-def _where(raised: Raised) -> str | None:
-    for frame in reversed(raised.frames):
-        if Folded.WRAPPER not in folded_frames().of_frame(*_place(frame)):
-            name = frame.file.replace("\\", "/").rpartition("/")[2]
-            return f"{frame.function} ({name}:{frame.line})"
-    return None
+def _kind_by(stack: Meanings) -> Kind:
+    return next((kind for meaning, kind in _KINDS.items() if meaning in stack), Kind.ENGINE_EXCEPTION)
+
+
+def _phase(stack: Meanings) -> dict[str, str]:
+    return next(({Note.PHASE: phase} for meaning, phase in _PHASES.items() if meaning in stack), {})

@@ -5,15 +5,25 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
-from vllm_watchdog.knowledge.names import Marker
+from vllm_watchdog.knowledge.names import Group, Marker, Note
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
+from vllm_watchdog.logs.clock import Clock, Moment
+from vllm_watchdog.logs.crash_dumps import BANNER, CrashDump
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.exceptions import read_traceback
 from vllm_watchdog.logs.glued import split_glued
+from vllm_watchdog.logs.last_words import LastWords
 from vllm_watchdog.logs.layers import HEADING, Line
-from vllm_watchdog.logs.meanings import read_line, strongest
-from vllm_watchdog.logs.mentions import REQUEST_ORIGIN, announces_traceback, in_quotes, reports_failure
+from vllm_watchdog.logs.meanings import LineMeaning, read_line, strongest
+from vllm_watchdog.logs.mentions import (
+    REQUEST_ORIGIN,
+    announces_traceback,
+    in_quotes,
+    reports_a_signal,
+    reports_failure,
+)
+from vllm_watchdog.logs.owners import Hosts
 from vllm_watchdog.logs.times import seconds
 from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Found, Traceback
 from vllm_watchdog.privacy.redaction import Redactor
@@ -25,7 +35,7 @@ _PATIENCE = 24  # lines of other writers after which a traceback is taken to hav
 _ACCESS_LOG = re.compile(r'\S{0,64} - "[A-Z]{3,7} ')
 _LIBRARY = re.compile(
     r"(?i:vllm|[nrh]ccl|oneccl|torch|cuda|gloo|habana|synapse|psm3|rocm|safetensors)|CCL_|NVRM|\bHIP\b|\bray[.:l]"
-    r"|GPU|NPU|UR_RESULT|ZE_RESULT|EngineCore|EngineDead|WorkerProc|Engine core|KV cache"
+    r"|GPU|NPU|UR_RESULT|ZE_RESULT|EngineCore|EngineDead|WorkerProc|Engine core|KV cache|c10d|NIXL"
 )
 
 _Key = tuple[Speaker, str]  # a writer: the process, and its logging call or level
@@ -33,12 +43,13 @@ _Key = tuple[Speaker, str]  # a writer: the process, and its logging call or lev
 
 @dataclass(slots=True)
 class _Slot:
-    """A traceback's place in the order of events."""
+    """The place, in the order of events, of a message that has many lines."""
 
     key: _Key
-    traceback: Traceback
-    time: float | None
+    traceback: Traceback | CrashDump
+    moment: Moment
     closed: bool = False
+    event: LogEvent | None = None
 
 
 class Interpreter:
@@ -50,9 +61,10 @@ class Interpreter:
         self._open: dict[_Key, _Slot] = {}
         self._queue: deque[LogEvent | _Slot] = deque()
         self._previous: Line | None = None
-        self._latest: tuple[str, _Slot] | None = None  # the traceback that took the last line, and its prefix
-        self._stamp = ""
-        self._inner_clock = False
+        self._latest: tuple[str, Traceback, _Slot] | None = None  # what took the last line, and its prefix
+        self._clock = Clock()
+        self._hosts = Hosts()
+        self._last_words = LastWords()
         self._recognised = False
         self.last_trouble = -1
 
@@ -62,14 +74,15 @@ class Interpreter:
 
     def read(self, line: Line) -> None:
         self._latest = None
-        self._keep_time(line)
+        self._clock.see(line)
+        self._hosts.see(line)
         self._expire(line.number)
         if not self._recognised and (line.origin or _LIBRARY.search(line.prefix + line.text[:1000])):
             self._recognised = True
             self._queue.append(
                 LogEvent(role=LineRole.FACT, source=self._source, line=line.number, signature=Marker.LIBRARY)
             )
-        if self._client.screen(line):
+        if self._is_about_a_request(line):
             return
         for message in split_glued(line):
             self._read_message(message)
@@ -78,18 +91,27 @@ class Interpreter:
         """Takes an indented line with the prefix of the traceback line before it, which needs no peeling."""
         if self._latest is None or self._client.open or not self._recognised:
             return False
-        prefix, slot = self._latest
-        indented = text.startswith(prefix + "  ")
-        return indented and not slot.closed and slot.traceback.take_indented(number, text[len(prefix) :])
+        prefix, traceback, slot = self._latest
+        if (
+            not text.startswith(prefix + "  ")
+            or slot.closed
+            or not traceback.take_indented(number, text[len(prefix) :])
+        ):
+            return False
+        self._client.grammars.see_frame(slot.key[0], text)
+        return True
 
     def close(self, *, everything: bool) -> None:
+        if everything and (report := self._last_words.take()):
+            self._read_message(report)
         for slot in list(self._open.values()):
             if everything or slot.traceback.complete:
                 self._close(slot)
 
     def mark_end(self, number: int) -> None:
         if self._recognised:
-            end = LogEvent(role=LineRole.FACT, source=self._source, line=number, time=self._now(), signature=Marker.END)
+            time = self._clock.now().time
+            end = LogEvent(role=LineRole.FACT, source=self._source, line=number, time=time, signature=Marker.END)
             self._queue.append(end)
 
     def drain(self, *, skip_unfinished: bool = False) -> list[LogEvent]:
@@ -100,8 +122,7 @@ class Interpreter:
             if isinstance(head, LogEvent):
                 events.append(head)
             elif head.closed:
-                if meaning := read_traceback(head.traceback):
-                    events.append(meaning.event(self._source, self._redactor, head.time, head.traceback.repeated))
+                events += filter(None, [head.event])
             elif skip_unfinished:
                 waiting.append(head)
             else:
@@ -110,15 +131,16 @@ class Interpreter:
         self._queue.extend(waiting)
         return events
 
-    def _keep_time(self, line: Line) -> None:
-        # The two clocks can be in different zones, so the outer one serves only until the inner one shows.
-        if line.stamp:
-            self._stamp, self._inner_clock = line.stamp, True
-        elif line.outer_stamp and not self._inner_clock:
-            self._stamp = line.outer_stamp
-
-    def _now(self) -> float | None:
-        return seconds(self._stamp)
+    def _is_about_a_request(self, line: Line) -> bool:
+        if not self._client.open:
+            return self._client.screen(line)
+        self._last_words.see(line)
+        is_about_a_request = self._client.screen(line)
+        if not self._client.open and (report := self._last_words.take()):
+            was_abandoned = not is_about_a_request and report.number < line.number
+            if was_abandoned:
+                self._read_message(report)
+        return is_about_a_request
 
     def _expire(self, number: int) -> None:
         if not self._open:
@@ -134,14 +156,22 @@ class Interpreter:
     def _close(self, slot: _Slot) -> None:
         slot.closed = True
         del self._open[slot.key]
+        held = slot.traceback
+        if isinstance(held, CrashDump):
+            slot.event = self._event(held.meaning(), slot.moment, held.first.repeated)
+        elif meaning := read_traceback(held, self._hosts):
+            slot.event = self._event(meaning, slot.moment, held.repeated)
 
     def _read_message(self, line: Line) -> None:
         previous, self._previous = self._previous, line
+        if self._open and self._joins_dump(line):
+            return
         if _ACCESS_LOG.match(line.text):
             # Its path is the client's text, so SignatureId.ACCESS_LOG gets these words instead.
             method = "POST" if ' - "POST ' in line.text[:80] else "GET"
             line.text = f"an HTTP request was answered: {method}" if line.text.endswith("200 OK") else ""
-        matches = self._catalogue.find(line.text)
+        if not (matches := self._catalogue.find(line.text)):
+            self._clock.see_unknown_record(line)
         failures = [match for match in matches if match.signature.role in FAILURE_ROLES]
         marker = next((match for match in matches if match.signature.role not in FAILURE_ROLES), None)
         failures = [match for match in failures if reports_failure(line, match)]
@@ -151,13 +181,23 @@ class Interpreter:
         elif not self._joins_traceback(line, failures, previous):
             self._read_failure(line, failures, previous)
 
+    def _joins_dump(self, line: Line) -> bool:
+        slot = self._open.get((line.speaker, line.origin or line.level))
+        if not slot or not isinstance(slot.traceback, CrashDump):
+            return False
+        if slot.traceback.take(line):
+            return True
+        self._close(slot)
+        return False
+
     def _joins_traceback(self, line: Line, failures: list[Match], previous: Line | None) -> bool:
         key = line.speaker, line.origin or line.level
         announcement = next((match for match in failures if announces_traceback(line, match)), None)
         slot = self._open.get(key) or self._continue_without_header(key, line, previous)
-        if slot:
-            if not announcement and slot.traceback.take(line, failures):
-                self._latest = line.prefix + slot.traceback.margin, slot
+        if slot and isinstance(slot.traceback, Traceback):
+            is_news = announcement or any(reports_a_signal(line, match) for match in failures)
+            if not is_news and slot.traceback.take(line, failures):
+                self._latest = line.prefix + slot.traceback.margin, slot.traceback, slot
                 return True
             self._close(slot)
         heading = line.text.endswith(f"{HEADING}:") or line.text.startswith(HEADING)
@@ -165,18 +205,22 @@ class Interpreter:
             return False
         traceback = Traceback.beginning_at(line, previous, announcement)
         traceback.take(line, failures)
-        self._open[key] = slot = _Slot(key, traceback, self._now())
-        self._queue.append(slot)
-        self._latest = line.prefix + traceback.margin, slot
+        self._latest = line.prefix + traceback.margin, traceback, self._begin(line, traceback)
         self.last_trouble = line.number
         return True
+
+    def _begin(self, line: Line, message: Traceback | CrashDump) -> _Slot:
+        key = line.speaker, line.origin or line.level
+        self._open[key] = slot = _Slot(key, message, self._clock.now())
+        self._queue.append(slot)
+        return slot
 
     def _continue_without_header(self, key: _Key, line: Line, previous: Line | None) -> _Slot | None:
         """Custom formatters do not repeat the header on a record's later lines, so its traceback changes key."""
         if not (line.bare and previous and previous.origin and HEADING in line.text) or FRAME.match(line.text):
             return None
         slot = self._open.get((previous.speaker, previous.origin))
-        if not slot or slot.traceback.raised:
+        if not slot or not isinstance(slot.traceback, Traceback) or slot.traceback.raised:
             return None
         self._open[key] = self._open.pop(slot.key)
         slot.key = key
@@ -190,7 +234,10 @@ class Interpreter:
         if REQUEST_ORIGIN.search(line.origin):
             return
         if found := strongest(Found(line, match) for match in failures):
-            self._emit(line, found.match)
+            if BANNER in line.text and (line.speaker, line.origin or line.level) not in self._open:
+                self._begin(line, CrashDump(line, found.match, line.number))
+            else:
+                self._emit(line, found.match)
             self.last_trouble = line.number
 
     def _read_wrapped(self, first: Line, second: Line) -> None:
@@ -207,4 +254,11 @@ class Interpreter:
                 return
 
     def _emit(self, line: Line, match: Match) -> None:
-        self._queue.append(read_line(line, match).event(self._source, self._redactor, self._now(), line.repeated))
+        own_time = seconds(match.fields.get(Group.AT, ""))
+        moment = self._clock.now() if own_time is None else Moment(own_time, is_stamped=True)
+        self._queue.append(self._event(read_line(line, match), moment, line.repeated))
+
+    def _event(self, meaning: LineMeaning, moment: Moment, repeated: bool) -> LogEvent:
+        if meaning.role is LineRole.STOP and (advanced_at := self._clock.advanced_at) is not None:
+            meaning.fields[Note.ADVANCED_AT] = str(int(advanced_at))
+        return meaning.event(self._source, self._redactor, moment, repeated)

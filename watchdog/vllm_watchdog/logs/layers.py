@@ -29,6 +29,8 @@ _LAYER = re.compile(
             rf"(?P<journal>(?P<journal_stamp>{_SYSLOG}|{_ISO}) (?P<machine>[\w.-]{{1,64}}) "
             r"(?:kernel|[\w.@/-]{1,64}\[\d{1,9}\]): ?)",
             rf"(?P<outer>\[?(?P<outer_stamp>{_ISO})\]?(?: std(?:out|err) [FP])?(?: \| |[ \t]|$))",
+            # NVIDIA's Dynamo, after its own stamp
+            rf"(?P<dynamo>(?<=\dZ ) ?(?P<dynamo_level>{_LEVEL}|WARN) [a-z_<][\w.:<>]{{0,120}}: )",
             r"(?P<nccl>[\w.-]{1,64}:(?P<nccl_pid>\d{1,9}):\d{1,9} \[\d{1,3}\] )",
             r"(?P<service>(?P<container>[A-Za-z][\w.-]{0,63}) {1,40}\|(?: |$))",
             r"(?P<pod>\[(?P<pod_name>pod/[\w./-]{1,200})\] )",
@@ -109,6 +111,8 @@ def _note(line: Line, match: re.Match[str]) -> None:
             line.level = _GLOG_LEVELS[match["old_severity"]]
         case "uvicorn":
             line.level = match["plain_level"]
+        case "dynamo":
+            line.level = "WARNING" if match["dynamo_level"] == "WARN" else match["dynamo_level"]
         case "journal":
             line.outer_stamp, line.speaker = match["journal_stamp"], Speaker(host=match["machine"])
         case "outer":

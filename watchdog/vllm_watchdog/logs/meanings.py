@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 from vllm_collectors.topology import SETTING_NAMES
 from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group
+from vllm_watchdog.knowledge.names import Group, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.logs.catalogue import Match
+from vllm_watchdog.logs.clock import Moment
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.places import Place
+from vllm_watchdog.logs.requests import request_fields
 from vllm_watchdog.logs.server_facts import facts_in
 from vllm_watchdog.logs.tracebacks import Found
 from vllm_watchdog.privacy.redaction import Redactor
@@ -18,6 +21,7 @@ from vllm_watchdog.verdict import Kind
 
 _TEXT_LIMIT = 600
 _FIELD_LIMIT = 200
+_NOWHERE = Place()
 # vLLM logs these and tries something else; they are fatal when they are raised.
 _RECOVERABLE = (Kind.CONFIG_ERROR, Kind.WEIGHT_LOAD_ERROR, Kind.NETWORK_CONFIG, Kind.DEVICE_ERROR)
 _PARALLEL_SIZE = re.compile(rf"\b({'|'.join(SETTING_NAMES.values())})'?[=:] ?(\d{{1,5}})\b")
@@ -31,12 +35,12 @@ class LineMeaning:
     match: Match | None = None
     kind: Kind | None = None
     exception: str = ""
-    frame: str | None = None
+    place: Place = _NOWHERE
     in_worker: bool = False
     relayed: bool = False
     fields: dict[str, str] = field(default_factory=dict)
 
-    def event(self, source: str, redactor: Redactor, time: float | None, repeated: bool) -> LogEvent:
+    def event(self, source: str, redactor: Redactor, moment: Moment, repeated: bool) -> LogEvent:
         line, speaker = self.line, self.line.speaker
         signature = self.match.signature if self.match else None
         # Cut after redaction, or half of a secret could stay.
@@ -47,7 +51,8 @@ class LineMeaning:
             source=source,
             line=line.number,
             text=text if len(text) <= _TEXT_LIMIT else text[: _TEXT_LIMIT - 3] + "...",
-            time=time,
+            time=moment.time,
+            is_stamped=moment.is_stamped,
             speaker=Speaker(speaker.name, speaker.pid or line.native_pid, host, speaker.rank),
             signature=signature.id if signature else "",
             kind=self.kind,
@@ -55,8 +60,9 @@ class LineMeaning:
             title=signature.title if signature else self.exception,
             advice=signature.advice if signature else (),
             fields=_redacted(self.fields | self.match.fields, redactor) if self.match else self.fields,
-            frame=self.frame and redactor.line(self.frame),
-            vague=bool(signature and signature.vague),
+            frame=self.place.frame and redactor.line(self.place.frame),
+            vllm_frame=self.place.vllm_frame and redactor.line(self.place.vllm_frame),
+            vague=signature.vague if signature else Note.CUT in self.fields,
             death=bool(signature and signature.death),
             in_worker=self.in_worker,
             relayed=self.relayed,
@@ -78,6 +84,8 @@ def read_line(line: Line, match: Match) -> LineMeaning:
     if signature.stage is Stage.ARGUMENTS or Group.VERSION in match.fields:
         match.fields.update(_PARALLEL_SIZE.findall(line.text))
     match.fields.update(facts_in(line, signature.role))
+    if signature.id in (SignatureId.REQUEST_STEP, SignatureId.SCHEDULER_DUMP):
+        match.fields.update(request_fields(line.text))
     recoverable = signature.role is LineRole.CAUSE and line.origin and signature.kind in _RECOVERABLE
     role = LineRole.CLUE if recoverable and not signature.any_level else signature.role
     return LineMeaning(role=role, line=line, text=line.text, match=match, kind=signature.kind)

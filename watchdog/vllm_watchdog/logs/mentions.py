@@ -3,9 +3,11 @@
 import re
 
 from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import SignatureId
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.tracebacks import EXCEPTION
+from vllm_watchdog.verdict import Kind
 
 QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
 # Modules that handle single requests, and so may quote a client.
@@ -18,6 +20,7 @@ _PROSE = re.compile(
 )
 # Other libraries' loggers, whose headers have no fixed form. NCCL has no level above WARN.
 _QUIET_HEADER = re.compile(r"\b(?:INFO|DEBUG|WARNING|(?<!NCCL )WARN|CCL_WARN|CCL_INFO|[Ww]arning)\b|[a-z]Warning: ")
+_OTHER_SIGNALS = (SignatureId.BUS_ERROR, SignatureId.SHELL_KILLED)
 _REPR = re.compile(r"""\w{1,60}Error\(['"]""")  # the V0 engine and its client log a fatal exception this way
 
 
@@ -35,6 +38,12 @@ def announces_traceback(line: Line, match: Match) -> bool:
     if not match.signature.announces:
         return False
     return not (REQUEST_ORIGIN.search(line.origin) or EXCEPTION.match(line.text) or in_quotes(line, match))
+
+
+def reports_a_signal(line: Line, match: Match) -> bool:
+    """A dying process and its shell print this with no prefix, so it is no part of the exception before it."""
+    is_a_signal = match.signature.kind is Kind.NATIVE_CRASH or match.signature.id in _OTHER_SIGNALS
+    return is_a_signal and not line.origin and not EXCEPTION.match(line.text) and not line.text.startswith("    ")
 
 
 def in_quotes(line: Line, match: Match) -> bool:

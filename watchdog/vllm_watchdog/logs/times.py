@@ -36,6 +36,11 @@ def elapsed(start: float, end: float) -> float:
     return min(readings, key=abs, default=end - start)
 
 
+def as_stamp(place: float) -> str:
+    """As vLLM prints it."""
+    return f"{_ORIGIN + timedelta(seconds=place):%m-%d %H:%M:%S}"
+
+
 def _in_each_year(place: float) -> list[datetime]:
     moments = []
     for year in _YEARS:

@@ -10,6 +10,7 @@ from vllm_watchdog.logs.layers import HEADING, Line
 FRAME_LIMIT = 400  # of a longer stack, the outermost and innermost halves are kept
 _MESSAGE_LIMIT = 24
 _CHAIN_LIMIT = 8
+_WRAPPED_LIMIT = 1000
 
 FRAME = re.compile(r'[ |+]{0,16}File "(?P<file>[^"]{1,400})", line (?P<line>\d{1,9}),? in (?P<function>\S{1,120})')
 _TYPE = r"(?:[A-Za-z_]\w{0,60}\.){0,8}"
@@ -18,6 +19,9 @@ EXCEPTION = re.compile(
 )
 # Only straight after frames can any class name be trusted to be an exception.
 _ANY_EXCEPTION = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w{{0,60}}[a-z]\w{{0,60}}|error|gaierror|timeout))(?:: |$)")
+# These quote source code and stacks at any length, and end with the error that they hold.
+_WRAPPER = re.compile(r"failed in the TorchScript interpreter|CompilationError: at \d|(?:raised|following error):$")
+_WRAPPED = re.compile(rf"{_TYPE}\w{{0,60}}(?:Error|Exception)(?:: |$|\(['\"])")
 _CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
 
 
@@ -45,6 +49,8 @@ class Raised:
 class Traceback:
     first: Line
     lead_in: str = ""  # what the process printed just before
+    lead: Line | None = None  # that line, if no other stands between
+    has_heading: bool = False  # so its outermost frame is known
     margin: str = ""  # where the whole paste is indented
     announcement: Match | None = None  # the line that says a fatal traceback follows
     announced: list[Found] = field(default_factory=list)  # matches before the first frame
@@ -56,6 +62,7 @@ class Traceback:
     _in_frames: bool = False
     _chained: bool = False
     _message_over: bool = False
+    _wrapped_lines_left: int = 0
 
     @classmethod
     def beginning_at(cls, line: Line, previous: Line | None, announcement: Match | None) -> Self:
@@ -67,6 +74,7 @@ class Traceback:
             traceback.margin = line.text[2 : line.text.index("F")]
         if previous and HEADING in line.text and (previous.speaker == line.speaker or line.bare):
             traceback.lead_in = previous.text[:80]
+            traceback.lead = previous if line.number - previous.number <= 1 else None
             if line.bare and previous.level == "WARNING" and previous.origin and previous.text.endswith(":"):
                 traceback.first = previous  # it is the rest of that warning, and as harmless
         return traceback
@@ -75,10 +83,15 @@ class Traceback:
     def complete(self) -> bool:
         return bool(self.raised) and not self._in_frames and not self._chained
 
+    def all_frames(self) -> list[TracebackFrame]:
+        return [frame for raised in self.raised for frame in raised.frames] + self.frames
+
     def take(self, line: Line, matches: list[Match]) -> bool:
         """Returns False for a line that is no part of this traceback."""
         self._since_frame += 1
-        if len(self.raised) > _CHAIN_LIMIT or self._since_frame > 2 * _MESSAGE_LIMIT or not self._take(line, matches):
+        if len(self.raised) > _CHAIN_LIMIT or self._since_frame > 2 * _MESSAGE_LIMIT:
+            return False
+        if not ((self._wrapped_lines_left and self._take_wrapped(line, matches)) or self._take(line, matches)):
             return False
         self.last_number = line.number
         self.repeated |= line.repeated
@@ -112,6 +125,7 @@ class Traceback:
             if self.frames or (self.complete and (self._message_over or "RayTask" not in self.raised[-1].type)):
                 return False
             self.announced += [Found(line, match) for match in matches]
+            self.has_heading |= not self.raised
             self._in_frames, self._chained = True, False
         elif text.startswith(_CHAIN):
             self._chained = True
@@ -124,11 +138,28 @@ class Traceback:
                 Raised(found["type"], line, self.frames, [Found(line, match) for match in matches], [text])
             )
             self.frames, self._in_frames, self._chained, self._message_over = [], False, False, False
+            self._wrapped_lines_left = _WRAPPED_LIMIT if _WRAPPER.search(text) else 0
         elif not self._in_frames:
             self.announced += [Found(line, match) for match in matches]
         elif matches and not text.startswith((" ", "\t")):
             # Either source code that lost its indentation, or another writer on the same stream.
             return text.startswith(("raise ", "assert ", "return ", "logger."))
+        return True
+
+    def _take_wrapped(self, line: Line, matches: list[Match]) -> bool:
+        text = line.text.removeprefix(self.margin)
+        wrapper, found = self.raised[-1], [Found(line, match) for match in matches]
+        if HEADING in text or text.startswith(_CHAIN) or (line.origin and line.stamp != wrapper.line.stamp):
+            self._wrapped_lines_left = 0
+            return False
+        self._wrapped_lines_left, self._since_frame = self._wrapped_lines_left - 1, 0
+        if _WRAPPED.match(text):
+            # It keeps the wrapper's type, which is part of the fingerprint.
+            self.raised[-1] = Raised(wrapper.type, line, wrapper.frames, found + wrapper.matches, [text])
+            self._wrapped_lines_left = _WRAPPED_LIMIT if _WRAPPER.search(text) else 0
+        elif found and not text.startswith(" "):
+            wrapper.matches += found
+            self._wrapped_lines_left = 0
         return True
 
     def _take_message(self, line: Line, matches: list[Match]) -> bool:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group
-from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.knowledge.names import Dumped, Group, Note, SignatureId
+from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind, Stance, Testimony
 
 DEVICE_KINDS = frozenset({Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_ERROR})
@@ -95,6 +95,8 @@ def _only_consequences(case: _Case) -> _Answer | None:
         return None
     if not case.root.death:
         return _Answer(None, "The log shows only the consequences of a failure, and not where it began.")
+    if _is_an_anonymous_crash(case.root):
+        return _who_died_next(case) or _Answer(None, "The log reports a death, but not which rank it was.")
     return _first_to_die(case.story, case.root, "It is the first process whose death the log reports.")
 
 
@@ -159,11 +161,22 @@ def _who_printed_it(case: _Case) -> _Answer | None:
 def _who_died_next(case: _Case) -> _Answer | None:
     """A driver's or the kernel's message has no prefix; the worker that died next is the one it was about."""
     root = case.root
-    is_anonymous = not root.speaker.name and not root.frame and root.kind is not Kind.HOST_OOM
-    death = next((event for event in case.story.fatal if event.death), None)
-    if is_anonymous and death and root.count == 1:
-        return _first_to_die(case.story, death, "The message names no process, and this is the one that died next.")
+    has_traceback = root.frame and Note.DUMP not in root.fields
+    if root.speaker.name or has_traceback or root.kind is Kind.HOST_OOM or root.count > 1:
+        return None
+    for death in (event for event in case.story.fatal if event.death or event is root):
+        if (dumped := death.fields.get(Note.DUMP)) in (Dumped.ENGINE, Dumped.FRONT_END):
+            whose = "engine's" if dumped == Dumped.ENGINE else "front end's"
+            return _Answer(None, f"The stack that was dumped is the {whose}, and not a worker's.")
+        if death.death and not _is_an_anonymous_crash(death):
+            return _first_to_die(case.story, death, "The message names no process, and this is the one that died next.")
     return None
+
+
+def _is_an_anonymous_crash(death: LogEvent) -> bool:
+    """One process printed this as it died, with no prefix. A shell's report is about the server as a whole."""
+    is_its_own = death.signature == SignatureId.ABORT and death.count == 1
+    return is_its_own and death.speaker == Speaker(host=death.speaker.host)
 
 
 # The first witness that has an answer decides, whether it gives a name or withholds one.

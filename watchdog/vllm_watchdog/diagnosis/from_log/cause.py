@@ -1,23 +1,17 @@
 """Picks the root cause among a log's fatal events."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.from_log.blame import DEVICE_KINDS, WAITING_KINDS, blame, victim
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.diagnosis.from_log.wording import advice_on, dated, evidence_for, summary_of
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note
 from vllm_watchdog.knowledge.stages import hang_kind
 from vllm_watchdog.knowledge.xids import meaning_of
-from vllm_watchdog.logs.annotations import with_label
 from vllm_watchdog.logs.events import LogEvent
-from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
-
-_EVIDENCE_LIMIT = 8
-_SUMMARY_QUOTE = 200
-_PLACEHOLDER = re.compile(r"\{(\w{1,32})\}")
+from vllm_watchdog.verdict import Confidence, Culprit, Finding, Kind, Phase
 
 
 def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
@@ -35,13 +29,14 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
         confidence = Confidence.LIKELY if root.death else Confidence.POSSIBLE
     else:
         confidence = Confidence.LIKELY if root.vague or kind in WAITING_KINDS else Confidence.CERTAIN
+    summary = summary_of(_with_a_frame(story, root, blamed.culprit), blamed.culprit)
     return Finding(
         kind=kind,
         phase=phase,
         confidence=confidence,
-        summary=_summary(root, blamed.culprit),
+        summary=dated(summary, root, story.fatal) if complete else summary,
         culprit=blamed.culprit,
-        evidence=_evidence(story, root),
+        evidence=evidence_for(story, root),
         advice=advice_on(story, root, kind),
         cause=root.signature or f"{root.title} in {(root.frame or '').partition(' ')[0]}",
         rule="logged_failure",
@@ -56,16 +51,17 @@ def only_consequences(story: LogStory) -> bool:
     return root is not None and root.role is LineRole.CONSEQUENCE
 
 
-def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
-    """The signature's own advice first. A sentence that needs a value which the log lacks is left out."""
-    others = [name for name in story.interfaces if name != event.fields.get(Group.MISSING)]
-    values = event.fields | ({"interfaces": ", ".join(others)} if others else {})
-    fitted = [
-        _PLACEHOLDER.sub(lambda name: values[name[1]], sentence)
-        for sentence in event.advice
-        if all(name in values for name in _PLACEHOLDER.findall(sentence))
-    ]
-    return (*fitted, *advice_for(kind)[: 1 if fitted else None])
+def _with_a_frame(story: LogStory, root: LogEvent, culprit: Culprit | None) -> LogEvent:
+    """A library often prints its message before the exception, or the dump, that shows where it was."""
+    if root.frame or not root.signature:
+        return root
+    rank = culprit.rank if culprit else None
+    for event in story.fatal:
+        is_the_same_fault = event.kind is root.kind and event.role is LineRole.CAUSE and not event.relayed
+        is_its_dump = Note.DUMP in event.fields and event.count == 1 and root.kind not in WAITING_KINDS
+        if event.frame and (is_the_same_fault or is_its_dump) and story.rank_map.of_speaker(event) in (None, rank):
+            return replace(root, frame=event.frame, vllm_frame=event.vllm_frame)
+    return root
 
 
 def _phase(story: LogStory) -> Phase | None:
@@ -124,6 +120,9 @@ def _best_cause(causes: list[LogEvent]) -> LogEvent:
         first = worst_xid(first, causes)
     if first.relayed:
         first = next((event for event in causes if event.kind is first.kind and not event.relayed), first)
+    if first.vague and first.kind is Kind.NATIVE_CRASH:
+        # The process lived on to raise an exception, so it did not crash.
+        first = next((event for event in causes if event.frame and event.kind not in WAITING_KINDS), first)
     if first.vague:
         # A wrapper's content follows it; a timeout that follows is only its result.
         timeouts = WAITING_KINDS - {Kind.COLLECTIVE_ERROR}
@@ -163,43 +162,3 @@ def _explains(clue: LogEvent, root: LogEvent) -> bool:
     if not clue.vague:
         return root.vague or root.role is LineRole.CONSEQUENCE or clue.kind is root.kind
     return root.role is LineRole.CONSEQUENCE and (clue.kind is Kind.HOST_OOM or (root.vague and not root.death))
-
-
-def _summary(root: LogEvent, culprit: Culprit | None) -> str:
-    who = ""
-    if culprit and culprit.rank is not None:
-        who = f"rank {culprit.rank}"
-    elif culprit and culprit.pid is not None:
-        who = f"process {culprit.pid}"
-    if not root.signature:
-        quote = root.text if len(root.text) <= _SUMMARY_QUOTE else root.text[:_SUMMARY_QUOTE] + "..."
-        where = f"In {root.frame}, " if root.frame else ""
-        sentence = f"{where}{who or 'vLLM'} raised {quote}"
-        return sentence[0].upper() + sentence[1:]
-    title = root.title or f"The log matches the signature {root.signature}"
-    if root.kind is Kind.COLLECTIVE_TIMEOUT:
-        return (
-            f"{title}; the others waited for {who}." if who else f"{title}; the log does not show which rank was late."
-        )
-    telling = root.frame and not root.relayed and root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
-    where = f", in {root.frame}" if telling else ""
-    unseen = " The cause is not in this log." if root.role is LineRole.CONSEQUENCE else ""
-    lead = f"{who.capitalize()}: " if who else ""
-    return f"{lead}{title}{where}.{unseen}"
-
-
-def _evidence(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:
-    """The root, then one line for each other thing that went wrong."""
-    rest: dict[tuple[str | None, ...], LogEvent] = {}
-    for event in story.fatal:
-        if (event.source, event.line) != (root.source, root.line):
-            key = event.signature or event.title, event.fields.get(Group.COMPLETED), event.fields.get(Group.XID)
-            seen = rest.get(key)
-            rest[key] = replace(seen, count=seen.count + event.count) if seen else event
-    evidence = [root.evidence()]
-    for event in list(rest.values())[: _EVIDENCE_LIMIT - 1]:
-        is_consequence, rank = event.role is LineRole.CONSEQUENCE, story.rank_map.of_speaker(event)
-        evidence.append(
-            replace(event, text=with_label(event.text, is_consequence=is_consequence, rank=rank)).evidence()
-        )
-    return tuple(evidence)

@@ -1,5 +1,6 @@
 """What a log has said so far about one life of the server: a bounded fold over its events."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -11,14 +12,18 @@ from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.server_facts import remember
 from vllm_watchdog.verdict import Evidence, Kind
 
+FAULTHANDLER = "PYTHONFAULTHANDLER"  # among the facts, once a dump has shown that it is on
 _MAX_PER_ROLE = 96  # distinct fatal events kept of each role, so that consequences cannot crowd out a cause
 _MAX_CLUES = 8
 _MAX_WARNINGS = 8
 _MAX_INTERFACES = 16
+_MAX_ABSENT = 8
+_BAR_TIME = re.compile(r"\[(?:(\d{1,3}):)?(\d\d):(\d\d)<")
 # The first report after a failure covers time before it, so one proves nothing.
 _REPORTS_TO_RECOVER = 3
 _ONE_CALL_SECONDS = 30.0  # its ranks can fail this far apart
-_TELL_APART = (Group.PID, Group.WORKER, Group.RANK, Group.XID)  # events that differ in one of these are no repeats
+# Events that differ in one of these are no repeats.
+_TELL_APART = (Group.PID, Group.WORKER, Group.RANK, Group.XID, Group.LOCK)
 # An orderly shutdown breaks connections and aborts threads, but does not produce these.
 _NEVER_FROM_SHUTDOWN = frozenset(
     {Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_OOM, Kind.HOST_OOM}
@@ -31,6 +36,7 @@ class LogStory:
     milestones: int = 0
     stage: Stage | None = None
     last_milestone: Evidence | None = None
+    advanced_at: float | None = None  # the time of that milestone
     ready: bool = False
     stop_requested: bool = False
     ranks: dict[str, int] = field(default_factory=dict)
@@ -49,8 +55,15 @@ class LogStory:
     asleep: bool = False
     request_failed: bool = False
     failed_call: LogEvent | None = None  # the latest /collective_rpc that failed
+    dumped_requests: LogEvent | None = None  # the batch that vLLM dumped as it crashed
+    absent: tuple[LogEvent, ...] = ()  # warnings that name a file or a module which could not be loaded
+    other_programs_error: LogEvent | None = None  # the latest, since the last milestone
     engine_seen: bool = False  # otherwise the log may be of workers alone
     time: float | None = None
+
+    @property
+    def has_finished_its_batch(self) -> bool:
+        return self.batch is not None and self.batch.number(Group.PERCENT) == 100
 
 
 def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
@@ -77,15 +90,26 @@ def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tu
             and (other.role, other.title, other.source) == (event.role, event.title, event.source)
             and all(other.fields.get(name) == event.fields.get(name) for name in _TELL_APART)
         ):
-            merged = replace(
-                other,
-                count=other.count + 1,
-                repeated=other.repeated or event.repeated,
-                in_worker=other.in_worker or event.in_worker,
-                fields=event.fields | other.fields,
-            )
-            return (*kept[:index], merged, *kept[index + 1 :])
+            return (*kept[:index], _merged(other, event), *kept[index + 1 :])
     return (*kept, event) if sum(other.role is event.role for other in kept) < limit else kept
+
+
+def _merged(kept: LogEvent, repeat: LogEvent) -> LogEvent:
+    # Two copies of a traceback can overlap, so that the one which began later ends first.
+    is_inside = repeat.line < kept.line and repeat.frame and repeat.frame == kept.frame
+    first, second = (repeat, kept) if is_inside else (kept, repeat)
+    # A library or Ray reports a signal, and faulthandler then reports the same one.
+    adds_its_dump = Note.DUMP in second.fields and Note.DUMP not in first.fields
+    placed = second if adds_its_dump else first
+    return replace(
+        first,
+        count=kept.count + (not adds_its_dump),
+        repeated=kept.repeated or repeat.repeated,
+        in_worker=kept.in_worker or repeat.in_worker,
+        fields=second.fields | first.fields,
+        frame=placed.frame,
+        vllm_frame=placed.vllm_frame,
+    )
 
 
 def _fatal(story: LogStory, event: LogEvent) -> LogStory:
@@ -93,9 +117,11 @@ def _fatal(story: LogStory, event: LogEvent) -> LogStory:
         return story
     if story.failed_call and _is_part_of(story.failed_call, event):
         return story
-    finished = story.batch is not None and story.batch.number(Group.PERCENT) == 100
-    if event.death and not story.fatal and finished and event.number(Group.CODE) is None:
+    is_only_an_exit = event.death and event.kind is Kind.WORKER_DIED and event.number(Group.CODE) is None
+    if is_only_an_exit and not story.fatal and story.has_finished_its_batch:
         return story  # a script's normal exit prints this too
+    if Note.DUMP in event.fields:
+        story = replace(story, facts=story.facts | {FAULTHANDLER: "1"})
     return replace(
         story,
         fatal=_add_or_count(story.fatal, event, _MAX_PER_ROLE),
@@ -119,9 +145,14 @@ def _clue(story: LogStory, event: LogEvent) -> LogStory:
 
 
 def _warning(story: LogStory, event: LogEvent) -> LogStory:
-    return (
-        story if story.stop_requested else replace(story, warnings=_add_or_count(story.warnings, event, _MAX_WARNINGS))
-    )
+    if story.stop_requested:
+        return story
+    warnings = story.warnings
+    if lock := event.fields.get(Group.LOCK):
+        # Whoever waits for this lock has got past the ones that it waited for before.
+        passed = {one.fields.get(Group.LOCK) for one in warnings if one.speaker == event.speaker} - {None, lock}
+        warnings = tuple(one for one in warnings if one.fields.get(Group.LOCK) not in passed)
+    return replace(story, warnings=_add_or_count(warnings, event, _MAX_WARNINGS))
 
 
 def _fact(story: LogStory, event: LogEvent) -> LogStory:
@@ -130,6 +161,15 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
         return replace(
             story, failed_call=event, fatal=tuple(each for each in story.fatal if not _is_part_of(event, each))
         )
+    if Note.OTHER_PROGRAM in fields:
+        return replace(story, other_programs_error=event)
+    if event.signature == SignatureId.SCHEDULER_DUMP:
+        return replace(story, dumped_requests=story.dumped_requests or event)
+    if name := fields.get(Group.RELEASED):
+        held = (one for one in story.warnings if not one.fields.get(Group.LOCK, "").endswith(name))
+        return replace(story, warnings=tuple(held))
+    if Group.ABSENT in fields and all(one.text != event.text for one in story.absent):
+        story = replace(story, absent=(*story.absent, event)[:_MAX_ABSENT])
     rank_map = learn_ranks(story.rank_map, event)
     interfaces = story.interfaces
     if Group.INTERFACE in fields and fields[Group.INTERFACE] not in interfaces:
@@ -149,10 +189,25 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
     stage = furthest(story.stage, event.stage)
     if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
         return story
-    story = replace(story, milestones=story.milestones + 1, stage=stage, last_milestone=event.evidence())
+    story = replace(
+        story,
+        milestones=story.milestones + 1,
+        stage=stage,
+        last_milestone=event.evidence(),
+        advanced_at=_time_of(event),
+        other_programs_error=None,
+    )
     if event.signature == SignatureId.ENGINE_START or event.speaker.name.startswith(("EngineCore", "APIServer")):
         story = replace(story, engine_seen=True)
     return story if story.fatal else replace(story, clues=(), warnings=())
+
+
+def _time_of(milestone: LogEvent) -> float | None:
+    """A progress bar has no stamp, but says how long it has run."""
+    if milestone.time is None or milestone.is_stamped or not (bar := _BAR_TIME.search(milestone.text)):
+        return milestone.time
+    hours, minutes, seconds = (int(part or 0) for part in bar.groups())
+    return milestone.time + 3600 * hours + 60 * minutes + seconds
 
 
 def _ready(story: LogStory, event: LogEvent) -> LogStory:
@@ -201,9 +256,16 @@ def _stats(story: LogStory, event: LogEvent) -> LogStory:
 
 
 def _stop(story: LogStory, event: LogEvent) -> LogStory:
-    if story.fatal:
+    # After Ctrl-C every process prints a traceback, and each cuts the others short.
+    if event.title == "KeyboardInterrupt" and all(Note.CUT in one.fields for one in story.fatal):
+        story = replace(story, fatal=())
+    # A shell says the same of any job, which only a start's silence ties to vLLM.
+    if story.fatal or (Group.ENDED in event.fields and (story.ready or story.stage is None)):
         return story
-    return replace(story, stop_requested=True, interrupted=story.interrupted or event)
+    first = story.interrupted or event
+    if Note.HELD_UP in event.fields and Note.HELD_UP not in first.fields:
+        first = replace(first, fields=first.fields | {Note.HELD_UP: "1"}, frame=event.frame)
+    return replace(story, stop_requested=True, interrupted=first)
 
 
 _STEPS = {

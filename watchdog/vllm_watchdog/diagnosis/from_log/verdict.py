@@ -4,34 +4,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.from_log.cause import advice_on, root_cause, worst_xid
+from vllm_watchdog.diagnosis.from_log.cause import root_cause
+from vllm_watchdog.diagnosis.from_log.endings import (
+    by_its_ending,
+    has_failed,
+    is_a_loaded_follower,
+    is_starting,
+    silence_before_the_stop,
+)
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note, SignatureId
-from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
+from vllm_watchdog.knowledge.stages import Stage, words_for
 from vllm_watchdog.logs.events import LogEvent
-from vllm_watchdog.logs.times import elapsed
+from vllm_watchdog.logs.requests import dumped_in
 from vllm_watchdog.verdict import (
     HANG_KINDS,
-    Confidence,
-    Finding,
     Incident,
+    InFlight,
     Kind,
-    Phase,
     ProcessVerdict,
-    Stance,
     State,
-    Testimony,
     Verdict,
 )
 
-_STANDSTILL_REPORTS = 3
-_STANDSTILL_SECONDS = 60
-_WAITS_FOR_LIKELY = 3
-_NO_STACKS = Testimony(
-    "log_ending", Stance.ABSTAINS, "The log shows that progress stopped, but not what each rank was doing."
-)
 _FIRST_LINES = (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS)  # with these a life of the server begins
 
 
@@ -45,11 +41,7 @@ class LoggedLives:
     @property
     def reported(self) -> LogStory:
         """The last life that failed, or else the last."""
-        return self.earlier if self.earlier and not _has_failed(self.last) else self.last
-
-
-def _has_failed(story: LogStory) -> bool:
-    return bool(story.fatal or _stall(story))
+        return self.earlier if self.earlier and not has_failed(self.last) else self.last
 
 
 def judge_log(events: Iterable[LogEvent]) -> Verdict:
@@ -66,7 +58,7 @@ def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
         if event.signature in _FIRST_LINES:
             over = story.fatal or story.ready or story.stop_requested
             if over and (event.source in sources or story.stop_requested or not story.stage):
-                earlier = story if _has_failed(story) else earlier
+                earlier = story if has_failed(story) else earlier
                 story, sources = LogStory(recognised=True), set()
         elif event.role is not LineRole.FACT:
             sources.add(event.source)
@@ -91,13 +83,17 @@ def _judge(story: LogStory) -> Verdict:
         ProcessVerdict(pid=process.pid, role=Role.WORKER, rank=process.rank, host=process.host)
         for process in sorted(story.rank_map.processes, key=lambda process: process.rank)
     )
-    finding = root_cause(story, complete=True) or _by_its_ending(story)
+    finding = root_cause(story, complete=True) or by_its_ending(story)
     if finding is None:
         state, summary = _without_fault(story)
+        if other := story.other_programs_error:
+            summary += f" The {other.fields[Note.OTHER_PROGRAM]} in the log is another program's."
         return Verdict(state=state, summary=summary, processes=processes)
     parts = {part.name: getattr(finding, part.name) for part in fields(finding)}
     if finding.kind is Kind.ENGINE_STALL:
         parts["advice"] = ("A log has no stacks: while it hangs, take them with vllm-watchdog dump.", *finding.advice)
+    if story.dumped_requests and (requests := dumped_in(story.dumped_requests)):
+        parts["in_flight"] = InFlight(requests=tuple(requests))
     return Verdict(
         state=State.STALLED if finding.kind in HANG_KINDS else State.CRASHED,
         summary=finding.summary,
@@ -106,20 +102,11 @@ def _judge(story: LogStory) -> Verdict:
     )
 
 
-def _by_its_ending(story: LogStory) -> Finding | None:
-    if _loaded_follower(story):
-        return None
-    return next((replace(finding, rule=rule) for rule, find in _ENDINGS if (finding := find(story))), None)
-
-
-def _loaded_follower(story: LogStory) -> bool:
-    """A node of workers alone. Once it has its weights, the head may print every further milestone."""
-    loaded = story.stage in (Stage.COMPILE, Stage.WARMUP, Stage.SERVE)
-    waits = any(warning.signature != SignatureId.BROADCAST_WAIT for warning in story.warnings)
-    return story.rank_map.headless and not story.engine_seen and loaded and not waits
-
-
 def _without_fault(story: LogStory) -> tuple[State, str]:
+    if story.stop_requested and story.stage and is_starting(story):
+        is_timed = silence_before_the_stop(story) is not None
+        doubt = "" if is_timed else " The log does not show how long it had been at that step."
+        return State.STOPPED, f"No fault: vLLM was asked to stop while {words_for(story.stage)}.{doubt}"
     if story.stop_requested:
         return State.STOPPED, "No fault: vLLM was asked to stop."
     if story.asleep:
@@ -130,109 +117,12 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
         return State.SUSPECT, "The log ends in the middle of a batch. If it does not grow, run vllm-watchdog dump."
     if story.stats and (story.stats.number(Group.RUNNING) or story.stats.number(Group.WAITING)):
         return State.SERVING, "No fault: vLLM is serving when the log ends."
-    if _loaded_follower(story):
+    if is_a_loaded_follower(story):
         return State.IDLE, "No fault on this headless node. A hang would show only in the head node's log: pass it too."
     if story.ready and story.request_failed:
         return State.IDLE, "No fault in the engine: the log shows only the errors of single requests."
     if story.ready or story.stage is Stage.SERVE:
         return State.IDLE, "No fault: vLLM started, and the log shows no work left undone."
+    if story.stage and story.other_programs_error:
+        return State.SUSPECT, "vLLM's own lines end during its start, but the program that shares the log went on."
     return State.UNKNOWN, "The log shows neither a fault nor a running server. Pass more of it, from its start."
-
-
-def _stall(story: LogStory) -> Finding | None:
-    is_starting = story.stage is not None and not story.ready
-    if is_starting:
-        return None
-    still = story.standstill if _stood_still(story) else None
-    warnings = [warning for warning in story.warnings if still or _enough_alone(warning, story)]
-    if not still and not warnings:
-        return None
-    lead = min(warnings, key=lambda one: one.kind is Kind.ENGINE_STALL, default=None)
-    kind = _kind_of_stall(still, lead)
-    what = lead.title if lead else "Requests are pending but no tokens are produced"
-    signs = sorted([*warnings, *filter(None, [still])], key=lambda event: (event.time or 0, event.line))
-    return Finding(
-        kind=kind,
-        phase=Phase.SERVING if story.ready else None,
-        confidence=Confidence.LIKELY if sum(sign.count for sign in signs) > 1 else Confidence.POSSIBLE,
-        summary=f"{what}, and the log shows no progress afterwards. It does not say which rank is at fault.",
-        evidence=tuple(sign.evidence() for sign in signs),
-        advice=advice_on(story, lead, kind) if lead else advice_for(kind),
-        cause=lead.signature if lead else "standstill",
-        culprit_reason=_NO_STACKS.reason,
-        witnesses=(_NO_STACKS,),
-    )
-
-
-def _stood_still(story: LogStory) -> bool:
-    """Whether the reports of pending work and no tokens are too many, or too old, for a long prefill."""
-    still = story.standstill
-    if still is None:
-        return False
-    # V1 reports a standstill once and then goes quiet.
-    ended = story.interrupted.time if story.interrupted else story.time
-    lasted = still.time is not None and ended is not None and elapsed(still.time, ended) >= _STANDSTILL_SECONDS
-    return still.count >= _STANDSTILL_REPORTS or lasted or bool(story.warnings)
-
-
-def _kind_of_stall(still: LogEvent | None, warning: LogEvent | None) -> Kind:
-    only_transfers_are_pending = still and still.number(Group.DEFERRED) and not still.number(Group.RUNNING)
-    if only_transfers_are_pending:
-        return Kind.KV_TRANSFER_STALL
-    return warning.kind if warning and warning.kind else Kind.ENGINE_STALL
-
-
-def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
-    if warning.signature != SignatureId.BROADCAST_WAIT:
-        # One failed transfer or one slow callback is routine.
-        return warning.kind is not Kind.KV_TRANSFER_STALL and (
-            warning.kind is not Kind.FRONTEND_STALL or warning.count > 1
-        )
-    if "Worker" in warning.speaker.name:
-        # In some versions idle workers print it too.
-        return bool(story.stats and story.stats.number(Group.RUNNING))
-    if warning.time is None or story.time is None or story.stop_requested:
-        return True
-    # It repeats for as long as the wait lasts.
-    return elapsed(warning.time, story.time) <= (warning.count + 2) * (
-        warning.number(Group.SECONDS) or _STANDSTILL_SECONDS
-    )
-
-
-def _lone_clue(story: LogStory) -> Finding | None:
-    """In an excerpt, or at the end of a start that got no further, an error that nothing outlived is the fault."""
-    clues = [clue for clue in story.clues if clue.signature or story.stage or Note.FOREIGN not in clue.fields]
-    if story.ready or story.stop_requested or story.stage is Stage.SERVE or not clues:
-        return None
-    clue = worst_xid(min(clues, key=lambda event: (not event.signature, event.vague)), clues)
-    if story.warnings and not clue.signature:
-        return None
-    finding = root_cause(replace(story, fatal=(replace(clue, role=LineRole.CAUSE),), clues=()), complete=True)
-    return finding and replace(finding, confidence=Confidence.POSSIBLE)
-
-
-def _unfinished_start(story: LogStory) -> Finding | None:
-    if story.ready or story.stage is None or story.last_milestone is None:
-        return None
-    if story.stage is Stage.SERVE and not story.warnings:
-        return None  # a script or a headless node prints nothing more
-    kind = hang_kind(story.stage)
-    waits = sum(warning.count for warning in story.warnings)
-    telling = next((warning for warning in story.warnings if warning.kind is kind and warning.advice), None)
-    interrupted = story.interrupted
-    ending = "It was then stopped from outside." if interrupted else "A log that was cut here would look the same."
-    return Finding(
-        kind=kind,
-        phase=Phase.STARTUP,
-        confidence=Confidence.LIKELY if waits >= _WAITS_FOR_LIKELY else Confidence.POSSIBLE,
-        summary=f"vLLM got no further than {words_for(story.stage)}. {ending}",
-        evidence=(story.last_milestone, *(sign.evidence() for sign in filter(None, (*story.warnings, interrupted)))),
-        advice=advice_on(story, telling, kind) if telling else advice_for(kind),
-        cause=story.stage,
-        culprit_reason=_NO_STACKS.reason,
-        witnesses=(_NO_STACKS,),
-    )
-
-
-# With no logged failure, the first of these rules that finds a fault decides.
-_ENDINGS = (("log_standstill", _stall), ("lone_error", _lone_clue), ("unfinished_start", _unfinished_start))

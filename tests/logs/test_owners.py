@@ -1,0 +1,128 @@
+"""vLLM shares its log with trainers and wrappers, whose exceptions are their own and may quote a model."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.logs.reading import (
+    ILLEGAL,
+    engine_start,
+    error,
+    fault,
+    record,
+    started,
+    story_of,
+    traceback,
+    verdict_of,
+    worker_raises,
+)
+from vllm_watchdog.diagnosis.from_log.cause import root_cause
+from vllm_watchdog.logs.quotations import without_quotations
+
+OUTPUT = "the otter swims home before the tide turns"
+OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+SCORING = ("rl/reward.py:score", "python3.12/json/decoder.py:decode")
+
+
+def actor(name, rows):
+    return [f"({name} pid=70) {row}" for row in rows]
+
+
+HANDLED = {
+    "an actor's": actor("Judge", traceback(f"ValueError: {OUTPUT}", *SCORING)),
+    "an actor named like a worker": actor("EnvWorker", traceback(f"KeyError: '{OUTPUT}'", *SCORING)),
+    "thinned to its last line": actor("EnvWorker", [f"AssertionError: {OUTPUT} [repeated 3x across cluster]"]),
+    "thinned to a frame": actor("EnvWorker", traceback("IndexError: 3", *SCORING)[3:]),
+    "below a function that vLLM also has": actor("Policy", traceback("KeyError: 1", "rl/base.py:execute_method")),
+    "in an environment named vllm": actor("Judge", traceback("KeyError: 1", "envs/vllm/site-packages/rl/a.py:f")),
+    "a timeout": actor("Judge", traceback("TimeoutError", *SCORING)),
+    "a sandbox's import": traceback("ModuleNotFoundError: No module named 'sympy'", *SCORING),
+    "the trainer's own memory": actor("Policy", traceback(OOM, "rl/fsdp.py:update")),
+    "output that quotes a fault": actor("Judge", traceback(f"ValueError: bad\n{ILLEGAL}", *SCORING)),
+    "printed": traceback(f"ValueError: {OUTPUT}", *SCORING),
+    "logged": ["ERROR:rl.reward:Skipping", *traceback(f"ValueError: {OUTPUT}", "site-packages/rl/reward.py:score")],
+    "under torchrun": [f"[rank1]: {row}" for row in traceback(f"ValueError: {OUTPUT}", *SCORING)],
+    "a thread's": traceback("KeyError: 1", "python3.12/threading.py:_bootstrap_inner", "rl/upload.py:push"),
+}
+
+
+@pytest.mark.parametrize("case", HANDLED)
+@pytest.mark.parametrize(("before", "state"), [(engine_start, "suspect"), (started, "idle")])
+def test_another_programs_handled_exception_is_no_fault(case, before, state):
+    log = [*before(), *HANDLED[case]]
+    verdict = verdict_of(log)
+    assert (verdict.state, verdict.incident, root_cause(story_of(log))) == (state, None, None)
+    assert "another program's" in verdict.summary
+    assert OUTPUT not in repr(story_of(log))
+
+
+def test_it_does_not_explain_an_engine_that_died_later():
+    dead = error(["vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue."])
+    assert fault([*started(), *HANDLED["an actor's"], *dead]) == ("worker_died", None)
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind"),
+    [
+        (traceback("KeyError: 1", "rl/rollout.py:generate", "vllm/worker/runner.py:execute_model"), "engine_exception"),
+        (traceback(f"RuntimeError: {ILLEGAL}", "rl/fsdp.py:update"), "illegal_memory_access"),
+        (traceback("vllm.v1.engine.exceptions.EngineDeadError: gone", "rl/rollout.py:generate"), "worker_died"),
+    ],
+)
+def test_vllms_own_failure_counts_in_another_programs_process(rows, kind):
+    assert fault([*started(), *actor("Policy", rows)])[0] == kind
+
+
+def test_a_wrapper_that_cannot_reach_the_server_does_not_hide_a_hung_start():
+    poll = traceback("ConnectionRefusedError: [Errno 111]", "launch.py:wait_until_up")
+    assert fault([*engine_start(), *poll]) == ("init_hang", None)
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        "(TaskRunner pid=7) step:4 - critic/score/mean:0.5",
+        "{'loss': 0.1, 'completions/mean_length': 210.5}",
+        record("Default sampling parameters have been overridden by the model's generation config", level="WARNING"),
+    ],
+)
+def test_a_start_whose_end_was_not_logged_is_over_once_the_engine_is_used(sign):
+    assert verdict_of([*engine_start(), sign]).state == "idle"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        f"no verdict in <think>{OUTPUT}",
+        f"bad turn <|im_start|>assistant {OUTPUT}",
+        f"could not convert string to float: '{OUTPUT}'",
+        f'unexpected "{OUTPUT}',
+        f"no number in the completion: {OUTPUT}",
+        f"Failed to parse response: {OUTPUT}",
+    ],
+)
+def test_a_fatal_exception_does_not_pass_on_the_output_that_it_quotes(message):
+    verdict = verdict_of([*started(), *worker_raises("Worker_TP1 pid=9", f"ValueError: {message}")])
+    assert f"ValueError: {message[:8]}" in verdict.summary
+    assert "otter" not in repr(verdict)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "AttributeError: 'Qwen' object has no attribute 'rope' and can't be used",
+        "KeyError: 'layers.14.mlp.experts.w2_weight_scale'",
+        "RuntimeError: Worker failed with error 'the shapes of these two do not match', see above",
+        "RuntimeError: shape '[4, 8, 16, 2, 1]' is invalid for input of size 7",
+        "RuntimeError: Expected output: 3 dimensions",
+    ],
+)
+def test_an_exceptions_own_words_stay(message):
+    assert without_quotations(message) == message
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(st.text(max_size=60), st.text(max_size=60))
+def test_nothing_after_a_chat_templates_markup_survives(before, after):
+    kept = without_quotations(f"{before}<think>{after}").removesuffix("[removed]")
+    assert before.startswith(kept)

@@ -1,0 +1,247 @@
+"""Faults that a finished log shows only by the way it ends."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.from_log.cause import root_cause, worst_xid
+from vllm_watchdog.diagnosis.from_log.story import LogStory
+from vllm_watchdog.diagnosis.from_log.wording import advice_on, dated
+from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import Group, Note, SignatureId
+from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.times import as_stamp, elapsed
+from vllm_watchdog.verdict import (
+    Confidence,
+    Evidence,
+    Finding,
+    Kind,
+    Phase,
+    Stance,
+    Testimony,
+)
+
+_STANDSTILL_REPORTS = 3
+_STANDSTILL_SECONDS = 60
+_WAITS_FOR_LIKELY = 3
+# A healthy start can be silent for this many seconds; longer while it loads or compiles.
+_LONG_SILENCE = {Stage.ARGUMENTS: 120, Stage.RENDEZVOUS: 120}
+_LONG_SILENCE_LATER = 300
+_LOOPBACK = re.compile(r"localhost|::1$|(?:::ffff:)?127\.")
+_CANNOT_CONNECT = re.compile(r"Connect|MaxRetry|URLError")
+_STORE_IS_GONE = Testimony(
+    "log_ending", Stance.ABSTAINS, "The ranks that warn are the survivors, and the log does not show who failed first."
+)
+_NO_STACKS = Testimony(
+    "log_ending", Stance.ABSTAINS, "The log shows that progress stopped, but not what each rank was doing."
+)
+
+
+def by_its_ending(story: LogStory) -> Finding | None:
+    if is_a_loaded_follower(story):
+        return None
+    return next((replace(finding, rule=rule) for rule, find in _ENDINGS if (finding := find(story))), None)
+
+
+def has_failed(story: LogStory) -> bool:
+    return bool(story.fatal or _lost_head(story) or _stall(story))
+
+
+def is_starting(story: LogStory) -> bool:
+    return story.stage is not None and not story.ready
+
+
+def is_a_loaded_follower(story: LogStory) -> bool:
+    """A node of workers alone. Once it has its weights, the head may print every further milestone."""
+    loaded = story.stage in (Stage.COMPILE, Stage.WARMUP, Stage.SERVE)
+    waits = any(warning.signature != SignatureId.BROADCAST_WAIT for warning in story.warnings)
+    return story.rank_map.headless and not story.engine_seen and loaded and not waits
+
+
+def _waits(story: LogStory) -> list[LogEvent]:
+    return [warning for warning in story.warnings if warning.signature != SignatureId.STORE_LOST]
+
+
+def _quoted(signs: Iterable[LogEvent]) -> tuple[Evidence, ...]:
+    """Once for each text, however many ranks printed it."""
+    distinct: dict[str, LogEvent] = {}
+    for sign in signs:
+        seen = distinct.get(sign.text)
+        distinct[sign.text] = replace(seen, count=seen.count + sign.count) if seen else sign
+    return tuple(sign.evidence() for sign in distinct.values())
+
+
+def _lost_head(story: LogStory) -> Finding | None:
+    """Rank 0 holds the store. At an orderly end it may go first too, so its own node's warnings prove nothing."""
+    lost = [warning for warning in story.warnings if warning.signature == SignatureId.STORE_LOST]
+    is_remote = any(not _LOOPBACK.match(one.fields[Group.STORE]) for one in lost if Group.STORE in one.fields)
+    # The survivors check again each second, in words that give no address.
+    keeps_warning = any(one.count >= _WAITS_FOR_LIKELY for one in lost)
+    ends_in_order = story.has_finished_its_batch or (story.stop_requested and story.engine_seen)
+    if not lost or ends_in_order or not (is_remote or keeps_warning or story.rank_map.headless):
+        return None
+    return Finding(
+        kind=Kind.WORKER_DIED,
+        phase=Phase.SERVING if story.ready else None,
+        confidence=Confidence.LIKELY if sum(one.count for one in lost) > 1 else Confidence.POSSIBLE,
+        summary=dated(f"{lost[0].title}. The cause is not in this log.", lost[0]),
+        evidence=_quoted(lost),
+        advice=advice_on(story, lost[0], Kind.WORKER_DIED),
+        cause=lost[0].signature,
+        culprit_reason=_STORE_IS_GONE.reason,
+        witnesses=(_STORE_IS_GONE,),
+    )
+
+
+def _transfers_fail(story: LogStory) -> bool:
+    """One failed transfer is routine, and so are blocks that nobody fetched."""
+    return sum(one.count for one in story.warnings if one.kind is Kind.KV_TRANSFER_STALL and not one.vague) > 1
+
+
+def _stall(story: LogStory) -> Finding | None:
+    if is_starting(story) and not _transfers_fail(story):  # only a request starts a transfer
+        return None
+    still = story.standstill if _stood_still(story) else None
+    warnings = [warning for warning in _waits(story) if still or _enough_alone(warning, story)]
+    if not still and not warnings:
+        return None
+    lead = min(warnings, key=lambda one: one.kind is Kind.ENGINE_STALL, default=None)
+    kind = _kind_of_stall(still, lead)
+    what = lead.title if lead else "Requests are pending but no tokens are produced"
+    signs = sorted([*warnings, *filter(None, [still])], key=lambda event: (event.time or 0, event.line))
+    summary = f"{what}, and the log shows no progress afterwards. It does not say which rank is at fault."
+    return Finding(
+        kind=kind,
+        phase=Phase.SERVING if story.ready or kind is Kind.KV_TRANSFER_STALL else None,
+        confidence=Confidence.LIKELY if sum(sign.count for sign in signs) > 1 else Confidence.POSSIBLE,
+        summary=dated(summary, signs[0]),
+        evidence=_quoted(signs),
+        advice=advice_on(story, lead, kind) if lead else advice_for(kind),
+        cause=lead.signature if lead else "standstill",
+        culprit_reason=_NO_STACKS.reason,
+        witnesses=(_NO_STACKS,),
+    )
+
+
+def _stood_still(story: LogStory) -> bool:
+    """Whether the reports of pending work and no tokens are too many, or too old, for a long prefill."""
+    still = story.standstill
+    if still is None:
+        return False
+    # V1 reports a standstill once and then goes quiet.
+    ended = story.interrupted.time if story.interrupted else story.time
+    lasted = still.time is not None and ended is not None and elapsed(still.time, ended) >= _STANDSTILL_SECONDS
+    return still.count >= _STANDSTILL_REPORTS or lasted or bool(_waits(story))
+
+
+def _kind_of_stall(still: LogEvent | None, warning: LogEvent | None) -> Kind:
+    only_transfers_are_pending = still and still.number(Group.DEFERRED) and not still.number(Group.RUNNING)
+    if only_transfers_are_pending:
+        return Kind.KV_TRANSFER_STALL
+    return warning.kind if warning and warning.kind else Kind.ENGINE_STALL
+
+
+def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
+    if warning.kind is Kind.KV_TRANSFER_STALL:
+        return _transfers_fail(story)
+    if warning.signature != SignatureId.BROADCAST_WAIT:
+        return warning.kind is not Kind.FRONTEND_STALL or warning.count > 1  # one slow callback is routine
+    if "Worker" in warning.speaker.name:
+        # In some versions idle workers print it too.
+        return bool(story.stats and story.stats.number(Group.RUNNING))
+    if warning.time is None or story.time is None or story.stop_requested:
+        return True
+    # It repeats for as long as the wait lasts.
+    return elapsed(warning.time, story.time) <= (warning.count + 2) * (
+        warning.number(Group.SECONDS) or _STANDSTILL_SECONDS
+    )
+
+
+def _lone_clue(story: LogStory) -> Finding | None:
+    """In an excerpt, or at the end of a start that got no further, an error that nothing outlived is the fault."""
+    clues = [clue for clue in story.clues if clue.signature or story.stage or Note.FOREIGN not in clue.fields]
+    if story.ready or story.stop_requested or story.stage is Stage.SERVE or not clues:
+        return None
+    clue = worst_xid(min(clues, key=lambda event: (not event.signature, event.vague)), clues)
+    if story.warnings and not clue.signature:
+        return None
+    finding = root_cause(replace(story, fatal=(replace(clue, role=LineRole.CAUSE),), clues=()), complete=True)
+    return finding and replace(finding, confidence=Confidence.POSSIBLE)
+
+
+def _unfinished_start(story: LogStory) -> Finding | None:
+    if story.ready or story.stage is None or story.last_milestone is None:
+        return None
+    warnings = _waits(story)
+    # A script or a headless node prints nothing more, and a program that embeds vLLM may silence it.
+    if not warnings and (story.stage is Stage.SERVE or _another_program_went_on(story)):
+        return None
+    if (ending := _how_it_ended(story, story.stage)) is None:
+        return None
+    kind = hang_kind(story.stage)
+    waits = sum(warning.count for warning in warnings)
+    telling = next((warning for warning in warnings if warning.kind is kind and warning.advice), None)
+    since = "" if story.advanced_at is None else f", at {as_stamp(story.advanced_at)}"
+    return Finding(
+        kind=kind,
+        phase=Phase.STARTUP,
+        confidence=Confidence.LIKELY if waits >= _WAITS_FOR_LIKELY else Confidence.POSSIBLE,
+        summary=f"vLLM got no further than {words_for(story.stage)}{since}. {ending}",
+        evidence=(story.last_milestone, *_quoted(filter(None, (*warnings, story.interrupted)))),
+        advice=advice_on(story, telling, kind) if telling else advice_for(kind),
+        cause=story.stage,
+        culprit_reason=_NO_STACKS.reason,
+        witnesses=(_NO_STACKS,),
+    )
+
+
+def _another_program_went_on(story: LogStory) -> bool:
+    """One that cannot reach the server is only waiting for it."""
+    error = story.other_programs_error
+    return error is not None and not _CANNOT_CONNECT.search(error.fields[Note.OTHER_PROGRAM])
+
+
+def _how_it_ended(story: LogStory, stage: Stage) -> str | None:
+    """None for a start that was stopped with no sign of a hang."""
+    if not (stop := story.interrupted):
+        return "A log that was cut here would look the same."
+    silence = silence_before_the_stop(story)
+    least = _silence_until(story, story.time) if silence is None else silence
+    if least is not None and least >= _LONG_SILENCE.get(stage, _LONG_SILENCE_LATER):
+        how_long = f"{'at least ' * (silence is None)}{_in_words(least)}"
+        return f"It was stopped from outside after {how_long} without progress."
+    if silence is None and (Note.HELD_UP in stop.fields or any(not warning.vague for warning in _waits(story))):
+        where = f" in {stop.frame}" if Note.HELD_UP in stop.fields else ""
+        return f"It was stopped from outside while it waited{where}; the log does not show for how long."
+    return None
+
+
+def silence_before_the_stop(story: LogStory) -> float | None:
+    """In seconds. None unless the stop, or a line after it, has a time."""
+    stop = story.interrupted
+    if stop is None or not (stop.is_stamped or story.time != stop.time):
+        return None
+    return _silence_until(story, stop.time if stop.is_stamped else story.time)
+
+
+def _silence_until(story: LogStory, end: float | None) -> float | None:
+    record_at = story.interrupted.number(Note.ADVANCED_AT) if story.interrupted else None
+    if end is None:
+        return None
+    return min((elapsed(time, end) for time in (story.advanced_at, record_at) if time is not None), default=None)
+
+
+def _in_words(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} minutes"
+
+
+# With no logged failure, the first of these rules that finds a fault decides.
+_ENDINGS = (
+    ("lost_head", _lost_head),
+    ("log_standstill", _stall),
+    ("lone_error", _lone_clue),
+    ("unfinished_start", _unfinished_start),
+)

@@ -1,0 +1,51 @@
+"""Keeps a log's time from line to line, since many lines have none of their own."""
+
+import re
+from typing import NamedTuple
+
+from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.times import elapsed, seconds
+
+_NO_ADVANCE = re.compile(r"(?i)wait|still|retry|shut|terminat|exit|signal|interrupt|stop|abort|kill|clean|clos|cancel")
+
+
+class Moment(NamedTuple):
+    time: float | None
+    is_stamped: bool
+
+
+class Clock:
+    """A host's stamps can be in another zone than the program's, so they only measure the time since the latter."""
+
+    def __init__(self) -> None:
+        self._stamp = ""
+        self._is_inner = False
+        self._outer_then = self._outer_now = ""
+        self._is_stamped = False
+        self._advanced = ""
+
+    def see(self, line: Line) -> None:
+        if line.stamp:
+            self._stamp, self._is_inner = line.stamp, True
+            self._outer_then = self._outer_now = line.outer_stamp
+        elif line.outer_stamp and self._is_inner:
+            self._outer_now = line.outer_stamp
+        elif line.outer_stamp:
+            self._stamp = line.outer_stamp
+        self._is_stamped = bool(line.stamp or (line.outer_stamp and (self._outer_then or not self._is_inner)))
+
+    def see_unknown_record(self, line: Line) -> None:
+        """A start has many more steps than milestones."""
+        if line.level == "INFO" and line.origin and not _NO_ADVANCE.search(line.text, 0, 200):
+            self._advanced = line.stamp
+
+    @property
+    def advanced_at(self) -> float | None:
+        return seconds(self._advanced)
+
+    def now(self) -> Moment:
+        time = seconds(self._stamp)
+        if time is not None and self._outer_then != self._outer_now:
+            then, now = seconds(self._outer_then), seconds(self._outer_now)
+            time += 0 if then is None or now is None else max(0, elapsed(then, now))
+        return Moment(time, self._is_stamped)
