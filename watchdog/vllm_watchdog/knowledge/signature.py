@@ -1,6 +1,8 @@
 """A signature: how to know one message in a log, and what it means."""
 
 import re
+from collections.abc import Callable
+from functools import cached_property
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -18,6 +20,21 @@ _MATCH_LIMIT = 2000  # characters around a phrase that a pattern sees
 _AS_IN_A_LOG = BeforeValidator(lambda value: strip_escapes(value) if isinstance(value, str) else value)
 
 
+class ShippedPattern:
+    """Compiled at its first use: most never meet their phrases, and compiling them all slows every command."""
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
+
+    @property
+    def groups(self) -> list[str]:
+        return re.findall(r"\(\?P<(\w+)>", self.pattern)
+
+    @cached_property
+    def search(self) -> Callable[[str, int, int], re.Match[str] | None]:
+        return re.compile(self.pattern).search
+
+
 class Signature(Entry):
     """One message, or family of messages. docs/logs.md describes the fields."""
 
@@ -28,7 +45,7 @@ class Signature(Entry):
     kind: Kind | None = None
     stage: Stage | None = None
     phrases: tuple[Annotated[str, Field(min_length=4), _AS_IN_A_LOG], ...] = Field(min_length=1)
-    pattern: re.Pattern[str] | UserPattern | None = None
+    pattern: ShippedPattern | UserPattern | None = None
     title: str = ""
     advice: tuple[str, ...] = ()
     origin: str = ""
@@ -52,16 +69,18 @@ class Signature(Entry):
         if not isinstance(value, str):
             raise ValueError("Input should be a string")
         try:
-            return re.compile(value) if info.context == SHIPPED else UserPattern(value)
+            return ShippedPattern(value) if info.context == SHIPPED else UserPattern(value)
         except re.error as error:
             raise ValueError(f"it is not a regular expression ({error})") from None
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
+    def _complete(self, info: ValidationInfo) -> Self:
         if self.role in FAILURE_ROLES and self.kind is None:
             raise ValueError(f"a {self.role} needs a kind")
         if self.role is LineRole.MILESTONE and self.stage is None:
             raise ValueError("a milestone needs a stage")
+        if info.context == SHIPPED:
+            return self  # a test reads each sample
         starts = [self.sample.find(phrase) for phrase in self.phrases if phrase in self.sample]
         if not starts or self.confirm(self.sample, min(starts)) is None:
             raise ValueError(self._why_the_sample_fails())

@@ -1,6 +1,5 @@
 """Loads the shipped signatures, and a site's own."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.knowledge.data_files import FOLDER, problems_in, read_toml
 from vllm_watchdog.knowledge.names import Group, SignatureId
-from vllm_watchdog.knowledge.signature import SHIPPED, Signature
+from vllm_watchdog.knowledge.signature import SHIPPED, ShippedPattern, Signature
 from vllm_watchdog.knowledge.xids import xid_signatures
 
 _SIGNATURES = FOLDER / "signatures"
@@ -27,7 +26,7 @@ def load_signatures(extra: Sequence[Path] = ()) -> list[Signature]:
 def check_names(signatures: Sequence[Signature]) -> None:
     """Without an id or a group that it reads, a rule would silently never fire."""
     ids = Counter(signature.id for signature in signatures)
-    groups = {name for one in signatures if isinstance(one.pattern, re.Pattern) for name in one.pattern.groupindex}
+    groups = {name for one in signatures if isinstance(one.pattern, ShippedPattern) for name in one.pattern.groups}
     problems = [f"no signature has the id {name}" for name in SignatureId if name not in ids]
     problems += [f"no pattern has the group {name}" for name in Group if name not in groups]
     problems += [f"the id {name} is used twice" for name, uses in ids.items() if uses > 1]
