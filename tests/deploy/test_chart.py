@@ -194,3 +194,16 @@ def test_the_readiness_probe_fails_only_on_a_fresh_verdict(everything, tmp_path,
 def test_the_chart_and_the_image_carry_the_packages_version():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__
     assert f"ARG VERSION={__version__}\n" in (ROOT / "Dockerfile").read_text()
+
+
+@pytest.mark.parametrize("on_nodes", [False, True])
+def test_the_urls_for_notifications_come_from_a_secret_and_reach_only_the_watchdog(on_nodes):
+    objects = render(watchdog={"notifySecret": "on-call"}, node={"enabled": on_nodes})
+    spec = objects["DaemonSet"]["spec"]["template"]["spec"] if on_nodes else pod_spec(objects)
+    watchdog = spec["containers"][0] if on_nodes else sidecar_of(spec)
+    sources = {each["name"]: each.get("valueFrom") for each in watchdog["env"]}
+    for key in ("webhook", "notify"):
+        assert sources[f"VLLM_WATCHDOG_{key.upper()}"] == {
+            "secretKeyRef": {"name": "on-call", "key": key, "optional": True}
+        }
+    assert str(objects).count("on-call") == 2

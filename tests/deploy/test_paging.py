@@ -27,6 +27,7 @@ def test_a_hang_that_recovery_ends_at_once_still_pages_with_its_model(tmp_path, 
     routes = {"route": {"receiver": "pager"}, "receivers": [{"name": "pager", "webhook_configs": [{"url": pager.url}]}]}
     alone = [f"--storage.path={tmp_path / 'silences'}", "--cluster.listen-address="]
     manager = cleanup(start("alertmanager", tmp_path, routes, *alone))
+    wait_for(lambda: httpx.get(f"http://{manager.address}/-/ready", trust_env=False).is_success, manager.output)
     config = {
         "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
         "rule_files": [str(DEPLOY / "prometheus/alerts.yaml")],
@@ -40,8 +41,6 @@ def test_a_hang_that_recovery_ends_at_once_still_pages_with_its_model(tmp_path, 
     (server.faults / "rank1").touch()
     server.generate()
     watchdog.printed("Sent SIGTERM")
-    with server.log.open("a") as log:  # as vLLM does, which makes it a stop and no crash
-        log.write("INFO:     Shutting down\n")
     watchdog.reaches("stopped")
     [alert] = (each for each in pager.gets(1, seconds=120)[0]["alerts"] if each["status"] == "firing")
     labels = alert["labels"]

@@ -9,8 +9,9 @@ from vllm_watchdog.verdict import Happening, Occurrence, RequestInFlight
 PREFIX = "INFO 12-25 02:55:52 [async_llm.py:578] "
 DUMP = (
     "Dumping scheduler output for model execution: SchedulerOutput(scheduled_new_reqs=[NewRequestData(req_id=cmpl-new,"
-    "prompt_token_ids_len=9,mm_features=[])], scheduled_cached_reqs=CachedRequestData(req_ids=['cmpl-old', 'two words', "
-    "'cmpl-long'],resumed_req_ids=set(),num_computed_tokens=[611, 5, 2048],num_output_tokens=[600, 1, 0]))"
+    "prompt_token_ids_len=9,mm_features=[])], scheduled_cached_reqs=CachedRequestData(req_ids=['cmpl-old', "
+    "'two words', 'cmpl-long'],resumed_req_ids=set(),"
+    "num_computed_tokens=[611, 5, 2048],num_output_tokens=[600, 1, 0]))"
 )
 
 
