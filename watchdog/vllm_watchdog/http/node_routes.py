@@ -122,7 +122,8 @@ class _NodeRoutes:
 
 def _name_of(server: WatchedServer) -> ServerName:
     snapshot = server.watcher.loop.snapshot
-    return replace(server_name(snapshot.verdict, snapshot.environment, None), host="")  # the page is of one host
+    name = server_name(snapshot.verdict, snapshot.environment, snapshot.port)
+    return replace(name, host="")  # the page is of one host
 
 
 async def _has_gone(_: Request) -> Response:

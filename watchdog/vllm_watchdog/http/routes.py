@@ -87,7 +87,7 @@ class _Routes:
         snapshot, up = self._loop.snapshot, way_up(request)
         if wants_only_title(request):
             check_turning(snapshot.outcome.at)
-            name = server_name(snapshot.verdict, snapshot.environment, None)
+            name = server_name(snapshot.verdict, snapshot.environment, snapshot.port)
             return title_alone(server_title(headline(snapshot.verdict.state), name))
 
         async def render() -> str:

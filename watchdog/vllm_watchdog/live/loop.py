@@ -16,7 +16,7 @@ from vllm_collectors.system import clock
 from vllm_collectors.system.environment import Environment
 from vllm_watchdog.config.settings import AUTO, SECRET_SETTINGS, Settings
 from vllm_watchdog.diagnosis.fold import begin, step
-from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Tick
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Tick
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.evidence.capture import Capture, HostStack
 from vllm_watchdog.evidence.draft import Draft, LogEnds
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _CAPTURING_TICK_SECONDS = 0.1
 _LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
+_PAGE_LOGS_CPU_SHARE = 0.01
 _FRESH_STACKS_WITHIN = 1.5
 _PEERS_ANSWER_WITHIN = 1.2
 _PRIVATE_SETTINGS = {"redact", "on_incident", *SECRET_SETTINGS}
@@ -44,6 +45,7 @@ class Snapshot:
     stacks: tuple[HostStack, ...] = ()  # the latest of each process
     logs_at_incident: LogEnds | None = None
     environment: Environment | None = None
+    port: int | None = None  # the server's
     server_starts: int = 0
     skipped_log_bytes: int = 0
 
@@ -152,6 +154,7 @@ class Loop:
             stacks=self._recorder.latest_stacks(),
             logs_at_incident=self._at_incident[2] if self._at_incident else None,
             environment=self._intake.environment,
+            port=_port(tick.seen, before.port if outcome.life in (None, before.outcome.life) else None),
             server_starts=before.server_starts + (outcome.life != before.outcome.life),
             skipped_log_bytes=self._intake.logs.skipped_bytes,
         )
@@ -181,6 +184,7 @@ class Loop:
             attachments=dict(intake.attachments),
             settings=self._settings,
             recording=self._recorder.recording(),
+            port=snapshot.port,
         )
         return Draft(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
 
@@ -193,10 +197,11 @@ class Loop:
             self._failed_outputs.add(output)
 
     def _logs_for_page(self) -> LogEnds:
-        """Redacting a log is slow, so an open tab gets new logs only with a new line to quote."""
+        """Redacting a log is slow, so an open tab gets new logs as often as is cheap, or with a new line to quote."""
         incident = self.snapshot.verdict.incident
         quoted = incident and (incident.id, [each.line for each in incident.evidence if each.source == "log"][:1])
-        if quoted != self._page_logs[0]:
+        quoted_then, logs = self._page_logs
+        if quoted != quoted_then or (clock.now() - logs.at) * _PAGE_LOGS_CPU_SHARE > logs.cost:
             self._page_logs = quoted, self._intake.logs.ends() if incident else LogEnds()
         return self._page_logs[1]
 
@@ -249,3 +254,9 @@ class Loop:
         # During an incident the peers are sampling already.
         has_peers = not outcome.has_peers or outcome.verdict.incident is not None or waited >= _PEERS_ANSWER_WITHIN
         return waited >= _FRESH_STACKS_WITHIN or (has_all and has_peers)
+
+
+def _port(seen: Observations, known: int | None) -> int | None:
+    """The one in its options, or else the one that answers, which under --url may be a proxy's."""
+    stated = next((table.launch.port for table in seen.tables if table.launch.port), None)
+    return stated or known or next((probe.port for probe in seen.probes if probe.port), None)
