@@ -69,6 +69,10 @@ FORMS = {
     "cloudwatch pages": in_pages,
     "cloudwatch lines": each_on_its_own(event),
     "insights csv": table(["@timestamp", "@message", "@logStream"], lambda t, m: [iso(t, " ", ""), m + "\n", "a"]),
+    "cloudwatch text": text(lambda t, m: f"EVENTS\t{START}\t{m}\t{t}", "b/1\tf/1\n"),
+    "insights markdown": text(
+        lambda t, m: f"| {iso(t, ' ', '')} | {m} |", "| @timestamp | @message |\n| --- | --- |\n"
+    ),
     "insights json": document(lambda t, m: {"@timestamp": iso(t, " ", ""), "@message": m}, indent=4),
     "insights results": document(
         lambda t, m: [{"field": "@timestamp", "value": iso(t, " ", "")}, {"field": "@message", "value": m}],

@@ -8,6 +8,7 @@ import tracemalloc
 from itertools import groupby
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -162,12 +163,13 @@ CLOCK = [record("a", "Worker_TP1 pid=8", at=f"02:0{minute}:00") for minute in (9
         (document(lambda t, m: {"message": m, "line": PROBE})(timed(RAISES)), "more than one column"),
         (table(["Date", "Host"], lambda t, m: [iso(t), "a"])(timed(RAISES)), "none of its columns.*'Date', 'Host'"),
         ("timestamp,message\n", "no records"),
+        (yaml.safe_dump_all([google(*each) for each in timed(RAISES)], explicit_start=True), "--format=json"),
         (FORMS["no times"](timed([*started(), PROBE])), "does not show its order"),
         (FORMS["datadog csv"](shuffled_within_each_time(TRACEBACK * 20)), "unclear order.*shuffled"),
         ("\n".join([*TRACEBACK, *CLOCK]), "times run newest first, but its tracebacks"),
         ("\n".join([*[PROBE] * 3000, *RAISES[::-1]]), "newest first.*tac LOG"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_ambiguous_is_refused_with_the_reason(diagnosed, export, reason):
     with pytest.raises(WatchdogError, match=reason):
@@ -211,3 +213,9 @@ def test_memory_does_not_grow_with_the_export(form):
         assert tracemalloc.get_traced_memory()[1] < 3_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_crash_is_still_found_when_another_pod_took_over(diagnosed):
+    lines = [*RAISES, *lines_of("stopped")]
+    events = [event(*each) | {"logStreamName": f"llm-{at >= len(RAISES)}"} for at, each in enumerate(timed(lines))]
+    assert answer(diagnosed(json.dumps(events[::-1]))) == answer(diagnosed(savings.plain(lines)))

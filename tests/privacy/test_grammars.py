@@ -93,3 +93,10 @@ def test_a_fault_of_the_server_under_a_backends_frame_is_kept():
     frame = "vllm/v1/structured_output/utils.py:apply_grammar_bitmask"
     assert ILLEGAL in tail_of(savings.plain(worker_raises("Worker pid=6", f"RuntimeError: {ILLEGAL}", frame)))
     assert "named 'x'" in tail_of(savings.plain(rejection("ModuleNotFoundError: No module named 'x'", BY_FRAME[1][1])))
+
+
+def test_a_models_output_that_an_exception_quotes_goes_from_the_tail_too():
+    rows = worker_raises("Worker pid=6", "ValueError: No answer in <think>hush\nhush</think>")
+    text = tail_of(savings.plain([*rows, record("the end")]))
+    assert "hush" not in text
+    assert all(kept in text for kept in ("ValueError: No answer in [removed]", "the end"))

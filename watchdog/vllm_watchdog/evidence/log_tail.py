@@ -8,6 +8,8 @@ from vllm_watchdog.logs.decoding import Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
 from vllm_watchdog.logs.events import Speaker
 from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.quotations import without_quotations
+from vllm_watchdog.logs.tracebacks import EXCEPTION
 from vllm_watchdog.privacy.client_text import RECORD_ANCHORS, REMOVED
 from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.privacy.secret_blocks import SecretBlocks
@@ -61,6 +63,9 @@ class LogTail:
         for line in lines:
             inside = client.open
             client.screen(line)
+            if EXCEPTION.match(line.text) and (own_words := without_quotations(line.text)) != line.text:
+                line.text = own_words
+                client.grammars.follow(line)
             if blocks[line.speaker].hides(line.text):
                 line.text = REMOVED
             shown.append(REMOVED if inside and line.text == REMOVED else self._redactor.line(line.prefix + line.text))

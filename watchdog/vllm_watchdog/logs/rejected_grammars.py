@@ -49,8 +49,12 @@ class RejectedGrammars:
         self.see_frame(line.speaker, line.text)
         if (kept := self._own_words(line)) is not None:
             line.text = line.text[:kept] + REMOVED
-            self._opener, self._lines_left = line, _LONGEST
+            self.follow(line)
         return False
+
+    def follow(self, line: Line) -> None:
+        """The further lines of this one's message are a client's too."""
+        self._opener, self._lines_left = line, _LONGEST
 
     def _own_words(self, line: Line) -> int | None:
         """How much of the line comes before the client's text."""

@@ -28,7 +28,7 @@ class Columns:
         known = [name for name in _named(names, MESSAGES) if any(_text(row, name) for row in sample)]
         logged = [name for name in names if any(has_header(_text(row, name)) for row in sample)]
         self._chosen = [name for name in known if name in logged] or logged or known
-        for row in sample:
+        for row in sample[:-1] or sample:  # the last may be cut
             # A JSON line stands beside the fields that the service took from it.
             texts = {text.strip(): name for name in self._chosen if (text := _text(row, name)) and text[0] != "{"}
             if len(texts) > 1:

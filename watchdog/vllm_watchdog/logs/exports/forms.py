@@ -17,12 +17,15 @@ Form = Callable[[TextIO], Iterator[Record]]
 _Rows = Callable[[TextIO], Iterator[Row | Record]]
 
 _DOCUMENT = re.compile(r'\s*(?:\[\s*(?:[{\["])|\{\s*")')
+_GCLOUD_YAML = re.compile(r"---\r?\n(?:.*\n){0,60}?(?:text|json)Payload:")
 _SAMPLE_ROWS = 500
 _RECORDS_TO_TELL = 3
 
 
 def find_form(head: str) -> Form | None:
     """None for a plain log. Raises AmbiguousError."""
+    if _GCLOUD_YAML.match(head):
+        raise AmbiguousError("is gcloud's YAML, which folds and quotes the messages. Read it again with --format=json.")
     lines = head.split("\n")
     objects = [line for line in lines if line.startswith("{") and line.rstrip().endswith("}")]
     if len(objects) * 2 > sum(map(bool, lines)) and not HOLDER.search(objects[0]):

@@ -1,4 +1,4 @@
-"""Exports as text, in which each record begins with the service's time: Grafana's download, and logcli's output."""
+"""Exports as text, with the service's time on each record's first line."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,8 +7,14 @@ from vllm_watchdog.logs.exports.records import Record, nanoseconds
 
 _ISO = r"\d{4}-\d\d-\d\d[T ][\d:.]{8,18}(?:Z|[+-]\d\d:\d\d)?"
 _PREFIXES = (
-    re.compile(rf"(?P<time>\d{{13}})\t(?:{_ISO}\t)?"),
-    re.compile(rf'(?P<time>{_ISO}) (?P<labels>\{{(?:\w+="(?:[^"\\]|\\.)*+"(?:, )?)*+\}})(?: +|$)'),
+    # Grafana's download
+    re.compile(rf"(?P<time>\d{{13}})\t(?:{_ISO}\t)?(?P<text>.*)"),
+    # logcli
+    re.compile(rf'(?P<time>{_ISO}) (?P<labels>\{{(?:\w+="(?:[^"\\]|\\.)*+"(?:, )?)*+\}}) *(?P<text>.*)'),
+    # Logs Insights' Markdown
+    re.compile(rf"\| (?P<time>{_ISO}) \| (?P<text>.*?)(?: \|)?$"),
+    # aws logs get-log-events and filter-log-events, with --output text
+    re.compile(r"EVENTS\t(?:\d{20,}\t\d{13}\t[^\t]*|\d{13})\t(?P<text>.*?)(?:\t(?P<time>\d{13}))?$"),
 )
 _SOURCE = re.compile(r'\b(?:pod|pod_name|host|hostname)="([^"]*)"')
 _TITLE_LINES = 12
@@ -26,7 +32,7 @@ def prefixed_records(lines: Iterable[str], prefix: re.Pattern[str]) -> Iterator[
     last = None
     for number, text in enumerate(lines, 1):
         if start := prefix.match(text):
-            source = _SOURCE.search(start[0])
-            yield (last := Record(number, text[start.end() :], nanoseconds(start["time"]), source[1] if source else ""))
+            source = _SOURCE.search(start.groupdict().get("labels") or "")
+            yield (last := Record(number, start["text"], nanoseconds(start["time"]), source[1] if source else ""))
         elif last:
             yield last._replace(line=number, text=text, continues=True)
