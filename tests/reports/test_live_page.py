@@ -1,5 +1,6 @@
 """The pages as `watch` and `node` serve them."""
 
+import json
 import os
 import re
 import shutil
@@ -91,6 +92,9 @@ def test_the_first_releases_incidents_have_pages_and_reports_behind_a_prefix(bro
     for folder in FORMAT_1.glob("*/incidents"):
         shutil.copytree(folder, saved, dirs_exist_ok=True)
     [crash] = (path.stem for path in FORMAT_1.glob("crash/incidents/*.json"))
+    record = json.loads((saved / f"{crash}.json").read_text())
+    record["incident"]["resolved_at"] = 1_800_000_000  # later than its bundle was saved
+    (saved / f"{crash}.json").write_text(json.dumps(record))
     watchdog = watch(server)
     url = cleanup(behind_a_prefix(watchdog)) + "/team/dog/"
     browser.open(url)
@@ -106,6 +110,8 @@ def test_the_first_releases_incidents_have_pages_and_reports_behind_a_prefix(bro
         assert incident["kind"] in watchdog.get(f"/incidents/{incident['id']}/report").text
     browser.open(f"{url}incidents/{crash}")  # as someone would type it
     assert (statuses(browser), browser.links("#up")) == ({200}, [url])
+    assert browser.texts("#ended dd") == ["2027-01-15 08:00:00 UTC"]
+    assert "2027-01-15 08:00:00 UTC" in watchdog.get(f"/incidents/{crash}/report").text
     model = browser.texts("#server b")[0]
     for route in ("", "report"):
         assert model in watchdog.get(f"/incidents/{crash}/{route}").text
