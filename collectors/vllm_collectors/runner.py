@@ -14,8 +14,9 @@ from vllm_collectors.observations import Absence, Cause, Problem
 log = logging.getLogger(__name__)
 
 _MAX_DRIFT = 0.1  # of an interval, since the rules take rates from one call to the next
-# Each runner's beat comes just after the previous one's. All at once, they would fight over the GIL.
-_beats = itertools.count(0.0, 0.0007)
+# Each runner's beat comes just before the previous one's: all at once, they would fight over the GIL. So the first,
+# the process table that wakes the loop, comes last, and the loop finds what the others have just read.
+_beats = itertools.count(0.0, -0.0007)
 
 
 class Collector(Protocol):

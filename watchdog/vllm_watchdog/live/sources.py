@@ -80,7 +80,9 @@ class Sources:
         self._followed_life: Life | None = None
         self._gathered: deque[tuple[str, bool]] = deque(maxlen=16)
         self.pod = hosting.pod if hosting else _own_pod(settings)
-        self.pod_status = self.pod and PodStatusCollector(self.pod.source, settings.container, Lifetimes(self.table))
+        self.pod_status = (
+            PodStatusCollector(self.pod.source, settings.container, Lifetimes(self.table)) if self.pod else None
+        )
         if self.pod_status:
             self.add(self.pod_status)
         self._add_logs(settings, output_pipe, hosting)

@@ -25,7 +25,8 @@ _SHARED_FRAMES = 2
 def render_report(capture: Capture) -> str:
     verdict, incident = capture.verdict, capture.verdict.incident
     headline = phrases.headline(verdict.state)
-    lines = [f"# {headline}", *filter(None, [prose(context_line(verdict.circumstances))])]
+    title = headline.replace(" is ", " was ", 1) if incident and incident.resolved_at else headline
+    lines = [f"# {title}", *filter(None, [prose(context_line(verdict.circumstances))])]
     lines += ["", prose(verdict.summary)] if verdict.summary != f"{headline}." else []
     if incident:
         lines += ["", *_facts(incident), *_record(incident)]
