@@ -69,6 +69,8 @@ def test_a_private_key_goes_even_without_its_first_line_and_among_other_lines(sa
         "num_key_value_heads=8, cache_key='a1b2c3d4e5', ssl_keyfile='/tls/a.key', api_key_file=/run/a, secretName: hub",
         "'pass_config': {'fuse_norm': 1}, post_grad_custom_post_pass=<Manager>, forward pass: 3 ms, bypass=1",
         "allowed_headers=['*'], allow_credentials=False, api_key=None, hf_token='', author: me",
+        "missing_keys=['a.weight', 'b.0.bias'], {'tokens': 12, 'sk': 128}, Total tokens: 4096, TOKENS=8, pass=2",
+        "vllm serve --enable-request-id-headers some/model --allow-credentials -tp 2",
         "PWD=/workspace ; OLDPWD=/",
         "KeyError: 'model.layers.0.self_attn.key'",
         "Missing key: lm_head, key=model.layers.10.mlp, {'key': 'layers.1.bias'}",

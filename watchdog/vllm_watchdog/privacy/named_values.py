@@ -12,7 +12,8 @@ _QUOTE = r"""(?:\\*+["']{1,2}|&quot;|%22)"""
 _NAMED = re.compile(
     rf"(?:%[0-9A-F]{{2}}|-D|\\[nt]|(?<![\w.-]))(?=[\w.-]*?(?i:{SUSPECT}))(?P<name>[\w.-]++)(?P<quote>{_QUOTE}\]?)?(?:"
     rf"(?P<pair>,? *{_QUOTE}?\w{{0,9}}[Vv]alue{_QUOTE}? ?[:=] *)"  # {"name": NAME, "value": ...}
-    r"|(?: (?:provided|is|used|given|value))?(?P<sign>[ \t]*+(?:=>|:=|->|=(?!=)|:(?!:)|%3[AD])[ \t]*+)"
+    r"|(?: (?:provided|is|used|given|value))?"
+    r"(?P<sign>[ \t]*+(?:=>|:=|->|=(?!=)|:(?!:)|%3[AD]|(?<= )[|\u2502](?= ))[ \t]*+)"
     r"|(?P<comma>, *+)|(?P<tag>>)|(?P<space>[ \t]++(?:is |to )?|$))"
 )
 _WORD_BEFORE = re.compile(r"([A-Za-z]+) $")
@@ -36,7 +37,7 @@ _NO_SECRET = re.compile(
     r"|\d++:\d++ \[\d"  # NCCL's prefix, after a host's name
 )
 _OPAQUE = re.compile(r"""\W{0,4}(?=[^\s.(]*\d)(?=[^\s.(]*[A-Za-z])(?<!/)[^\s.(\[]{8,}+\.?$""")
-_IDENTIFIER = re.compile(r"""\W*+(?:\d{0,9}|\w++(?:\.\w++)++)\W*+$""")
+_IDENTIFIER = re.compile(r"\W*+(?:\d{0,9}|(?:\w++(?:\.\w++)++[\s,'\"]*+)++)\W*+$")  # numbers, and weights' names
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,8 +134,10 @@ def _is_credential(named: re.Match[str], before: str, value: str, kind: Secrecy)
     if named["space"] is not None and not is_option:
         is_set = kind is Secrecy.SURE and (is_quoted or (_SETTER.search(before) and named.string.endswith(value)))
         return not named["quote"] and bool(value) and bool(is_set or _OPAQUE.match(value))
-    if kind is Secrecy.SURE or is_option or before.endswith(("?", "&", "&amp;")) or name.isupper():
+    if kind is Secrecy.SURE or before.endswith(("?", "&", "&amp;")):
         return True
+    if is_option or name.isupper() or (name, sign) == ("pass", "="):
+        return not _IDENTIFIER.match(value)
     if named["comma"] is None and (is_quoted or named["quote"] or (name == "auth" and "'" in value)):
         return not _IDENTIFIER.match(value)
     return bool(_OPAQUE.match(value))

@@ -63,7 +63,7 @@ class SecretBlocks:
             is_wrapped = value.endswith("\\")
             self._continues = lambda row: (is_wrapped or _LIST_ITEM.match(row)) and not _OPTION.match(row)
             self._lines_left = 16 if named.name.startswith("--api") else 1
-        elif _BLOCK_MARK.match(value):
+        elif _BLOCK_MARK.match(value) or (value[0] in "\"'" and value.count(value[0]) == 1):
             self._follow_deeper_than(min(named.name_start, len(text) - len(text.lstrip(" -"))))
         elif depth := open_brackets(value)[1]:
             self._continues, self._lines_left, self._depth = self._is_in_brackets, _LONGEST, depth

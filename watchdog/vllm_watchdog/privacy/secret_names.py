@@ -11,7 +11,10 @@ class Secrecy(Enum):
 
 
 # Every name below holds one of these.
-SUSPECT = r"key|token|secret|pass|pw|cred|auth|cookie|bearer|jwt|pat(?![hct])|sig|sas|sess|conn|dsn|header|webhook|salt"
+SUSPECT = (
+    r"key|token|secret|pass|pw|cred|auth|cookie|bearer|jwt|pat(?![hct])|sig|sas|sess|conn|dsn|header|webhook|salt"
+    r"|otp|dockerconfig|watermark|(?<![a-z])(?:[as]k|pin)(?![a-z])"
+)
 _SUSPECT = re.compile(SUSPECT)
 _SUSPECT_VARIABLE = re.compile(r"key|token(?!s|izer)|secret|pass|pwd|cred|auth|cookie")
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
@@ -23,6 +26,7 @@ _ABOUT = re.compile(
     r"|count|enabled|required|ttl|timeout|expiry|expires|at|host|port|addr|proto|region|endpoint|stdin|error|exception"
     r"|warning|py|cc|cpp|go|rs|txt|yaml|log)$"
 )
+_SWITCHES = ("enable_", "disable_", "allow_", "no_")
 # A last word that changes nothing: token_value.
 _PACKAGING = re.compile(r"(?:_(?:value|val|str|b|base|hex|pem|json|data|raw|plain|old|new|prod|dev|read|write|v))+$")
 _ANYWHERE = re.compile(
@@ -31,9 +35,9 @@ _ANYWHERE = re.compile(
     r"|(?:^|_)(?:api|access|auth|bearer|refresh|session|security|hf|hub|github|sas)_?token(?!izer|_ids?$)"
 )
 _AT_THE_END = re.compile(
-    r"(?:pwd|authorization|cookies?|conn(?:ection)?_?str(?:ing)?|webhook(?:_url)?|auth_header"
-    r"|(?:db|user|redis|admin|root|require|ssh|key|store)pass|(?:basic|master)auth"
-    r"|(?:^|_)(?:pw|creds?|jwt|bearer|dsn|sas)|_(?:pat|auth|salt)|(?<!allowed)(?<!expose)_headers|^headers)$"
+    r"(?:pwd|authorization|cookies?|conn(?:ection)?_?str(?:ing)?|webhook(?:_url)?|auth_(?:header|code)"
+    r"|(?:db|user|redis|admin|root|require|ssh|key|store)pass|(?:basic|master)auth|dockerconfigjson|watermark_config"
+    r"|(?:^|_)(?:pw|creds?|jwt|bearer|dsn|sas|t?otp(?:_code)?)|_(?:pat|auth|salt)|(?<!allowed)(?<!expose)_headers|^headers)$"
 )
 # These three are a secret's unless the word before them is the model's or the compiler's.
 _QUALIFIED = re.compile(r"(?:token|_key|_pass)$")
@@ -46,14 +50,16 @@ _HARMLESS = re.compile(
     r"|(?:pre|post|forward|backward|first|second|single|one|two|multi|fusion|custom|inductor|graph|grad|warmup)_pass)$"
     r"|(?:^|_)(?:max|min|num)_\w+_token$"
 )
-_MAYBE = re.compile(r"^(?:key|pass|auth|pat|salt)$|(?:^|_)(?:sig|signature|session|session_?id)$")
+_MAYBE = re.compile(
+    r"^(?:key|pass|auth|pat|pin|salt|tokens)$|(?:^|_)(?:sig|signature|session|session_?id|[as]k)$|_keys$"
+)
 
 
 def secrecy(name: str, word_before: str = "") -> Secrecy:
     """Case and separators do not matter. `word_before` serves prose: "API key", "first token"."""
     words = _PACKAGING.sub("", "_".join(_WORD.findall(name[-200:])).lower())
     phrase = f"{word_before.lower()}_{words}" if words in ("key", "token", "pass") else words
-    if _ABOUT.search(words):
+    if _ABOUT.search(words) or words.startswith(_SWITCHES):
         return Secrecy.NONE
     if _ANYWHERE.search(words) or _AT_THE_END.search(words):
         return Secrecy.SURE

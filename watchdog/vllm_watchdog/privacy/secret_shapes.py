@@ -45,6 +45,7 @@ _PLACES = tuple(
         ("redis-cli", r"""(redis-cli\b[^|;&]{0,300}? -a )(?:"[^"]*+"|'[^']*+'|\S++)"""),
         ("login", r"(\b(?:wandb|vault) login (?:--?\S++ ){0,4})[^\s-]\S*+"),
         ("login", r"(\b(?:echo|printf) )[^|]{1,4096}?(?= ?\|[^|]{0,100}\blogin\b)"),
+        ("login(", r"""(\blogin\()["'][^)]*+"""),
         ("mc ", r"(\bmc (?:alias set|config host add) \S++ \S++ )\S++ \S++"),
     )
 )
