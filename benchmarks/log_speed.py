@@ -23,6 +23,7 @@ PHRASES = (
     *("segmentation fault", "died unexpectedly", "connection closed", "traceback", "unable to find address", "xid"),
 )
 HEAD = "INFO 01-02 03:04:05 [core.py:93] Initializing a V1 LLM engine (v0.11.2) with config: tensor_parallel_size=8\n"
+NO_PLUGIN = "libnccl-net.so: cannot open shared object file: No such file or directory"
 # Each log ends with this, so that a run which skips the end cannot pass.
 TAIL = "\n[rank1]:[E102 03:04:06.1 ProcessGroupNCCL.cpp:1] CUDA error: uncorrectable ECC error encountered\n"
 
@@ -41,6 +42,21 @@ def chatter(rng: random.Random) -> Iterator[str]:
             )
         )
         yield f"node-a:{400 + rank}:{400 + rank} [{rank}] NCCL INFO {message}\n"
+
+
+def setup(rng: random.Random) -> Iterator[str]:
+    """What each rank prints for each communicator, with the harmless errors and vLLM's own milestones."""
+    while True:
+        for rank in range(4):
+            header = f"node-a:{400 + rank}:{400 + rank} [{rank}] NCCL INFO "
+            yield f"(Worker pid={400 + rank}) INFO 01-02 03:04:05 [pynccl.py:70] vLLM is using nccl==2.27.5\n"
+            yield f"{header}Bootstrap : Using eth0:192.0.2.7<0>\n"
+            yield f"{header}NET/Plugin : dlerror={NO_PLUGIN}\n"
+            yield f"{header}Trees {' '.join(f'[{channel}] 1/-1/-1->{rank}->-1' for channel in range(24))}\n"
+            for channel in range(48):
+                peer = rng.randrange(4)
+                yield f"{header}Channel {channel:02}/0 : {rank}[{rank}] -> {peer}[{peer}] via P2P/IPC/read\n"
+            yield f"{header}comm 0x{rng.getrandbits(32):x} rank {rank} nranks 4 cudaDev {rank} - Init COMPLETE\n"
 
 
 def access(rng: random.Random) -> Iterator[str]:
@@ -70,6 +86,7 @@ def storm(rng: random.Random) -> Iterator[str]:
 
 LOGS: dict[str, Callable[[random.Random], Iterator[str]]] = {
     "chatter": chatter,
+    "setup": setup,
     "access": access,
     "storm": storm,
     "endless-traceback": lambda rng: frames(rng, ""),

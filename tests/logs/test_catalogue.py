@@ -13,6 +13,7 @@ from vllm_watchdog.diagnosis.from_log.verdict import judge_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.knowledge.advice import advice_for, runbook_for
 from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES
+from vllm_watchdog.logs.anchors import Anchors
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.verdict import Kind
@@ -33,6 +34,7 @@ sample = "fabric-agent: link down on p3"
 
 @pytest.mark.parametrize("signature", SIGNATURES, ids=lambda signature: signature.id)
 def test_each_sample_is_read_as_its_own_signature(signature):
+    signature.check_sample()
     assert signature.origin
     assert signature.title or signature.role not in FAILURE_ROLES
     events = events_of([signature.sample]) or events_of(worker_raises("Worker pid=9", signature.sample))
@@ -112,3 +114,15 @@ def test_a_file_that_is_not_signatures_is_refused(tmp_path, text, reason):
         (tmp_path / "own.toml").write_bytes(text)
     with pytest.raises(WatchdogError, match=reason):
         load_catalogue([tmp_path / "own.toml"])
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_sampling_a_large_block_finds_every_anchor_at_every_alignment(shift):
+    phrases = sorted({phrase.encode() for signature in SIGNATURES for phrase in signature.phrases})
+    anchors = Anchors(phrases)
+    block = b"".join(b"." * (shift + 21_000) + phrase + b"\n" for phrase in phrases)
+
+    def lines(starts):
+        return {block.index(b"\n", start) for start in starts}
+
+    assert len(lines(anchors.by_sampling(block))) == len(phrases)

@@ -217,3 +217,22 @@ def test_the_batch_that_vllm_dumps_is_in_flight():
     batch = "SchedulerOutput(scheduled_new_reqs=[NewRequestData(req_id=c-1,prompt_token_ids_len=52,mm_features=[])])"
     log = [*started(), *error([f"Dumping scheduler output for model execution: {batch}"]), *worker_dies(1)]
     assert [(one.id, one.prompt_tokens) for one in verdict_of(log).incident.in_flight.requests] == [("c-1", 52)]
+
+
+@pytest.mark.parametrize(
+    "message", ["RuntimeError: No topology was found. Pass --nodes.", "NotImplementedError: Sinks are not supported"]
+)
+def test_a_start_that_vllm_refuses_is_a_matter_of_settings(message):
+    assert fault(worker_raises("Worker pid=9", message, "vllm/worker.py:init_device"))[0] == "config_error"
+    assert fault(worker_raises("Worker pid=9", message))[0] == "engine_exception"
+
+
+def test_a_report_of_speculation_shows_a_running_server():
+    report = "SpecDecoding metrics: Mean acceptance length: 2.1, Drafted throughput: 9.00 tokens/s"
+    assert answer([record(report)])[0] == "idle"
+
+
+def test_a_finished_batch_outdates_the_last_report_of_requests():
+    assert (
+        answer([*engine_start(), stats(9, 2), "Processed prompts: 100%|##| 2/2 [00:01<00:00,  2.0it/s]"])[0] == "idle"
+    )

@@ -16,6 +16,7 @@ from tests.logs.reading import (
     events_of,
     fault,
     lines_of,
+    record,
     recorded,
     started,
     story_of,
@@ -135,3 +136,9 @@ def test_a_storm_of_consequences_neither_grows_the_story_nor_hides_a_late_cause(
     log = [*started(), *storm, *worker_raises("Worker_TP1 pid=999", f"RuntimeError: {ILLEGAL}")]
     assert len(story_of(log).fatal) == 97
     assert fault(log) == ("illegal_memory_access", 1)
+
+
+def test_copies_of_a_record_deep_in_a_log_are_read_once_and_keep_the_count_of_lines():
+    log = [*started(), *CHATTER, *[record("vLLM is using nccl==2.27.5")] * 50, *worker_dies(1)]
+    assert [event.signature for event in events_of(log)].count("nccl-version") == 1
+    assert answer(log) == ("crashed", "worker_died", 1, len(log))

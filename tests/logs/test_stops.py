@@ -73,3 +73,21 @@ def test_the_end_of_another_job_hides_no_later_crash():
         "engine_exception",
         1,
     )
+
+
+ENGINE_STOPS = record("[shutdown] EngineCore: trigger received signal=SIGTERM", "EngineCore pid=5")
+
+
+@pytest.mark.parametrize(
+    ("exception", "kind"),
+    [("KeyError: 'chat'", "engine_exception"), ("RuntimeError: Engine core initialization failed.", "worker_died")],
+)
+def test_a_parent_that_fails_stops_its_engine_before_it_prints_why(exception, kind):
+    failure = traceback(exception, "bin/vllm:<module>", "vllm/entrypoints/api_server.py:run_server")
+    assert fault([*LOADING, ENGINE_STOPS, *failure]) == (kind, None)
+    assert fault([*LOADING, ENGINE_STOPS, *STOPS["SIGTERM"]("03:00:01"), *failure]) == (None, None)
+
+
+def test_a_scripts_next_engine_can_fail():
+    log = [*started(), ENGINE_STOPS, *engine_start(), *worker_raises("Worker_TP1 pid=9", "KeyError: 1")]
+    assert fault(log) == ("engine_exception", 1)

@@ -15,6 +15,7 @@ class SignatureId(StrEnum):
     SCHEDULER_DUMP = "scheduler-dump"
     SERVER_VERSION = "server-version"
     SHELL_KILLED = "shell-killed"
+    START_FAILED = "engine-dead-at-start"
     STORE_LOST = "store-lost"
 
 

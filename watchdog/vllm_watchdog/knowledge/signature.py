@@ -79,12 +79,14 @@ class Signature(Entry):
             raise ValueError(f"a {self.role} needs a kind")
         if self.role is LineRole.MILESTONE and self.stage is None:
             raise ValueError("a milestone needs a stage")
-        if info.context == SHIPPED:
-            return self  # a test reads each sample
+        if info.context != SHIPPED:  # a test reads each of those
+            self.check_sample()
+        return self
+
+    def check_sample(self) -> None:
         starts = [self.sample.find(phrase) for phrase in self.phrases if phrase in self.sample]
         if not starts or self.confirm(self.sample, min(starts)) is None:
             raise ValueError(self._why_the_sample_fails())
-        return self
 
     def _why_the_sample_fails(self) -> str:
         if self.has_timed_out:

@@ -66,7 +66,7 @@ class _Family(Entry):
 
     @model_validator(mode="after")
     def _makes_a_signature(self) -> Self:
-        self.signature()
+        self.signature().check_sample()
         return self
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ahocorasick_rs import AhoCorasick, BytesAhoCorasick, Implementation
+from ahocorasick_rs import AhoCorasick
 
 from vllm_watchdog.knowledge.signature import Signature
 from vllm_watchdog.knowledge.signature_files import load_signatures
+from vllm_watchdog.logs.anchors import Anchors
 from vllm_watchdog.privacy.client_text import RECORD_ANCHORS
 from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
 
@@ -38,7 +39,7 @@ class Catalogue:
         self._phrases = AhoCorasick(list(owners))
         wanted = {phrase for signature in self.signatures if not signature.incidental for phrase in signature.phrases}
         anchors = {_anchor(phrase) for phrase in wanted} | {*_STRUCTURE, *RECORD_ANCHORS}
-        self._anchors = BytesAhoCorasick([text.encode() for text in sorted(anchors)], implementation=Implementation.DFA)
+        self._anchors = Anchors([text.encode() for text in anchors])
 
     @property
     def problem(self) -> str | None:
@@ -63,7 +64,7 @@ class Catalogue:
 
     def anchors_in(self, block: bytes) -> list[int]:
         """Offsets into the lines that deserve a closer look."""
-        return [start for _, start, _ in self._anchors.find_matches_as_indexes(block)]
+        return self._anchors.find(block)
 
 
 def _anchor(phrase: str) -> str:

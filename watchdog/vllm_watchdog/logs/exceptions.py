@@ -21,6 +21,12 @@ _DEAD_ACTOR = re.compile(
 )
 _RELAYS = ("Worker failed with error", "RayTaskError", "Call to ")
 _KINDS = {InTraceback.WEIGHTS: Kind.WEIGHT_LOAD_ERROR, InTraceback.CONFIG: Kind.CONFIG_ERROR}
+_REFUSAL = re.compile(
+    r"(?:Value|Runtime|NotImplemented|Assertion|Import)Error: (?!Worker failed|Call to).{0,600}?"
+    r"(?: [`']?--[a-z]{2,}|\bVLLM_[A-Z]{2}"
+    r"|(?i:\bunsupported|n[o']t (?:yet |currently )?(?:support|compatible|installed)|incompatible with|only support"
+    r"|please (?:install|set|upgrade)|pip install))"
+)
 _PHASES = {InTraceback.STARTUP: Phase.STARTUP, InTraceback.SERVING: Phase.SERVING}
 # Anchored, because a client's text can stand later in a message.
 _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|HIP) error: ")
@@ -176,6 +182,8 @@ def _meaning(raised: Raised, found: Found | None, stack: Meanings, *, fatal: boo
         role = LineRole.CAUSE if fatal or alone or kind in _NO_RETURN else LineRole.CLUE
     if match is None:
         kind = _kind_by(meanings_of(raised.frames) if raised.frames else stack)
+        if kind is Kind.ENGINE_EXCEPTION and _refuses_a_setting(raised, stack):
+            kind = Kind.CONFIG_ERROR
     text = raised.message[0]
     if line is not raised.line:
         text = f"{text[:160]} ... {line.text.strip()}"
@@ -222,6 +230,13 @@ def _cut_short(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
         place=place,
         fields={Note.CUT: "1"} | _phase(stack),
     )
+
+
+def _refuses_a_setting(raised: Raised, stack: Meanings) -> bool:
+    """vLLM has hundreds of such checks, each with words of its own."""
+    is_starting = InTraceback.STARTUP in stack and InTraceback.SERVING not in stack
+    is_deliberate = bool(raised.frames) and is_in_vllm(raised.frames[-1])
+    return is_starting and is_deliberate and _REFUSAL.match(raised.message[0]) is not None
 
 
 def _kind_by(stack: Meanings) -> Kind:

@@ -85,6 +85,8 @@ class Interpreter:
         if self._is_about_a_request(line):
             return
         for message in split_glued(line):
+            if message is not line and message.stamp:
+                self._clock.see(message)
             self._read_message(message)
 
     def read_frame(self, number: int, text: str) -> bool:

@@ -1,5 +1,6 @@
 """Bytes in, events out. Most lines of a long log are skipped by one Aho-Corasick pass and never decoded."""
 
+import re
 from bisect import bisect_left
 
 from vllm_watchdog.logs.catalogue import Catalogue
@@ -15,6 +16,9 @@ from vllm_watchdog.privacy.redaction import Redactor
 _OPENING_LINES = 2000
 _LINES_AFTER_TROUBLE = 32
 _SLICE = 256 * 1024
+# A copy of such a record, equal to the second, says nothing new.
+_STAMPED_INFO = re.compile(rb".{0,200}?INFO[^ ]{0,8} [^ ]{0,8}\d\d-\d\d \d\d:\d\d:\d\d.{0,1000}")
+_MAX_SEEN = 128
 
 
 class LogReader:
@@ -32,6 +36,8 @@ class LogReader:
         self._number = first_line
         self._opening_ends = first_line + _OPENING_LINES
         self._last_skipped: tuple[int, bytes] | None = None
+        self._last_read = b""
+        self._seen: set[bytes] = set()
 
     @property
     def mid_record(self) -> bool:
@@ -78,19 +84,31 @@ class LogReader:
             if not self._attentive():
                 self._pass_on(self._unwrapper.flush())
                 if not self._attentive():
+                    self._remember(self._last_read)
                     position = self._skip(block, position, anchors)
                     if position == len(block):
                         return
             end = block.index(b"\n", position)
-            self._last_skipped = None
-            self._read(self._number, block[position:end])
+            self._last_skipped, self._last_read = None, block[position:end]
+            self._read(self._number, self._last_read)
             self._number += 1
             position = end + 1
 
+    def _remember(self, line: bytes) -> None:
+        self._last_read = b""
+        if _STAMPED_INFO.fullmatch(line):
+            if len(self._seen) >= _MAX_SEEN:
+                self._seen.clear()
+            self._seen.add(line)
+
     def _skip(self, block: bytes, position: int, anchors: list[int]) -> int:
-        """Returns the start of the next line that holds an anchor."""
-        index = bisect_left(anchors, position)
-        target = block.rfind(b"\n", 0, anchors[index]) + 1 if index < len(anchors) else len(block)
+        """Returns the start of the next line that holds an anchor, and is no copy."""
+        target = len(block)
+        for index in range(bisect_left(anchors, position), len(anchors)):
+            start = block.rfind(b"\n", 0, anchors[index]) + 1
+            if block[start : block.index(b"\n", start)] not in self._seen:
+                target = start
+                break
         if target > position:
             self._number += block.count(b"\n", position, target)
             self._last_skipped = self._number - 1, block[block.rfind(b"\n", 0, target - 1) + 1 : target - 1]

@@ -39,6 +39,7 @@ class LogStory:
     advanced_at: float | None = None  # the time of that milestone
     ready: bool = False
     stop_requested: bool = False
+    only_engines_stop: bool = False  # no other process has said so
     ranks: dict[str, int] = field(default_factory=dict)
     interfaces: tuple[str, ...] = ()
     facts: dict[str, str] = field(default_factory=dict)  # what was running: see logs/server_facts.py
@@ -113,6 +114,8 @@ def _merged(kept: LogEvent, repeat: LogEvent) -> LogEvent:
 
 
 def _fatal(story: LogStory, event: LogEvent) -> LogStory:
+    if story.stop_requested and story.only_engines_stop and _ended_the_parent(event):
+        story = _not_stopping(story)
     if story.stop_requested and (event.role is not LineRole.CAUSE or event.kind not in _NEVER_FROM_SHUTDOWN):
         return story
     if story.failed_call and _is_part_of(story.failed_call, event):
@@ -128,6 +131,17 @@ def _fatal(story: LogStory, event: LogEvent) -> LogStory:
         failed_while_ready=story.failed_while_ready if story.fatal else story.ready,
         reports_since_failure=0,
     )
+
+
+def _ended_the_parent(event: LogEvent) -> bool:
+    """A front end or a script that fails stops its engine first, and prints its traceback last."""
+    is_the_parents = not event.speaker.name.startswith(("EngineCore", "Worker")) and event.speaker.rank is None
+    is_a_failure = event.role is LineRole.CAUSE or event.signature == SignatureId.START_FAILED
+    return is_the_parents and is_a_failure and event.vllm_frame is not None
+
+
+def _not_stopping(story: LogStory) -> LogStory:
+    return replace(story, stop_requested=False, only_engines_stop=False, interrupted=None)
 
 
 def _is_part_of(failed_call: LogEvent, event: LogEvent) -> bool:
@@ -186,6 +200,8 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
 
 def _milestone(story: LogStory, event: LogEvent) -> LogStory:
     story = _fact(story, event)
+    if event.signature == SignatureId.ENGINE_START and story.only_engines_stop:
+        story = _not_stopping(story)  # a script's next engine
     stage = furthest(story.stage, event.stage)
     if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
         return story
@@ -265,7 +281,8 @@ def _stop(story: LogStory, event: LogEvent) -> LogStory:
     first = story.interrupted or event
     if Note.HELD_UP in event.fields and Note.HELD_UP not in first.fields:
         first = replace(first, fields=first.fields | {Note.HELD_UP: "1"}, frame=event.frame)
-    return replace(story, stop_requested=True, interrupted=first)
+    only_engines = event.speaker.name.startswith("EngineCore") and (story.only_engines_stop or not story.stop_requested)
+    return replace(story, stop_requested=True, only_engines_stop=only_engines, interrupted=first)
 
 
 _STEPS = {

@@ -115,7 +115,8 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
         return State.SUSPECT, "The last report shows requests but no tokens, too briefly to tell from a long prefill."
     if story.batch and story.batch.number(Group.PERCENT) != 100:
         return State.SUSPECT, "The log ends in the middle of a batch. If it does not grow, run vllm-watchdog dump."
-    if story.stats and (story.stats.number(Group.RUNNING) or story.stats.number(Group.WAITING)):
+    is_outdated = story.has_finished_its_batch and story.batch and story.stats and story.stats.line <= story.batch.line
+    if story.stats and not is_outdated and (story.stats.number(Group.RUNNING) or story.stats.number(Group.WAITING)):
         return State.SERVING, "No fault: vLLM is serving when the log ends."
     if is_a_loaded_follower(story):
         return State.IDLE, "No fault on this headless node. A hang would show only in the head node's log: pass it too."
@@ -124,5 +125,5 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
     if story.ready or story.stage is Stage.SERVE:
         return State.IDLE, "No fault: vLLM started, and the log shows no work left undone."
     if story.stage and story.other_programs_error:
-        return State.SUSPECT, "vLLM's own lines end during its start, but the program that shares the log went on."
+        return State.SUSPECT, "vLLM's own lines end during its start, but a program that shares the log got further."
     return State.UNKNOWN, "The log shows neither a fault nor a running server. Pass more of it, from its start."
