@@ -149,3 +149,9 @@ def test_only_lasting_progress_clears_an_exception():
 )
 def test_text_that_is_not_a_vllm_log_is_unknown(text):
     assert answer(text) == ("unknown", None, None, None)
+
+
+@pytest.mark.parametrize(("end", "state"), [("03:06:00", "suspect"), ("03:20:00", "stalled")])
+def test_a_pause_that_ended_in_tokens_lengthens_the_allowance(end, state):
+    paused = [*started(), stats(0, 1), stats(9, 1, at="03:03:00"), stats(0, 1, at="03:03:10")]
+    assert answer([*paused, record("Prefix cache reset", at=end)])[0] == state

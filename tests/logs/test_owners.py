@@ -126,3 +126,10 @@ def test_an_exceptions_own_words_stay(message):
 def test_nothing_after_a_chat_templates_markup_survives(before, after):
     kept = without_quotations(f"{before}<think>{after}").removesuffix("[removed]")
     assert before.startswith(kept)
+
+
+def test_a_program_that_only_imports_vllm_has_no_start_to_hang_in():
+    imported, own = record("Automatically detected platform cuda."), [f"batch {number} done" for number in range(20)]
+    assert verdict_of([imported, *own]).state == "suspect"
+    assert fault([imported, *(record(row, level="DEBUG") for row in own)]) == ("init_hang", None)
+    assert fault([imported, record("vLLM API server version 0.11.2"), *own]) == ("init_hang", None)

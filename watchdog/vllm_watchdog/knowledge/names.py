@@ -70,6 +70,7 @@ class Note(StrEnum):
     DUMP = "dump"  # faulthandler printed the stack; the value says whose
     FOREIGN = "foreign"  # a traceback with no frame of vLLM's
     HELD_UP = "held_up"  # Ctrl-C found the process waiting for a peer or a lock
+    LINES_AFTER = "lines_after"  # of the end: how many lines follow vLLM's last record
     OTHER_PROGRAM = "other_program"  # an exception that another program handled; the value is its type
     OUTSIDE_A_STEP = "outside_a_step"  # a worker's traceback, from a call other than a step
     PHASE = "phase"  # start-up or serving, by a traceback's frames

@@ -66,6 +66,7 @@ class Interpreter:
         self._hosts = Hosts()
         self._last_words = LastWords()
         self._recognised = False
+        self._last_record = 0
         self.last_trouble = -1
 
     @property
@@ -76,6 +77,8 @@ class Interpreter:
         self._latest = None
         self._clock.see(line)
         self._hosts.see(line)
+        if line.origin:
+            self._last_record = line.number
         self._expire(line.number)
         if not self._recognised and (line.origin or _LIBRARY.search(line.prefix + line.text[:1000])):
             self._recognised = True
@@ -114,7 +117,7 @@ class Interpreter:
         if self._recognised:
             time = self._clock.now().time
             end = LogEvent(role=LineRole.FACT, source=self._source, line=number, time=time, signature=Marker.END)
-            self._queue.append(end)
+            self._queue.append(replace(end, fields={Note.LINES_AFTER: str(number - self._last_record)}))
 
     def drain(self, *, skip_unfinished: bool = False) -> list[LogEvent]:
         events: list[LogEvent] = []

@@ -26,6 +26,7 @@ from vllm_watchdog.verdict import (
 _STANDSTILL_REPORTS = 3
 _STANDSTILL_SECONDS = 60
 _WAITS_FOR_LIKELY = 3
+_LINES_OF_A_PROGRAM = 8  # fewer may be a library's warning
 # A healthy start can be silent for this many seconds; longer while it loads or compiles.
 _LONG_SILENCE = {Stage.ARGUMENTS: 120, Stage.RENDEZVOUS: 120}
 _LONG_SILENCE_LATER = 300
@@ -132,7 +133,9 @@ def _stood_still(story: LogStory) -> bool:
         return False
     # V1 reports a standstill once and then goes quiet.
     ended = story.interrupted.time if story.interrupted else story.time
-    lasted = still.time is not None and ended is not None and elapsed(still.time, ended) >= _STANDSTILL_SECONDS
+    # A server that has come back from a long prefill before may do so again.
+    allowance = max(_STANDSTILL_SECONDS, 2 * story.longest_pause)
+    lasted = still.time is not None and ended is not None and elapsed(still.time, ended) >= allowance
     return still.count >= _STANDSTILL_REPORTS or lasted or bool(_waits(story))
 
 
@@ -176,7 +179,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         return None
     warnings = _waits(story)
     # A script or a headless node prints nothing more, and a program that embeds vLLM may silence it.
-    if not warnings and (story.stage is Stage.SERVE or _another_program_went_on(story)):
+    if not warnings and (story.stage is Stage.SERVE or another_program_went_on(story)):
         return None
     if (ending := _how_it_ended(story, story.stage)) is None:
         return None
@@ -197,8 +200,11 @@ def _unfinished_start(story: LogStory) -> Finding | None:
     )
 
 
-def _another_program_went_on(story: LogStory) -> bool:
+def another_program_went_on(story: LogStory) -> bool:
     """One that cannot reach the server is only waiting for it."""
+    is_only_imported = story.stage is Stage.ARGUMENTS and not story.server_seen
+    if is_only_imported and story.lines_after >= _LINES_OF_A_PROGRAM and not story.interrupted:
+        return True
     error = story.other_programs_error
     return error is not None and not _CANNOT_CONNECT.search(error.fields[Note.OTHER_PROGRAM])
 

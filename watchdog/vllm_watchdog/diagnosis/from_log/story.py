@@ -10,6 +10,7 @@ from vllm_watchdog.knowledge.names import Group, Marker, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, furthest
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.server_facts import remember
+from vllm_watchdog.logs.times import elapsed
 from vllm_watchdog.verdict import Evidence, Kind
 
 FAULTHANDLER = "PYTHONFAULTHANDLER"  # among the facts, once a dump has shown that it is on
@@ -51,6 +52,7 @@ class LogStory:
     reports_since_failure: int = 0
     stats: LogEvent | None = None
     standstill: LogEvent | None = None  # the first of the reports in a row that show work pending and nothing moving
+    longest_pause: float = 0.0  # in seconds: the longest such standstill that ended in tokens
     interrupted: LogEvent | None = None
     batch: LogEvent | None = None  # the progress bar of an offline script
     asleep: bool = False
@@ -59,6 +61,8 @@ class LogStory:
     dumped_requests: LogEvent | None = None  # the batch that vLLM dumped as it crashed
     absent: tuple[LogEvent, ...] = ()  # warnings that name a file or a module which could not be loaded
     other_programs_error: LogEvent | None = None  # the latest, since the last milestone
+    server_seen: bool = False  # otherwise a program may only have imported vLLM
+    lines_after: int = 0  # at the end of a saved log: those after vLLM's last record
     engine_seen: bool = False  # otherwise the log may be of workers alone
     time: float | None = None
 
@@ -175,6 +179,8 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
         return replace(
             story, failed_call=event, fatal=tuple(each for each in story.fatal if not _is_part_of(event, each))
         )
+    if event.signature == Marker.END:
+        return replace(story, lines_after=event.number(Note.LINES_AFTER) or 0)
     if Note.OTHER_PROGRAM in fields:
         return replace(story, other_programs_error=event)
     if event.signature == SignatureId.SCHEDULER_DUMP:
@@ -212,6 +218,7 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
         last_milestone=event.evidence(),
         advanced_at=_time_of(event),
         other_programs_error=None,
+        server_seen=story.server_seen or event.signature in (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS),
     )
     if event.signature == SignatureId.ENGINE_START or event.speaker.name.startswith(("EngineCore", "APIServer")):
         story = replace(story, engine_seen=True)
@@ -262,6 +269,8 @@ def _stats(story: LogStory, event: LogEvent) -> LogStory:
         recovered = reports >= _REPORTS_TO_RECOVER and not others
         return forget_failures(story) if recovered else replace(story, reports_since_failure=reports)
     if tokens:
+        if story.standstill and story.standstill.time is not None and event.time is not None:
+            story = replace(story, longest_pause=max(story.longest_pause, elapsed(story.standstill.time, event.time)))
         return forget_failures(story)
     if not (event.number(Group.RUNNING) or event.number(Group.WAITING)):
         return replace(story, standstill=None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.from_log.cause import root_cause
 from vllm_watchdog.diagnosis.from_log.endings import (
+    another_program_went_on,
     by_its_ending,
     has_failed,
     is_a_loaded_follower,
@@ -124,6 +125,6 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
         return State.IDLE, "No fault in the engine: the log shows only the errors of single requests."
     if story.ready or story.stage is Stage.SERVE:
         return State.IDLE, "No fault: vLLM started, and the log shows no work left undone."
-    if story.stage and story.other_programs_error:
+    if story.stage and another_program_went_on(story):
         return State.SUSPECT, "vLLM's own lines end during its start, but a program that shares the log got further."
     return State.UNKNOWN, "The log shows neither a fault nor a running server. Pass more of it, from its start."
