@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.world import FIRST_WORKER, World
-from vllm_collectors.observations import Life
+from vllm_collectors.observations import Exit, Life
 from vllm_watchdog.diagnosis.inputs import Inherited
 from vllm_watchdog.logs.requests import request_fields
 from vllm_watchdog.verdict import Happening, Occurrence, RequestInFlight
@@ -46,6 +46,14 @@ def test_our_restart_the_kill_and_the_return_to_service_are_listed_in_order():
     assert record.history[3].text == "Rank 1 was killed by SIGKILL."
     assert (record.start_was_seen, record.end_was_seen, record.kind) == (True, True, "engine_stall")
     assert record.history[-1].at - record.resolved_at >= 15
+
+
+def test_an_exit_is_listed_once_with_the_status_that_came_late():
+    world = hung()
+    del world.actors[FIRST_WORKER + 1]
+    assert world.run(2).incident.history[-1].text == "Rank 1 disappeared."
+    world.observe(exits=(Exit(at=world.now, pid=FIRST_WORKER + 1, status=-9),))
+    assert [each.text for each in world.run(2).incident.history[2:]] == ["Rank 1 was killed by SIGKILL."]
 
 
 def test_the_start_survives_a_restart_of_the_watchdog():

@@ -51,7 +51,11 @@ def keep_up(state: FoldState, restarts: tuple[Happening, ...]) -> FoldState:
         for member, ended in state.exits()[:_MAX_ALIKE]
     )
     work = in_flight(state, incident.in_flight, incident.opened_at or state.now)
-    return replace(state, incident=noted(replace(incident, in_flight=work), *restarts, *exits))
+    # This watchdog's exits are described anew each time, since a status can come after the news of the exit.
+    rest = tuple(
+        each for each in incident.history if each.what is not Occurrence.EXITED or each.at < state.first_step_at
+    )
+    return replace(state, incident=noted(replace(incident, in_flight=work, history=rest), *restarts, *exits))
 
 
 def resolved(state: FoldState, incident: Incident, *, is_replaced: bool) -> Incident:
@@ -86,15 +90,9 @@ def await_service(state: FoldState, judged: State) -> tuple[FoldState, list[Inci
 def noted(incident: Incident, *news: Happening) -> Incident:
     history = list(incident.history)
     for each in news:
-        alike = [known for known in history if known.what is each.what]
-        # A process may be described anew as more is learned, but it exits once.
-        if len(alike) < _MAX_ALIKE and not _is_among(each, alike, news):
+        if each not in history and sum(known.what is each.what for known in history) < _MAX_ALIKE:
             history.append(each)
     return replace(incident, history=tuple(sorted(history, key=lambda each: each.at)))
-
-
-def _is_among(happening: Happening, known: list[Happening], news: tuple[Happening, ...]) -> bool:
-    return happening in known or any(each.at == happening.at and each not in news for each in known)
 
 
 def _finding(incident: Incident) -> str:
