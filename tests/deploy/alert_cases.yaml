@@ -198,7 +198,7 @@ tests:
   - name: a start-up hang that a restart ended warns too, and an alert with no incident has the latest model
     interval: 1m
     input_series:
-      - series: 'vllm_watchdog_last_incident_timestamp_seconds{instance="a", kind="init_hang", phase="startup", rank="0", state="stopped"}'
+      - series: 'vllm_watchdog_last_incident_timestamp_seconds{instance="a", model="the scrape", kind="init_hang", phase="startup", rank="0", state="stopped"}'
         values: 0x2
       - {series: 'vllm_watchdog_state{instance="b", server="s", state="unknown"}', values: 1x20}
       - {series: 'vllm_watchdog_model_timestamp_seconds{instance="b", server="s", model="old"}', values: 0 stale}
@@ -207,7 +207,7 @@ tests:
       - alertname: VllmStartupStuck
         eval_time: 2m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, kind: init_hang, phase: startup, rank: "0"}
+          - exp_labels: {severity: warning, instance: a, model: the scrape, kind: init_hang, phase: startup, rank: "0"}
             exp_annotations:
               summary: "vLLM on a is stuck starting: init_hang, rank 0."
               runbook_url: docs/alerts.md#vllmstartupstuck

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.world import FIRST_WORKER, World
-from vllm_collectors.observations import Exit, Life
+from vllm_collectors.observations import Answer, Exit, Life
 from vllm_watchdog.diagnosis.inputs import Inherited
 from vllm_watchdog.logs.requests import request_fields
 from vllm_watchdog.verdict import Happening, Occurrence, RequestInFlight
@@ -123,3 +123,61 @@ def test_a_dump_that_is_cut_anywhere_gives_no_wrong_request():
     whole = {value.split()[0] for value in request_fields(DUMP).values()}
     for end in range(len(DUMP)):
         assert {value.split()[0] for value in request_fields(DUMP[:end]).values()} <= whole
+
+
+def test_a_dump_that_the_server_survived_is_not_a_later_incidents():
+    world = World().run(5).decode()
+    world.log(f"ERROR 12-25 02:56:22 [dump_input.py:79] {DUMP}\n")
+    world.run(60).show("0.32-rank1-stuck").seconds_to_incident()
+    assert world.incident.in_flight.requests == ()
+
+
+def test_the_last_ranks_kill_is_listed_among_many_clean_exits():
+    world = World(ranks=16).run(5).show("0.32-rank1-stuck")
+    world.seconds_to_incident()
+    for pid in list(world.actors):
+        world.end(pid, -9 if pid == FIRST_WORKER + 15 else 0)
+    texts = [each.text for each in world.run(5).incident.history]
+    assert {"Rank 15 was killed by SIGKILL.", "11 more processes had exited."} <= set(texts)
+
+
+def test_a_restarted_watchdog_ends_no_incident_until_there_is_a_new_server():
+    world = restart_watcher(hung())
+    actors, world.actors, world.life = world.actors, {}, None
+    assert "resolved" not in [each.event for each in world.run(100).changes]
+    world.actors, world.life = actors, Life(1, 1)
+    assert world.rest().run(5).resolved
+
+
+def test_output_ends_an_inherited_hang_at_once_and_the_next_fault_is_another_incident():
+    world = hung()
+    first = world.incident
+    assert restart_watcher(world).run(6).decode().run(4).resolved.id == first.id
+    world.end(FIRST_WORKER, -11)
+    world.seconds_to_incident()
+    assert (world.incident.kind, world.incident.id != first.id) == ("native_crash", True)
+
+
+def test_a_kill_just_after_a_restart_of_the_watchdog_joins_the_hang():
+    world = hung()
+    first = world.incident
+    restart_watcher(world).run(8).end(FIRST_WORKER + 1, -9)
+    found = world.run(5).incident
+    assert (found.id, found.kind, found.culprit.rank) == (first.id, "engine_stall", 1)
+    assert what(found)[-2:] == ["watchdog_restarted", "exited"]
+
+
+def test_the_shutdown_of_a_server_that_recovered_unseen_reopens_nothing():
+    world = restart_watcher(hung()).rest().run(8)
+    world.answer = Answer.CLOSED
+    for pid in list(world.actors):
+        world.end(pid, 0)
+    assert (world.run(10).verdict.state, world.incident) == ("stopped", None)
+
+
+def test_the_incident_of_a_server_that_is_given_up_ends():
+    world = World().run(5)
+    world.end(FIRST_WORKER, -11)
+    world.run(10).observe(is_given_up=True)
+    assert world.tick().incident is None
+    assert world.resolved.history[-1].text == "Over: that server is gone."

@@ -11,6 +11,7 @@ import pytest
 from tests.support.node import NodeAgent
 from tests.support.private import in_private
 from tests.support.programs import Program, StandIn, Watchdog, cli, stand_in_command
+from tests.support.receiver import Receiver
 from tests.support.waiting import wait_for
 
 QUICK = ("--stall-after", "3s")
@@ -70,6 +71,20 @@ def test_a_restart_keeps_the_id_and_twins_keep_theirs_when_the_agent_restarts(tm
     agent = cleanup(NodeAgent(tmp_path / "agent"))
     assert [agent.listed(pid=each.pid)["id"] for each in (third, second)] == ["host_vllm", "host_vllm-2"]
     assert [each["kind"] for each in agent.watcher_of(pid=third.pid).incidents()] == ["worker_died"]
+
+
+@in_private
+def test_the_page_for_a_server_that_never_returns_is_closed(tmp_path, cleanup):
+    (tmp_path / "sitecustomize.py").write_text("import vllm_watchdog.node.agent as a\na.MAY_RETURN_SECONDS = 1")
+    paths, hook = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]), cleanup(Receiver())
+    agent = cleanup(NodeAgent(tmp_path / "agent", *QUICK, "--webhook", hook.url, env={"PYTHONPATH": paths}))
+    with StandIn(tmp_path / "server") as server:
+        watcher = agent.watcher_of(pid=server.pid, state="idle")
+        hang(server)
+        hook.gets(1)
+    wait_for(lambda: hook.taken[-1]["event"] == "resolved", lambda: hook.taken)
+    assert (hook.taken[-1]["server"], "is gone" in hook.taken[-1]["text"]) == (watcher.id, True)
+    wait_for(lambda: watcher.incidents()[0]["resolved_at"], watcher.incidents)
 
 
 @in_private

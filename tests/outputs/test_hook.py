@@ -15,8 +15,8 @@ from vllm_watchdog.evidence.draft import Draft, LogEnds
 from vllm_watchdog.outputs.hook import IncidentHook
 from vllm_watchdog.outputs.saver import Saver
 from vllm_watchdog.storage.archive import Archive
-from vllm_watchdog.storage.state_folder import StateFolder
-from vllm_watchdog.verdict import Confidence, Culprit, Incident, Kind, State, Verdict
+from vllm_watchdog.storage.state_folder import Record, StateFolder
+from vllm_watchdog.verdict import Confidence, Culprit, Happening, Incident, Kind, Occurrence, State, Verdict
 
 INCIDENT = Incident(
     id="one", fingerprint="f", kind=Kind.ENGINE_STALL, phase=None, confidence=Confidence.LIKELY, summary="Stuck."
@@ -123,3 +123,17 @@ def test_it_gets_the_final_bundle_once_with_what_came_late(tmp_path, ending):
     saver.finish()
     hook.finish()
     assert said.read_text().splitlines() == ["opened 0", "final 1"]
+
+
+def test_after_a_restart_of_the_watchdog_an_exit_gives_a_new_bundle_and_the_first_is_kept(tmp_path):
+    run("true", tmp_path, (Event.OPENED, INCIDENT))
+    bundle, first = tmp_path / "incidents/one.tar.gz", tmp_path / "incidents/one.first.tar.gz"
+    saved = bundle.read_bytes()
+    archive = Archive(StateFolder(tmp_path))
+    later = Draft(replace(hang(), attachments={"late.txt": "the traceback"}), LogEnds(), LogEnds())
+    for history in ((), (Happening(5, Occurrence.EXITED, "Killed."),)):
+        assert (bundle.read_bytes(), first.exists()) == (saved, False)
+        archive.keep(Record(incident=replace(INCIDENT, history=history), state=State.CRASHED), later)
+        archive.flush(60)
+    assert (first.read_bytes(), archive.own_bundle("one")) == (saved, bundle)
+    assert "attachments/late.txt" in bundle_files(bundle.read_bytes())

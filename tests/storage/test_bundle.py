@@ -12,7 +12,8 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.capture import LogExcerpt
 from vllm_watchdog.storage import bundle, saved_bundle
 from vllm_watchdog.storage.bundle import FORMAT_VERSION, build_bundle
-from vllm_watchdog.storage.saved_bundle import SavedBundle, is_bundle, read_capture
+from vllm_watchdog.storage.bundle_files import is_bundle
+from vllm_watchdog.storage.saved_bundle import SavedBundle, read_capture
 
 GOOD = build_bundle(hang()).data
 

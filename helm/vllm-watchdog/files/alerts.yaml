@@ -16,10 +16,11 @@ groups:
         labels:
           severity: critical
           workload: "{{ or $labels.workload $labels.job }}"
-          # Looked up and not joined, so that an alert still fires where the model is unknown.
+          # Looked up and not joined, so that an alert still fires where the model is unknown. A scrape's own label stands.
           model: &model >-
-            {{ range printf "topk(1, last_over_time(vllm_watchdog_model_timestamp_seconds{job=%q,instance=%q,server=%q,fingerprint=%q}[6h]))"
-            $labels.job $labels.instance $labels.server $labels.fingerprint | query }}{{ .Labels.model }}{{ end }}
+            {{ if $labels.model }}{{ $labels.model }}{{ else }}{{ range
+            printf "topk(1, last_over_time(vllm_watchdog_model_timestamp_seconds{job=%q,instance=%q,server=%q,fingerprint=%q}[6h]))"
+            $labels.job $labels.instance $labels.server $labels.fingerprint | query }}{{ .Labels.model }}{{ end }}{{ end }}
         annotations:
           summary: "vLLM on {{ or $labels.pod $labels.server $labels.instance }} is stalled: {{ $labels.kind }}, rank {{ $labels.rank }}."
           runbook_url: docs/alerts.md#vllmstalled

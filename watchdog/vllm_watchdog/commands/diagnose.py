@@ -1,5 +1,6 @@
 """The `diagnose` command: prints the verdict on logs, py-spy dumps or a bundle."""
 
+import gc
 import heapq
 import io
 import math
@@ -43,7 +44,7 @@ def diagnose(
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:
     """Name the root cause in logs, dumps or a bundle. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
-    from vllm_watchdog.storage.saved_bundle import is_bundle
+    from vllm_watchdog.storage.bundle_files import is_bundle
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
@@ -53,6 +54,7 @@ def diagnose(
         from vllm_watchdog.commands.diagnose_bundle import diagnose_bundle
 
         raise typer.Exit(diagnose_bundle(bundles[0], as_json=as_json))
+    gc.freeze()  # collecting the imports' objects, while reading and again at exit, takes a fifth of a second
     verdict, stacks = diagnose_files(paths, settings.signatures, settings.redact)
     if as_json:
         from vllm_watchdog.plumbing.codec import to_json
@@ -62,6 +64,7 @@ def diagnose(
         from vllm_watchdog.reports.terminal import print_verdict
 
         print_verdict(verdict, stacks=_merged(verdict, stacks) if stacks else ())
+    gc.freeze()
     raise typer.Exit(verdict.exit_code())
 
 

@@ -60,6 +60,8 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     state = replace(state, waits=waits.find_waits(state))
     state = replace(state, holdups=holdups.find_holdups(state))
     state = history.keep_up(incidents.follow(state, strongest_case(state)), seen.restarts)
+    if seen.is_given_up:
+        state = incidents.give_up(state)
     outcome = outcome_of(state)
     state, wanted = plan(state, outcome.verdict.state)
     state, changes = take_changes(state, outcome.verdict)

@@ -218,6 +218,7 @@ class Work:
     counted_at: float = 0.0
     arrivals: dict[str, float] = field(default_factory=dict)  # when each request's id was logged, oldest first
     dumped: tuple[RequestInFlight, ...] = ()
+    dumped_at: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -292,6 +293,7 @@ class Lasting:
     unserved: tuple[Incident, ...] = ()  # over, but the server has not served since
     announced: Announced | None = None
     inherited: Inherited | None = None
+    is_inherited_borne_out: bool = False  # this watcher has seen work held up too
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

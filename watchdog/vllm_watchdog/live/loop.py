@@ -132,7 +132,7 @@ class Loop:
                 break
         self._wake.clear()
 
-    def cycle(self, outputs: Sequence[Output] = ()) -> Snapshot:
+    def cycle(self, outputs: Sequence[Output] = (), *, is_given_up: bool = False) -> Snapshot:
         before = self.snapshot
         self._collect(before.outcome.life)
         health = (*self._sources.health(), *(Health(each.name, each.problem, 0.0) for each in outputs if each.name))
@@ -142,7 +142,12 @@ class Loop:
         restarts = (
             Happening(each.at, Occurrence.RESTARTED, each.text) for each in announced if each.event is Event.RESTARTED
         )
-        seen = replace(self._intake.take(), gaps=None if gaps == self._gaps else gaps, restarts=tuple(restarts))
+        seen = replace(
+            self._intake.take(),
+            gaps=None if gaps == self._gaps else gaps,
+            restarts=tuple(restarts),
+            is_given_up=is_given_up,
+        )
         tick = Tick(clock.now(), seen)
         self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
         outcome = self._intake.lives.situate(outcome)

@@ -74,6 +74,10 @@ class Watcher:
                     log.exception("A cycle failed, and the next will be tried. Please report this as a watchdog bug")
                 self._last_failure = repr(error)
 
+    def give_up(self) -> None:
+        """The server has gone for good. Nothing else would ever end its incident, or close its page."""
+        self.loop.cycle(self._outputs, is_given_up=True)
+
     def finish(self) -> None:
         self.sources.nvml.close()
         for output in self._outputs:

@@ -67,7 +67,7 @@ class Agent:
         self._turns += 1
         for server in self.servers.values():
             if self._is_over(server, census, now):
-                self._retire(server)
+                self._retire(server, is_given_up=server.gone_at is not None)
         followed = {server.found.life for server in (*self.servers.values(), *self._retiring.values())}
         self._is_full = False
         for found in sorted(census.servers.values(), key=lambda each: each.life.start_ticks):
@@ -144,8 +144,8 @@ class Agent:
         free = (each for each, life in owners.items() if not (life and procfs.is_alive(life.pid, life.start_ticks)))
         return next(itertools.chain(own, free), f"{name}-pid{found.life.pid}")
 
-    def _retire(self, server: WatchedServer) -> None:
-        server.retire()
+    def _retire(self, server: WatchedServer, *, is_given_up: bool = False) -> None:
+        server.retire(is_given_up=is_given_up)
         self._retiring[server.id] = server
         self.servers = {identity: each for identity, each in self.servers.items() if each is not server}
         log.info("%s: No longer watched.", server.id)

@@ -31,7 +31,7 @@ class WatchedServer:
         self.terms = terms
         self.gone_at: float | None = None
         self.judged_pod = terms.pod  # as it was when its terms were last checked
-        self.is_retired = False
+        self.is_retired = self._is_given_up = False
         self._shared = shared
         self._choice = found.choice
         self._shared_logs: set[str] = set()
@@ -63,8 +63,8 @@ class WatchedServer:
         self.terms, self.found, self.gone_at = terms, found, None
         self._shared_logs = set()
 
-    def retire(self) -> None:
-        self.is_retired = True
+    def retire(self, *, is_given_up: bool) -> None:
+        self._is_given_up, self.is_retired = is_given_up, True
         self.watcher.loop.hurry()
 
     def has_finished(self, seconds: float = 0.0) -> bool:
@@ -75,6 +75,8 @@ class WatchedServer:
         self.watcher.sources.start()
         self.watcher.run_until(lambda _: self.is_retired)
         self.watcher.sources.stop()
+        if self._is_given_up:
+            self.watcher.give_up()
         self.watcher.finish()
 
     def _hosting(self, pod: Pod | None) -> Hosting:

@@ -98,6 +98,10 @@ class IncidentHook(Output):
         has_newer = any(each is newest for each in self._outbox.waiting[1:])
         is_superseded = has_newer and newest is not None and newest.incident.id == incident.id
         bundle = self._archive.own_bundle(incident.id)
+        if run.occasion == _FINAL and self._archive.is_saved(
+            incident.id
+        ):  # the previous watcher may not have got to it
+            bundle = self._archive.folder.bundle_path(incident.id)
         if bundle is None or is_superseded:
             return True
         if failure := self._run(run, bundle):

@@ -9,7 +9,7 @@ from vllm_watchdog.evidence.draft import Draft
 from vllm_watchdog.plumbing.background import repeat
 from vllm_watchdog.storage.bundle import build_bundle
 from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, StateFolder
-from vllm_watchdog.verdict import Incident, Kind
+from vllm_watchdog.verdict import Incident, Kind, Occurrence
 
 _RETRY_SECONDS = 10.0
 _MAX_UNSAVED = 3
@@ -23,7 +23,9 @@ class Archive:
         self.opened: Counter[Kind] = Counter()
         self.problem: str | None = None
         self._has_bundle = {each.incident.id for each in self.records if folder.has_bundle(each.incident.id)}
-        self._inherited = set(self._has_bundle)
+        self._inherited = {
+            each.incident.id: each.incident for each in self.records if each.incident.id in self._has_bundle
+        }
         self._unsaved: dict[str, tuple[Record, Draft | None]] = {}
         self._changed = threading.Condition()
         self._wake = repeat("archive", self._save_all, _RETRY_SECONDS)
@@ -37,8 +39,9 @@ class Archive:
             newest_first = sorted([record, *others], key=lambda each: each.incident.opened_at or 0, reverse=True)
             self.records = tuple(newest_first[:_MAX_LISTED])
             earlier = self._unsaved.get(identity, (record, None))[1]
-            # The previous watcher saw the fault begin, so its bundle is the better one.
-            self._unsaved[identity] = record, None if identity in self._inherited else draft or earlier
+            # The previous watcher saw the fault begin, so its bundle is the better one until more happens.
+            is_known = identity in self._inherited and _gist(self._inherited[identity]) == _gist(record.incident)
+            self._unsaved[identity] = record, None if is_known else draft or earlier
             while len(self._unsaved) > _MAX_UNSAVED:
                 del self._unsaved[list(self._unsaved)[1]]  # the oldest stays: the rest may be its repeats
         self._wake.set()
@@ -67,6 +70,8 @@ class Archive:
             work = dict(self._unsaved)
         for identity, (record, draft) in work.items():
             try:
+                if draft and identity in self._inherited:
+                    self.folder.set_aside(identity)
                 self.folder.save(record, build_bundle(draft.finish()).data if draft else None)
             except OSError as error:
                 self._report(
@@ -75,6 +80,7 @@ class Archive:
                 return
             if draft:
                 self._has_bundle.add(identity)
+                self._inherited.pop(identity, None)
             self._finish(identity, work[identity])
 
     def _finish(self, identity: str, saved: tuple[Record, Draft | None]) -> None:
@@ -92,3 +98,7 @@ class Archive:
         with self._changed:
             self.problem = problem
             self._changed.notify_all()
+
+
+def _gist(incident: Incident) -> tuple[Kind, int]:
+    return incident.kind, sum(each.what is Occurrence.EXITED for each in incident.history)

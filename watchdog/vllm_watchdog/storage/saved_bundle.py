@@ -1,12 +1,9 @@
 """Opens a bundle of any released format, without extracting anything, and gives its parts as today's types."""
 
-import contextlib
-import gzip
 import io
 import json
 import tarfile
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -16,13 +13,13 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.plumbing.codec import from_json
 from vllm_watchdog.storage.bundle import FORMAT_VERSION
+from vllm_watchdog.storage.bundle_files import unzipped
 from vllm_watchdog.storage.format_1 import upgrade_recording
 from vllm_watchdog.verdict import Verdict
 
 MAX_UNPACKED_BYTES = 256 << 20
 _MAX_PART_BYTES = 64 << 20
 _MAX_MEMBERS = 10_000
-_GZIP_MAGIC = b"\x1f\x8b"
 _DAMAGE = (OSError, EOFError, tarfile.TarError, zlib.error, RecursionError)
 
 T = TypeVar("T")
@@ -33,19 +30,6 @@ class _Format:
     """All that a newer manifest is sure to share with this one."""
 
     format_version: int
-
-
-def is_bundle(path: Path) -> bool:
-    """A tar, gzipped or not, whatever it was named on the way here."""
-    if path.name.endswith((".tar.gz", ".tgz")):
-        return True
-    if not path.is_file():  # a pipe can be read only once
-        return False
-    try:
-        with _unzipped(path) as file:
-            return file.read(512)[257:262] == b"ustar"
-    except _DAMAGE:
-        return False
 
 
 class SavedBundle:
@@ -97,17 +81,10 @@ def read_capture(path: Path) -> Capture:
     return SavedBundle(path).capture()
 
 
-@contextlib.contextmanager
-def _unzipped(path: Path) -> Iterator[io.BufferedIOBase]:
-    """Some browsers and mail gateways take the gzip layer off."""
-    with path.open("rb") as file:
-        yield gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_MAGIC) else file
-
-
 def _read(path: Path, names: tuple[str, ...]) -> dict[str, bytes]:
     found: dict[PurePosixPath, bytes] = {}
     try:
-        with _unzipped(path) as file:
+        with unzipped(path) as file:
             unpacked = _Limited(file, path)
             with tarfile.open(fileobj=unpacked, mode="r|") as tar:  # type: ignore[call-overload]
                 for count, member in enumerate(tar):

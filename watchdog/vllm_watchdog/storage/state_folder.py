@@ -62,8 +62,14 @@ class StateFolder:
     def bundle_path(self, incident_id: str) -> Path:
         return self._folder / f"{incident_id}.tar.gz"
 
+    def set_aside(self, incident_id: str) -> None:
+        """Keeps the bundle under a second name, before a later watcher's takes its place."""
+        first = self._first_bundle_path(incident_id)
+        if self.has_bundle(incident_id) and not first.exists():
+            write_whole(first, self.bundle_path(incident_id).read_bytes())
+
     def has_bundle(self, incident_id: str) -> bool:
-        return self._size(incident_id) > 0
+        return _size(self.bundle_path(incident_id)) > 0
 
     def save(self, record: Record, bundle: bytes | None) -> None:
         """The bundle goes first, so that nothing is listed that is not whole."""
@@ -82,6 +88,7 @@ class StateFolder:
             with contextlib.suppress(OSError):
                 (self._folder / f"{victim.incident.id}.json").unlink(missing_ok=True)
                 self.bundle_path(victim.incident.id).unlink(missing_ok=True)
+                self._first_bundle_path(victim.incident.id).unlink(missing_ok=True)
         remove_abandoned_writes(self._folder)
         return kept
 
@@ -90,13 +97,18 @@ class StateFolder:
         self._folder.mkdir(mode=0o700, exist_ok=True)
 
     def _total_size(self, records: list[Record]) -> int:
-        return sum(self._size(record.incident.id) for record in records)
+        ids = [record.incident.id for record in records]
+        return sum(map(_size, (*map(self.bundle_path, ids), *map(self._first_bundle_path, ids))))
 
-    def _size(self, incident_id: str) -> int:
-        try:
-            return self.bundle_path(incident_id).stat().st_size
-        except OSError:
-            return 0
+    def _first_bundle_path(self, incident_id: str) -> Path:
+        return self._folder / f"{incident_id}.first.tar.gz"
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
 
 
 def _read_record(path: Path) -> Record:

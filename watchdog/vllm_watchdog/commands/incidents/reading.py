@@ -10,7 +10,8 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.setup import circumstances_in
 from vllm_watchdog.plumbing.codec import from_json
-from vllm_watchdog.storage.saved_bundle import SavedBundle, is_bundle
+from vllm_watchdog.storage.bundle_files import is_bundle
+from vllm_watchdog.storage.saved_bundle import SavedBundle
 from vllm_watchdog.storage.state_folder import Record
 from vllm_watchdog.verdict import Circumstances, Incident, Verdict
 

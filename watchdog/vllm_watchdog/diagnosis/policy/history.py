@@ -1,9 +1,11 @@
 """An incident's record: what happened in order, and whether its start and its end were seen."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.rules.process_exit import how_it_ended
 from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FoldState
+from vllm_watchdog.diagnosis.tracking.exits import CLEAN
 from vllm_watchdog.diagnosis.tracking.in_flight import in_flight
 from vllm_watchdog.diagnosis.tracking.views import name, view
 from vllm_watchdog.plumbing.wording import capitalised
@@ -44,18 +46,14 @@ def keep_up(state: FoldState, restarts: tuple[Happening, ...]) -> FoldState:
     incident = state.incident
     if incident is None:
         return state
-    exits = (
-        Happening(
-            ended.at, Occurrence.EXITED, f"{capitalised(name(view(member, state)))} {how_it_ended(ended.status)}."
-        )
-        for member, ended in state.exits()[:_MAX_ALIKE]
-    )
-    work = in_flight(state, incident.in_flight, incident.opened_at or state.now)
+    work = in_flight(state, incident)
     # This watchdog's exits are described anew each time, since a status can come after the news of the exit.
     rest = tuple(
         each for each in incident.history if each.what is not Occurrence.EXITED or each.at < state.first_step_at
     )
-    return replace(state, incident=noted(replace(incident, in_flight=work, history=rest), *restarts, *exits))
+    return replace(
+        state, incident=noted(replace(incident, in_flight=work, history=rest), *restarts, *_exits(state, incident))
+    )
 
 
 def resolved(state: FoldState, incident: Incident, *, is_replaced: bool) -> Incident:
@@ -93,6 +91,20 @@ def noted(incident: Incident, *news: Happening) -> Incident:
         if each not in history and sum(known.what is each.what for known in history) < _MAX_ALIKE:
             history.append(each)
     return replace(incident, history=tuple(sorted(history, key=lambda each: each.at)))
+
+
+def _exits(state: FoldState, incident: Incident) -> Iterator[Happening]:
+    """Of many, the culprit's and the violent ones are told, and the rest counted."""
+    blamed = incident.culprit.pid if incident.culprit else None
+    exits = sorted(state.exits(), key=lambda pair: (pair[0].pid != blamed, pair[1].status in (None, *CLEAN)))
+    room = _MAX_ALIKE if len(exits) <= _MAX_ALIKE else _MAX_ALIKE - 1
+    for member, ended in exits[:room]:
+        who = capitalised(name(view(member, state)))
+        yield Happening(ended.at, Occurrence.EXITED, f"{who} {how_it_ended(ended.status)}.")
+    if rest := exits[room:]:
+        yield Happening(
+            max(ended.at for _, ended in rest), Occurrence.EXITED, f"{len(rest)} more processes had exited."
+        )
 
 
 def _finding(incident: Incident) -> str:

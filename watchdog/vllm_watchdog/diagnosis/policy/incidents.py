@@ -4,7 +4,7 @@ import time
 from dataclasses import fields, replace
 
 from vllm_watchdog.diagnosis.policy import history
-from vllm_watchdog.diagnosis.rules.order import rule_of
+from vllm_watchdog.diagnosis.rules.order import RULES, rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 from vllm_watchdog.verdict import HANG_KINDS, Finding, Incident, Kind, PathStage
@@ -13,6 +13,7 @@ from vllm_watchdog.verdict import HANG_KINDS, Finding, Incident, Kind, PathStage
 def follow(state: FoldState, found: Case | None) -> FoldState:
     case, incident = state.case, state.incident
     if case is None or incident is None:
+        found = _inherited_hang_that_is_ending(state) or found
         return _opened(state, found) if found else _settle_inherited(state)
     if found is not None:
         case = _refined(case, found, state)
@@ -28,6 +29,10 @@ def resolve(state: FoldState, *, is_replaced: bool = False) -> FoldState:
         return state
     over = history.resolved(state, state.incident, is_replaced=is_replaced)
     return replace(state, case=None, incident=None, resolved=(*state.resolved, over))
+
+
+def give_up(state: FoldState) -> FoldState:
+    return resolve(_without_inherited(state), is_replaced=True)
 
 
 def _opened(state: FoldState, case: Case) -> FoldState:
@@ -49,11 +54,39 @@ def is_inherited_fault_unrefuted(state: FoldState) -> bool:
 
 
 def _settle_inherited(state: FoldState) -> FoldState:
-    if state.inherited is None or not state.table_at or is_inherited_fault_unrefuted(state):
+    inherited = state.inherited
+    if inherited is None or not state.table_at or is_inherited_fault_unrefuted(state):
         return state
+    if inherited.life != state.life:
+        return _without_inherited(state) if state.life else state  # a dead server is not over its fault
+    if inherited.incident.kind is Kind.ENGINE_STALL and _does_every_engine_deliver(state, inherited.incident):
+        return _without_inherited(state)
     is_well = bool(state.engines) and all(each.delivered_at or each.idle_at for each in state.engines.values())
     has_had_time = state.now - state.life_seen_at > 2 * state.limits.stall_after
-    if state.inherited.life == state.life and not (is_well and has_had_time and not state.holdups):
+    if is_well and has_had_time and not state.holdups:
+        return _without_inherited(state)
+    return replace(state, is_inherited_borne_out=True) if state.waits or state.holdups else state
+
+
+def _does_every_engine_deliver(state: FoldState, stall: Incident) -> bool:
+    """An engine that takes no new requests still delivers for the old ones."""
+    is_of_its_steps = stall.stage in (None, PathStage.RANKS, PathStage.OUTPUT_THREAD)
+    return is_of_its_steps and bool(state.engines) and all(each.delivered_at for each in state.engines.values())
+
+
+def _inherited_hang_that_is_ending(state: FoldState) -> Case | None:
+    """The server goes down before this watcher has waited out the allowance. That is no new fault."""
+    inherited = state.inherited
+    if inherited is None or inherited.life != state.life or not state.is_inherited_borne_out:
+        return None
+    hang = inherited.incident
+    if not is_going_down(state) or not any(rule.name == hang.rule and rule.finds_hangs for rule in RULES):
+        return None
+    return Case(finding=hang, rule=hang.rule, began_at=hang.began_at or state.now)
+
+
+def _without_inherited(state: FoldState) -> FoldState:
+    if state.inherited is None:
         return state
     over = history.resolved_unseen(state, state.inherited.incident)
     return replace(state, inherited=None, resolved=(*state.resolved, over))

@@ -6,7 +6,7 @@ from vllm_collectors.intervals import CALM_POLL_INTERVAL, CALM_TABLE_INTERVAL
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
 from vllm_watchdog.logs.requests import MAX_REQUESTS, added_in, dumped_in, ended_in
-from vllm_watchdog.verdict import InFlight, RequestInFlight
+from vllm_watchdog.verdict import Incident, InFlight, RequestInFlight
 
 _MAX_ARRIVALS = 1024
 _LOG_LAG = CALM_POLL_INTERVAL + CALM_TABLE_INTERVAL
@@ -18,21 +18,24 @@ def absorb_work(state: FoldState, seen: Observations) -> FoldState:
         if probe.clients is not None:
             work = replace(work, connections=probe.clients, counted_at=probe.at)
     if events := [event for event in seen.log_events if event.fields]:
-        arrivals, dumped = dict(work.arrivals), work.dumped
+        arrivals = dict(work.arrivals)
         for event in events:
             arrivals |= dict.fromkeys(added_in(event), state.now)
             for identity in ended_in(event):
                 arrivals.pop(identity, None)
-            dumped = dumped or tuple(dumped_in(event))
-        work = replace(work, arrivals=dict(list(arrivals.items())[-_MAX_ARRIVALS:]), dumped=dumped)
+            if state.now - work.dumped_at > FRESH_SECONDS and (dumped := dumped_in(event)):
+                work = replace(work, dumped=tuple(dumped), dumped_at=state.now)
+        work = replace(work, arrivals=dict(list(arrivals.items())[-_MAX_ARRIVALS:]))
     return state if work is state.work else replace(state, work=work)
 
 
-def in_flight(state: FoldState, known: InFlight | None, opened_at: float) -> InFlight | None:
+def in_flight(state: FoldState, incident: Incident) -> InFlight | None:
     """What was seen first stands, since clients leave. vLLM's dump comes later, and adds to it."""
+    known, opened_at = incident.in_flight, incident.opened_at or state.now
     work, first = state.work, known or InFlight()
     requests = {each.id: each for each in (first.requests if known else _unanswered(state))}
-    for each in work.dumped:
+    is_dump_its_own = work.dumped_at >= (incident.began_at or opened_at) - FRESH_SECONDS
+    for each in work.dumped if is_dump_its_own else ():
         arrived_at = work.arrivals.get(each.id)
         age = None if arrived_at is None else _age(arrived_at, opened_at)
         requests[each.id] = replace(each, age=requests[each.id].age if each.id in requests else age)

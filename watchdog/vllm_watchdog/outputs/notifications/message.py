@@ -10,6 +10,7 @@ from vllm_watchdog.reports.context import context_line, place_line
 from vllm_watchdog.verdict import State
 
 EVENTS = (Event.OPENED, Event.CHANGED, Event.RESOLVED, Event.RESTARTED)
+_NOT_RUNNING = (State.ABSENT, State.STOPPED, State.UNKNOWN)
 _MAX_CHARACTERS = 1000  # PagerDuty refuses a summary of more than 1024
 _MAX_SUMMARY = 450
 # What begins a mention, a channel's name, a link or a code block in Slack, Discord, Mattermost and Teams.
@@ -26,8 +27,9 @@ class Message:
 
     @property
     def key(self) -> str:
-        """Equal for all messages of one incident. Two servers can have an incident of the same id."""
-        return hashlib.sha256(f"{self.host} {self.server} {self.change.incident.id}".encode()).hexdigest()[:32]
+        """Equal for all messages of one incident, also from a new container. Two servers can give the same id."""
+        incident = self.change.incident
+        return hashlib.sha256(f"{self.server} {incident.id} {incident.opened_at}".encode()).hexdigest()[:32]
 
     @property
     def text(self) -> str:
@@ -49,7 +51,8 @@ class Message:
         if change.event is Event.RESOLVED:
             lasted = phrases.duration((incident.resolved_at or 0) - (incident.began_at or 0))
             was_seen = incident.began_at and False not in (incident.start_was_seen, incident.end_was_seen)
-            return f"is now {change.state}. Its {incident.kind} is over{f' after {lasted}' if was_seen else ''}."
+            now = "is gone, or out of sight" if change.state in _NOT_RUNNING else f"is now {change.state}"
+            return f"{now}. Its {incident.kind} is over{f' after {lasted}' if was_seen else ''}."
         state = "has crashed" if change.state is State.CRASHED else f"is {change.state}"
         again = ", now" if change.event is Event.CHANGED else ""
         return f"{state}{again}: {incident.kind}. {phrases.one_line(incident.summary, _MAX_SUMMARY)}"
