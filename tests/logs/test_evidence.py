@@ -236,3 +236,31 @@ def test_a_finished_batch_outdates_the_last_report_of_requests():
     assert (
         answer([*engine_start(), stats(9, 2), "Processed prompts: 100%|##| 2/2 [00:01<00:00,  2.0it/s]"])[0] == "idle"
     )
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "NIXL transfer failed for request c-1 with state ERR. Marking blocks as invalid.",
+        "NIXL transfer setup/initiation failed for request c-1.",
+        "Transfer failed with state ERR for request c-1",
+        "Mooncake transfer engine returned -1",
+        "RDMA read failed for request c-1",
+    ],
+)
+def test_each_connectors_words_for_a_failed_transfer_count_once_they_repeat(message):
+    failed = [record(message, f"Worker_TP{rank} pid=2{rank}", "ERROR") for rank in range(2)]
+    assert fault([*started(), *failed]) == ("kv_transfer_stall", None)
+    assert fault([*started(), failed[0]]) == (None, None)
+
+
+def test_an_excerpt_in_which_several_ranks_miss_the_store_is_a_lost_head():
+    words = 'Failed to check the "should dump" flag on TCPStore, with error: Broken pipe'
+    lost = [f"[rank{rank}]:[W102 03:10:00.1 ProcessGroupNCCL.cpp:16] {words}" for rank in (8, 9, 10)]
+    assert fault(lost) == ("worker_died", None)
+    assert fault([*started(), *lost]) == (None, None)
+
+
+def test_a_wait_for_a_build_lock_is_a_compile_hang_before_the_weights_too():
+    begun = record("Initializing a V1 LLM engine (v0.11.2) with config: model='m'")
+    assert fault([begun, "[aiter] waiting for baton release at /build/lock_module_a"]) == ("compile_hang", None)

@@ -35,6 +35,7 @@ HANDLED = {
     "thinned to a frame": actor("EnvWorker", traceback("IndexError: 3", *SCORING)[3:]),
     "below a function that vLLM also has": actor("Policy", traceback("KeyError: 1", "rl/base.py:execute_method")),
     "in an environment named vllm": actor("Judge", traceback("KeyError: 1", "envs/vllm/site-packages/rl/a.py:f")),
+    "in a trainer's folder named like a plugin": actor("Policy", traceback("KeyError: 1", "rl/vllm_rollout/a.py:f")),
     "a timeout": actor("Judge", traceback("TimeoutError", *SCORING)),
     "a sandbox's import": traceback("ModuleNotFoundError: No module named 'sympy'", *SCORING),
     "the trainer's own memory": actor("Policy", traceback(OOM, "rl/fsdp.py:update")),
@@ -54,6 +55,17 @@ def test_another_programs_handled_exception_is_no_fault(case, before, state):
     assert (verdict.state, verdict.incident, root_cause(story_of(log))) == (state, None, None)
     assert "another program's" in verdict.summary
     assert OUTPUT not in repr(story_of(log))
+
+
+def test_an_actor_is_not_vllm_by_its_name_when_another_has_logged_as_vllm():
+    thinned = actor("LLMJudge", [f"ValueError: {OUTPUT}"])
+    assert fault([*actor("Rollout", engine_start()), *thinned]) == (None, None)
+    assert fault([*actor("LLMJudge", engine_start()), *thinned])[0] == "engine_exception"
+
+
+@pytest.mark.parametrize("report", ["Segmentation fault (core dumped)", "Fatal Python error: Segmentation fault"])
+def test_a_bare_exception_hides_no_crash_on_the_next_line(report):
+    assert fault([*started(), "ValueError: x", report]) == ("native_crash", None)
 
 
 def test_it_does_not_explain_an_engine_that_died_later():

@@ -9,6 +9,7 @@ CTRL_C = traceback("KeyboardInterrupt", "bin/vllm:<module>", SERVER)
 LOADING = [*engine_start(), record("Starting to load model m...")]
 STOPS = {
     "SIGTERM": lambda at: [record("[shutdown] API server: shutdown triggered", at=at)],
+    "SIGTERM, at the engine": lambda at: [record("Shutdown initiated (timeout=0)", "EngineCore pid=5", at=at)],
     "Ctrl-C, logged": lambda at: error(CTRL_C, at=at),
     "Ctrl-C, then a record": lambda at: [*CTRL_C, record("Parent process exited, terminating worker", at=at)],
     "a record, then Ctrl-C": lambda at: [record("Parent process exited, terminating worker", at=at), *CTRL_C],
@@ -53,6 +54,12 @@ def test_a_stop_with_no_time_is_no_fault_and_admits_what_is_unknown(stop):
     verdict = verdict_of([*LOADING, *stop])
     assert verdict.state == "stopped"
     assert "does not show how long" in verdict.summary
+
+
+def test_torchruns_exception_for_a_signal_is_no_crash():
+    notice = "W0102 03:00:15.1 12 api.py:719] Received Signals.SIGTERM death signal, shutting down workers"
+    raised = traceback("api.SignalException: Process 12 got signal: 15", "bin/torchrun:<module>")
+    assert answer([*LOADING, notice, *raised])[0] == "stopped"
 
 
 def test_a_ctrl_c_with_no_time_that_ends_a_wait_for_peers_is_a_hang():

@@ -40,7 +40,8 @@ class Hosts:
         if name:
             if name in self._names or _NAMED_FOR_VLLM.search(name):
                 # Ray drops lines that another worker has printed, so frames can be missing.
-                return Owner.VLLM if not frames or is_known_fault else Owner.OTHER
+                runs_elsewhere = name not in self._names and any(self._names)
+                return Owner.VLLM if is_known_fault or not (frames or runs_elsewhere) else Owner.OTHER
             return Owner.OTHER if frames or self._names else Owner.UNKNOWN
         if first.origin or InTraceback.FATAL in stack or not frames:
             return Owner.VLLM

@@ -11,7 +11,8 @@ Meanings = frozenset[InTraceback]
 
 # The start of a path says where things are installed, which may be in a folder of any name, such as envs/vllm.
 _INSTALLED = re.compile(r".*(?:-packages|/lib(?:64)?/python[\d.]{1,5}t?|/Lib)/")
-_CHECKED_OUT = re.compile(r"(?:.*/)?(?=vllm(?:_[a-z]{2,12})?/)")
+# Trainers keep their own glue in folders that are named like plugins.
+_CHECKED_OUT = re.compile(r"(?:.*/)?(?=vllm(?!_rollout|_utils)(?:_[a-z]{2,12})?/)")
 _PATH_PARTS = 8
 
 

@@ -80,6 +80,8 @@ def _lost_head(story: LogStory) -> Finding | None:
     is_remote = any(not _LOOPBACK.match(one.fields[Group.STORE]) for one in lost if Group.STORE in one.fields)
     # The survivors check again each second, in words that give no address.
     keeps_warning = any(one.count >= _WAITS_FOR_LIKELY for one in lost)
+    if not story.milestones and not any(Group.STORE in one.fields for one in lost):
+        keeps_warning = sum(one.count for one in lost) >= _WAITS_FOR_LIKELY  # an excerpt, too short for repeats
     ends_in_order = story.has_finished_its_batch or (story.stop_requested and story.engine_seen)
     if not lost or ends_in_order or not (is_remote or keeps_warning or story.rank_map.headless):
         return None
@@ -183,7 +185,9 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         return None
     if (ending := _how_it_ended(story, story.stage)) is None:
         return None
-    kind = hang_kind(story.stage)
+    # A library can build its kernels at any stage.
+    builds = any(Group.LOCK in warning.fields and warning.kind is Kind.COMPILE_HANG for warning in warnings)
+    kind = Kind.COMPILE_HANG if builds else hang_kind(story.stage)
     waits = sum(warning.count for warning in warnings)
     telling = next((warning for warning in warnings if warning.kind is kind and warning.advice), None)
     since = "" if story.advanced_at is None else f", at {as_stamp(story.advanced_at)}"
