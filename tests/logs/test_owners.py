@@ -63,6 +63,12 @@ def test_an_actor_is_not_vllm_by_its_name_when_another_has_logged_as_vllm():
     assert fault([*actor("LLMJudge", engine_start()), *thinned])[0] == "engine_exception"
 
 
+def test_an_actor_named_worker_is_vllms_only_if_it_logs_as_vllm():
+    caught = actor("Worker", traceback("KeyError: 1", *SCORING))
+    assert fault([*actor("Rollout", engine_start()), *caught]) == (None, None)
+    assert fault([*actor("Worker", engine_start()), *caught])[0] == "engine_exception"
+
+
 @pytest.mark.parametrize("report", ["Segmentation fault (core dumped)", "Fatal Python error: Segmentation fault"])
 def test_a_bare_exception_hides_no_crash_on_the_next_line(report):
     assert fault([*started(), "ValueError: x", report]) == ("native_crash", None)

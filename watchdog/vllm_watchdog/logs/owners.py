@@ -35,8 +35,13 @@ class Hosts:
     def owner_of(self, traceback: Traceback, stack: Meanings, *, is_known_fault: bool) -> Owner:
         first, frames = traceback.first, traceback.all_frames()
         name = first.speaker.name
-        if traceback.announcement or _VLLM_PROCESS.match(name) or any(map(is_in_vllm, frames)):
+        if traceback.announcement or any(map(is_in_vllm, frames)):
             return Owner.VLLM
+        if _VLLM_PROCESS.match(name):
+            # Many programs name a Ray actor just so.
+            is_a_namesake = name == "Worker" and name not in self._names and any(self._names) and not is_known_fault
+            is_its_own = is_a_namesake and frames and not is_installed(frames[0])
+            return Owner.OTHER if is_its_own and _was_caught_outside(traceback, frames) else Owner.VLLM
         if name:
             if name in self._names or _NAMED_FOR_VLLM.search(name):
                 # Ray drops lines that another worker has printed, so frames can be missing.
