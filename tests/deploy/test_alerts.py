@@ -12,7 +12,7 @@ RULES = yaml.safe_load((DEPLOY / "prometheus/alerts.yaml").read_text())["groups"
 CASES = ROOT / "tests/deploy/alert_cases.yaml"
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
-_FROM_SCRAPING = {"job", "instance", "pod", "workload", "container", "server", "namespace"}
+_FROM_SCRAPING = {"job", "instance", "pod", "workload", "container", "server", "namespace", "model"}
 _ONLY_ON_A_NODE = {"vllm_watchdog_node_loop_timestamp_seconds": set(), "vllm_watchdog_node_collector_up": {"collector"}}
 
 

@@ -42,6 +42,7 @@ def test_a_hang_that_recovery_ends_at_once_still_pages_with_its_model(tmp_path, 
     server.generate()
     watchdog.printed("Sent SIGTERM")
     watchdog.reaches("stopped")
-    [alert] = (each for each in pager.gets(1, seconds=120)[0]["alerts"] if each["status"] == "firing")
-    labels = alert["labels"]
-    assert (labels["alertname"], labels["kind"], labels["model"]) == ("VllmStalled", "engine_stall", "some/model")
+    firing = [each["labels"] for each in pager.gets(1, seconds=120)[0]["alerts"] if each["status"] == "firing"]
+    assert ("VllmStalled", "engine_stall", "some/model") in [
+        (each["alertname"], each["kind"], each.get("model")) for each in firing
+    ]

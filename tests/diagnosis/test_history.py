@@ -43,6 +43,7 @@ def test_our_restart_the_kill_and_the_return_to_service_are_listed_in_order():
     record = world.changes[-1].incident
     ending = ["resolved", "ready_again", "served_again"]
     assert what(record) == ["began", "opened", "restarted", *["exited"] * len(actors), *ending]
+    assert "crashed" not in world.states
     assert record.history[3].text == "Rank 1 was killed by SIGKILL."
     assert (record.start_was_seen, record.end_was_seen, record.kind) == (True, True, "engine_stall")
     assert record.history[-1].at - record.resolved_at >= 15

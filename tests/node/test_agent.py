@@ -74,6 +74,25 @@ def test_a_restart_keeps_the_id_and_twins_keep_theirs_when_the_agent_restarts(tm
 
 
 @in_private
+def test_a_child_that_was_met_with_its_parents_command_line_is_no_second_server(tmp_path, cleanup):
+    def once(name):
+        return f"until [ -e {tmp_path / name} ]; do sleep 0.1; done"
+
+    (tmp_path / "vllm").write_text(f"{once('exec')}; exec -a VLLM::EngineCore sleep 600")
+    (tmp_path / "start").write_text(
+        f"(exec -a python3 bash {tmp_path}/vllm serve m) & {once('known')}\n. {tmp_path}/rest"
+    )
+    (tmp_path / "rest").write_text(f"exec -a python3 bash {tmp_path}/bin/vllm serve m")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/vllm").write_text(f"touch {tmp_path}/exec; {once('never')}")
+    agent = cleanup(NodeAgent(tmp_path / "agent"))
+    parent = cleanup(Program(["bash", tmp_path / "start"], tmp_path / "log"))
+    assert wait_for(agent.servers, "the child")[0]["pid"] != parent.pid
+    (tmp_path / "known").touch()
+    wait_for(lambda: [each["pid"] for each in agent.servers()] == [parent.pid], agent.servers, 20)
+
+
+@in_private
 def test_the_page_for_a_server_that_never_returns_is_closed(tmp_path, cleanup):
     (tmp_path / "sitecustomize.py").write_text("import vllm_watchdog.node.agent as a\na.MAY_RETURN_SECONDS = 1")
     paths, hook = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]), cleanup(Receiver())

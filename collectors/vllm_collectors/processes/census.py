@@ -1,6 +1,6 @@
 """Every vLLM server on a host, from one index of its processes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -75,7 +75,7 @@ class CensusCollector:
         for life, known in self.latest.servers.items():
             choice = followed(index, life, known.choice, places.get(_place(known.container), ()))
             # A raylet stands in for a launcher only while it has ranks that no other server owns.
-            if choice.tree and (life in roots or life.pid not in index.raylets):
+            if choice.tree and (life in roots or not (life.pid in index.raylets or self._was_a_fork(life, roots))):
                 servers[life] = replace(known, choice=choice, outputs=_outputs(life))
         taken = {entry.pid for server in servers.values() for entry in server.choice.tree}
         for life in roots:
@@ -98,6 +98,13 @@ class CensusCollector:
             if pid in entries:
                 places.setdefault(_place(container_of(pid)), []).append(entries[pid])
         return places
+
+    def _was_a_fork(self, life: Life, roots: Collection[Life]) -> bool:
+        """A server's child shows its command line until it execs, and can be met before its parent is known."""
+        entry = self._index.entry(life)
+        if entry is None or server_arguments(entry.argv) is not None:
+            return False
+        return any(root.pid == entry.parent for root in roots)
 
     def _is_under_run(self, pid: int) -> bool:
         entries = self._index.entries

@@ -61,6 +61,7 @@ class TickHistory:
             flight_records=seen.flight_records,
             interfaces=seen.interfaces,
             stop_announced=seen.stop_announced,
+            restarts=seen.restarts,
         )
         if kept != Observations():
             self._earlier.append(Tick(tick.now, kept))

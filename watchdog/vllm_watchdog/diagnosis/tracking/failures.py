@@ -32,12 +32,13 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
     if seen.xids or seen.oom_kills:
         state = absorb_reports(state, seen.xids, seen.oom_kills)
     has_failed = state.log_cause is not None or platform_fault(state) is not None
-    is_stopping = seen.stop_announced or state.story.stop_requested
+    is_announced = seen.stop_announced or bool(seen.restarts)
+    is_stopping = is_announced or state.story.stop_requested
     return replace(
         state,
         failed_at=state.failed_at or now if has_failed else None,
         stop_at=state.stop_at or now if is_stopping else state.stop_at,
-        is_stop_announced=state.is_stop_announced or seen.stop_announced,
+        is_stop_announced=state.is_stop_announced or is_announced,
     )
 
 
