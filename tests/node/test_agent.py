@@ -79,10 +79,8 @@ def test_a_child_that_was_met_with_its_parents_command_line_is_no_second_server(
         return f"until [ -e {tmp_path / name} ]; do sleep 0.1; done"
 
     (tmp_path / "vllm").write_text(f"{once('exec')}; exec -a VLLM::EngineCore sleep 600")
-    (tmp_path / "start").write_text(
-        f"(exec -a python3 bash {tmp_path}/vllm serve m) & {once('known')}\n. {tmp_path}/rest"
-    )
-    (tmp_path / "rest").write_text(f"exec -a python3 bash {tmp_path}/bin/vllm serve m")
+    child, server = (f"exec -a python3 bash {tmp_path / name} serve m" for name in ("vllm", "bin/vllm"))
+    (tmp_path / "start").write_text(f"({child}) & {once('known')}; {server}")
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/vllm").write_text(f"touch {tmp_path}/exec; {once('never')}")
     agent = cleanup(NodeAgent(tmp_path / "agent"))
