@@ -135,3 +135,12 @@ def test_half_an_hour_of_healthy_life_opens_no_incident(seed):
     world = World(limits=replace(AUTO, sends_canaries=True)).run(5)
     live_healthily(world, random.Random(seed), 1800)
     assert not world.incidents
+
+
+@pytest.mark.parametrize(("sizes", "is_soon"), [([0, 1] * 4, True), (range(8), False)], ids=["frees it", "keeps it"])
+def test_memory_that_a_loop_takes_and_frees_again_is_no_loading(sizes, is_soon):
+    world = hold(taught(runtime=Runtime.CUDA), IN_PYTHON, 1.0, (STUCK_GPU, IDLE_GPU))
+    for size in sizes:
+        world.change(world.worker(1).process.pid, rss=(1000 + size) << 20)
+        world.run(1)
+    assert bool(world.incident) == is_soon

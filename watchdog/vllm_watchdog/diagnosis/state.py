@@ -54,6 +54,7 @@ class TrackedProcess:
     threads: tuple[TrackedThread, ...] = ()  # those on a request's path
     computed_at: float = 0.0  # it last used a good part of a core
     loaded_at: float = 0.0  # it last read, wrote or allocated much
+    earlier_rss: tuple[int, ...] = ()  # in the last few tables before the latest
     has_shown_epoll: bool = False  # some kernels do not say where a thread waits
     tables_without_its_loop: int = 0
     loop_alive_at: float = 0.0  # a front end's event loop last waited for work, or wrote

@@ -51,7 +51,7 @@ def is_alarm_young(state: FoldState) -> bool:
 
 
 def _own_interval(member: TrackedProcess, state: FoldState) -> float:
-    quiet = min(_QUIET_ENGINE_SECONDS, state.limits.stall_after / _SAMPLES_OF_A_QUIET_ENGINE)
+    quiet = min(_QUIET_ENGINE_SECONDS, shortest_allowance(state) / _SAMPLES_OF_A_QUIET_ENGINE)
     if (lost := threads.ended(member)) and member.asked_at < lost.ran_at:
         return 0.0
     held = (each.member.pid for each in state.holdups if each.member and (each.thread or each.is_missing))
@@ -74,7 +74,8 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
 def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
     """It is known to be where it was, or its output flows."""
     read_at = engine.readings[-1].at if engine.readings else 0.0
-    if state.table_at - read_at < _JUST_NOW_SECONDS and (engine.still_since or 0) <= read_at:
+    fresh_for = min(_JUST_NOW_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
+    if state.table_at - read_at < fresh_for and (engine.still_since or 0) <= read_at:
         return True
     progress = state.engines.get(engine.engine_key)
     # Its writes may be log lines, and only a sample shows that it has left its start-up, and which thread sends output.

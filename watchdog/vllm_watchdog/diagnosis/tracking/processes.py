@@ -13,6 +13,7 @@ from vllm_watchdog.verdict import Activity
 
 _PLACES_KEPT = 3
 _READINGS_KEPT = 3
+_RSS_TABLES = 8
 _MAX_DEAD = 256
 _COMPUTING_SECONDS = 0.1  # of CPU, between two tables
 
@@ -160,6 +161,8 @@ def _updated(known: TrackedProcess | None, process: Process, at: float) -> Track
         readings = (*readings[:-1], replace(readings[-1], at=max(at, readings[-1].at)))
     has_written = None not in (was.main_writes, process.main_writes) and was.main_writes != process.main_writes
     is_loop_alive = process.is_in_epoll or has_written
+    earlier_rss = (*member.earlier_rss[1 - _RSS_TABLES :], was.rss)
+    grown = growth(was, process, beyond=max(earlier_rss))  # a loop that frees what it takes loads nothing
     is_titled = process.role is not Role.OTHER or not process.may_be_vllm
     return replace(
         member,
@@ -167,7 +170,8 @@ def _updated(known: TrackedProcess | None, process: Process, at: float) -> Track
         readings=readings,
         threads=path_threads,
         computed_at=at if process.cpu_seconds - was.cpu_seconds >= _COMPUTING_SECONDS else member.computed_at,
-        loaded_at=at if growth(was, process) >= ENOUGH_BYTES else member.loaded_at,
+        loaded_at=at if grown >= ENOUGH_BYTES else member.loaded_at,
+        earlier_rss=earlier_rss,
         has_shown_epoll=member.has_shown_epoll or process.is_in_epoll,
         tables_without_its_loop=0
         if is_loop_alive or not member.has_shown_epoll

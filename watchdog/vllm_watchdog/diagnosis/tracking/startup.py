@@ -73,9 +73,10 @@ def _shows_start_up(state: FoldState) -> bool:
     return state.story.stage is not None or is_in_start_up_code or is_port_closed
 
 
-def growth(was: Process, now: Process) -> int:
+def growth(was: Process, now: Process, beyond: int = 0) -> int:
     moved = now.bytes_moved - was.bytes_moved if now.bytes_moved is not None and was.bytes_moved is not None else 0
-    return max(0, moved) + max(0, now.rss - was.rss) + max(0, now.major_faults - was.major_faults) * _BYTES_PER_FAULT
+    allocated = now.rss - max(was.rss, beyond)
+    return max(0, moved) + max(0, allocated) + max(0, now.major_faults - was.major_faults) * _BYTES_PER_FAULT
 
 
 def _compiled(old: TrackedProcess | None, new: TrackedProcess, state: FoldState) -> bool:
