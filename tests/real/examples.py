@@ -1,9 +1,10 @@
 """Retakes the docs' example report and screenshot from a real hang. Usage: python -m tests.real.examples"""
 
+import contextlib
 import tempfile
 from pathlib import Path
 
-from tests.real.vllm import Vllm
+from tests.real.vllm import MODEL, RIG, Vllm
 from tests.reports.browser import Browser
 from tests.support.programs import Watchdog
 
@@ -11,15 +12,18 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def retake(folder):
+    (folder / "distilgpt2").symlink_to(MODEL)  # the page shows the model's path
     with (
-        Vllm(folder / "vllm") as server,
+        contextlib.chdir(folder),
+        Vllm(folder / "vllm", model="distilgpt2") as server,
         Watchdog(folder / "dog", "--pid", server.pid, "--node-name", "node-a") as watchdog,
         server.wait_until_ready().load(),
     ):
         watchdog.reaches("serving")
         with server.fault("rank1"):
             watchdog.reaches("stalled")
-            (DOCS / "example-report.md").write_text(watchdog.get("/report?anonymize=true").text)
+            report = watchdog.get("/report?anonymize=true").text
+            (DOCS / "example-report.md").write_text(report.replace(str(RIG), "$VLLM_RIG"))
             with Browser(folder / "browser") as browser:
                 browser.open(watchdog.url)
                 stacks = "document.querySelector('.branch').closest('section')"
