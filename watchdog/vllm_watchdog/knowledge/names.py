@@ -19,6 +19,9 @@ class SignatureId(StrEnum):
     STORE_LOST = "store-lost"
 
 
+OPENING_LINES = (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS)  # with these a life of the server begins
+
+
 class Group(StrEnum):
     """Named groups of patterns, which become an event's fields."""
 

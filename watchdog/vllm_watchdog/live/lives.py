@@ -9,14 +9,13 @@ from vllm_collectors.observations import Life, ProcessTable
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.evidence.platforms import OF_DRIVER
 from vllm_watchdog.evidence.setup import Setup
-from vllm_watchdog.knowledge.names import SignatureId
+from vllm_watchdog.knowledge.names import OPENING_LINES
 from vllm_watchdog.knowledge.situation import Trait
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.server_facts import remember
 from vllm_watchdog.verdict import Circumstances, Incident
 
 _KEPT = 8  # lives, and incidents
-_OPENING_LINES = (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS)
 
 
 @dataclass(slots=True)
@@ -86,7 +85,7 @@ class Lives:
 
     def note_log(self, events: Iterable[LogEvent]) -> None:
         for event in events:
-            if event.signature in _OPENING_LINES:
+            if event.signature in OPENING_LINES:
                 if event.signature in self._log.openings:
                     self._log = _LoggedStart()
                     if not self._has_ended:  # the lines before were an earlier life's

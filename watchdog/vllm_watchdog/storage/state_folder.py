@@ -111,11 +111,17 @@ def _size(path: Path) -> int:
         return 0
 
 
+def checked_times(incident: Incident) -> list[float]:
+    """Those of its start, opening and end that are known. Raises ValueError for one that is no date."""
+    times = [at for at in (incident.began_at, incident.opened_at, incident.resolved_at) if at is not None]
+    if not all(0 <= at <= _LAST_TIME for at in times):
+        raise ValueError("a time is not a date")
+    return times
+
+
 def _read_record(path: Path) -> Record:
     record = from_json(Record, path.read_bytes())
-    times = record.incident.began_at, record.incident.opened_at, record.incident.resolved_at
-    if not all(at is None or 0 <= at <= _LAST_TIME for at in times):
-        raise ValueError("a time is not a date")
+    checked_times(record.incident)
     return record
 
 

@@ -12,12 +12,11 @@ from vllm_watchdog.evidence.setup import circumstances_in
 from vllm_watchdog.plumbing.codec import from_json
 from vllm_watchdog.storage.bundle_files import is_bundle
 from vllm_watchdog.storage.saved_bundle import SavedBundle
-from vllm_watchdog.storage.state_folder import Record
+from vllm_watchdog.storage.state_folder import Record, checked_times
 from vllm_watchdog.verdict import Circumstances, Incident, Verdict
 
 _MAX_FILES = 100_000
 _MAX_JSON_BYTES = 16 << 20
-_LAST_TIME = 1e11  # in Unix seconds; a date far beyond it cannot be shown
 _RECORD_NAME = re.compile(r"\d{8}T\d{6}Z-.*\.json")
 _UNPACKED = "verdict.json"
 
@@ -114,8 +113,9 @@ def _may_hold_one(file: Path, neighbours: Sequence[str]) -> bool:
 
 
 def _sighting(path: Path, incident: Incident) -> Sighting:
-    times = [at for at in (incident.began_at, incident.opened_at, incident.resolved_at) if at is not None]
-    if not all(0 <= at <= _LAST_TIME for at in times):
-        raise WatchdogError(f"{path} is damaged: one of its times is not a date. Copy it again.")
+    try:
+        times = checked_times(incident)
+    except ValueError:
+        raise WatchdogError(f"{path} is damaged: one of its times is not a date. Copy it again.") from None
     known = incident.circumstances or Circumstances()
     return Sighting(path=path, incident=incident, circumstances=known, seen_until=max(times, default=0.0))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap, learn_ranks
 from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group, Marker, Note, SignatureId
+from vllm_watchdog.knowledge.names import OPENING_LINES, Group, Marker, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, furthest
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.server_facts import remember
@@ -218,7 +218,7 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
         last_milestone=event.evidence(),
         advanced_at=_time_of(event),
         other_programs_error=None,
-        server_seen=story.server_seen or event.signature in (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS),
+        server_seen=story.server_seen or event.signature in OPENING_LINES,
     )
     if event.signature == SignatureId.ENGINE_START or event.speaker.name.startswith(("EngineCore", "APIServer")):
         story = replace(story, engine_seen=True)

@@ -15,7 +15,7 @@ from vllm_watchdog.diagnosis.from_log.endings import (
 )
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group, Note, SignatureId
+from vllm_watchdog.knowledge.names import OPENING_LINES, Group, Note
 from vllm_watchdog.knowledge.stages import Stage, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.requests import dumped_in
@@ -28,8 +28,6 @@ from vllm_watchdog.verdict import (
     State,
     Verdict,
 )
-
-_FIRST_LINES = (SignatureId.SERVER_VERSION, SignatureId.ARGUMENTS)  # with these a life of the server begins
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +54,7 @@ def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
     for event in events:
         if not event.is_understood:
             continue
-        if event.signature in _FIRST_LINES:
+        if event.signature in OPENING_LINES:
             over = story.fatal or story.ready or story.stop_requested
             if over and (event.source in sources or story.stop_requested or not story.stage):
                 earlier = story if has_failed(story) else earlier

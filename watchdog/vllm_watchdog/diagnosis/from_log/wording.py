@@ -11,6 +11,7 @@ from vllm_watchdog.knowledge.names import Dumped, Group, Note
 from vllm_watchdog.logs.annotations import with_label
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.times import as_stamp
+from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Culprit, Evidence, Kind
 
 _EVIDENCE_LIMIT = 8
@@ -29,7 +30,7 @@ def summary_of(root: LogEvent, culprit: Culprit | None) -> str:
         who = f"process {culprit.pid}"
     if not root.signature:
         sentence = _unknown_exception(root, who or ("a program" if Note.FOREIGN in root.fields else "vLLM"))
-        return sentence[0].upper() + sentence[1:]
+        return capitalised(sentence)
     title = root.title or f"The log matches the signature {root.signature}"
     if root.kind is Kind.COLLECTIVE_TIMEOUT:
         return (
