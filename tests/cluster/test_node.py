@@ -93,13 +93,13 @@ class TestAPodThatWasThereFirst:
 
     def test_deleting_it_opens_no_incident_its_series_expire_and_its_bundles_remain(self, scene):
         watcher = scene.watcher()
-        before = watcher.incidents()
+        before = watcher.incident_ids()
         scene.pod.namespace.kubectl("delete", "pod", "chat-0")
         assert watcher.reaches("stopped")["incident"] is None
         wait_for(lambda: scene.agent.servers() == [], "the server to be dropped")
         assert "chat-0" not in scene.agent.get("/metrics").text
-        assert (len(before), watcher.incidents()) == (3, before)
-        assert all("verdict.json" in watcher.dump(f"/incidents/{each['id']}/dump") for each in before)
+        assert (len(before), watcher.incident_ids()) == (3, before)
+        assert all("verdict.json" in watcher.dump(f"/incidents/{each}/dump") for each in before)
 
 
 def test_consent_opting_out_sidecars_and_a_group(new_namespace, cleanup):

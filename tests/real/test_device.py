@@ -130,7 +130,7 @@ def check_endless_kernel(rig, rank, depth):
 
 
 def check_health(rig, depth):
-    before = [watchdog.incidents() for watchdog in rig.watchdogs]
+    before = [watchdog.incident_ids() for watchdog in rig.watchdogs]
     rig.board.set_up(queue_depth=depth)
     with rig.server.load(clients=2, tokens=20):
         assert "serving" in stays_quiet(rig.with_nvml, STALL_AFTER + 2)
@@ -141,7 +141,7 @@ def check_health(rig, depth):
     assert time.monotonic() - began > STALL_AFTER + 2
     rig.with_nvml.reaches("idle")
     assert stays_quiet(rig.with_nvml, STALL_AFTER + 2) == {"idle"}
-    assert [watchdog.incidents() for watchdog in rig.watchdogs] == before
+    assert [watchdog.incident_ids() for watchdog in rig.watchdogs] == before
 
 
 def check_auto(rig, watch):

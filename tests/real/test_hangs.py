@@ -144,11 +144,11 @@ def test_saturation_and_idleness_are_no_incident(pair):
 @pytest.mark.short
 def test_a_clean_shutdown_under_load_is_no_incident(pair):
     server, watchdog = pair
-    before = watchdog.incidents()
+    before = watchdog.incident_ids()
     with server.load(tokens=20, timeout=15):  # vLLM leaves them unanswered, and waits for the client to give up
         watchdog.reaches("serving")
         server.process.terminate()
         server.process.wait(120)
     watchdog.reaches("stopped")
     assert stays_quiet(watchdog, 4) == {"stopped"}
-    assert watchdog.incidents() == before
+    assert watchdog.incident_ids() == before

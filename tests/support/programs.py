@@ -127,6 +127,10 @@ class Watchdog(Program):
     def incidents(self):
         return self.get("/incidents").json()
 
+    def incident_ids(self):
+        """To compare over time: the history of an incident goes on after its end."""
+        return [each["id"] for each in self.incidents()]
+
     def reaches(self, *states, seconds=60):
         def verdict():
             status = self.status()
