@@ -184,6 +184,17 @@ def test_output_that_the_front_end_never_hands_on_names_the_output_handler(ranks
     assert world.decode().run(6).incident is None
 
 
+@SHAPES
+@pytest.mark.parametrize("seconds_of_flow", range(8, 12))  # each place between two probes
+def test_an_output_handler_that_blocks_between_two_short_requests_is_named_by_the_next(ranks, seconds_of_flow):
+    world = after_a_request(ranks).decode().run(seconds_of_flow)
+    world.gauges(running=0)
+    world.clients = 1
+    generate_unheard(world, 2).rest().run(60)
+    assert generate_unheard(world, 2).rest().seconds_to_incident() <= 22
+    assert (world.incident.stage, world.named) == ("output_handler", {API})
+
+
 def test_calls_to_the_engine_and_a_cancelled_request_are_not_lost_output():
     world = after_a_request()
     world.clients = 1  # a gateway that keeps its connection

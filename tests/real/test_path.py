@@ -56,6 +56,7 @@ def test_a_blocked_stage_is_named(idle, tmp_path, fault, kind, stage, timeout, i
         if is_generating:
             clients.enter_context(server.load(clients=2, tokens=20, timeout=timeout))
             watchdog.reaches("serving")
+            server.wait_for_a_request_to_begin()  # or the fault may fall between two
         with server.fault(fault):
             clients.enter_context(server.load(clients=not is_generating, tokens=8, timeout=timeout))
             incident = caught(watchdog, kind, pid=process_of(stage, server), within=30)
@@ -66,6 +67,18 @@ def test_a_blocked_stage_is_named(idle, tmp_path, fault, kind, stage, timeout, i
                 assert "held_by_the_test" in watchdog.get("/report").text.partition("## Stacks")[2]
                 assert b'"state": "suspect"' in one_look(server, tmp_path)["verdict.json"]
         resolves(watchdog, incident)
+
+
+def test_an_output_handler_that_blocks_between_two_short_requests_is_named_by_the_next(idle):
+    server, watchdog = idle
+    server.complete().raise_for_status()
+    with server.fault("handler_block"):
+        server.send_and_forget()
+        time.sleep(8)  # the clients' pause, in which that request ends
+        server.send_and_forget()
+        incident = caught(watchdog, "frontend_stall", pid=server.pid, within=30)
+    assert incident["stage"] == "output_handler"
+    resolves(watchdog, incident)
 
 
 def test_a_stuck_scheduler_is_named_and_one_look_at_it_is_suspect(idle, tmp_path):

@@ -96,6 +96,13 @@ class Client:
         wanted = (b"vllm:generation_tokens_total", b"vllm:num_requests_running")
         return parse_metrics(b"\n".join(line for line in lines if line.startswith(wanted)))
 
+    def wait_for_a_request_to_begin(self):
+        def cache_lookups():
+            return parse_metrics(self.http.get("/metrics").content)[0].cache_lookups
+
+        before = cache_lookups()
+        wait_for(lambda: cache_lookups() > before, "a request to begin")
+
     def send_and_forget(self, **options):
         threading.Thread(target=self.attempt, kwargs=options, daemon=True).start()
 
