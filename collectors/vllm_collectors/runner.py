@@ -110,7 +110,8 @@ class Runner:
                 self._silent_since = time.monotonic()
         except Exception as error:  # no failed call may end the thread
             problem = f"It failed with {type(error).__name__}: {error}. Please report this as a watchdog bug."
-            if problem != self._health.problem:
+            # A call that outlasts the stop can fail because Python is exiting, which is no bug.
+            if problem != self._health.problem and not self._stopping:
                 log.exception("The %s collector failed", self.collector.name)
         self._silent_since = None
         return Health(self.collector.name, problem, time.monotonic() - began, cause, absence)

@@ -2,6 +2,8 @@ import queue
 import random
 import threading
 
+import pytest
+
 from tests.support.waiting import wait_for
 from vllm_collectors.runner import Runner, next_call_at
 
@@ -33,6 +35,20 @@ def test_a_call_that_raises_does_not_end_the_collector():
     runner.start()
     assert outbox.get(timeout=30) == 1
     runner.stop()
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_failed_call_is_logged_unless_the_collector_was_stopped_during_it(caplog, is_stopped):
+    def fail(_):
+        if is_stopped:
+            runner.stop()
+        raise RuntimeError("cannot schedule new futures after shutdown")
+
+    runner = Runner(Scripted(fail), queue.Queue())
+    runner.start()
+    wait_for(lambda: "RuntimeError" in (runner.health().problem or ""), "the failed call")
+    runner.stop()
+    assert ("The scripted collector failed" in caplog.text) is not is_stopped
 
 
 def test_a_shorter_interval_cuts_the_wait_that_is_under_way():

@@ -18,12 +18,19 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     settings = settings.model_copy(update={"canary": False})  # a look sends no request
     sources = Sources(settings)
     loop = Loop(settings, sources)
-    sources.start()
-    began = time.monotonic()
     patience = settings.stall_seconds + _CAPTURE_SECONDS if until_judged else 0.0
-    while _needs_longer(loop.snapshot.outcome, time.monotonic() - began, patience, has_url=bool(settings.url)):
-        loop.pause()
-        loop.cycle()
+    sources.start()
+    try:
+        began = time.monotonic()
+        while _needs_longer(loop.snapshot.outcome, time.monotonic() - began, patience, has_url=bool(settings.url)):
+            loop.pause()
+            loop.cycle()
+        return _capture(loop, sources)
+    finally:
+        sources.stop()
+
+
+def _capture(loop: Loop, sources: Sources) -> Capture:
     sources.gather_extras("one look", is_stall=False)
     answer = loop.ask_for_capture(is_fresh=True)
     until = time.monotonic() + _CAPTURE_SECONDS
