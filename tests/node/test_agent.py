@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support.node import NodeAgent
+from tests.support.node import NodeAgent, shortened
 from tests.support.private import in_private
 from tests.support.programs import Program, StandIn, Watchdog, cli, stand_in_command
 from tests.support.receiver import Receiver
@@ -92,9 +92,8 @@ def test_a_child_that_was_met_with_its_parents_command_line_is_no_second_server(
 
 @in_private
 def test_the_page_for_a_server_that_never_returns_is_closed(tmp_path, cleanup):
-    (tmp_path / "sitecustomize.py").write_text("import vllm_watchdog.node.agent as a\na.MAY_RETURN_SECONDS = 1")
-    paths, hook = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]), cleanup(Receiver())
-    agent = cleanup(NodeAgent(tmp_path / "agent", *QUICK, "--webhook", hook.url, env={"PYTHONPATH": paths}))
+    env, hook = shortened("MAY_RETURN_SECONDS", tmp_path), cleanup(Receiver())
+    agent = cleanup(NodeAgent(tmp_path / "agent", *QUICK, "--webhook", hook.url, env=env))
     with StandIn(tmp_path / "server") as server:
         watcher = agent.watcher_of(pid=server.pid, state="idle")
         hang(server)
@@ -106,9 +105,8 @@ def test_the_page_for_a_server_that_never_returns_is_closed(tmp_path, cleanup):
 
 @in_private
 def test_a_server_that_has_gone_leaves_its_bundles_and_no_series_thread_or_descriptor(tmp_path, cleanup):
-    (tmp_path / "sitecustomize.py").write_text("import vllm_watchdog.node.agent as a\na.STOPPED_SECONDS = 1")
-    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    agent = cleanup(NodeAgent(tmp_path / "agent", *QUICK, "--restart-after", "1h", env={"PYTHONPATH": paths}))
+    env = shortened("STOPPED_SECONDS", tmp_path)
+    agent = cleanup(NodeAgent(tmp_path / "agent", *QUICK, "--restart-after", "1h", env=env))
     process = psutil.Process(agent.titled("node_main"))
 
     def held():

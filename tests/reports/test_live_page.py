@@ -12,7 +12,7 @@ import pytest
 
 from tests.reports.browser import Browser
 from tests.reports.pages import serving
-from tests.support.node import NodeAgent
+from tests.support.node import NodeAgent, shortened
 from tests.support.private import in_private
 from tests.support.programs import StandIn
 from tests.support.waiting import wait_for
@@ -126,8 +126,7 @@ def test_the_first_releases_incidents_have_pages_and_reports_behind_a_prefix(bro
 
 @pytest.fixture
 def quick_to_forget(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import vllm_watchdog.node.agent as a\na.MAY_RETURN_SECONDS = 1")
-    return {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    return shortened("MAY_RETURN_SECONDS", tmp_path)
 
 
 @in_private

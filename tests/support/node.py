@@ -5,6 +5,13 @@ import os
 
 from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
+from vllm_watchdog.diagnosis.tracking.exits import SETTLE_SECONDS
+
+
+def shortened(wait, folder):
+    """The environment of an agent that drops a gone server soon, but only once its exit has been judged."""
+    (folder / "sitecustomize.py").write_text(f"import vllm_watchdog.node.agent as a\na.{wait} = {3 * SETTLE_SECONDS}")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
 
 
 class NodeRoutes:
