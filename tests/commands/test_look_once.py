@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from tests.support.programs import Program, stand_in_command
+from tests.support.programs import StandIn
 from tests.support.waiting import wait_for
 from vllm_watchdog.commands.look_once import look_once
 from vllm_watchdog.config.settings import Settings
@@ -16,13 +16,12 @@ def interrupt(_):
 
 @pytest.mark.parametrize("is_interrupted", [False, True])
 def test_no_collector_runs_on_after_a_look(tmp_path, cleanup, monkeypatch, is_interrupted):
-    server = cleanup(Program(stand_in_command(tmp_path / "server"), tmp_path / "server.log"))
-    url = server.printed(r"listening on (\S+)\n")[1]
+    server = cleanup(StandIn(tmp_path / "server"))
     if is_interrupted:
         monkeypatch.setattr(Loop, "pause", interrupt)
     before = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt) if is_interrupted else contextlib.nullcontext():
-        assert look_once(Settings(pid=server.pid, url=url, state_dir=tmp_path / "state")).processes
+        assert look_once(Settings(pid=server.pid, url=server.url, state_dir=tmp_path / "state")).processes
 
     def collectors():
         return {thread.name for thread in set(threading.enumerate()) - before} & {"processes", "stacks", "exits"}

@@ -8,7 +8,6 @@ import signal
 from pathlib import Path
 
 import httpx
-import pytest
 
 from tests.reports.browser import Browser
 from tests.reports.pages import serving
@@ -124,13 +123,9 @@ def test_the_first_releases_incidents_have_pages_and_reports_behind_a_prefix(bro
     assert watchdog.get(f"/incidents/{crash}/report?anonymize=true").status_code == 500
 
 
-@pytest.fixture
-def quick_to_forget(tmp_path):
-    return shortened("MAY_RETURN_SECONDS", tmp_path)
-
-
 @in_private
-def test_under_node_the_pages_follow_a_server_until_after_it_has_gone(tmp_path, cleanup, quick_to_forget):
+def test_under_node_the_pages_follow_a_server_until_after_it_has_gone(tmp_path, cleanup):
+    quick_to_forget = shortened("MAY_RETURN_SECONDS", tmp_path)
     token = tmp_path / "token"
     token.write_text("open-sesame")
     _, failing = (cleanup(StandIn(tmp_path / str(port), "--port", port)) for port in (8001, 8002))
