@@ -8,7 +8,7 @@ import pytest
 from tests.diagnosis.stacks import ENGINE as ENGINE_LOOP
 from tests.diagnosis.stacks import IN_FORWARD, constructed, recorded
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World
-from vllm_collectors.observations import Role, Route, Stack
+from vllm_collectors.observations import Role, Route, Runtime, Stack
 from vllm_watchdog.diagnosis.inputs import Inherited
 from vllm_watchdog.evidence.capture import Capture, HostStack
 from vllm_watchdog.reports.report import render_report
@@ -307,6 +307,25 @@ def test_a_stuck_scheduler_is_named_as_such():
     world = after_a_request()
     world.engine().threads = constructed(f"{ENGINE_LOOP} > _process_engine_step > a_plugins_wrapper > hold")
     assert "scheduler" in assert_stops_at(world, "scheduler", ENGINE, within=23).summary
+
+
+def stuck_in_its_first_schedule(world):
+    world.run(20).engine().threads = constructed(f"{ENGINE_LOOP} > _process_engine_step > a_plugins_wrapper > hold")
+    assert world.seconds_to_incident() <= 23
+    return world.incident
+
+
+@pytest.mark.parametrize("runtime", [Runtime.CPU, Runtime.CUDA])
+def test_a_single_gpu_engine_is_a_rank_before_any_sample_has_found_it_in_the_model(runtime):
+    incident = stuck_in_its_first_schedule(World(0, runtime=runtime))
+    assert (incident.stage, incident.culprit.pid, incident.culprit.rank) == ("scheduler", ENGINE, 0)
+    assert "cannot be seen" not in incident.summary
+
+
+@pytest.mark.parametrize("launch", [{"uses_ray": True}, {"tensor_parallel": None}, {"tensor_parallel": 2}])
+def test_an_engine_whose_workers_may_be_elsewhere_is_not_blamed_as_their_rank(launch):
+    incident = stuck_in_its_first_schedule(World(0, **launch))
+    assert incident.culprit is None or incident.culprit.rank is None
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,8 @@ class TrackedProcess:
     rank: int | None = None
     engine: int | None = None
     own_engine_pid: int | None = None  # where its engine has the number of another that lives: a second LLM()
-    runs_model: bool = False
+    runs_model: bool = False  # a sample has found it in the model
+    must_run_model: bool = False  # an engine of one rank, with no worker to be that rank
     signals_steps: bool = False
     shows_cpu: bool = False
     device_readings: tuple[tuple[float, DeviceReading], ...] = ()  # the last few with their times, newest last
@@ -73,7 +74,7 @@ class TrackedProcess:
 
     @property
     def is_rank(self) -> bool:
-        return self.role is Role.WORKER or (self.role is Role.ENGINE and self.runs_model)
+        return self.role is Role.WORKER or (self.role is Role.ENGINE and (self.runs_model or self.must_run_model))
 
     @property
     def engine_key(self) -> int:

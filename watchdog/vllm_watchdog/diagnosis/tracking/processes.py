@@ -71,13 +71,16 @@ def assign_ranks(state: FoldState) -> FoldState:
     workers = [member for member in members.values() if member.role is Role.WORKER]
     for member in state.living(Role.ENGINE, Role.WORKER):
         engine = member.process.engine if topology.has_several_engines else member.process.engine or 0
+        is_alone = member.role is Role.ENGINE and _is_alone(member, workers, state)
+        # Of unknown size or on Ray, its workers may be on another node.
+        must_run_model = is_alone and topology.ranks_per_engine == 1 and not state.launch.uses_ray
         if member.role is Role.ENGINE:
-            runs_model = member.runs_model or _is_alone(member, workers, state)
-            rank = topology.rank_of_worker(engine, 0) if runs_model and engine is not None else None
+            has_rank = (member.runs_model or is_alone) and engine is not None
+            rank = topology.rank_of_worker(engine or 0, 0) if has_rank else None
         else:
             rank = _rank_of_worker(member, engine, workers, state)
-        if (rank, engine) != (member.rank, member.engine):
-            members[member.pid] = replace(member, rank=rank, engine=engine)
+        if (rank, engine, must_run_model) != (member.rank, member.engine, member.must_run_model):
+            members[member.pid] = replace(member, rank=rank, engine=engine, must_run_model=must_run_model)
     return replace(state, members=_engines_told_apart(members))
 
 
