@@ -1,4 +1,4 @@
-"""Each test runs twice: on the simulated device in `make test`, and on a real GPU in `make test-gpu`."""
+"""Each test of kernels runs twice: on the simulated device in `make test`, and on a real GPU in `make test-gpu`."""
 
 import contextlib
 import functools
@@ -63,10 +63,14 @@ def gpu_for(request, tmp_path):
 
 
 @pytest.fixture
-def serving(request, tmp_path, gpu_for, watch, cleanup):
-    """Starts a server of the test's own, since a fault can spoil a CUDA context for good."""
+def records(request, tmp_path):
     name = request.node.name.removeprefix("test_").replace("[", "-").rstrip("]")
-    records = Records(Path(os.environ.get("GPU_RECORDS", tmp_path)) / name)
+    return Records(Path(os.environ.get("GPU_RECORDS", tmp_path)) / name)
+
+
+@pytest.fixture
+def serving(request, tmp_path, gpu_for, watch, cleanup, records):
+    """Starts a server of the test's own, since a fault can spoil a CUDA context for good."""
 
     def start(*options, ranks=1, env=None):
         gpu = gpu_for(ranks)
