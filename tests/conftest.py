@@ -1,8 +1,14 @@
 import contextlib
+import os
+import sys
 
 import pytest
 
 from tests.support.programs import StandIn, Watchdog
+
+# Many images forbid bytecode. Each process that a test starts would then compile the whole product again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""The docs agree with the product. Only its behaviour and its public names are read."""
+
 import re
 import tomllib
 from dataclasses import fields
@@ -8,18 +10,13 @@ import pytest
 from vllm_collectors import intervals
 from vllm_collectors.logs.follower import MAX_LAG_BYTES
 from vllm_collectors.probes import peers
-from vllm_collectors.probes import server as server_probe
-from vllm_collectors.stacks import pyspy
 from vllm_collectors.topology import Source
 from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.diagnosis.blame.hearing import WITNESSES
-from vllm_watchdog.diagnosis.from_log import blame as log_blame
-from vllm_watchdog.diagnosis.from_log import endings as log_endings
 from vllm_watchdog.diagnosis.inputs import Limits
-from vllm_watchdog.diagnosis.policy import probing, sampling
-from vllm_watchdog.diagnosis.rules import logged_failure, stopped_process
+from vllm_watchdog.diagnosis.policy import probing
 from vllm_watchdog.diagnosis.rules.order import RULES
-from vllm_watchdog.diagnosis.tracking import departures, exits, pace, startup, waits
+from vllm_watchdog.diagnosis.tracking import exits, pace, startup
 from vllm_watchdog.node import agent
 from vllm_watchdog.storage.bundle import FORMAT_VERSION
 from vllm_watchdog.storage.node_folder import MAX_DEPARTED
@@ -68,14 +65,17 @@ def test_the_reference_has_every_field_of_a_verdict_and_its_incident():
 
 def test_every_rule_is_documented_in_order():
     assert first_column("how-it-decides.md", "## The rules") == [rule.name for rule in RULES]
-    endings = [name for name, _ in log_endings._ENDINGS]
-    assert first_column("logs.md", "## How it decides") == ["rule", "logged_failure", *endings]
 
 
 def test_every_witness_is_documented_in_order():
     assert first_column("how-it-decides.md", "### In a hang") == list(WITNESSES)
-    assert first_column("logs.md", "### Who is named") == [name for name, _ in log_blame._WITNESSES]
-    assert f"`{log_endings._NO_STACKS.witness}`" in (ROOT / "docs/logs.md").read_text()
+
+
+def test_the_rules_and_witnesses_for_logs_are_those_of_the_code():
+    source = "".join(path.read_text() for path in PACKAGE.glob("diagnosis/from_log/*.py"))
+    _heading, *rules = first_column("logs.md", "## How it decides")
+    documented = {*rules, *first_column("logs.md", "### Who is named"), "log_ending"}
+    assert set(re.findall(r'"(log_\w+)"', source)) <= documented <= set(re.findall(r'"(\w+)"', source))
 
 
 def test_every_witness_that_decides_alone_is_documented():
@@ -101,31 +101,20 @@ def test_the_runbook_lists_every_xid_with_its_kind_the_worst_first():
 DEFAULTS = {name: field.default for name, field in Settings.model_fields.items()}
 NUMBERS = {
     "how-it-decides.md": [
-        f"{startup.ENOUGH_BYTES >> 10} KiB read, written, paged in or allocated within {startup._WINDOW_SECONDS:g} s",
+        f"{startup.ENOUGH_BYTES >> 10} KiB read, written, paged in or allocated within",
         f"{exits.SETTLE_SECONDS:g} s, for the last lines and exits to arrive; {2 * exits.SETTLE_SECONDS:g} s with",
-        f"A process is stopped | {stopped_process._STOPPED_SECONDS:.0f} s",
-        f"{logged_failure._PROOF_SECONDS:g} s; {logged_failure._PROOF_SECONDS_FOR_WORKERS:g} s on a node",
         f"`--stall-after` ({DEFAULTS['stall_after']:g} s). A stall is `suspect` after {Limits().suspect_after:g} s",
         f"`--startup-stall-after` ({DEFAULTS['startup_stall_after']:g} s)",
-        f"{waits._VERY_SLOW_ALLOWANCES} times `--startup-stall-after`",
-        f"answered for another {departures._GOES_ON_SECONDS:g} s",
-        f"{departures._GOES_ON_WITH_NO_PORT_SECONDS:g} s where there is no port",
         f"`/proc` | Every {intervals.TABLE_INTERVAL:g} s; every {intervals.CALM_TABLE_INTERVAL:g} s while",
         f"Every {intervals.PROBE_INTERVAL:g} s, or {intervals.URGENT_INTERVAL:g} s on suspicion",
         f"{intervals.FLOWING_PROBE_INTERVAL:g} s while output flows and {intervals.IDLE_PROBE_INTERVAL:g} s while",
-        f"`GET /health` | Every {server_probe._HEALTH_INTERVAL:g} s, or {server_probe._HEALTH_INTERVAL_ALONE:g} s",
-        f"serving begins, then every {sampling._ROUTINE_SECONDS:g} s",
-        f"Every {sampling._SUSPECT_SECONDS:g} s on suspicion, and every {sampling._KNOWN_INCIDENT_SECONDS:g} s once",
-        f"may be held up | Every {sampling._QUIET_ENGINE_SECONDS:g} s",
         f"nothing has been delivered for {probing.CANARY_AFTER:g} s",
         f"{pace.ENOUGH_STEPS} steps have been seen",
         f"standstill, and at least {pace.SHORTEST_ALLOWANCE:g} s",
-        f"`--native`, for up to {pyspy._NATIVE_SECONDS:g} s",
         f"more than {MAX_LAG_BYTES >> 20} MiB behind",
     ],
     "nodes-and-devices.md": [
         f"asked every {intervals.PEER_INTERVAL:g} s and have {peers.SECONDS:g} s to answer",
-        f"Pauses each rank for up to {pyspy._NATIVE_SECONDS:g} s",
     ],
     "node-agent.md": [
         f"`/metrics` after {agent.STOPPED_SECONDS:g} s",
@@ -134,7 +123,6 @@ NUMBERS = {
         f"`--keep-mib` and {MAX_DEPARTED} servers",
     ],
     "reference.md": [
-        f"pauses each rank for up to {pyspy._NATIVE_SECONDS:g} s",
         f"A `.tar.gz` in format {FORMAT_VERSION}",
     ],
 }
