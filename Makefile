@@ -4,13 +4,18 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-releases test-floors check-frames bench
+.PHONY: demo test test-live lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-releases test-floors check-frames bench
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --tier quick --numprocesses 3 --dist worksteal
+
+# These tests mostly wait, so there are more workers than cores.
+LIVE_WORKERS ?= 6
+test-live: .venv/dev
+	$(BIN)/pytest --tier live --numprocesses $(LIVE_WORKERS) --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check .

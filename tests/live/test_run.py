@@ -21,6 +21,7 @@ def running(tmp_path, cleanup):
     return watchdog
 
 
+@pytest.mark.smoke
 def test_input_and_output_pass_through_unchanged(tmp_path):
     noise = random.Random(0).randbytes(3 << 20)
     done = run(tmp_path, "sh", "-c", "cat; printf 'no newline' >&2", input=noise)
@@ -47,6 +48,7 @@ def test_an_orphan_that_ignores_sigterm_in_a_session_of_its_own_is_ended(tmp_pat
     assert not psutil.pid_exists(int(done.stdout))
 
 
+@pytest.mark.smoke
 def test_sigterm_is_passed_on_and_a_clean_stop_is_no_incident(running):
     running.process.terminate()
     assert running.process.wait(60) == 0
@@ -63,6 +65,7 @@ def test_under_nohup_a_hangup_hides_no_later_crash(tmp_path, cleanup):
     assert running.process.wait(60) == 1
 
 
+@pytest.mark.smoke
 def test_a_crash_that_the_server_exits_0_from_is_a_failure_with_a_report_and_a_bundle(running):
     os.kill(running.titled("VLLM::Worker_TP1"), signal.SIGKILL)
     assert running.process.wait(60) == 1

@@ -18,6 +18,7 @@ from vllm_watchdog.verdict import Kind
 QUICK = ("--stall-after", "4s")
 
 
+@pytest.mark.smoke
 def test_a_hang_is_caught_saved_replayed_resolved_and_still_listed_after_a_restart(server, watch):
     watchdog = watch(server, *QUICK)
     watchdog.reaches("idle")
@@ -45,6 +46,7 @@ def test_a_hang_is_caught_saved_replayed_resolved_and_still_listed_after_a_resta
     assert "verdict.json" in again.dump(f"/incidents/{incident['id']}/dump")
 
 
+@pytest.mark.smoke
 def test_a_crash_outlives_the_server_and_its_restart_is_followed(server, watch, cleanup):
     watchdog = watch(server)
     watchdog.reaches("idle")
@@ -58,6 +60,7 @@ def test_a_crash_outlives_the_server_and_its_restart_is_followed(server, watch, 
     assert len(watchdog.incidents()) == 1
 
 
+@pytest.mark.smoke
 def test_a_rank_that_raises_is_named_from_the_log_that_was_found_unasked_and_never_goes_quiet(server, watch, cleanup):
     cleanup(Program(["sh", "-c", "while sleep 0.1; do echo 'INFO:     \"GET / HTTP/1.1\" 200 OK'; done"], server.log))
     watchdog = watch(server)
@@ -80,6 +83,7 @@ def test_a_restarted_watcher_carries_on_with_the_open_incident(server, watch):
     assert len(watchdog.incidents()) == 1
 
 
+@pytest.mark.smoke
 def test_a_second_nodes_stuck_rank_reaches_the_first_with_its_stack_over_the_token(tmp_path, server, watch, cleanup):
     (token := tmp_path / "token").write_text("sesame\r\n", encoding="utf-8-sig")  # as Notepad saves it
     other = cleanup(StandIn(tmp_path / "other"))
@@ -93,6 +97,7 @@ def test_a_second_nodes_stuck_rank_reaches_the_first_with_its_stack_over_the_tok
     wait_for(lambda: f"stacks/rank1-b-{pid}.txt" in leader.dump(), "the peer's stack")
 
 
+@pytest.mark.smoke
 def test_dump_needs_no_daemon(server, tmp_path):
     done = cli("dump", "--pid", server.pid, "--output", tmp_path)
     files = bundle_files((tmp_path / done.stdout.strip()).read_bytes())
@@ -125,6 +130,7 @@ def test_a_bad_start_is_one_line_and_exit_2(options, env, words):
     assert words in done.stderr
 
 
+@pytest.mark.smoke
 def test_only_two_routes_are_open_and_each_refusal_says_why_in_json(server, watch):
     watchdog, proxied = watch(server), {"X-Forwarded-For": "192.0.2.1"}
     assert [watchdog.get(path, headers=proxied).status_code for path in ("/metrics", "/healthz")] == [200, 200]
@@ -186,6 +192,7 @@ def test_run_serves_on_a_taken_port_once_it_is_free_and_keeps_it_through_a_resta
     assert ran.output().count("vllm-watchdog: listening") == 1
 
 
+@pytest.mark.smoke
 def test_with_no_pid_it_waits_for_a_server_and_finds_its_port_and_log(tmp_path, cleanup):
     private = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]  # so that it can find no other server
     need(os.geteuid() == 0 and subprocess.run([*private, "true"]).returncode == 0, "needs a pid namespace")

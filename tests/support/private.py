@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.waiting import need_namespace, need_program
 
 _NAMESPACES = ("--net", "--pid", "--fork", "--kill-child", "--mount-proc")
@@ -31,4 +33,4 @@ def in_private(test):
 
     names = dict.fromkeys([*inspect.signature(test).parameters, "request", "tmp_path_factory"])
     run_again.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])
-    return run_again
+    return pytest.mark.live(run_again)

@@ -1,0 +1,28 @@
+"""A pytest plugin that splits the everyday tests into two tiers: `make test` and `make test-live`.
+
+A test is live if it starts a server, a watchdog or a browser. Its folder or its fixtures usually show that, and
+otherwise it carries the mark `live` itself. The few with the mark `smoke` run in the quick tier instead.
+"""
+
+import pytest
+
+LIVE_FOLDERS = ("tests/live/", "tests/self_faults/")
+LIVE_FIXTURES = {"server", "watch", "browser", "stalled", "exposition"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=["quick", "live"], help="run one tier of the selected tests, and not both")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.nodeid.startswith(LIVE_FOLDERS) or LIVE_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.live)
+    if tier := config.getoption("tier"):
+        config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != tier])
+        items[:] = [item for item in items if tier_of(item) == tier]
+
+
+def tier_of(item):
+    return "live" if item.get_closest_marker("live") and not item.get_closest_marker("smoke") else "quick"
