@@ -1,7 +1,6 @@
 """Runs one collector on its own thread, with one call in flight, and reports how it fares."""
 
 import itertools
-import logging
 import queue
 import threading
 import time
@@ -10,8 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from vllm_collectors.observations import Absence, Cause, Problem
-
-log = logging.getLogger(__name__)
+from vllm_collectors.retries import FailureLog
 
 _MAX_DRIFT = 0.1  # of an interval, since the rules take rates from one call to the next
 # Each runner's beat comes just before the previous one's: all at once, they would fight over the GIL. So the first,
@@ -52,6 +50,7 @@ class Runner:
         self.collector = collector
         self._outbox = outbox
         self._beat = next(_beats)
+        self._failures = FailureLog(f"The {collector.name} collector")
         self._wake = threading.Event()
         self._stopping = self._is_asked_for = False
         self._silent_since: float | None = None
@@ -111,8 +110,8 @@ class Runner:
         except Exception as error:  # no failed call may end the thread
             problem = f"It failed with {type(error).__name__}: {error}. Please report this as a watchdog bug."
             # A call that outlasts the stop can fail because Python is exiting, which is no bug.
-            if problem != self._health.problem and not self._stopping:
-                log.exception("The %s collector failed", self.collector.name)
+            if not self._stopping:
+                self._failures.note(error)
         self._silent_since = None
         return Health(self.collector.name, problem, time.monotonic() - began, cause, absence)
 

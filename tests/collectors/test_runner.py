@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from tests.support.waiting import wait_for
+from vllm_collectors.retries import FailureLog
 from vllm_collectors.runner import Runner, next_call_at
 
 
@@ -71,3 +72,13 @@ def test_calls_reach_their_beat_and_are_never_late_nor_much_early():
             assert 0.899 * interval <= due - began <= 1.0001 * interval
             began = due + 0.001  # a thread wakes a little late
         assert (began - beat) % interval < 0.002
+
+
+def test_each_distinct_failure_is_logged_once_and_an_exit_passes_through(caplog):
+    failures = FailureLog("The job")
+    for text in "abab":
+        with failures:
+            raise ValueError(text)
+    assert [str(each.exc_info[1]) for each in caplog.records] == ["a", "b"]
+    with pytest.raises(SystemExit), failures:
+        raise SystemExit

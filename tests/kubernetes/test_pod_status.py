@@ -8,13 +8,13 @@ from tests.kubernetes.mock_api import POD
 from tests.kubernetes.pod import Calls
 from vllm_collectors.kubernetes import pod_status
 from vllm_collectors.kubernetes.api import KubeError
-from vllm_collectors.kubernetes.back_off import BackOff
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.node_pods import OnePod
 from vllm_collectors.kubernetes.pod_status import PodStatusCollector
 from vllm_collectors.kubernetes.pod_watch import PodWatch
 from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import OomKill, StopNotice
+from vllm_collectors.retries import BackOff
 from vllm_collectors.system.containers import Container
 
 
@@ -75,10 +75,10 @@ def test_under_the_node_agent_it_says_where_the_servers_own_container_runs(conta
 
 
 def test_a_throttled_client_waits_ever_longer_and_at_least_as_long_as_it_is_told():
-    back_off, throttled = BackOff(1.0), KubeError("Too many requests.", 429)
-    assert all(least <= back_off.after(throttled) <= 1.5 * least for least in (1, 2, 4, 8, 16, 30, 30))
+    back_off, throttled = BackOff(1.0, 30.0), KubeError("Too many requests.", 429)
+    assert all(least <= throttled.pause(back_off) <= 1.5 * least for least in (1, 2, 4, 8, 16, 30, 30))
     back_off.reset()
-    assert 20 <= back_off.after(KubeError("Too many requests.", 429, 20)) <= 30
+    assert 20 <= KubeError("Too many requests.", 429, 20).pause(back_off) <= 30
 
 
 def test_without_the_right_it_names_it(api, container):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import ssl
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,10 +11,12 @@ from typing import Any
 
 import httpx
 
+from vllm_collectors.retries import BackOff
 from vllm_collectors.system.addresses import host_and_port
 
 _SECONDS = 5.0
 _MAX_RETRY_AFTER = 300
+LONGEST_PAUSE = 30.0
 _MAX_LIST_BYTES = 16 << 20
 
 
@@ -28,6 +31,14 @@ class KubeError(Exception):
     @property
     def is_refusal(self) -> bool:
         return self.status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
+
+    def pause(self, back_off: BackOff) -> float:
+        """How long to leave the API alone now, so that a fleet does not keep an overloaded one down."""
+        if self.is_refusal:
+            return LONGEST_PAUSE
+        if self.status != httpx.codes.TOO_MANY_REQUESTS:
+            return max(back_off.first, self.retry_after)
+        return max(back_off.next_pause(), self.retry_after) * random.uniform(1, 1.5)
 
 
 class KubeApi:

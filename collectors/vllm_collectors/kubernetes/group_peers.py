@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from vllm_collectors.kubernetes.api import KubeApi, KubeError
-from vllm_collectors.kubernetes.back_off import BackOff
+from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError
 from vllm_collectors.kubernetes.pods import read_pod
 from vllm_collectors.observations import Problem
+from vllm_collectors.retries import BackOff
 from vllm_collectors.system.addresses import host_and_port
 
 _INTERVAL = 15.0
@@ -21,7 +21,7 @@ class GroupPeers:
         self._workers = workers
         self._agents = agents
         self._port = port
-        self._back_off = BackOff(_INTERVAL)
+        self._back_off = BackOff(_INTERVAL, LONGEST_PAUSE)
         self._urls: list[str] = []
 
     def urls(self) -> list[str]:
@@ -42,7 +42,7 @@ class GroupPeers:
                 if pod.address and not pod.is_being_deleted
             }
         except KubeError as error:
-            self.interval = self._back_off.after(error)
+            self.interval = error.pause(self._back_off)
             yield Problem(text=f"{error} {loss}")
             return
         self._back_off.reset()

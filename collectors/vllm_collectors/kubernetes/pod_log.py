@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
-from vllm_collectors.kubernetes.api import KubeApi, KubeError
-from vllm_collectors.kubernetes.back_off import BackOff
+from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError
 from vllm_collectors.kubernetes.lifetimes import UNSEEN_SECONDS, Lifetimes
 from vllm_collectors.kubernetes.log_cursor import LogCursor, StampedLine
 from vllm_collectors.kubernetes.stream import Stream
 from vllm_collectors.observations import Life, LogChunk, Problem, ProcessTable
+from vllm_collectors.retries import BackOff
 from vllm_collectors.system.clock import rfc3339
 
 # A followed log can fall silent with the connection open, so silence is answered by connecting again.
@@ -47,7 +47,7 @@ class PodLogCollector:
         """`followed` gives the life that the diagnosis is on."""
         self._api = api
         self._container = container
-        self._back_off = BackOff(_RETRY_SECONDS)
+        self._back_off = BackOff(_RETRY_SECONDS, LONGEST_PAUSE)
         self._table = table
         self._followed = followed
         self._silence = silence
@@ -76,7 +76,7 @@ class PodLogCollector:
         try:
             yield from self._follow()
         except KubeError as error:
-            least_pause = self._back_off.after(error)
+            least_pause = error.pause(self._back_off)
             # 400 is also the answer while the container has yet to start.
             is_early = error.status == HTTPStatus.BAD_REQUEST and not self._table().processes
             self._problem = None if is_early else f"{error} Until then, causes that only the log names are missed."

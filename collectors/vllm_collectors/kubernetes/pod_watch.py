@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator, Mapping
 
-from vllm_collectors.kubernetes.api import KubeApi, KubeError, parse_answer
-from vllm_collectors.kubernetes.back_off import BackOff
+from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError, parse_answer
 from vllm_collectors.kubernetes.pods import Pod, read_pod
 from vllm_collectors.kubernetes.stream import Stream
+from vllm_collectors.retries import BackOff
 
 WATCH_SECONDS = 120
 _MAX_EVENT_BYTES = 4 << 20
@@ -19,7 +19,7 @@ class PodWatch:
         self._api = api
         self._selectors = selectors
         self._stream: Stream | None = None
-        self._back_off = BackOff(_RETRY_SECONDS)
+        self._back_off = BackOff(_RETRY_SECONDS, LONGEST_PAUSE)
         self._connect_at = 0.0
         self._unfinished = b""
         self.problem: str | None = None
@@ -30,7 +30,7 @@ class PodWatch:
         try:
             yield from self._read()
         except KubeError as error:
-            self._disconnect(self._back_off.after(error))
+            self._disconnect(error.pause(self._back_off))
             self.problem = str(error)
 
     def _read(self) -> Iterator[tuple[Pod, bool]]:

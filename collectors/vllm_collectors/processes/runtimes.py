@@ -4,9 +4,10 @@ import re
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_collectors.observations import Life, Runtime
+from vllm_collectors.retries import BackOff
 from vllm_collectors.system import procfs
 
 # The first that is loaded wins: other libraries load Level Zero just to look for devices.
@@ -23,7 +24,6 @@ _DRIVERS = {
 _DRIVER = re.compile(rb"/(%b)(?:-[0-9a-f]{8})?\.so[.\d]*(?: \(deleted\))?\n" % b"|".join(_DRIVERS))
 _STUB_FOLDER = b"/stubs"
 _MAX_MAPS_BYTES = 16 << 20
-_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 _GROWTH_BYTES = 16 << 20
 
 
@@ -43,6 +43,7 @@ class _Look:
     at: float = 0.0
     rss: int = 0
     pause: float = 0.0
+    back_off: BackOff = field(default_factory=lambda: BackOff(2.0, 60.0))
     is_in_flight: bool = False
 
 
@@ -58,11 +59,12 @@ class Runtimes:
     def of(self, life: Life, stat: procfs.Stat) -> Runtime | None:
         """The latest answer. A driver loads late in start-up, so a process that shows none is looked at again."""
         look, now = self._looks.setdefault(life, _Look()), time.monotonic()
-        has_grown = stat.rss - look.rss > _GROWTH_BYTES
-        is_due = now - look.at >= (min(look.pause, _FIRST_PAUSE) if has_grown else look.pause)
+        if stat.rss - look.rss > _GROWTH_BYTES:
+            look.pause = min(look.pause, look.back_off.first)
+            look.back_off.reset()
+        is_due = now - look.at >= look.pause
         if is_due and look.runtime in (None, Runtime.CPU) and not look.is_in_flight and stat.state != "D":
-            look.at, look.rss, look.is_in_flight = now, stat.rss, True
-            look.pause = _FIRST_PAUSE if has_grown else min(max(2 * look.pause, _FIRST_PAUSE), _LONGEST_PAUSE)
+            look.at, look.rss, look.pause, look.is_in_flight = now, stat.rss, look.back_off.next_pause(), True
             threading.Thread(target=_take, args=(look, life.pid), name="maps", daemon=True).start()
         return look.runtime
 

@@ -1,7 +1,6 @@
 """The loop: collect, judge, keep. Its thread alone touches the fold, and publishes immutable snapshots."""
 
 import contextlib
-import logging
 import queue
 import threading
 import time
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from vllm_collectors.intervals import CALM_POLL_INTERVAL, CALM_TABLE_INTERVAL, POLL_INTERVAL
 from vllm_collectors.observations import Life
+from vllm_collectors.retries import FailureLog
 from vllm_collectors.runner import Health
 from vllm_collectors.system import clock
 from vllm_collectors.system.environment import Environment
@@ -27,8 +27,6 @@ from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.verdict import Gap, Happening, Occurrence, Verdict
-
-log = logging.getLogger(__name__)
 
 _CAPTURING_TICK_SECONDS = 0.1
 _LOG_SECONDS_PER_TICK = 0.2  # a flood gets under half a core
@@ -92,7 +90,7 @@ class Loop:
         self._wake = threading.Event()
         self._is_urgent, self._is_hurried = True, False
         sources.on_each_table(self._wake.set)
-        self._failed_outputs: set[Output] = set()
+        self._output_failures = FailureLog("An output")
         self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
         self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
         self._page_logs: tuple[object, LogEnds] = None, LogEnds()
@@ -165,7 +163,8 @@ class Loop:
         )
         # The outputs come first, so that /incidents and the counters never lag behind /status.
         for output in outputs:
-            self._publish(output)
+            with self._output_failures:  # it must cost neither the verdict nor the other outputs
+                output.publish(self._latest.outcome)
         self.snapshot = self._latest
         self._answer_requests()
         self._sources.obey(wanted, outcome.life, is_capturing=bool(self._requests))
@@ -192,14 +191,6 @@ class Loop:
             port=snapshot.port,
         )
         return Draft(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
-
-    def _publish(self, output: Output) -> None:
-        try:
-            output.publish(self._latest.outcome)
-        except Exception:  # it must cost neither the verdict nor the other outputs
-            if output not in self._failed_outputs:
-                log.exception("The %s output failed. Please report this as a watchdog bug", type(output).__name__)
-            self._failed_outputs.add(output)
 
     def _logs_for_page(self) -> LogEnds:
         """Redacting a log is slow, so an open tab gets new logs as often as is cheap, or with a new line to quote."""

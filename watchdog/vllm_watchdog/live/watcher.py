@@ -1,10 +1,10 @@
 """The watcher: the loop for one server, put together with every output that the settings ask for."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import TextIO
 
+from vllm_collectors.retries import FailureLog
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.inputs import Inherited
 from vllm_watchdog.live.hosting import Hosting
@@ -22,8 +22,6 @@ from vllm_watchdog.outputs.saver import Saver
 from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.verdict import Side, State, Verdict
-
-log = logging.getLogger(__name__)
 
 
 class Watcher:
@@ -62,17 +60,13 @@ class Watcher:
             self.recovery,
         ]
         self._outputs = [output for output in outputs if output]
-        self._last_failure = ""
+        self._failures = FailureLog("The loop")
 
     def run_until(self, is_done: Callable[[Snapshot], bool]) -> None:
         while not is_done(self.loop.snapshot):
             self.loop.pause()
-            try:
+            with self._failures:  # /healthz fails if no cycle succeeds
                 self._gather_once_saved(self.loop.cycle(self._outputs))
-            except Exception as error:  # /healthz fails if no cycle succeeds
-                if repr(error) != self._last_failure:
-                    log.exception("A cycle failed, and the next will be tried. Please report this as a watchdog bug")
-                self._last_failure = repr(error)
 
     def give_up(self) -> None:
         """The server has gone for good. Nothing else would ever end its incident, or close its page."""

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from vllm_collectors.kubernetes.pods import Pod
 from vllm_collectors.processes.census import Census, FoundServer
+from vllm_collectors.retries import FailureLog
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.vllm.titles import titled_role
 from vllm_watchdog.config.settings import NodeSettings
@@ -51,17 +52,14 @@ class Agent:
         self.shared.start()
         if not self.settings.token_file:
             log.warning("Any user of this host can read every server's evidence. To prevent that, give --token-file.")
+        failures = FailureLog("The search for servers")
         while not is_done():
-            try:
+            with failures:
                 with contextlib.suppress(queue.Empty):
                     census = self.shared.inbox.get(timeout=2)
                     assert isinstance(census, Census)
                     self.turn(census, clock.now())
                 self._say(*(f"{gap.source}: {gap.problem}" for gap in self.gaps()))
-            except Exception as error:
-                if repr(error) not in self._said:
-                    log.exception("A turn failed, and the next will be tried. Please report this as a watchdog bug")
-                self._said.add(repr(error))
 
     def turn(self, census: Census, now: float) -> None:
         self._turns += 1

@@ -1,11 +1,10 @@
 """A daemon thread that repeats one job. No failed round ends it."""
 
-import logging
 import threading
 from collections.abc import Callable
 from weakref import WeakMethod
 
-log = logging.getLogger(__name__)
+from vllm_collectors.retries import FailureLog
 
 
 def repeat(name: str, method: Callable[[], None], interval: float) -> threading.Event:
@@ -14,18 +13,14 @@ def repeat(name: str, method: Callable[[], None], interval: float) -> threading.
     reference = WeakMethod(method, lambda _: wake.set())
 
     def loop() -> None:
-        last_failure = None
+        failures = FailureLog(f"The {name} thread")
         while True:
             wake.wait(interval)
             wake.clear()
             if (job := reference()) is None:
                 return
-            try:
+            with failures:
                 job()
-            except Exception as error:
-                if repr(error) != last_failure:
-                    log.exception("The %s thread failed and carries on. Please report this as a watchdog bug", name)
-                last_failure = repr(error)
             del job
 
     threading.Thread(target=loop, name=name, daemon=True).start()

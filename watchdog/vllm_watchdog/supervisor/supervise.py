@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 
+from vllm_collectors.retries import BackOff
 from vllm_watchdog.supervisor.child import Child, end_orphans
 from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD, OUTPUT_FD, SETTINGS_VARIABLE, SOCKET_VARIABLE
 from vllm_watchdog.supervisor.relay import Copy
@@ -19,7 +20,6 @@ _STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, *_HANGUP}
 _HANDLED = {*_STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD}
 _FROM_TERMINAL = 0x80  # SI_KERNEL: the whole process group has it already
 _FINISH_SECONDS = 12.0
-_MAX_BACK_OFF = 10.0
 _QUIET_SECONDS = 10.0  # every exit is a signal, so it wakes only to empty the control socket
 
 
@@ -30,19 +30,20 @@ class WatcherProcess:
         self._listener = listener
         self._copy = copy
         self._control: socket.socket | None = None
-        self._started_at = 0.0
-        self._back_off = 0.0
+        self._started_at = self._next_start_at = 0.0
+        self._back_off = BackOff(1.0, 10.0)
         self._said: dict[str, None] = {}
         self.pid: int | None = None
         self.saw_failure = False
 
     def keep_running(self) -> None:
-        if self.pid is not None or time.monotonic() < self._started_at + self._back_off:
+        if self.pid is not None or time.monotonic() < self._next_start_at:
             return
         is_restart = self._started_at > 0
-        has_lasted = time.monotonic() - self._started_at > 60
-        self._back_off = 1.0 if has_lasted else min(_MAX_BACK_OFF, 2 * self._back_off)
+        if time.monotonic() - self._started_at > 60:
+            self._back_off.reset()
         self._started_at = time.monotonic()
+        self._next_start_at = self._started_at + self._back_off.next_pause()
         if is_restart and self._copy:
             self._copy.renumber()
         try:

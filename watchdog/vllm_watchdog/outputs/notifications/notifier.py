@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 
+from vllm_collectors.retries import BackOff
 from vllm_watchdog.diagnosis.outcome import Event, Outcome
 from vllm_watchdog.outputs.notifications.message import EVENTS, Message, NotDeliveredError
 from vllm_watchdog.outputs.outbox import Outbox
@@ -54,7 +55,8 @@ class _Receiver:
         self._outbox = Outbox[tuple[Message, float]](
             "notifier", self._deliver, limit=MAX_WAITING, retry_seconds=FIRST_PAUSE, keeps_the_newest=True
         )
-        self._pause = self._next_try_at = 0.0
+        self._back_off = BackOff(FIRST_PAUSE, _LONGEST_PAUSE)
+        self._next_try_at = 0.0
         self.problem: str | None = None
 
     def put(self, message: Message) -> None:
@@ -75,12 +77,11 @@ class _Receiver:
             is_in_the_way = time.monotonic() - queued_at > _PATIENCE and len(self._outbox.waiting) > 1
             if not (error.is_final or is_in_the_way):
                 self._results["retried"] += 1
-                self._pause = min(2 * self._pause or FIRST_PAUSE, _LONGEST_PAUSE)
-                self._next_try_at = time.monotonic() + self._pause
+                self._next_try_at = time.monotonic() + self._back_off.next_pause()
                 return False
             self._results["dropped"] += 1
         else:
             self.problem = None
             self._results["sent"] += 1
-        self._pause = 0.0
+        self._back_off.reset()
         return True
