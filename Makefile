@@ -71,15 +71,16 @@ check-frames: .venv/runtime
 
 bench: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)
-	REAL_TIME=1 $(BIN)/pytest tests/self_faults -v -s --timeout 300
-	for name in log_speed week peers cost node throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in self_faults log_speed week peers cost node throughput side_by_side soak; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-.venv/runtime: pyproject.toml requirements.txt
+.venv/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+
+.venv/runtime: pyproject.toml requirements.txt | .venv/bin/pip
 	$(BIN)/pip install --quiet --constraint requirements.txt --editable .
 	touch $@
 
-.venv/dev: .venv/runtime requirements-dev.txt
+.venv/dev: pyproject.toml requirements.txt requirements-dev.txt | .venv/bin/pip
 	$(BIN)/pip install --quiet --constraint requirements.txt --constraint requirements-dev.txt --editable '.[dev]'
-	touch $@
+	touch $@ .venv/runtime

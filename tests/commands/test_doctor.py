@@ -12,7 +12,12 @@ from vllm_watchdog.commands.doctor.rights import Capability, Identity, read_iden
 
 PTRACE = Capability.SYS_PTRACE
 ROOT, USER = Identity(uid=0, gid=0), Identity(uid=2000, gid=0)
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can choose a process's user and capabilities")
+as_root = pytest.mark.usefixtures("root")
+
+
+@pytest.fixture
+def root():
+    need(os.geteuid() == 0, "needs root, to choose a process's user and capabilities")
 
 
 @pytest.fixture

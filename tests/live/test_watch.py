@@ -46,6 +46,19 @@ def test_a_hang_is_caught_saved_replayed_resolved_and_still_listed_after_a_resta
     assert "verdict.json" in again.dump(f"/incidents/{incident['id']}/dump")
 
 
+def test_with_default_settings_a_rank_that_sticks_after_a_calm_spell_is_named(server, watch):
+    """A short --stall-after, which most tests give, keeps the watchdog from ever slowing its pace."""
+    server.generate()
+    watchdog = watch(server)
+    watchdog.reaches("serving")
+    calm_at = watchdog.metric("loop_timestamp_seconds") + 12  # past its first look at a server, and a few slow turns
+    wait_for(lambda: watchdog.metric("loop_timestamp_seconds") > calm_at, "a calm spell")
+    assert watchdog.incidents() == []
+    (server.faults / "rank1").touch()
+    incident = wait_for(lambda: (found := watchdog.status()["incident"]) and found["culprit"] and found, "a culprit")
+    assert (incident["kind"], incident["culprit"]["rank"]) == ("engine_stall", 1)
+
+
 @pytest.mark.smoke
 def test_a_crash_outlives_the_server_and_its_restart_is_followed(server, watch, cleanup):
     watchdog = watch(server)

@@ -47,7 +47,7 @@ _BROKEN_WORDS = r"""(() => {
 class Browser:
     def __init__(self, folder):
         program = next(filter(None, map(shutil.which, ("google-chrome", "chromium", "chromium-browser"))), None)
-        need(program, "needs Chrome or Chromium: run .ci/install-browser")
+        need(program, "needs Chrome or Chromium: run .ci/install-packages")
         self._pipe, theirs = socket.socketpair()
         self._pipe.settimeout(90)
         with theirs:

@@ -97,10 +97,10 @@ def test_a_stuck_rank_is_named_amid_a_lasting_flood(busy, watch):
     watchdog.reaches("serving")
     try:
         with undisturbed(watchdog, busy):
-            print(flood_until(lambda seconds: seconds >= (30 if IS_REAL_TIME else 2)), end=",")
+            print("while serving:", flood_until(lambda seconds: seconds >= (30 if IS_REAL_TIME else 2)))
         (busy.faults / "rank1").touch()
-        print(flood_until(lambda seconds: culprit(watchdog) or seconds > 60), end=" to name the rank, ")
-        print(f"{watchdog.metric('log_skipped_bytes_total') / 1e6:.0f} MB skipped ", end="")
+        print("to name the rank:", flood_until(lambda seconds: culprit(watchdog) or seconds > 60))
+        print(f"skipped: {watchdog.metric('log_skipped_bytes_total') / 1e6:.0f} MB")
         assert culprit(watchdog)["rank"] == 1
     finally:
         busy.log.write_bytes(b"")

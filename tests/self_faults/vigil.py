@@ -1,6 +1,7 @@
 """What must hold through every fault against the watchdog: it answers, raises no alarm, and harms nothing.
 
-`make bench` sets REAL_TIME. Each fault then lasts its full length, and every answer has one second.
+The tests print how slow the answers were. `benchmarks/self_faults.py` holds those figures to their targets, and sets
+REAL_TIME, which makes each fault last its full length.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import time
 
 import httpx
 
+from tests.support.programs import PLAIN_HTTP
 from tests.support.waiting import wait_for
 
 IS_REAL_TIME = bool(os.environ.get("REAL_TIME"))
@@ -24,7 +26,7 @@ def answering(watchdog, seconds=0):
     answers, is_over = [], threading.Event()
 
     def scrape():
-        while not answers or not is_over.wait(0.1):
+        while not answers or not is_over.wait(0.1 if IS_REAL_TIME else 0.3):
             for path in ("/metrics", "/healthz"):
                 began = time.monotonic()
                 try:
@@ -35,7 +37,7 @@ def answering(watchdog, seconds=0):
 
     wait_for(lambda: watchdog.get("/healthz").is_success, "the watchdog to run")
     # A connection for each request, as a probe makes.
-    with httpx.Client(base_url=watchdog.url, trust_env=False, timeout=60, headers={"Connection": "close"}) as client:
+    with httpx.Client(base_url=watchdog.url, **PLAIN_HTTP, timeout=60, headers={"Connection": "close"}) as client:
         scraper, until = threading.Thread(target=scrape, daemon=True), time.monotonic() + seconds
         scraper.start()
         try:
@@ -45,9 +47,8 @@ def answering(watchdog, seconds=0):
             is_over.set()
             scraper.join(130)
     slowest = max(seconds for seconds, _ in answers)
-    print(f" slowest of {len(answers)} answers: {slowest:.3f} s ", end="")
+    print(f"slowest answer: {slowest:.3f} s of {len(answers)}")
     assert {status for _, status in answers} == {200}
-    assert slowest < 1 or not IS_REAL_TIME
 
 
 @contextlib.contextmanager
@@ -61,7 +62,7 @@ def undisturbed(watchdog, server, seconds=LONGER_THAN_A_STALL):
 
 def assert_serving(server):
     def tokens():
-        return httpx.get(f"{server.url}/metrics", trust_env=False).text.split()[1]
+        return httpx.get(f"{server.url}/metrics", **PLAIN_HTTP).text.split()[1]
 
     before = tokens()
     wait_for(lambda: tokens() != before, "the server to generate")

@@ -25,7 +25,7 @@ class Mount:
 def throttled_mount(source, folder, megabytes_per_second, *, free_bytes=0, suffix=""):
     """At a pace of 0, one read blocks and everything queues behind it."""
     has_fuse = shutil.which("fusermount") and find_library("fuse") and os.access("/dev/fuse", os.W_OK)
-    need(has_fuse, "needs FUSE: run .ci/install-fuse as root")
+    need(has_fuse, "needs FUSE: run .ci/install-packages as root")
     mount, pace = folder / "mount", folder / "pace"
     mount.mkdir(exist_ok=True)
     pace.write_text(str(megabytes_per_second))

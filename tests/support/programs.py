@@ -8,15 +8,20 @@ import signal
 import subprocess
 import sys
 import tarfile
+from unittest import mock
 
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import wait_for
+from vllm_watchdog.cli import main
 from vllm_watchdog.commands.demo import stand_in
 
 WATCHDOG = [sys.executable, "-m", "vllm_watchdog"]
+PLAIN_HTTP = {"trust_env": False, "verify": False}  # to load the certificates would cost each client 30 ms
+_ONLY_READ_FILES = ("anonymize", "diagnose", "incidents", "runbook")
 
 
 def clean_environ(**extra):
@@ -25,8 +30,24 @@ def clean_environ(**extra):
 
 
 def cli(*arguments, env=None, **options):
-    argv = [*WATCHDOG, *map(str, arguments)]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=90, env=clean_environ(**env or {}), **options)
+    """Runs a command to its end. One that only reads files runs in this process, which saves the imports."""
+    arguments, environ = list(map(str, arguments)), clean_environ(**env or {})
+    if arguments and arguments[0] in _ONLY_READ_FILES:
+        return _call_main(arguments, environ, **options)
+    return subprocess.run([*WATCHDOG, *arguments], capture_output=True, text=True, timeout=90, env=environ, **options)
+
+
+def _call_main(arguments, environ, input="", cwd="."):
+    given, out, err = (io.TextIOWrapper(io.BytesIO(data), "utf-8") for data in (input.encode(), b"", b""))
+    with (
+        mock.patch.multiple(sys, argv=["vllm-watchdog", *arguments], stdin=given, stdout=out, stderr=err),
+        mock.patch.dict(os.environ, environ, clear=True),
+        contextlib.chdir(cwd),
+        pytest.raises(SystemExit) as exited,
+    ):
+        main()
+    printed = (stream.detach().getvalue().decode() for stream in (out, err))
+    return subprocess.CompletedProcess(arguments, exited.value.code or 0, *printed)
 
 
 def bundle_files(data):
@@ -99,7 +120,7 @@ class StandIn(Program):
         self.titled(f"VLLM::Worker_TP{ranks - 1}")
 
     def generate(self, tokens=20_000):
-        httpx.post(f"{self.url}/generate?tokens={tokens}", trust_env=False).raise_for_status()
+        httpx.post(f"{self.url}/generate?tokens={tokens}", **PLAIN_HTTP).raise_for_status()
 
 
 class Watchdog(Program):
@@ -116,7 +137,7 @@ class Watchdog(Program):
         super().__init__([*prefix, *WATCHDOG, *arguments], folder / "watchdog.log", env)
         self.url = self.printed(r"vllm-watchdog: listening on (\S+)\n")[1]
         self.headers = {}
-        self._client = httpx.Client(trust_env=False, timeout=30)
+        self._client = httpx.Client(**PLAIN_HTTP, timeout=30)
 
     def get(self, path, **options):
         return self._client.get(self.url + path, **{"headers": self.headers, **options})

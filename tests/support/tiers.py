@@ -7,7 +7,7 @@ otherwise it carries the mark `live` itself. The few with the mark `smoke` run i
 import pytest
 
 LIVE_FOLDERS = ("tests/live/", "tests/self_faults/")
-LIVE_FIXTURES = {"server", "watch", "browser", "stalled", "exposition"}
+LIVE_FIXTURES = {"server", "server_under", "watch", "browser", "stalled", "exposition"}
 
 
 def pytest_addoption(parser):
