@@ -1,4 +1,4 @@
-"""`a46ca18.json` is what the first release offered to programs. Later code may only add to it."""
+"""`5b3a5cd.json` is what that release, and each before it, offered to programs. Later code may only add to it."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 from tests.releases import surface
 
-RELEASED = json.loads(Path(__file__).with_name("a46ca18.json").read_text())
+RELEASED = json.loads(Path(__file__).with_name("5b3a5cd.json").read_text())
 
 
 def lost(released, today, path=""):
