@@ -9,8 +9,7 @@ from tests.logs.reading import record
 from vllm_collectors.observations import Life, LogChunk, Process, ProcessTable, Runtime
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system.environment import Environment
-from vllm_collectors.vllm.command_line import parse_launch
-from vllm_collectors.vllm.options import options_in
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.live.intake import Intake
@@ -48,7 +47,9 @@ class Watch:
         self.lists(life, Process(pid=life.pid, runtime=runtime))
 
     def lists(self, life, *processes):
-        self.send(ProcessTable(at=1, host="box", life=life, launch=parse_launch(self._argv), processes=processes))
+        self.send(
+            ProcessTable(at=1, host="box", life=life, launch=ServerArguments(self._argv).launch(), processes=processes)
+        )
 
     def logs(self, lines):
         self.send(LogChunk(source="log", data="".join(f"{line}\n" for line in lines).encode()))
@@ -152,18 +153,3 @@ def test_a_crash_loop_stays_within_a_bound(watching):
         watching.starts(life := Life(pid, pid), f"model-{pid}")
         assert watching.outcome(life, fault(id=str(pid))).verdict.circumstances.model == f"model-{pid}"
     assert watching.known(Life(1, 1)).model is None
-
-
-@pytest.mark.parametrize(
-    ("words", "options"),
-    [
-        ("--enforce_eager m --port 1 --seed -1", {"--enforce-eager": "true", "--port": "1", "--seed": "-1"}),
-        ("--enforce-eager --no-enforce-eager", {"--enforce-eager": "false"}),
-        (
-            "-sc.num_speculative_tokens=2 -asc 4",
-            {"--speculative-config.num-speculative-tokens": "2", "--api-server-count": "4"},
-        ),
-    ],
-)
-def test_options_are_read_however_they_are_spelled(words, options):
-    assert options_in(words.split()) == options

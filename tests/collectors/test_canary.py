@@ -9,8 +9,7 @@ from vllm_collectors.observations import Canary, Life, Problem, Process, Process
 from vllm_collectors.probes.canary import CanaryCollector
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system import network
-from vllm_collectors.vllm.api_key import api_key
-from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
 
 KEY = "key-of-the-server"
 LIFE = Life(os.getpid(), 0)
@@ -45,7 +44,9 @@ class MockVllm:
 def beside(*options):
     """This process stands for the server, and so holds its port."""
     argv = ("vllm", "serve", "m", *map(str, options))
-    table = ProcessTable(at=0, life=LIFE, launch=parse_launch(argv), processes=(Process(pid=LIFE.pid, role=Role.API),))
+    table = ProcessTable(
+        at=0, life=LIFE, launch=ServerArguments(argv).launch(), processes=(Process(pid=LIFE.pid, role=Role.API),)
+    )
     return CanaryCollector(lambda: table, lambda: Invocation(LIFE, argv, {}), None)
 
 
@@ -135,12 +136,14 @@ def test_withdrawing_one_closes_its_connection():
 @pytest.mark.parametrize(
     ("argv", "config", "key"),
     [
-        ("serve m --api-key a b --port 1", "--api-key c", "a"),
+        ("serve m --api-key a b --port 1", "--api-key c", "b"),
         ("serve m --api_key=a_b", "", "a_b"),
         ("serve m --api-server-count 2 --api-k a", "", "a"),
-        ("serve m", "--api_key c d", "c"),
+        ("serve m", "--api_key c d", "d"),
         ("serve m --api-key", "", "from-the-variable"),
     ],
 )
 def test_the_key_is_chosen_as_vllm_chooses_it(argv, config, key):
-    assert api_key(argv.split(), config.split(), {"VLLM_API_KEY": "from-the-variable"}) == key
+    assert (
+        ServerArguments(["vllm", *argv.split()], config.split()).api_key({"VLLM_API_KEY": "from-the-variable"}) == key
+    )

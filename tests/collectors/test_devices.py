@@ -163,7 +163,7 @@ def test_a_kernel_log_that_cannot_be_read_is_absent(tmp_path):
 
 def extras(environ, *argv, is_stall=True):
     collector = ExtrasCollector(
-        lambda: TABLE, lambda: Invocation(LIFE, argv, {"HABANA_LOGS": "/none", **environ}), None
+        lambda: TABLE, lambda: Invocation(LIFE, ("vllm", "serve", *argv), {"HABANA_LOGS": "/none", **environ}), None
     )
     collector.ask(is_stall=is_stall)
     return [each for each in collector.collect() if not isinstance(each, Absence)]

@@ -11,7 +11,7 @@ from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTa
 from vllm_collectors.probes.endpoint import Endpoint, count_connections, find_endpoint
 from vllm_collectors.probes.server import ProbeCollector
 from vllm_collectors.system import network
-from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 
 PAGE = b"""\
@@ -75,7 +75,9 @@ def test_open_connections_are_counted(family, tmp_path):
         listener.listen()
         address = listener.getsockname()
         option = ["--uds", address] if family is socket.AF_UNIX else ["--port", str(address[1])]
-        table = ProcessTable(at=0, life=Life(os.getpid(), 0), launch=parse_launch(["vllm", "serve", *option]))
+        table = ProcessTable(
+            at=0, life=Life(os.getpid(), 0), launch=ServerArguments(["vllm", "serve", *option]).launch()
+        )
         assert count_connections(table, Endpoint("http://localhost")) == 0
         one.connect(address)
         other.connect(address)
@@ -125,7 +127,7 @@ def test_a_closed_port_is_closed():
 
 
 def test_a_wrong_url_for_a_server_that_listens_is_no_sign_of_start_up(server):
-    launch = parse_launch(["vllm", "serve", "--port", server.url.rpartition(":")[2]])
+    launch = ServerArguments(["vllm", "serve", "--port", server.url.rpartition(":")[2]]).launch()
     table = ProcessTable(at=0, life=Life(server.pid, 0), launch=launch)
     result, _ = ProbeCollector(lambda: table, f"http://127.0.0.1:{free_port()}", 10).collect()
     assert result.answer == "unusable"
@@ -144,7 +146,7 @@ def test_the_only_port_of_a_program_that_embeds_vllm_is_kept_only_if_it_has_vllm
 
 def test_a_unix_socket_is_found_through_the_servers_root_and_read(tmp_path, server):
     path = str(tmp_path / "s")
-    launch = parse_launch(["vllm", "serve", "--uds", path])
+    launch = ServerArguments(["vllm", "serve", "--uds", path]).launch()
     with serving(metrics, path):
         table = ProcessTable(at=0, life=Life(server.pid, 0), launch=launch, processes=(Process(pid=server.pid),))
         assert find_endpoint(table) == Endpoint("http://localhost", f"/proc/{server.pid}/root{path}")

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_collectors.processes.index import Entry
-from vllm_collectors.vllm.command_line import parse_launch, server_arguments
+from vllm_collectors.vllm.arguments import ServerArguments, is_server
 from vllm_collectors.vllm.titles import place
 
 
@@ -11,7 +11,7 @@ def placed(command, *family):
     """Each of the family is (parent's position, title). The launcher is at position 0."""
     tree = [Entry(1, 0, 0, "vllm", tuple(command.split()), 0)]
     tree += [Entry(pid, parent + 1, 0, title[:15], (title,), 0) for pid, (parent, title) in enumerate(family, 2)]
-    return [(each.role.value, each.rank) for each in place(tree, parse_launch(tree[0].argv)).values()]
+    return [(each.role.value, each.rank) for each in place(tree, ServerArguments(tree[0].argv).launch()).values()]
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def placed(command, *family):
     ],
 )
 def test_a_server_is_recognised(command):
-    assert parse_launch(command.split()).model == "m"
+    assert ServerArguments(command.split()).model == "m"
 
 
 @pytest.mark.parametrize(
@@ -40,12 +40,12 @@ def test_a_server_is_recognised(command):
     ],
 )
 def test_a_command_that_only_mentions_a_server_is_not_one(command):
-    assert server_arguments(command.split()) is None
+    assert not is_server(command.split())
 
 
 @pytest.mark.parametrize("command", ["vllm serve m --grpc", "python -m vllm.entrypoints.grpc_server --model m"])
 def test_a_grpc_server_is_not_taken_for_an_http_one(command):
-    launch = parse_launch(command.split())
+    launch = ServerArguments(command.split()).launch()
     assert (launch.model, launch.serves_grpc, launch.serves_http) == ("m", True, False)
 
 
@@ -60,7 +60,7 @@ def test_titles_are_read_behind_any_prefix_and_under_the_rust_front_end():
 
 def test_options_are_read_in_each_of_their_spellings():
     command = "vllm serve m -tp 4 --pipeline_parallel_size=2 --port=9 --ssl-certfile c --headless"
-    launch = parse_launch(command.split())
+    launch = ServerArguments(command.split()).launch()
     assert (launch.topology().ranks, launch.port, launch.tls, launch.serves_http) == (8, 9, True, False)
 
 
@@ -74,7 +74,7 @@ def test_options_are_read_in_each_of_their_spellings():
     )
 )
 def test_no_command_line_breaks_the_parser(argv):
-    ranks = parse_launch(argv).topology().ranks
+    ranks = ServerArguments(argv).launch().topology().ranks
     assert ranks is None or ranks >= 1
 
 

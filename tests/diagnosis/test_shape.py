@@ -5,10 +5,10 @@ import pytest
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, RENDEZVOUS
 from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, starting, stuck, two_nodes
 from vllm_collectors.observations import FlightRecord
-from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
 
-UNREAD_CONFIG = parse_launch(["vllm", "serve", "m", "--port", "8000", "--config", "c.yaml"])
-SCRIPT = parse_launch(["python", "job.py"])
+UNREAD_CONFIG = ServerArguments(["vllm", "serve", "m", "--port", "8000", "--config", "c.yaml"]).launch()
+SCRIPT = ServerArguments(["python", "job.py"]).launch()
 
 
 def engine_start(tensor, pipeline=1, pid=110):

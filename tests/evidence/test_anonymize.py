@@ -3,11 +3,14 @@ import re
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.evidence.captures import environment, hang
 from tests.support.programs import bundle_files
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.capture import LogExcerpt
+from vllm_watchdog.privacy.masks import Masks
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.merged_stacks import merge_stacks
 from vllm_watchdog.storage.bundle import build_bundle
@@ -26,6 +29,7 @@ def masked(text, *arguments, host="gpu7", variables=None):
         (["/mnt/acme/falconet/"], "open /mnt/acme/falconet/config.json and /mnt/acme/other"),
         (["/hub/models--acme--falconet/snapshots/12ab"], "model acme/falconet"),
         (["s3://acme/falconet"], "s3://acme/falconet/weights and s3://acme/other"),
+        (["--host", "127.0.0.1", "acme/falconet"], "acme/falconet"),
         (["--model=acme/falconet"], "falconet"),
         (["x", "--served-model-name", "acme-chat", "falconet"], "serving acme-chat, falconet"),
         (["x", "--lora-modules", "acme=/adapters/falconet"], "adapter acme from /adapters/falconet"),
@@ -41,6 +45,28 @@ def masked(text, *arguments, host="gpu7", variables=None):
 )
 def test_names_are_masked_in_each_of_their_spellings(arguments, text):
     assert not re.search("acme|falconet", masked(text, *arguments), re.IGNORECASE)
+
+
+OTHER_OPTIONS = [
+    *("--host 127.0.0.1", "--port=8001", "--enforce_eager", "--no-enable-lora", "-tp 2", "-O3", "--tensor 2", "-dph"),
+    *("--load-format dummy", "--a-future-switch", "--a-future-list one two --grpc", "-cc.level 3", "--seed -1"),
+]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    st.lists(st.sampled_from(OTHER_OPTIONS), max_size=4),
+    st.sampled_from(["", "--model ", "--model=", "m --served-model ", "m --tokenizer=", "m -sc.model "]),
+    st.lists(st.sampled_from(OTHER_OPTIONS), max_size=3),
+)
+def test_a_model_is_masked_wherever_it_stands_among_the_options(before, option, after):
+    masks = Masks()
+    masks.learn_from_arguments(" ".join(["vllm serve", *before, f"{option}acme/falconet", *after]).split())
+    assert re.fullmatch(r"model-\d", masks.apply("acme/falconet"))
+
+
+def test_where_the_model_is_certain_other_values_stay():
+    assert masked("dummy half", "--load-format", "dummy", "--dtype", "half", "acme/falconet") == "dummy half"
 
 
 def test_one_host_has_one_mask_and_two_hosts_have_two():

@@ -17,7 +17,6 @@ _TOOLS = (("xpu-smi", "discovery"), ("hl-smi",), ("amd-smi", "metric"))
 _TOOL_SECONDS = 10.0
 _FILES_PER_KIND = 16
 _MAX_REQUESTS = 64
-_DUMP_DIR = re.compile(r"""--watchdog[-_]config\b.{0,300}?dump[-_]dir["'=: ]+([^"',} ]+)""")
 
 
 class ExtrasCollector:
@@ -94,8 +93,8 @@ def _debug_files(invocation: Invocation) -> Iterator[tuple[str, str]]:
         for name in ("hcl*.log", "synapse_runtime.log", "dfa_log.txt"):
             yield "gaudi", f"{folder}/{name}"
             yield "gaudi", f"{folder}/*/{name}"
-    if dumps := _DUMP_DIR.search(" ".join(invocation.argv)):
-        yield "vllm", f"{dumps[1]}/VLLM_STACK_DUMP_for_*.log"
+    if dumps := invocation.arguments().options.get("--watchdog-config.dump-dir"):
+        yield "vllm", f"{dumps}/VLLM_STACK_DUMP_for_*.log"
 
 
 def _native_stacks(py_spy: PySpy, table: ProcessTable) -> Iterator[Attachment | Problem]:

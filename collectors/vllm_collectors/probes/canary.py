@@ -13,7 +13,7 @@ from vllm_collectors.observations import Canary, CanaryResult, Life, Problem, Pr
 from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoint, is_held_by_the_server
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system import clock
-from vllm_collectors.vllm.api_key import KEY_VARIABLE, api_key
+from vllm_collectors.vllm.arguments import KEY_VARIABLE
 
 # Greedy sampling, since any other can start a compile. Text, so that the tokenizer is tried too.
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
@@ -90,7 +90,7 @@ class CanaryCollector:
         own_key, started = os.environ.get(KEY_VARIABLE), self._invocation()
         endpoint = find_endpoint(table)
         if endpoint and started and is_held_by_the_server(table, endpoint) and not (endpoint.is_guess and self._given):
-            return endpoint, api_key(started.argv, started.config_arguments, started.environ) or own_key
+            return endpoint, started.arguments().api_key(started.environ) or own_key
         if self._given is None:
             raise _RefusedError("vLLM has no open port within reach. Give --url")
         return self._given, own_key

@@ -11,7 +11,7 @@ from vllm_collectors.processes.index import Entry, ProcessIndex
 from vllm_collectors.processes.servers import Choice, find_servers, followed, is_watchdog
 from vllm_collectors.system import procfs
 from vllm_collectors.system.containers import Container, container_of
-from vllm_collectors.vllm.command_line import server_arguments
+from vllm_collectors.vllm.arguments import is_server
 from vllm_collectors.vllm.titles import titled_role
 
 _TURN_EVERY = 7  # scans. It shares no factor with the index's number of turns, so every process gets one.
@@ -102,7 +102,7 @@ class CensusCollector:
     def _was_a_fork(self, life: Life, roots: Collection[Life]) -> bool:
         """A server's child shows its command line until it execs, and can be met before its parent is known."""
         entry = self._index.entry(life)
-        if entry is None or server_arguments(entry.argv) is not None:
+        if entry is None or is_server(entry.argv):
             return False
         return any(root.pid == entry.parent for root in roots)
 
@@ -116,7 +116,7 @@ def _outputs(life: Life) -> frozenset[str]:
 
 
 def _is_vllms(entry: Entry) -> bool:
-    return titled_role(entry) is not None or server_arguments(entry.argv) is not None
+    return titled_role(entry) is not None or is_server(entry.argv)
 
 
 def _place(container: Container | None) -> str | None:

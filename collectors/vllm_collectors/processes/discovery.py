@@ -8,7 +8,7 @@ from vllm_collectors.observations import Life
 from vllm_collectors.processes.index import Entry, ProcessIndex
 from vllm_collectors.processes.servers import Choice, find_servers, followed
 from vllm_collectors.system import procfs
-from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
 
 _CLOCK_TICK = 0.02  # start times are rounded down to it
 
@@ -64,7 +64,7 @@ class Discovery:
 
     def _successors(self) -> list[Entry]:
         """Servers that may be the restarted one: never one that ran beside it, unless to take over its port."""
-        port = parse_launch(self._choice.argv).port
+        port = ServerArguments(self._choice.argv).launch().port
         remains = {entry.pid for entry in self._choice.tree}
         fresh = [
             entry
@@ -72,7 +72,7 @@ class Discovery:
             if entry.life not in self._bystanders and entry.pid not in remains
         ]
         alike = [entry for entry in fresh if entry.argv == self._choice.argv]
-        on_its_port = [entry for entry in fresh if port and parse_launch(entry.argv).port == port]
+        on_its_port = [entry for entry in fresh if port and ServerArguments(entry.argv).launch().port == port]
         gone_for = time.monotonic() - self._last_alive + _CLOCK_TICK
         later = [entry for entry in fresh if procfs.seconds_since(entry.start_ticks) <= gone_for and not self._pid]
         return alike or on_its_port or later

@@ -7,7 +7,7 @@ from vllm_collectors.launchers.ray import CLIENT_THREADS
 from vllm_collectors.observations import Life, Role
 from vllm_collectors.processes.index import Entry, ProcessIndex
 from vllm_collectors.system import procfs
-from vllm_collectors.vllm.command_line import is_python, parse_launch, server_arguments
+from vllm_collectors.vllm.arguments import ServerArguments, is_python, is_server
 from vllm_collectors.vllm.titles import titled_role
 
 _ENGINE_CLIENT_THREADS = ("ZMQbg/",)  # vLLM talks to its engines over ZeroMQ
@@ -33,7 +33,7 @@ def find_servers(index: ProcessIndex, entries: Iterable[Entry]) -> list[Entry]:
     ray_nodes: dict[int, Entry] = {}
     for entry in by_pid.values():
         parent = by_pid.get(entry.parent)
-        if server_arguments(entry.argv) is not None:
+        if is_server(entry.argv):
             roots[entry.pid] = entry
         elif parent and titled_role(entry) in (Role.ENGINE, Role.WORKER):
             if parent.pid in index.raylets:
@@ -79,7 +79,7 @@ def _ray_actors(index: ProcessIndex, root: Entry, neighbours: Iterable[Entry]) -
 
 def _may_have_actors(index: ProcessIndex, root: Entry) -> bool:
     tree = index.descendants([root.pid])
-    if any(titled_role(entry) is Role.WORKER for entry in tree) and not parse_launch(root.argv).uses_ray:
+    if any(titled_role(entry) is Role.WORKER for entry in tree) and not ServerArguments(root.argv).launch().uses_ray:
         return False
     return any(procfs.has_thread_named(entry.pid, CLIENT_THREADS) for entry in tree[:8])
 

@@ -14,7 +14,7 @@ from vllm_collectors.processes.runtimes import Runtimes
 from vllm_collectors.processes.servers import Choice
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.server_files import ServerFiles
-from vllm_collectors.vllm.command_line import config_path, parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_collectors.vllm.config_file import read_config
 from vllm_collectors.vllm.titles import Placement, place, titled_role
 
@@ -30,6 +30,9 @@ class Invocation:
     argv: tuple[str, ...]
     environ: Mapping[str, str]
     config_arguments: tuple[str, ...] = ()  # its --config file, spelled as options
+
+    def arguments(self) -> ServerArguments:
+        return ServerArguments(self.argv, self.config_arguments)
 
 
 class ProcessCollector:
@@ -59,7 +62,7 @@ class ProcessCollector:
         choice = self._choose()
         known = self.invocation
         if choice.life and (known is None or (known.life, known.argv) != (choice.life, choice.argv)):
-            path = config_path(choice.argv)
+            path = ServerArguments(choice.argv).config_path
             config = read_config(ServerFiles(choice.life), path, _configured_by(choice.tree)) if path else None
             self.invocation = Invocation(choice.life, choice.argv, procfs.environ(choice.life.pid), config or ())
             self._launch, self._tree = _launch(self.invocation, config), ()
@@ -137,7 +140,7 @@ class ProcessCollector:
 
 
 def _launch(invocation: Invocation, config: Sequence[str] | None) -> Launch:
-    launch = parse_launch(invocation.argv, config)
+    launch = ServerArguments(invocation.argv, config).launch()
     return launch if launch.serves_http else replace(launch, metrics_port=dynamo.metrics_port(invocation.environ))
 
 

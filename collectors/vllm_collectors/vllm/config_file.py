@@ -39,7 +39,7 @@ def _read(files: ServerFiles, path: str, read_by: float) -> tuple[str, ...] | No
 
 def _as_option(name: object, value: object) -> list[str]:
     if isinstance(value, bool):
-        return [f"--{name}"] if value else []
+        return [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, list):
         return [f"--{name}", *map(str, value)]
     return [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]

@@ -9,7 +9,7 @@ from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_engine
 from vllm_collectors.observations import Launch, Role
 from vllm_collectors.processes.index import Entry
 from vllm_collectors.topology import Axis, Topology, indexes_in
-from vllm_collectors.vllm.command_line import is_python, server_arguments
+from vllm_collectors.vllm.arguments import is_python, is_server
 from vllm_collectors.vllm.title_parts import engine_number_in, role_in
 
 _COMPILER = re.compile(
@@ -63,12 +63,8 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
             placed[entry.pid] = Placement(title=title, role=role, engine=engines.get(entry.pid), is_native=is_native)
         else:
             # A fork of the server keeps its command line, but is no second front end.
-            is_launcher = (
-                (launch.serves_http or launch.serves_grpc)
-                and parent is None
-                and server_arguments(entry.argv) is not None
-            )
-            drives_engines = entry.pid in engine_parents and server_arguments(entry.argv) is None and parent is None
+            is_launcher = (launch.serves_http or launch.serves_grpc) and parent is None and is_server(entry.argv)
+            drives_engines = entry.pid in engine_parents and not is_server(entry.argv) and parent is None
             placed[entry.pid] = _untitled(entry, parent, is_api=(is_launcher or drives_engines) and not has_titled_api)
     return placed
 
@@ -85,9 +81,7 @@ def _engine_number(engine: Entry, workers: Sequence[Entry]) -> int | None:
 
 def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placement:
     command = " ".join(entry.argv[:5])
-    runs_python = (
-        is_python(entry.argv) or server_arguments(entry.argv) is not None or entry.title.startswith(TITLE_PREFIX)
-    )
+    runs_python = is_python(entry.argv) or is_server(entry.argv) or entry.title.startswith(TITLE_PREFIX)
     is_below_worker = parent is not None and parent.role is Role.WORKER
     return Placement(
         title=basename(entry.title.split(" ")[0])[:40],

@@ -7,7 +7,7 @@ from functools import lru_cache
 from vllm_collectors.observations import Frame, Thread
 from vllm_collectors.stacks.bounds import MAX_THREADS
 from vllm_collectors.topology import Topology
-from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_collectors.vllm.title_parts import role_in
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 from vllm_watchdog.verdict import Gap
@@ -90,9 +90,11 @@ class SampleStore:
             pid=sample.pid,
             parent=sample.parent,
             title=title,
-            serves_http=parse_launch(argv).serves_http,
+            serves_http=ServerArguments(argv).launch().serves_http,
             stated=tuple(
-                parse_launch(each).topology() for each in (argv, parent_argv) if each and not role_in(each[0])
+                ServerArguments(each).launch().topology()
+                for each in (argv, parent_argv)
+                if each and not role_in(each[0])
             ),
         )
         samples = (*known.samples, tuple(sample.threads))

@@ -1,12 +1,10 @@
 """How one life of a server was set up. From it come a verdict's circumstances, and advice that fits them."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from vllm_collectors.topology import Axis, Topology
-from vllm_collectors.vllm.command_line import parse_launch
-from vllm_collectors.vllm.options import options_in
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.platforms import platform_in_evidence, platform_of_packages
 from vllm_watchdog.knowledge.fitting import fitted_advice
@@ -81,20 +79,15 @@ class Setup:
         return frozenset(f"{name}={value.lower()}" for name, value in settings.items())
 
     def _asked_attention(self) -> str | None:
-        return self._part("--attention-config", "backend", "--attention-backend")
+        return self.options.get("--attention-backend") or self.options.get("--attention-config.backend")
 
     def _asked_speculation(self) -> str | None:
         """Not "off" where it was not asked for: some checkpoints turn it on by themselves."""
         if not any(name.startswith(("--spec-", "--speculative-")) for name in self.options):
             return None
-        method = self._part("--speculative-config", "method", "--spec-method")
-        return speculation(method, self._part("--speculative-config", "num_speculative_tokens", "--spec-tokens"))
-
-    def _part(self, config: str, key: str, shortcut: str) -> str | None:
-        """vLLM takes it as an option of its own, as a dotted name, or inside JSON, which redaction may have broken."""
-        inside = re.search(rf"""["']{key}["']\s*:\s*["']?([\w.]{{1,80}})""", self.options.get(config, ""))
-        dotted = self.options.get(f"{config}.{key.replace('_', '-')}")
-        return self.options.get(shortcut) or dotted or (inside[1] if inside else None)
+        option = self.options.get
+        method = option("--spec-method") or option("--speculative-config.method")
+        return speculation(method, option("--spec-tokens") or option("--speculative-config.num-speculative-tokens"))
 
 
 def circumstances_in(capture: Capture) -> Circumstances:
@@ -102,12 +95,12 @@ def circumstances_in(capture: Capture) -> Circumstances:
     if not capture.environments:
         return Circumstances()
     node = capture.environments[0]
-    launch = parse_launch(node.argv)
+    arguments = ServerArguments(node.argv)
     return Setup(
-        topology=capture.verdict.topology or launch.topology(),
-        options=options_in(node.argv),
+        topology=capture.verdict.topology or arguments.launch().topology(),
+        options=arguments.options,
         versions=node.versions,
-        model=launch.model,
+        model=arguments.model,
         place=Circumstances(node=node.host or None),
     ).circumstances()
 

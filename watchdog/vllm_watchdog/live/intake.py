@@ -24,7 +24,7 @@ from vllm_collectors.observations import (
 )
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system.environment import Environment
-from vllm_collectors.vllm.options import options_in
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.evidence.log_tail import LogTail
 from vllm_watchdog.live.lives import Lives
@@ -151,7 +151,7 @@ class Intake:
             self.redactor.add_secrets(secrets_in((*item.argv, *item.config_arguments), item.environ))
             variables = {name: self.redactor.line(value) for name, value in allowed_variables(item.environ).items()}
             self.environment = replace(self.environment, argv=self.redactor.argv(item.argv), variables=variables)
-            options = options_in(self.redactor.argv(item.config_arguments)) | options_in(self.environment.argv)
+            options = ServerArguments(self.environment.argv, self.redactor.argv(item.config_arguments)).options
             self.lives.begin(item.life, options, variables)
         elif isinstance(item, Environment):
             self._seen["interfaces"] = list(item.interfaces)[:16]

@@ -7,7 +7,7 @@ from os.path import basename
 from vllm_collectors.kubernetes.pods import Pod
 from vllm_collectors.launchers.ray import serve_deployment
 from vllm_collectors.processes.census import FoundServer
-from vllm_collectors.vllm.command_line import is_python, parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments, is_python
 
 _MAX_LENGTH = 200
 
@@ -23,7 +23,7 @@ def name_for(server: FoundServer, pod: Pod | None, container: str | None) -> str
 
 def _own_name(argv: tuple[str, ...]) -> str:
     """Never an option's value but the port, since /metrics shows the name to anyone."""
-    launch, title = parse_launch(argv), argv[0] if argv else "unknown"
+    launch, title = ServerArguments(argv).launch(), argv[0] if argv else "unknown"
     if launch.port:
         return str(launch.port)
     if launch.serves_http or launch.serves_grpc or "--headless" in argv:

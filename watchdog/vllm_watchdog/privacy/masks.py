@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
+from vllm_watchdog.privacy.client_text import REMOVED
 
 _HOST_SETTING = re.compile(r"(?:^|_)(?:host|hostname|addr|address|ip|peer|pod|url|endpoint|listen|node_name)$")
 _MODEL_SETTING = re.compile(r"(?:^|_)(?:model|model_name|model_tag|tokenizer|lora_modules|config_path|download_dir)$")
@@ -94,7 +95,7 @@ class Masks:
         self._add(kind, name.rpartition("/")[2])
 
     def learn_from_setting(self, name: str, value: str) -> None:
-        name = name.lower().strip("-").replace("-", "_")
+        name = re.sub(r"[-.]", "_", name.lower())
         for word in re.findall(r"[^\s,'\"=\[\]{}]+", value):
             if _HOST_SETTING.search(name) and not word.startswith("unix:") and _address(word) is None:
                 self.add_host(re.split("[:/]", word.rpartition("://")[2].rpartition("@")[2])[0])
@@ -105,12 +106,12 @@ class Masks:
                 self.add_model(word)
 
     def learn_from_arguments(self, argv: Sequence[str]) -> None:
-        self.add_model(parse_launch(argv).model or "")
-        option = ""
-        for word in argv:
-            if word.startswith("-"):
-                option, _, word = word.partition("=")
-            self.learn_from_setting(option, word)
+        arguments = ServerArguments(argv)
+        for model in arguments.possible_models:
+            if REMOVED not in model:
+                self.add_model(model)
+        for name, value in arguments.pairs:
+            self.learn_from_setting(name, value)
 
     def learn_from_text(self, text: str) -> None:
         for match in _HOST_IN_TEXT.finditer(text):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_collectors.system.environment import Environment
-from vllm_collectors.vllm.command_line import parse_launch
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.reports import phrases
 from vllm_watchdog.verdict import NodeStatus, State, Verdict
 
@@ -20,7 +20,7 @@ class ServerName:
 def server_name(verdict: Verdict, environment: Environment | None, port: int | None) -> ServerName:
     """An older bundle has only the command line to go by."""
     node = environment or Environment()
-    launch = parse_launch(node.argv)
+    launch = ServerArguments(node.argv).launch()
     port = port or launch.port
     return ServerName(
         model=(verdict.circumstances and verdict.circumstances.model) or launch.model or "",

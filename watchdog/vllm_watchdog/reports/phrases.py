@@ -8,7 +8,7 @@ from posixpath import basename
 from vllm_collectors.observations import DeviceReading
 from vllm_collectors.system.environment import Environment
 from vllm_collectors.topology import Topology
-from vllm_collectors.vllm.command_line import server_arguments
+from vllm_collectors.vllm.arguments import is_server
 from vllm_watchdog.plumbing.wording import ranges
 from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
@@ -129,6 +129,6 @@ def variables(node: Environment) -> str:
 
 def command_line(argv: Sequence[str]) -> str:
     """As its owner typed it, without the interpreter that the kernel puts in front of a script."""
-    is_script = len(argv) > 1 and basename(argv[1]) == "vllm" and server_arguments(argv) is not None
+    is_script = len(argv) > 1 and basename(argv[1]) == "vllm" and is_server(argv)
     words = ["vllm", *argv[2:]] if is_script else argv
     return shlex.join(words).replace("'[removed]'", "[removed]")
