@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_collectors.open_enum import OpenEnum
+from vllm_collectors.text import valid_text
 from vllm_collectors.topology import Axis, Source, Topology
 
 
@@ -234,6 +235,9 @@ class LogChunk:
     skipped_bytes: int = 0
     life: Life | None = None  # who wrote it, where the source knows
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", valid_text(self.source))  # it may hold a path
+
 
 class Cause(OpenEnum):
     """Of a problem, where a program acts on it."""
@@ -247,6 +251,9 @@ class Problem:
 
     text: str
     cause: Cause | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "text", valid_text(self.text))  # it may hold a path
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -308,6 +315,9 @@ class Attachment:
 
     name: str
     text: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", valid_text(self.name))  # it may hold a path
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

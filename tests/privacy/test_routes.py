@@ -15,7 +15,7 @@ EXTRA = {"store": {"secretKey": "hush-one", "sessionToken": "hush-two"}, "redis_
 
 @in_private
 def test_no_route_gives_out_a_credential_or_a_grammar(tmp_path, cleanup, watch):
-    environ = {"VLLM_S3_PWD": "hush-four", "VLLM_MAX_TOKENS": "88"}
+    environ = {"VLLM_S3_PWD": "hush-four", "VLLM_MAX_TOKENS": "88", "HF_HOME": "/mod\udce8les"}
     server = cleanup(StandIn(tmp_path / "server", "--additional-config", json.dumps(EXTRA), env=environ))
     watchdog = watch(server)
     watchdog.reaches("idle")
@@ -32,5 +32,6 @@ def test_no_route_gives_out_a_credential_or_a_grammar(tmp_path, cleanup, watch):
     for route in ("/dump", "/dump?anonymize=true"):
         seen |= {f"{route}:{name}": content for name, content in watchdog.dump(route).items()}
     assert [name for name, content in seen.items() if b"hush" in content.lower()] == []
+    assert "/mod\ufffdles".encode() in seen["/dump:versions.json"]
     assert b"'max_tokens': 77" in seen["/dump:logs/server.log"]
     assert all(kept in seen["/report?anonymize=true"] for kept in (b'"max_tokens": 77', b"VLLM_MAX_TOKENS"))

@@ -14,6 +14,7 @@ from vllm_collectors.processes.runtimes import Runtimes
 from vllm_collectors.processes.servers import Choice
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.server_files import ServerFiles
+from vllm_collectors.text import valid_text
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_collectors.vllm.config_file import read_config
 from vllm_collectors.vllm.titles import Placement, place, titled_role
@@ -45,7 +46,7 @@ class ProcessCollector:
     ) -> None:
         self._choose = choose
         self._on_new_process = on_new_process
-        self._host = host or socket.gethostname()
+        self._host = host or valid_text(socket.gethostname())
         self._tree: tuple[Entry, ...] = ()
         self._placements: dict[int, Placement] = {}
         self._own_pids: dict[Life, int] = {}

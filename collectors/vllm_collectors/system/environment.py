@@ -13,6 +13,7 @@ import psutil
 
 from vllm_collectors.observations import Life, ProcessTable
 from vllm_collectors.system import network, procfs
+from vllm_collectors.text import valid_text
 
 _DISTRIBUTION = re.compile(
     r"(vllm\w*|torch|ray|triton|transformers|nvidia_nccl\w*|oneccl\w*|intel_sycl_rt|intel_extension_for_pytorch"
@@ -75,7 +76,7 @@ def _packages(pid: int) -> dict[str, str]:
         with contextlib.suppress(OSError):
             for name in os.listdir(f"/proc/{pid}/root{os.fsdecode(folder)}"):
                 if match := _DISTRIBUTION.fullmatch(name):
-                    versions[match[1].lower().replace("_", "-")] = match[2]
+                    versions[match[1].lower().replace("_", "-")] = valid_text(match[2])
     return dict(sorted(versions.items()))
 
 
@@ -97,6 +98,6 @@ def _devices() -> dict[str, str]:
 
 def _interfaces() -> dict[str, tuple[str, ...]]:
     return {
-        name: tuple(address.address for address in addresses if address.family != psutil.AF_LINK)
+        valid_text(name): tuple(valid_text(each.address) for each in addresses if each.family != psutil.AF_LINK)
         for name, addresses in list(psutil.net_if_addrs().items())[:256]
     }

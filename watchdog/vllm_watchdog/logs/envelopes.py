@@ -61,13 +61,8 @@ def _load(text: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _printable(text: str) -> str:
-    # JSON can spell half of a surrogate pair, which nothing downstream can encode.
-    return strip_escapes(text if text.isascii() else text.encode(errors="replace").decode())
-
-
 def _lines(number: int, text: str) -> list[Line]:
-    line = peel(number, _printable(text).removesuffix("^M").rstrip("\r"))
+    line = peel(number, strip_escapes(text).removesuffix("^M").rstrip("\r"))
     if line.level or not line.text.startswith("{") or not (start := _JSON_MESSAGE.search(line.text)):
         return [line]
     record = _load(line.text) or {"message": line.text[start.end() :]}
@@ -76,7 +71,7 @@ def _lines(number: int, text: str) -> list[Line]:
         return [line]
     parts = [message, *(record[key] for key in _TRACEBACK_KEYS if isinstance(record.get(key), str))]
     header = line.prefix + _header(record)
-    return [peel(number, _printable(header + row.rstrip("\r"))) for part in parts for row in part.split("\n")]
+    return [peel(number, strip_escapes(header + row.rstrip("\r"))) for part in parts for row in part.split("\n")]
 
 
 def _header(record: dict[str, Any]) -> str:

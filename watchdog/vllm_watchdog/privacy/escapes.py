@@ -2,6 +2,8 @@
 
 import re
 
+from vllm_collectors.text import valid_text
+
 _ESCAPES = re.compile(
     r"\x1b[\]PX^_][^\x07\x1b]{0,2048}(?:\x07|\x1b\\)"
     r"|(?:\x1b\[|\x9b)[0-?]{0,32}[ -/]{0,4}[@-~]"
@@ -14,7 +16,7 @@ _MAY_HOLD_ONE = re.compile(r"\[[\d;]{0,32}[mKAJ]")
 
 
 def strip_escapes(text: str) -> str:
-    """Keeps tabs, carriage returns and newlines."""
+    """The text, safe to print and to store. Tabs, carriage returns and newlines stay."""
     if text.isprintable() and not _MAY_HOLD_ONE.search(text):
         return text
-    return _ESCAPES.sub("", text).replace("\xa0", " ")
+    return valid_text(_ESCAPES.sub("", text)).replace("\xa0", " ")

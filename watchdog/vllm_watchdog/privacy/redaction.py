@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from vllm_collectors.text import valid_text
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.client_text import REMOVED, cut_client_text
 from vllm_watchdog.privacy.encoding import LINE_LIMIT
@@ -40,7 +41,7 @@ class Redactor:
 
     def add_secrets(self, secrets: Iterable[str]) -> None:
         """Values to remove wherever they appear, named or not."""
-        new = sorted(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET)
+        new = sorted(valid_text(secret) for secret in secrets if len(secret) >= _SHORTEST_SECRET)
         kept = list(dict.fromkeys([*new, *self._secrets]))[:_MAX_SECRETS]
         self._secrets = tuple(sorted(kept, key=len, reverse=True))
 
