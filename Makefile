@@ -27,16 +27,9 @@ test-vllm-short: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)
 	$(BIN)/pytest -m 'vllm and short' -v -s
 
-test-vllm: .venv/dev
-	tests/real/install.sh 0.32 $(VLLM_RIG)
-	tests/real/install.sh 0.11 $(VLLM_RIG)
-	tests/real/install-extras.sh $(VLLM_RIG)
-	$(BIN)/pytest -m vllm -v -s
-
-test-launchers: .venv/dev
-	tests/real/install.sh 0.32 $(VLLM_RIG)
-	tests/real/install-extras.sh $(VLLM_RIG)
-	$(BIN)/pytest -m launchers -v -s
+# Each of these runs all of its parts in turn, or only PART=NAME. See tests/real/parts.py.
+test-vllm test-launchers test-cluster: test-%: .venv/dev
+	$(BIN)/python -m tests.real.parts $* $(PART)
 
 # This runs on the machine's own Python, for its torch. Without a network there, first `make gpu-wheels` elsewhere.
 test-gpu:
@@ -49,9 +42,6 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
 		$(foreach tag,manylinux_2_28 manylinux2014 manylinux1,--platform $(tag)_$(GPU_PROCESSOR)) \
 		--requirement tests/gpu/requirements.txt
-
-test-cluster: .venv/dev
-	$(BIN)/pytest -m cluster -v -s
 
 test-releases: .venv/dev
 	git archive --prefix=.tools/a46ca18/ a46ca18 collectors watchdog | tar --extract

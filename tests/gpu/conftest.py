@@ -12,8 +12,8 @@ import pytest
 
 from tests.gpu.records import Records
 from tests.gpu.rig import Gpu, Server
+from tests.recordings.recorded import RecordedWatchdog
 from tests.support.device.board import Board, build_libraries
-from tests.support.programs import Watchdog
 from tests.support.waiting import need, wait_for
 
 _ASK_FOR_UUID = "import torch, triton; print(torch.cuda.get_device_properties(0).uuid)"
@@ -23,7 +23,7 @@ _ASK_FOR_UUID = "import torch, triton; print(torch.cuda.get_device_properties(0)
 class Scene:
     gpu: Gpu
     server: Server
-    watchdog: Watchdog
+    watchdog: RecordedWatchdog
     records: Records
 
     @contextlib.contextmanager
@@ -69,7 +69,7 @@ def records(request, tmp_path):
 
 
 @pytest.fixture
-def serving(request, tmp_path, gpu_for, watch, cleanup, records):
+def serving(request, tmp_path, gpu_for, cleanup, records):
     """Starts a server of the test's own, since a fault can spoil a CUDA context for good."""
 
     def start(*options, ranks=1, env=None):
@@ -78,7 +78,8 @@ def serving(request, tmp_path, gpu_for, watch, cleanup, records):
         request.addfinalizer(functools.partial(records.keep_log, server))
         server.start_serving()
         records.keep("nvml-serving.json", wait_for(lambda: _with_traffic(gpu.read()), gpu.read, 15))
-        watchdog = watch(server, "--stall-after", f"{gpu.stall_after}s", *options, env=gpu.nvml_environ)
+        options = ("--pid", server.pid, "--stall-after", f"{gpu.stall_after}s", *options)
+        watchdog = cleanup(RecordedWatchdog(tmp_path / "watchdog", *options, env=gpu.nvml_environ))
         request.addfinalizer(functools.partial(records.keep_log, watchdog))
         watchdog.reaches("serving")
         return Scene(gpu, server, watchdog, records)

@@ -17,7 +17,7 @@ source=()
     "${source[@]}" --requirement tests/gpu/requirements.txt
 
 export PYTHONPATH=$PWD:$PWD/collectors:$PWD/watchdog:$scratch/packages PATH=$scratch/packages/bin:$PATH
-export GPU_RECORDS=$scratch/gpu-records TRITON_CACHE_DIR=$scratch/triton PYTHONUNBUFFERED=1
+export GPU_RECORDS=$scratch/gpu-records RECORDINGS=$scratch/gpu-records TRITON_CACHE_DIR=$scratch/triton PYTHONUNBUFFERED=1
 # The machine's own plugins stay out, and a missing GPU fails: a run that skipped everything must not look green.
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 NEEDS_GPU=1
 "$python" -m pytest -p pytest_timeout -p no:cacheprovider --session-timeout 420 -m gpu -v -s tests/gpu "$@" 2>&1 |

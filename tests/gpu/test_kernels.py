@@ -7,10 +7,12 @@ import subprocess
 import pytest
 
 from tests.gpu.records import stack_of
-from tests.real.judging import stays_quiet
-from tests.support.blame import blaming_only, readings, reported
+from tests.real.judging import reported, stays_quiet
+from tests.support.blame import blaming_only, readings
 from tests.support.programs import bundle_files
 from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.live
 
 BUSY, QUIET = range(90, 101), range(3)  # percent
 

@@ -1,6 +1,17 @@
 import pytest
 
 from tests.real.vllm import Vllm
+from tests.recordings.recorded import RecordedWatchdog
+
+
+@pytest.fixture
+def watch(tmp_path, cleanup):
+    """Starts `vllm-watchdog watch` on one server, and records it."""
+
+    def start(server, *options, name="watchdog", **arguments):
+        return cleanup(RecordedWatchdog(tmp_path / name, "--pid", server.pid, *options, **arguments))
+
+    return start
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import pytest
 
 from tests.real.judging import caught, stays, stays_quiet
 from tests.real.vllm import Client, vllm_command, vllm_environ
-from tests.support.programs import Watchdog, bundle_files
+from tests.recordings.recorded import RecordedWatchdog
+from tests.support.programs import bundle_files
 from tests.support.receiver import Receiver
 from tests.support.waiting import free_port, wait_for
 
@@ -106,7 +107,7 @@ def test_a_crash_lists_the_requests_of_its_step_and_the_hook_gets_its_traceback(
 @pytest.mark.short
 def test_run_reports_a_crash_that_vllm_exits_0_from(tmp_path, cleanup):
     port = free_port()
-    run = cleanup(Watchdog(tmp_path / "run", command=vllm_command(port), env=vllm_environ(tmp_path / "faults")))
+    run = cleanup(RecordedWatchdog(tmp_path / "run", command=vllm_command(port), env=vllm_environ(tmp_path / "faults")))
     run.reaches("idle", seconds=400)
     Client(port).complete().raise_for_status()
     family = run.descendants()

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.judging import resolves, stays, stays_quiet
+from tests.real.judging import reported, resolves, stays, stays_quiet
 from tests.real.vllm import FAULT_CODE, Vllm
-from tests.support.blame import blaming_only, readings, reported
+from tests.recordings.recorded import RecordedWatchdog
+from tests.support.blame import blaming_only, readings
 from tests.support.device.board import DEEP, Board, build_libraries, without_nvml
-from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -32,8 +32,8 @@ ORDERS, DEPTHS = ("sleep", "spin", "lock"), (DEEP, SHALLOW, SHALLOW + 1)
 class Rig:
     server: Vllm
     board: Board
-    with_nvml: Watchdog
-    without_nvml: Watchdog
+    with_nvml: RecordedWatchdog
+    without_nvml: RecordedWatchdog
 
     @property
     def watchdogs(self):
@@ -53,10 +53,6 @@ def cases(chosen, *axes):
     return list(itertools.product(*axes)) if os.environ.get("EVERY_CASE") else chosen
 
 
-def short(*values):
-    return pytest.param(*values, marks=pytest.mark.short)
-
-
 @pytest.fixture(scope="class")
 def started(request, tmp_path_factory):
     folder, ranks = tmp_path_factory.mktemp("device"), request.cls.ranks
@@ -69,8 +65,10 @@ def started(request, tmp_path_factory):
         server.wait_until_ready()
         options = ("--pid", server.pid, *OPTIONS)
         with (
-            Watchdog(folder / "with-nvml", *options, env=board.nvml_environ) as one,
-            Watchdog(folder / "without-nvml", *options, env=without_nvml(libraries)) as other,
+            RecordedWatchdog(folder / "with-nvml", *options, env=board.nvml_environ, title=f"device-{ranks}") as one,
+            RecordedWatchdog(
+                folder / "without-nvml", *options, env=without_nvml(libraries), title=f"device-{ranks}-no-nvml"
+            ) as other,
         ):
             yield Rig(server, board, one, other)
 
@@ -133,14 +131,14 @@ def check_health(rig, depth):
     before = [watchdog.incident_ids() for watchdog in rig.watchdogs]
     rig.board.set_up(queue_depth=depth)
     with rig.server.load(clients=2, tokens=20):
-        assert "serving" in stays_quiet(rig.with_nvml, STALL_AFTER + 2)
+        stays_quiet(rig.with_nvml, STALL_AFTER + 2, shows="serving")
     # 100 steps of 12 kernels: the device's pace makes it outlast --stall-after on any machine.
     rig.board.set_up(queue_depth=depth, kernel_milliseconds=8)
     began = time.monotonic()
     rig.server.complete(prompt=list(range(100, 900)), tokens=1).raise_for_status()
     assert time.monotonic() - began > STALL_AFTER + 2
     rig.with_nvml.reaches("idle")
-    assert stays_quiet(rig.with_nvml, STALL_AFTER + 2) == {"idle"}
+    stays_quiet(rig.with_nvml, STALL_AFTER + 2, only={"idle"})
     assert [watchdog.incident_ids() for watchdog in rig.watchdogs] == before
 
 
@@ -195,12 +193,12 @@ class TestTwoRanks:
 
     @pytest.mark.parametrize(
         ("rank", "order", "depth"),
-        cases([short(0, "lock", SHALLOW), (0, "sleep", DEEP), (1, "spin", SHALLOW)], range(ranks), ORDERS, DEPTHS),
+        cases([(0, "lock", SHALLOW), (0, "sleep", DEEP), (1, "spin", SHALLOW)], range(ranks), ORDERS, DEPTHS),
     )
     def test_a_stuck_host_is_named(self, rig, rank, order, depth):
         check_stuck_host(rig, rank, order, depth)
 
-    @pytest.mark.parametrize(("rank", "depth"), cases([short(1, SHALLOW), (0, DEEP)], range(ranks), DEPTHS))
+    @pytest.mark.parametrize(("rank", "depth"), cases([(1, SHALLOW), (0, DEEP)], range(ranks), DEPTHS))
     def test_an_endless_kernel_is_a_stall_on_the_devices(self, rig, rank, depth):
         check_endless_kernel(rig, rank, depth)
 

@@ -1,15 +1,14 @@
 """Hangs that the server survives, one after another on one server, with default settings."""
 
 import contextlib
-import os
-import signal
 import time
 
 import pytest
 
-from tests.real.judging import ENFORCES_DEADLINES, caught, resolves, stays, stays_quiet
-from tests.real.vllm import ILLEGAL_ACCESS, Vllm
-from tests.support.programs import Watchdog, cli
+from tests.real.judging import caught, resolves, stays, stays_quiet
+from tests.real.vllm import ILLEGAL_ACCESS, Vllm, stopped
+from tests.recordings.recorded import RecordedWatchdog
+from tests.support.programs import cli
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -17,21 +16,15 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hangs")
-    with Vllm(folder / "vllm") as server, Watchdog(folder / "watchdog", "--pid", server.pid) as watchdog:
+    with (
+        Vllm(folder / "vllm") as server,
+        RecordedWatchdog(folder / "watchdog", "--pid", server.pid, title="hangs") as watchdog,
+    ):
         watchdog.reaches("starting")
         server.wait_until_ready()
         watchdog.reaches("idle")
         assert watchdog.incidents() == []
         yield server, watchdog
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.short
@@ -66,9 +59,7 @@ def test_a_stuck_rank_is_named_with_its_frame(pair, rank, order, is_generating):
             server.send_and_forget()
             incident = caught(watchdog, "engine_stall", rank=rank, within=25)
             assert "rank_fault.py" in incident["evidence"][0]["text"]
-            asked_at = time.monotonic()
             files = watchdog.dump()
-            assert time.monotonic() - asked_at < 3 or not ENFORCES_DEADLINES
             assert any(f"stacks/rank{rank}" in name and b"faulty_forward" in data for name, data in files.items())
         resolves(watchdog, incident)
     replayed = cli("diagnose", "--json", watchdog.saved_bundle())
@@ -108,23 +99,24 @@ def test_a_blocked_event_loop_is_a_frontend_stall(pair):
     resolves(watchdog, incident)
 
 
-@pytest.mark.short
 def test_a_blocked_output_thread_is_named(pair):
     server, watchdog = pair
     watchdog.reaches("idle")
     with server.fault("output_block"):
         server.send_and_forget()
-        incident = caught(watchdog, "engine_stall", pid=server.titled("VLLM::EngineCore"), within=25)
-        assert incident["stage"] == "output_thread"
+        incident = caught(
+            watchdog, "engine_stall", pid=server.titled("VLLM::EngineCore"), within=25, stage="output_thread"
+        )
     resolves(watchdog, incident)
 
 
 def test_a_fatal_line_is_an_incident_until_the_server_serves_again(pair):
     server, watchdog = pair
     watchdog.reaches("idle")
+    since = time.time()
     with server.log.open("a") as log:
         log.write(ILLEGAL_ACCESS)
-    incident = caught(watchdog, "illegal_memory_access", rank=1, within=5)
+    incident = caught(watchdog, "illegal_memory_access", rank=1, within=5, since=since)
     stays(watchdog, incident, 8)
     server.complete().raise_for_status()
     resolves(watchdog, incident)
@@ -133,11 +125,11 @@ def test_a_fatal_line_is_an_incident_until_the_server_serves_again(pair):
 def test_saturation_and_idleness_are_no_incident(pair):
     server, watchdog = pair
     with server.load(clients=40, tokens=40):
-        assert "serving" in stays_quiet(watchdog, 40)
+        stays_quiet(watchdog, 40, shows="serving")
     watchdog.reaches("idle", seconds=120)
     stays_quiet(watchdog, 5)
     probes = server.output().count('"GET /')
-    assert stays_quiet(watchdog, 60) == {"idle"}
+    stays_quiet(watchdog, 60, only={"idle"})
     assert server.output().count('"GET /') - probes <= 6
 
 
@@ -150,5 +142,5 @@ def test_a_clean_shutdown_under_load_is_no_incident(pair):
         server.process.terminate()
         server.process.wait(120)
     watchdog.reaches("stopped")
-    assert stays_quiet(watchdog, 4) == {"stopped"}
+    stays_quiet(watchdog, 4, only={"stopped"})
     assert watchdog.incident_ids() == before

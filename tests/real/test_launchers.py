@@ -19,7 +19,7 @@ from tests.real.vllm import (
     vllm_command,
     vllm_environ,
 )
-from tests.support.node import NodeAgent
+from tests.recordings.recorded import RecordedAgent
 from tests.support.private import in_private
 from tests.support.programs import Program
 from tests.support.waiting import free_port, wait_for
@@ -48,7 +48,7 @@ list(service.VllmEngineStub(grpc.insecure_channel(sys.argv[1])).Generate(request
 
 @in_private
 def test_of_two_servers_on_a_host_only_the_stuck_one_has_an_incident(tmp_path, cleanup):
-    agent = cleanup(NodeAgent(tmp_path / "agent"))
+    agent = cleanup(RecordedAgent(tmp_path / "agent"))
     servers = [cleanup(Vllm(tmp_path / name, ranks=ranks)) for name, ranks in (("stuck", 2), ("neighbour", 1))]
     stuck, well = (agent.watcher_of(pid=server.wait_until_ready().pid) for server in servers)
     assert [each.reaches("idle")["gaps"] for each in (stuck, well)] == [[], []]
@@ -69,7 +69,7 @@ def test_of_two_servers_on_a_host_only_the_stuck_one_has_an_incident(tmp_path, c
 
 @in_private
 def test_a_hang_under_dynamo_is_caught_by_its_metrics_port_in_both_modes(tmp_path, cleanup, watch):
-    agent, port, own = cleanup(NodeAgent(tmp_path / "agent")), free_port(), vllm_environ(tmp_path / "vllm")
+    agent, port, own = cleanup(RecordedAgent(tmp_path / "agent")), free_port(), vllm_environ(tmp_path / "vllm")
     paths = os.pathsep.join(map(str, [FAULT_CODE, FAULT_CODE / "dynamo_on_cpu", extras() / "dynamo"]))
     environ = {**own, "PYTHONPATH": paths, "DYN_TCP_RPC_HOST": "127.0.0.1", "DYN_FILE_KV": str(tmp_path / "kv")}
     python, finding = [program("python"), "-m"], ["--discovery-backend", "file"]
@@ -103,7 +103,7 @@ def test_the_rust_front_end_is_asked_for_metrics_and_blamed_when_it_freezes(watc
     front = server.titled("vllm-rs")
     assert [each["pid"] for each in watchdog.status()["processes"] if each["role"] == "api"] == [front]
     with server.load():
-        assert "serving" in stays_quiet(watchdog, 12)
+        stays_quiet(watchdog, 12, shows="serving")
         with server.fault("rank1"):
             incident = caught(watchdog, "engine_stall", rank=1, within=25)
     resolves(watchdog, incident)
@@ -130,7 +130,7 @@ def test_a_hang_behind_grpc_is_caught_and_its_port_is_left_alone(tmp_path, clean
 
 @in_private
 def test_a_program_that_is_the_first_process_of_its_container_is_found(tmp_path, cleanup):
-    faults, agent = tmp_path / "faults", cleanup(NodeAgent(tmp_path / "agent"))
+    faults, agent = tmp_path / "faults", cleanup(RecordedAgent(tmp_path / "agent"))
     command = ["unshare", "--pid", "--fork", "--mount-proc", program("python"), FAULT_CODE / "offline_script.py", MODEL]
     box = cleanup(Program(command, tmp_path / "script.log", vllm_environ(faults)))
     wait_for((faults / "busy").exists, lambda: f"the script to generate:\n{box.output()[-3000:]}", 400)
@@ -157,7 +157,7 @@ def test_with_a_port_for_each_engine_every_front_end_is_asked(tmp_path, watched)
 
 @in_private
 def test_a_hang_in_one_of_two_serve_replicas_is_given_to_that_one(tmp_path, cleanup):
-    ray, agent, port = cleanup(Ray(tmp_path)), cleanup(NodeAgent(tmp_path / "agent")), free_port()
+    ray, agent, port = cleanup(Ray(tmp_path)), cleanup(RecordedAgent(tmp_path / "agent")), free_port()
     command = [program("python"), FAULT_CODE / "serve_app.py", MODEL, port]
     app, client = cleanup(Program(command, tmp_path / "app.log", ray.environ)), Client(port)
     wait_for(lambda: "replicas are ready" in app.output() or app.process.poll() is not None, "the replicas", 400)

@@ -27,7 +27,7 @@ def test_the_first_node_judges_both(tmp_path, cleanup, watch):
     leader = watch(first, "--node-name", "first", "--peer", peer_address, *impatient)
     alone = watch(first, *impatient, name="alone")
     wait_for(lambda: "waiting_for_peers" in str(leader.status()), "the rendezvous", 300)
-    assert stays_quiet(leader, 35) == {"starting"}
+    stays_quiet(leader, 35, only={"starting"})
     assert (alone.incidents(), alone.status()["topology"]["sizes"]["nodes"]) == (
         [],
         {"count": 2, "source": "config file"},
@@ -71,7 +71,7 @@ def test_a_script_with_its_output_discarded_is_quiet_while_busy_and_named_when_s
     script = cleanup(Program(["sh", "-c", f"exec {command} >/dev/null 2>&1"], tmp_path / "log", vllm_environ(faults)))
     watchdog = watch(script)
     wait_for((faults / "busy").exists, "the script to generate", 500)
-    assert "serving" in stays_quiet(watchdog, 45)
+    stays_quiet(watchdog, 45, shows="serving")
     assert watchdog.incidents() == []
     (faults / "rank1").write_text("sleep")
     incident = caught(watchdog, "engine_stall", rank=1, within=25)

@@ -7,8 +7,8 @@ import pytest
 
 from tests.real.judging import caught, resolves, stays_quiet
 from tests.real.vllm import COMPILES, ONE_PROCESS, SHAPES, Vllm
+from tests.recordings.recorded import RecordedWatchdog
 from tests.support.ports import self_signed
-from tests.support.programs import Watchdog
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -36,7 +36,7 @@ def server(request, tmp_path_factory):
 
 @contextlib.contextmanager
 def watching(server, folder, *options):
-    with Watchdog(folder / "watchdog", "--pid", server.pid, *options) as watchdog:
+    with RecordedWatchdog(folder / "watchdog", "--pid", server.pid, *options) as watchdog:
         watchdog.reaches("idle")
         yield watchdog
 

@@ -8,7 +8,8 @@ import pytest
 
 from tests.real.judging import caught, resolves, stays, stays_quiet
 from tests.real.vllm import A_GRAMMAR, SHAPES, Vllm
-from tests.support.programs import Watchdog, bundle_files, cli
+from tests.recordings.recorded import RecordedWatchdog
+from tests.support.programs import bundle_files, cli
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -21,7 +22,9 @@ def pair(request, tmp_path_factory):
     folder, shape = tmp_path_factory.mktemp("path"), SHAPES[request.param]
     with Vllm(folder / "vllm", ranks=shape["ranks"], env={**shape["env"], "VLLM_SERVER_DEV_MODE": "1"}) as server:
         server.wait_until_ready().complete(**A_GRAMMAR).raise_for_status()
-        with Watchdog(folder / "watchdog", "--pid", server.pid, "--startup-stall-after", SLOW) as watchdog:
+        with RecordedWatchdog(
+            folder / "watchdog", "--pid", server.pid, "--startup-stall-after", SLOW, title=f"path-{shape['ranks']}"
+        ) as watchdog:
             yield server, watchdog
 
 
@@ -59,8 +62,8 @@ def test_a_blocked_stage_is_named(idle, tmp_path, fault, kind, stage, timeout, i
             server.wait_for_a_request_to_begin()  # or the fault may fall between two
         with server.fault(fault):
             clients.enter_context(server.load(clients=not is_generating, tokens=8, timeout=timeout))
-            incident = caught(watchdog, kind, pid=process_of(stage, server), within=30)
-            assert (incident["stage"], stage.replace("_", " ") in incident["summary"]) == (stage, True)
+            incident = caught(watchdog, kind, pid=process_of(stage, server), within=30, stage=stage)
+            assert stage.replace("_", " ") in incident["summary"]
             assert server.http.get("/health").is_success
             if stage != "output_handler":  # which is a task, and so in no stack
                 assert "held_by_the_test" in incident["summary"]
@@ -76,8 +79,7 @@ def test_an_output_handler_that_blocks_between_two_short_requests_is_named_by_th
         server.send_and_forget()
         time.sleep(8)  # the clients' pause, in which that request ends
         server.send_and_forget()
-        incident = caught(watchdog, "frontend_stall", pid=server.pid, within=30)
-    assert incident["stage"] == "output_handler"
+        incident = caught(watchdog, "frontend_stall", pid=server.pid, within=30, stage="output_handler")
     resolves(watchdog, incident)
 
 
@@ -89,9 +91,14 @@ def test_a_stuck_scheduler_is_named_and_one_look_at_it_is_suspect(idle, tmp_path
         assert b'"state": "suspect"' in one_look(server, tmp_path)["verdict.json"]
         rank = next(each["rank"] for each in watchdog.status()["processes"] if each["role"] == "engine")
         incident = caught(
-            watchdog, "engine_stall", rank=rank, pid=server.titled("VLLM::EngineCore"), within=25, since=since
+            watchdog,
+            "engine_stall",
+            rank=rank,
+            pid=server.titled("VLLM::EngineCore"),
+            within=25,
+            since=since,
+            stage="scheduler",
         )
-        assert incident["stage"] == "scheduler"
     resolves(watchdog, incident)
 
 
@@ -100,8 +107,7 @@ def test_requests_that_wait_while_the_engine_turns_are_a_stall(idle, fault, opti
     server, watchdog = idle
     with server.fault(fault):
         server.send_and_forget(**options)
-        incident = caught(watchdog, "engine_stall", within=SLOW + 8)
-        assert incident["stage"] == "scheduler"
+        incident = caught(watchdog, "engine_stall", within=SLOW + 8, stage="scheduler")
         assert ("held_by_the_test" in incident["summary"]) is (fault == "grammar")
     resolves(watchdog, incident)
 
@@ -130,7 +136,7 @@ def test_a_failed_call_and_one_slow_grammar_among_flowing_requests_are_no_incide
     assert watchdog.status()["state"] == "idle"
     with server.fault("grammar"), server.load(tokens=20):
         server.send_and_forget(**A_GRAMMAR)
-        assert "serving" in stays_quiet(watchdog, SLOW + 5)
+        stays_quiet(watchdog, SLOW + 5, shows="serving")
 
 
 def test_a_dead_input_thread_stays_an_incident_though_a_request_still_generates(idle):
@@ -152,8 +158,9 @@ def test_a_dead_output_thread_stays_an_incident(watched, shape):
     server.send_and_forget(tokens=200)
     watchdog.reaches("serving")
     with server.fault("output_die"):
-        incident = caught(watchdog, "engine_exception", pid=server.titled("VLLM::EngineCore"), within=25)
-    assert incident["stage"] == "output_thread"
+        incident = caught(
+            watchdog, "engine_exception", pid=server.titled("VLLM::EngineCore"), within=25, stage="output_thread"
+        )
     stays(watchdog, incident, 25)
 
 

@@ -27,7 +27,7 @@ def test_a_long_prefill_is_no_incident_but_a_stuck_rank_is(watched, stats):
     server, watchdog = watched(*TINY_BATCHES, *stats)
     prefill_at_length(server, watchdog)
     with server.load():
-        assert "serving" in stays_quiet(watchdog, 25)
+        stays_quiet(watchdog, 25, shows="serving")
         with server.fault("rank1"):
             incident = caught(watchdog, "engine_stall", rank=1, within=25)
         resolves(watchdog, incident)
@@ -57,7 +57,7 @@ def test_one_stuck_engine_of_two_is_named_while_the_other_serves(watched):
         resolves(watchdog, incident)
     server.process.terminate()
     server.process.wait(120)
-    assert stays_quiet(watchdog, 5) <= {"stopped", "suspect"}
+    stays_quiet(watchdog, 5, only={"stopped", "suspect"})
 
 
 def test_a_cold_compile_while_serving_is_no_incident(watched, tmp_path):
@@ -74,9 +74,9 @@ def test_a_cold_compile_while_serving_is_no_incident(watched, tmp_path):
 def test_release_0_11_is_judged_alike_although_its_idle_workers_spin(watched):
     server, watchdog = watched(release="0.11")
     stays_quiet(watchdog, 8)  # the first request's tokens may yet be reported
-    assert stays_quiet(watchdog, 30) == {"idle"}
+    stays_quiet(watchdog, 30, only={"idle"})
     with server.load(tokens=20, timeout=40):
-        assert "serving" in stays_quiet(watchdog, 40)
+        stays_quiet(watchdog, 40, shows="serving")
         with server.fault("rank1"):
             incident = caught(watchdog, "engine_stall", rank=1, within=25)
         resolves(watchdog, incident)
@@ -98,7 +98,7 @@ def test_sleep_and_pause_are_no_incident(watched):
             server.http.post(rest).raise_for_status()
             print(f"\n  after {rest}: {stays_quiet(watchdog, 28)}")
             server.http.post(wake).raise_for_status()
-            assert "serving" in stays_quiet(watchdog, 4)
+            stays_quiet(watchdog, 4, shows="serving")
 
 
 def test_an_embedding_model_which_generates_nothing_is_no_incident(watched):

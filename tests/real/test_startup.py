@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.real import weights
-from tests.real.judging import caught, resolves, stays
+from tests.real.judging import caught, reported, resolves, stays
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -27,9 +27,10 @@ def line_time(server, text):
 def caught_loading(server, watchdog):
     """The stall begins shortly after this line, when the model has been built."""
     since = line_time(server, "Starting to load model")
-    incident = wait_for(lambda: watchdog.status()["incident"], "an incident", 200)
+    incident = caught(watchdog, "weight_load_hang", within=10 + ALLOWANCE + 5, since=since)
     assert incident["began_at"] - since < 10
-    return caught(watchdog, "weight_load_hang", within=ALLOWANCE + 5, since=incident["began_at"])
+    assert incident["opened_at"] - incident["began_at"] <= ALLOWANCE + 5
+    return incident
 
 
 def test_weights_that_never_open_are_named(watched, tmp_path):
@@ -64,10 +65,8 @@ def test_a_held_download_lock_is_named_with_its_holder(watched, tmp_path):
 def test_a_bad_interface_is_a_network_fault(watched):
     server, watchdog = watched(env={"GLOO_SOCKET_IFNAME": "nope0"}, is_ready=False)
     since = line_time(server, "Unable to find address for")
-    incident = wait_for(lambda: watchdog.status()["incident"], "an incident")
-    print(f"\n  caught {incident['kind']} in {time.time() - since:.1f} s: {incident['summary']}")
-    assert incident["kind"] == "network_config"
-    assert incident["opened_at"] - since <= 5
+    # The watchdog may read that line a moment before the test does.
+    incident = reported(watchdog, since=since - 1, within=1 + 5, kind="network_config")
     assert re.search(r"nope0.*\blo\b", " ".join(incident["advice"]))
     server.process.wait(120)
     assert watchdog.reaches("crashed")["incident"]["kind"] == "network_config"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ SHAPES = {"two ranks": {"ranks": 2, "env": {}}, "one GPU": {"ranks": 1, "env": O
 COMPILES = {"temperature": 0.8, "logprobs": 1}  # with a cold cache, also after other requests
 A_GRAMMAR = {"structured_outputs": {"regex": "[a-z ]+"}}
 TINY_BATCHES = ("--max-num-batched-tokens", "1", "--max-num-seqs", "1", "--no-enable-prefix-caching")
+REMOVALS = []  # when each fault was removed
 ILLEGAL_ACCESS = """\
 [rank1]:[E1225 10:00:00.000000000 ProcessGroupNCCL.cpp:1515] [PG 2 Rank 1] Process group watchdog thread \
 terminated with exception: CUDA error: an illegal memory access was encountered
@@ -155,7 +157,18 @@ def switched_on(switch, order="sleep"):
     try:
         yield
     finally:
+        REMOVALS.append(time.time())
         switch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        REMOVALS.append(time.time())
+        os.kill(pid, signal.SIGCONT)
 
 
 def extras():

@@ -5,14 +5,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.real.judging import ENFORCES_DEADLINES
-from tests.support.waiting import wait_for
+from tests.recordings.truth import Period
+from vllm_watchdog.verdict import Side
 
 
 @contextlib.contextmanager
 def blaming_only(rank, *watchdogs, never_side=None):
     """Reads each /status ten times a second meanwhile. Naming nobody is allowed."""
-    done = threading.Event()
+    since, done = time.time(), threading.Event()
 
     def keep_reading(watchdog):
         while not done.wait(0.1):
@@ -28,21 +28,9 @@ def blaming_only(rank, *watchdogs, never_side=None):
             done.set()
             for reader in readers:
                 reader.result()
-
-
-def reported(watchdog, *, since, within, **expected):
-    """Waits for the one new incident to have these values, which are its own or its culprit's."""
-
-    def incident():
-        found = watchdog.status()["incident"]
-        return found if found and expected.items() <= {**found, **(found["culprit"] or {})}.items() else None
-
-    found = wait_for(incident, lambda: f"{expected}, but it says {watchdog.status()}", within + 30)
-    seconds = time.time() - since
-    print(f"\n  {expected} in {seconds:.1f} s: {found['summary']}")
-    assert seconds <= within or not ENFORCES_DEADLINES
-    assert [each["id"] for each in watchdog.incidents() if each["opened_at"] >= since] == [found["id"]]
-    return found
+    sides = {"side": [None, *(side for side in Side if side != never_side)]} if never_side else {}
+    for watchdog in watchdogs:
+        watchdog.truth.periods.append(Period(since, time.time(), may_have={"rank": [None, rank], **sides}))
 
 
 def readings(watchdog):

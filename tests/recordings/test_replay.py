@@ -1,0 +1,65 @@
+"""Replays runs on real vLLM through today's diagnosis, and holds it to what their tests knew to be true."""
+
+import lzma
+from pathlib import Path
+
+import pytest
+
+from tests.recordings.recording import Saved
+from tests.recordings.truth import Fault, Period, Said, Truth
+
+RECORDINGS = {path.name.partition(".")[0]: path for path in sorted(Path(__file__).parent.glob("runs/*.jsonl.xz"))}
+
+
+@pytest.mark.parametrize("path", RECORDINGS.values(), ids=RECORDINGS)
+def test_a_replay_has_the_right_states_and_names_each_culprit_in_time(path):
+    saved = Saved(path)
+    assert saved.truth.faults or saved.truth.periods
+    assert saved.truth.errors(saved.replay()) == []
+
+
+def test_the_recordings_are_small_and_hold_no_path_of_the_machine_that_made_them():
+    assert 0 < sum(path.stat().st_size for path in RECORDINGS.values()) < 5 << 20
+    for name, path in RECORDINGS.items():
+        text = lzma.decompress(path.read_bytes())
+        assert not [mark for mark in (b"/root/", b"/home/", b"pytest-of-") if mark in text], name
+
+
+def test_a_diagnosis_that_is_too_patient_fails_its_replay():
+    saved = Saved(RECORDINGS["main-watch"])
+    assert "is not reported within 25.0 s" in saved.truth.errors(saved.replay(stall_after=30))[0]
+
+
+STUCK = Fault(injected_at=2, within=3, expected={"rank": 1}, lasts_until=6, over_by=8)
+TRUTH = Truth([STUCK], [Period(0, 1, only=["idle"]), Period(2, 9, shows=["serving"], may_have={"rank": [None, 1]})])
+
+
+def steps(story):
+    """A step each second: a letter for a state, or for an incident its rank, or `?` if it names none."""
+    states, opened_at = {"i": "idle", "s": "serving", "u": "unknown"}, None
+    for at, mark in enumerate(story):
+        opened_at = None if mark in states else opened_at or at
+        incident = {"id": opened_at, "opened_at": opened_at, "rank": int(mark) if mark.isdigit() else None}
+        yield Said(at, states.get(mark, "stalled"), opened_at and {**incident, "summary": mark})
+
+
+def test_a_right_story_has_no_error():
+    assert TRUTH.errors(list(steps("iiii?11sss"))) == []
+
+
+@pytest.mark.parametrize(
+    ("story", "error"),
+    [
+        ("iiiiii1sss", "is not reported within 3 s"),
+        ("iiii011sss", "its rank should be in"),
+        ("iiii11ssss", "is still there"),
+        ("iiii11?sss", "is still there"),
+        ("iiii11111s", "is still open"),
+        ("iiii111ss1", "no fault of its own"),
+        ("iuii111sss", "should say only"),
+        ("iiii111iii", "should say one of"),
+    ],
+)
+def test_each_wrong_story_has_its_error(story, error):
+    [found] = TRUTH.errors(list(steps(story)))
+    assert error in found
