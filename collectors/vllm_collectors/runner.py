@@ -1,6 +1,8 @@
 """Runs one collector on its own thread, with one call in flight, and reports how it fares."""
 
+import contextlib
 import itertools
+import math
 import queue
 import threading
 import time
@@ -11,6 +13,7 @@ from typing import Protocol, runtime_checkable
 from vllm_collectors.observations import Absence, Cause, Problem
 from vllm_collectors.retries import FailureLog
 
+ON_REQUEST = math.inf  # the interval of a collector that, after its first call, works only when it is woken
 _MAX_DRIFT = 0.1  # of an interval, since the rules take rates from one call to the next
 # Each runner's beat comes just before the previous one's: all at once, they would fight over the GIL. So the first,
 # the process table that wakes the loop, comes last, and the loop finds what the others have just read.
@@ -39,10 +42,28 @@ class Health:
     absence: str | None = None  # why there is nothing to read, where nothing is wrong
 
 
+class Bell:
+    """Wakes one waiting thread. It takes a fraction of an Event's CPU, and a signal handler may ring it."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has rung since the last wait."""
+        with contextlib.suppress(queue.Empty):
+            self._rings.get(timeout=None if seconds == math.inf else seconds)
+            return True
+        return False
+
+
 def next_call_at(began: float, interval: float, beat: float) -> float:
     """Calls drift to `beat` plus a multiple of their interval: threads that wake in a row find warm CPU caches."""
     latest = began + interval
-    return latest - min((latest - beat) % interval, interval * _MAX_DRIFT) if interval else latest
+    return latest - min((latest - beat) % interval, interval * _MAX_DRIFT) if 0 < interval < math.inf else latest
 
 
 class Runner:
@@ -51,7 +72,7 @@ class Runner:
         self._outbox = outbox
         self._beat = next(_beats)
         self._failures = FailureLog(f"The {collector.name} collector")
-        self._wake = threading.Event()
+        self._bell = Bell()
         self._stopping = self._is_asked_for = False
         self._silent_since: float | None = None
         self._health = Health(collector.name, None, 0.0)
@@ -62,17 +83,17 @@ class Runner:
 
     def wake(self) -> None:
         self._is_asked_for = True
-        self._wake.set()
+        self._bell.ring()
 
     def set_interval(self, seconds: float) -> None:
         """It applies to the wait that is under way, too."""
         is_shorter, self.collector.interval = seconds < self.collector.interval, seconds
         if is_shorter:
-            self._wake.set()
+            self._bell.ring()
 
     def stop(self) -> None:
         self._stopping = True
-        self._wake.set()
+        self._bell.ring()
 
     def health(self) -> Health:
         since = self._silent_since
@@ -87,8 +108,7 @@ class Runner:
             began, self._is_asked_for = time.monotonic(), False
             self._health = self._call()
             while not (self._stopping or self._is_asked_for) and (left := self._time_left(began)) > 0:
-                if self._wake.wait(left):
-                    self._wake.clear()
+                self._bell.wait(left)
         if isinstance(self.collector, HoldsDescriptors):
             self.collector.close()
 

@@ -4,15 +4,14 @@ import ipaddress
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from http import HTTPStatus
 from urllib.parse import urlencode, urlsplit
-
-import httpx
 
 from vllm_collectors.intervals import PEER_INTERVAL
 from vllm_collectors.observations import PeerPage, Problem
 from vllm_collectors.system import clock
 from vllm_collectors.system.addresses import host_and_port
-from vllm_collectors.system.http import bounded_get
+from vllm_collectors.system.http import Connection, HttpError
 
 MAX_PEERS = 256
 SECONDS = 1.5
@@ -34,18 +33,22 @@ class PeerCollector:
         self._urls = urls
         self._headers = headers
         self._pool = ThreadPoolExecutor(64, thread_name_prefix="peer")
-        self._client = httpx.Client(trust_env=False, limits=httpx.Limits(max_connections=MAX_PEERS))
+        self._connections: dict[str, Connection] = {}
         self._in_flight: dict[str, Future[bytes | str]] = {}
 
     def close(self) -> None:
         self._pool.shutdown()
-        self._client.close()
+        for connection in self._connections.values():
+            connection.close()
 
     def collect(self) -> Iterator[PeerPage | Problem]:
         urls = list(dict.fromkeys(self._urls()))[:MAX_PEERS]
         self._in_flight = {url: call for url, call in self._in_flight.items() if not call.done()}
+        for url in self._connections.keys() - urls - self._in_flight.keys():
+            self._connections.pop(url).close()
         headers = self._headers()
-        calls = {self._pool.submit(self._fetch, url, headers): url for url in urls if url not in self._in_flight}
+        due = {url: self._connections.setdefault(url, Connection(url)) for url in urls if url not in self._in_flight}
+        calls = {self._pool.submit(self._fetch, connection, headers): url for url, connection in due.items()}
         self._in_flight.update({url: call for call, url in calls.items()})
         failures = dict.fromkeys(urls, f"no answer in {SECONDS:g} s")
         try:
@@ -63,19 +66,18 @@ class PeerCollector:
             url, reason = next(iter(failures.items()))
             yield Problem(text=f"{len(failures)} of {len(urls)} peers are unreachable. {url}: {reason}.")
 
-    def _fetch(self, url: str, headers: Mapping[str, str]) -> bytes | str:
+    def _fetch(self, peer: Connection, headers: Mapping[str, str]) -> bytes | str:
         age = {} if self.output_at is None else {"output_age": round(clock.now() - self.output_at, 1)}
         stall = self.stall
         side = {"on_devices": True} if stall and stall == self.stall_on_devices else {}
         query = urlencode({"sample": self.wants_samples, "stall": stall or "", **age, **side})
-        address = f"{url}/observations?{query}"
         try:
-            status, body = bounded_get(self._client, address, seconds=SECONDS, max_bytes=_MAX_BYTES, headers=headers)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            return f"{type(error).__name__}; check that its watchdog runs and listens on that address"
-        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            status, body = peer.get(f"/observations?{query}", seconds=SECONDS, max_bytes=_MAX_BYTES, headers=headers)
+        except HttpError as error:
+            return f"{error}; check that its watchdog runs and listens on that address"
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             return "it refused; give every node the same --token-file"
-        return body if status == httpx.codes.OK else f"it answered {status}; check that it is a watchdog"
+        return body if status == HTTPStatus.OK else f"it answered {status}; check that it is a watchdog"
 
 
 class NamedPeers:

@@ -4,9 +4,8 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from http import HTTPStatus
 from urllib.parse import urlsplit
-
-import httpx
 
 from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_collectors.observations import Absence, Answer, Life, Probe, Problem, ProcessTable, Route
@@ -19,7 +18,7 @@ from vllm_collectors.probes.endpoint import (
     is_out_of_reach,
 )
 from vllm_collectors.system import clock
-from vllm_collectors.system.http import bounded_get
+from vllm_collectors.system.http import ConnectError, Connection, HttpError, SilenceError
 from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 
 _HEALTH_INTERVAL = 60.0
@@ -38,54 +37,51 @@ class ProbeCollector:
         self._table = table
         self._given = [endpoint_from_url(url)] if url else []
         self._timeout = timeout
-        self._connection: tuple[Life | None, list[Endpoint], httpx.Client] | None = None
+        self._life: Life | None = None
+        self._connections: dict[Endpoint, Connection] = {}
         self._wrong_guess: tuple[Life | None, list[Endpoint]] | None = None
         self._health_asked_at = 0.0
         self._was_unhealthy = False
 
     def collect(self) -> Iterator[Probe | Problem | Absence]:
         table, asked_at = self._table(), clock.now()
-        if self._connection and self._connection[0] != table.life:
+        if table.life != self._life:
+            self._life = table.life
             self.close()
-        found = [] if self._connection else self._given or find_endpoints(table)
+        found = [] if self._connections else self._given or find_endpoints(table)
         if found and (table.life, found) != self._wrong_guess:
             # Nothing secret is sent, and a server's certificate rarely names the loopback address.
-            transport = httpx.HTTPTransport(uds=found[0].unix_socket, verify=False)
-            self._connection = table.life, found, httpx.Client(transport=transport, trust_env=False)
-        if self._connection is None:
+            self._connections = {
+                each: Connection(each.url, each.unix_socket, checks_certificate=False) for each in found
+            }
+        if not self._connections:
             yield Probe(at=clock.now(), asked_at=asked_at, answer=_unreached(table))
             yield _why_unreached(table)
             return
-        _, endpoints, client = self._connection
+        endpoints = list(self._connections)
         try:
-            if endpoints[0].is_guess and not self._is_vllms(table.life, endpoints[0], client):
+            if endpoints[0].is_guess and not self._is_vllms(endpoints[0]):
                 return
-            yield from self._ask(client, endpoints, table, asked_at)
-        except httpx.HTTPError as error:
-            answer = _unreached(table) if isinstance(error, httpx.ConnectError) else _answer(error)
+            yield from self._ask(endpoints, table, asked_at)
+        except HttpError as error:
+            answer = _answer(error, table)
             if answer is not Answer.TIMEOUT:
                 self.close()
             yield Probe(at=clock.now(), asked_at=asked_at, answer=answer)
-            reason = "it timed out" if answer is Answer.TIMEOUT else "the connection failed or broke off"
-            yield Problem(
-                text=f"vLLM's /metrics gave no answer: {reason}. If the server is up, give `watch` its --url."
-            )
+            yield Problem(text=f"vLLM's /metrics gave no answer: {error}. If the server is up, give `watch` its --url.")
 
     def close(self) -> None:
-        if self._connection:
-            self._connection[2].close()
-        self._connection = None
+        while self._connections:
+            self._connections.popitem()[1].close()
 
-    def _ask(
-        self, client: httpx.Client, endpoints: Sequence[Endpoint], table: ProcessTable, asked_at: float
-    ) -> Iterator[Probe | Problem]:
-        answers = [self._get(client, f"{each.url}/metrics") for each in endpoints]
-        at, pages = clock.now(), [page for status, page in answers if status == httpx.codes.OK]
+    def _ask(self, endpoints: Sequence[Endpoint], table: ProcessTable, asked_at: float) -> Iterator[Probe | Problem]:
+        answers = self._get("/metrics")
+        at, pages = clock.now(), [page for status, page in answers if status == HTTPStatus.OK]
         engines = tuple(engine for page in pages for engine in parse_metrics(page))
         if endpoints[0].has_only_metrics:
             yield Probe(at=at, asked_at=asked_at, answer=Answer.OK if engines else Answer.UNUSABLE, engines=engines)
         else:
-            health = self._health(client, endpoints, table)
+            health = self._health(table)
             counts = [count_connections(table, each) for each in endpoints] if self.counts_clients else [None]
             ended = sum((Counter(dict(parse_requests(page))) for page in pages), Counter[Route]())
             yield Probe(
@@ -104,27 +100,27 @@ class ProbeCollector:
                 "To get them, start vLLM without --disable-log-stats."
             )
 
-    def _health(self, client: httpx.Client, endpoints: Sequence[Endpoint], table: ProcessTable) -> int | None:
+    def _health(self, table: ProcessTable) -> int | None:
         is_urgent = not table.processes or self._was_unhealthy
         if clock.now() - self._health_asked_at < (_HEALTH_INTERVAL_ALONE if is_urgent else _HEALTH_INTERVAL):
             return None
         self._health_asked_at = clock.now()
-        worst = max(self._get(client, f"{each.url}/health")[0] for each in endpoints)
-        self._was_unhealthy = worst != httpx.codes.OK
+        worst = max(status for status, _ in self._get("/health"))
+        self._was_unhealthy = worst != HTTPStatus.OK
         return worst
 
-    def _is_vllms(self, life: Life | None, endpoint: Endpoint, client: httpx.Client) -> bool:
+    def _is_vllms(self, endpoint: Endpoint) -> bool:
         """A guessed port is asked once, and then either trusted or left alone."""
-        with contextlib.suppress(httpx.HTTPError):
-            if parse_metrics(self._get(client, f"{endpoint.url}/metrics")[1]):
-                self._connection = life, [replace(endpoint, is_guess=False)], client
+        with contextlib.suppress(HttpError):
+            if parse_metrics(self._get("/metrics")[0][1]):
+                self._connections[replace(endpoint, is_guess=False)] = self._connections.pop(endpoint)
                 return True
-        self._wrong_guess = life, [endpoint]
+        self._wrong_guess = self._life, [endpoint]
         self.close()
         return False
 
-    def _get(self, client: httpx.Client, url: str) -> tuple[int, bytes]:
-        return bounded_get(client, url, seconds=self._timeout, max_bytes=_MAX_BYTES)
+    def _get(self, route: str) -> list[tuple[int, bytes]]:
+        return [each.get(route, seconds=self._timeout, max_bytes=_MAX_BYTES) for each in self._connections.values()]
 
 
 def _why_unreached(table: ProcessTable) -> Problem | Absence:
@@ -140,8 +136,10 @@ def _why_unreached(table: ProcessTable) -> Problem | Absence:
     )
 
 
-def _answer(error: httpx.HTTPError) -> Answer:
-    return Answer.TIMEOUT if isinstance(error, httpx.TimeoutException) else Answer.UNUSABLE
+def _answer(error: HttpError, table: ProcessTable) -> Answer:
+    if isinstance(error, ConnectError):
+        return _unreached(table)
+    return Answer.TIMEOUT if isinstance(error, SilenceError) else Answer.UNUSABLE
 
 
 def _unreached(table: ProcessTable) -> Answer:

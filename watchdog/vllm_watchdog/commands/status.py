@@ -6,10 +6,8 @@ import sys
 from typing import cast
 from urllib.parse import quote
 
-import httpx
-
 from vllm_collectors.system.addresses import host_and_port, reachable
-from vllm_collectors.system.http import bounded_get
+from vllm_collectors.system.http import ConnectError, Connection, HttpError
 from vllm_watchdog.config.settings import Settings, split_address
 from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.errors import WatchdogError
@@ -28,8 +26,8 @@ def show_status(settings: Settings, server: str | None, *, as_json: bool, anonym
     host, port = split_address(settings.listen)
     url = f"http://{host_and_port(reachable(host), port)}" + (f"/servers/{quote(server, safe='')}" if server else "")
     report_route = "/report" + "?anonymize=true" * anonymize
-    with httpx.Client(trust_env=False) as client:
-        ask = functools.partial(_ask, client, url, bearer_header(settings.token_file))
+    with contextlib.closing(Connection(url)) as watchdog:
+        ask = functools.partial(_ask, watchdog, url, bearer_header(settings.token_file))
         body = ask("/status")
         judged = _read(body, url)
         if as_json:
@@ -59,16 +57,16 @@ def _listing(node: NodeStatus) -> str:
     return "".join(f"{line}\n" for line in [*(lines or [f"No vLLM server is watched on {node.host}."]), *gaps])
 
 
-def _ask(client: httpx.Client, url: str, headers: dict[str, str], route: str) -> bytes:
+def _ask(watchdog: Connection, url: str, headers: dict[str, str], route: str) -> bytes:
     try:
-        status, body = bounded_get(client, url + route, seconds=_SECONDS, max_bytes=_MAX_BYTES, headers=headers)
-    except (httpx.ConnectError, httpx.InvalidURL, UnicodeError):
+        status, body = watchdog.get(route, seconds=_SECONDS, max_bytes=_MAX_BYTES, headers=headers)
+    except ConnectError:
         raise WatchdogError(
             f"No watchdog answers at {url}. Give its address as --listen HOST:PORT, or use `vllm-watchdog dump`."
         ) from None
-    except httpx.HTTPError as error:
+    except HttpError as error:
         raise WatchdogError(
-            f"{url} gave no whole answer ({type(error).__name__}). Check --listen, or use `vllm-watchdog dump`."
+            f"{url} gave no whole answer ({error}). Check --listen, or use `vllm-watchdog dump`."
         ) from None
     problems = {
         200: None,
