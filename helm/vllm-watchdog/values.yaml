@@ -163,6 +163,8 @@ kubernetesApi: true
 
 podMonitor:
   enabled: false
+  # Where there is a token, let Prometheus send it, so that alerts name the model. The token also opens the bundles.
+  sendToken: false
   interval: 15s
   labels: {}
 

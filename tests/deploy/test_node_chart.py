@@ -54,3 +54,10 @@ def test_it_passes_strict_lint(tmp_path):
     extras = {name: {"enabled": True} for name in ("node", "podMonitor", "prometheusRule", "networkPolicy")}
     (tmp_path / "values.yaml").write_text(yaml.safe_dump(extras))
     assert "0 chart(s) failed" in tool("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.yaml")
+
+
+def test_prometheus_gets_the_token_only_when_that_is_asked_for():
+    plain, asked = (agent({}, podMonitor={"enabled": True, **extra})[0] for extra in ({}, {"sendToken": True}))
+    assert "authorization" not in plain["PodMonitor"]["spec"]["podMetricsEndpoints"][0]
+    credentials = asked["PodMonitor"]["spec"]["podMetricsEndpoints"][0]["authorization"]["credentials"]
+    assert credentials == {"name": asked["Secret"]["metadata"]["name"], "key": "token"}

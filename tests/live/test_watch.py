@@ -6,7 +6,6 @@ import shlex
 import signal
 import socket
 import subprocess
-import sys
 
 import httpx
 import pytest
@@ -160,11 +159,6 @@ def test_only_two_routes_are_open_and_each_refusal_says_why_in_json(server, watc
         answer = watchdog.get(path)
         detail = answer.json()["detail"]
         assert (answer.status_code, words in (detail[0]["loc"] if status == 422 else detail)) == (status, True), path
-
-
-def test_the_watcher_loads_no_library_that_only_a_terminal_needs():
-    code = "import sys, vllm_watchdog.commands.watcher_main; print({'rich', 'pygments', 'typer'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=90).stdout == "set()\n"
 
 
 def test_a_taken_port_ends_watch_but_only_warns_run(tmp_path):

@@ -5,7 +5,6 @@ import re
 import tempfile
 from pathlib import Path
 
-import typer.main
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
@@ -39,7 +38,7 @@ ROUTES = (
 def commands():
     return {
         name: sorted(word for option in command.params for word in option.opts)
-        for name, command in typer.main.get_command(app).commands.items()
+        for name, command in app.commands.items()
     }
 
 

@@ -2,12 +2,10 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from vllm_watchdog import __version__
-from vllm_watchdog.commands.diagnose import diagnose
 from vllm_watchdog.config.options import with_settings
 from vllm_watchdog.config.settings import OF_ONE_SERVER, NodeSettings, Settings
 from vllm_watchdog.errors import WatchdogError
@@ -27,20 +25,16 @@ _DUMP_OPTIONS = (
     "container",
     "service_account_dir",
 )
-_Output = Annotated[Path, typer.Option("--output", "-o", help="A file, a folder, or - for stdout.")]
-_Anonymize = Annotated[bool, typer.Option("--anonymize", help="Also mask hosts, addresses and model names.")]
+_PATH = click.Path(path_type=Path, readable=False)  # the command says what is wrong with one, and what to do
+_output = click.option("--output", "-o", type=_PATH, default=".", help="A file, a folder, or - for stdout.")
+_anonymize = click.option("--anonymize", is_flag=True, help="Also mask hosts, addresses and model names.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-
-@app.callback(invoke_without_command=True)
-def _root(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
-) -> None:
+@click.group(context_settings={"max_content_width": 120})
+@click.version_option(__version__, message="vllm-watchdog %(version)s", help="Print the version.")
+def app() -> None:
     """A hang and crash watchdog for vLLM. Each option is also a variable: VLLM_WATCHDOG_<NAME>."""
-    if version or context.invoked_subcommand is None:
-        print(f"vllm-watchdog {__version__}" if version else context.get_help())
-        raise typer.Exit(0 if version else 2)
 
 
 @app.command()
@@ -55,12 +49,13 @@ def watch(settings: Settings) -> None:
 
 @app.command(context_settings={"allow_interspersed_args": False})
 @with_settings([name for name in _ALL if name != "pid"])
-def run(settings: Settings, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+def run(settings: Settings, command: tuple[str, ...]) -> None:
     """Start vLLM and watch it as its parent, which also shows its output and exit code."""
     _require_linux()
     from vllm_watchdog.commands.watch import become_supervisor
 
-    become_supervisor(settings.model_copy(update={"pid": None}), command)
+    become_supervisor(settings.model_copy(update={"pid": None}), list(command))
 
 
 @app.command()
@@ -74,23 +69,41 @@ def node(settings: Settings) -> None:
     become_supervisor(settings.model_copy(update=unset), [])
 
 
-app.command()(diagnose)
+@app.command()
+@with_settings(("signatures", "redact"), reads_other_variables=False)
+@click.argument("paths", nargs=-1, required=True, type=_PATH)
+@_json
+def diagnose(settings: Settings, paths: tuple[Path, ...], as_json: bool) -> int:
+    """Name the root cause in logs, dumps or a bundle.
+
+    PATHS are logs, their exports as CSV or JSON, py-spy dumps, folders, .gz files, - for stdin, or one bundle.
+    Exits 0 for no fault, 1 for a fault, 2 when it cannot tell.
+    """
+    from vllm_watchdog.commands.diagnose import diagnose
+
+    return diagnose(settings, paths, as_json=as_json)
 
 
 @app.command()
-def incidents(
-    paths: Annotated[list[Path], typer.Argument(help="Bundles, folders of them, and state folders.", readable=False)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the groups as JSON.")] = False,
-) -> None:
-    """Group saved incidents by cause, and show the nodes, devices, ranks and versions of each."""
+@click.argument("paths", nargs=-1, required=True, type=_PATH)
+@_json
+def incidents(paths: tuple[Path, ...], as_json: bool) -> int:
+    """Group saved incidents by cause, and show the nodes, devices, ranks and versions of each.
+
+    PATHS are bundles, folders of them, and state folders.
+    """
     from vllm_watchdog.commands.incidents.show import show_incidents
 
-    raise typer.Exit(show_incidents(paths, as_json=as_json))
+    return show_incidents(list(paths), as_json=as_json)
 
 
 @app.command()
-def runbook(kind: Annotated[str, typer.Argument(help="An incident's kind, such as engine_stall.")]) -> None:
-    """Print what a kind of fault means, how to look into it and how to end it."""
+@click.argument("kind")
+def runbook(kind: str) -> None:
+    """Print what a kind of fault means, how to look into it and how to end it.
+
+    KIND is an incident's kind, such as engine_stall.
+    """
     from vllm_watchdog.commands.runbook import print_runbook
 
     print_runbook(kind)
@@ -98,12 +111,10 @@ def runbook(kind: Annotated[str, typer.Argument(help="An incident's kind, such a
 
 @app.command()
 @with_settings(_DUMP_OPTIONS)
-def dump(
-    settings: Settings,
-    output: _Output = Path(),
-    wait: Annotated[bool, typer.Option(help="Give a server that looks stuck until --stall-after to move.")] = False,
-    anonymize: _Anonymize = False,
-) -> None:
+@_output
+@click.option("--wait/--no-wait", help="Give a server that looks stuck until --stall-after to move.")
+@_anonymize
+def dump(settings: Settings, output: Path, wait: bool, anonymize: bool) -> None:
     """Save one bundle now, with no watchdog running."""
     _require_linux()
     from vllm_watchdog.commands.dump import save_bundle
@@ -112,7 +123,9 @@ def dump(
 
 
 @app.command()
-def anonymize(bundle: Annotated[Path, typer.Argument(help="A saved bundle.")], output: _Output = Path()) -> None:
+@click.argument("bundle", type=_PATH)
+@_output
+def anonymize(bundle: Path, output: Path) -> None:
     """Copy a saved bundle, masking its hosts, addresses and model names."""
     from vllm_watchdog.commands.anonymize import save_anonymized_copy
 
@@ -121,26 +134,24 @@ def anonymize(bundle: Annotated[Path, typer.Argument(help="A saved bundle.")], o
 
 @app.command()
 @with_settings(("listen", "token_file"))
-def status(
-    settings: Settings,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
-    anonymize: _Anonymize = False,
-    server: Annotated[str | None, typer.Option(metavar="ID", help="One server of a node agent.")] = None,
-) -> None:
+@_json
+@_anonymize
+@click.option("--server", metavar="ID", help="One server of a node agent.")
+def status(settings: Settings, as_json: bool, anonymize: bool, server: str | None) -> int:
     """Show the report of the watchdog at --listen. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
     from vllm_watchdog.commands.status import show_status
 
-    raise typer.Exit(show_status(settings, server, as_json=as_json, anonymize=anonymize))
+    return show_status(settings, server, as_json=as_json, anonymize=anonymize)
 
 
 @app.command()
 @with_settings(_ALL)
-def doctor(settings: Settings) -> None:
+def doctor(settings: Settings) -> int:
     """Try each source, with the options that `watch` would get, and say how to fix each gap. Exits 1 for a gap."""
     _require_linux()
     from vllm_watchdog.commands.doctor.show import run_doctor
 
-    raise typer.Exit(run_doctor(settings))
+    return run_doctor(settings)
 
 
 @app.command()
@@ -160,15 +171,15 @@ def _require_linux() -> None:
 
 
 def main() -> None:
+    """Runs a command. An error is one line on stderr, and the status 2."""
     try:
         sys.exit(app(prog_name="vllm-watchdog", standalone_mode=False))
+    except click.Abort:
+        sys.exit(130)
+    except click.exceptions.NoArgsIsHelpError as error:
+        print(error.format_message())
+    except click.ClickException as error:
+        print(f"vllm-watchdog: {error.format_message().rstrip('.')}. See --help.", file=sys.stderr)
     except WatchdogError as error:
         print(f"vllm-watchdog: {error}", file=sys.stderr)
-        sys.exit(2)
-    except typer.Abort:
-        sys.exit(130)
-    except Exception as error:
-        if not hasattr(error, "format_message"):  # typer does not export the class of its usage errors
-            raise
-        print(f"vllm-watchdog: {error.format_message().rstrip('.')}. See --help.", file=sys.stderr)
-        sys.exit(2)
+    sys.exit(2)

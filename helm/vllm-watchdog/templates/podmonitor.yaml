@@ -10,6 +10,10 @@ spec:
   podMetricsEndpoints:
     - port: watchdog
       interval: {{ .Values.podMonitor.interval }}
+      {{- if and .Values.podMonitor.sendToken (include "vllm-watchdog.tokenSecret" .) }}
+      authorization:
+        credentials: {name: {{ include "vllm-watchdog.tokenSecret" . | quote }}, key: token}
+      {{- end }}
       {{- if (.Values.node).enabled }}
       # Each series names the pod that it is about, which is not the one that is scraped.
       honorLabels: true

@@ -9,13 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, BinaryIO
-
-import typer
+from typing import TYPE_CHECKING, BinaryIO
 
 from vllm_collectors.observations import Stack
 from vllm_watchdog.commands.saved_logs import STDIN, find_logs, open_log, with_lines_of_files
-from vllm_watchdog.config.options import with_settings
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.verdict import Gap, Verdict
@@ -32,18 +29,8 @@ _PROGRESS_FROM = 32 * 1024 * 1024
 _Stacks = Sequence[tuple[str | None, Stack]]  # each with its host
 
 
-@with_settings(("signatures", "redact"), reads_other_variables=False)
-def diagnose(
-    settings: Settings,
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            help="Logs, their exports as CSV or JSON, py-spy dumps, folders, .gz files, - for stdin, or one bundle."
-        ),
-    ],
-    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
-) -> None:
-    """Name the root cause in logs, dumps or a bundle. Exits 0 for no fault, 1 for a fault, 2 when it cannot tell."""
+def diagnose(settings: Settings, paths: Sequence[Path], *, as_json: bool) -> int:
+    """Prints the verdict, and returns the exit code."""
     from vllm_watchdog.storage.bundle_files import is_bundle
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -53,7 +40,7 @@ def diagnose(
             raise WatchdogError(f"{bundles[0]} is a bundle, which is diagnosed alone. Pass it without other paths.")
         from vllm_watchdog.commands.diagnose_bundle import diagnose_bundle
 
-        raise typer.Exit(diagnose_bundle(bundles[0], as_json=as_json))
+        return diagnose_bundle(bundles[0], as_json=as_json)
     gc.freeze()  # collecting the imports' objects, while reading and again at exit, takes a fifth of a second
     verdict, stacks = diagnose_files(paths, settings.signatures, settings.redact)
     if as_json:
@@ -65,7 +52,7 @@ def diagnose(
 
         print_verdict(verdict, stacks=_merged(verdict, stacks) if stacks else ())
     gc.freeze()
-    raise typer.Exit(verdict.exit_code())
+    return verdict.exit_code()
 
 
 def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()) -> Verdict:

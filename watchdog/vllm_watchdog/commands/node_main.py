@@ -9,10 +9,8 @@ import sys
 import threading
 
 from vllm_watchdog.commands.supervised import take_over
-
-# isort: split
 from vllm_watchdog.config.settings import NodeSettings
-from vllm_watchdog.http.node_routes import build_node_app
+from vllm_watchdog.http.app import build_app
 from vllm_watchdog.http.serve import serve_in_background
 from vllm_watchdog.node.agent import Agent
 from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD
@@ -35,7 +33,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: is_done.set())
     threading.Thread(target=wait_for_the_end, name="control", daemon=True).start()
-    serve_in_background(build_node_app(agent), socket.socket(fileno=LISTEN_FD), settings.listen)
+    serve_in_background(build_app(agent), socket.socket(fileno=LISTEN_FD), settings.listen)
     agent.run_until(is_done.is_set)
     agent.finish()
     os._exit(0)  # a collector may be blocked for good

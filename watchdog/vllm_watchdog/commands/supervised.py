@@ -1,4 +1,4 @@
-"""How the supervisor's child begins. Import it before anything that imports httpx."""
+"""Sets up the supervisor's child: its logging, its settings and the descriptors that it inherits."""
 
 import logging
 import os
@@ -7,9 +7,6 @@ from typing import TypeVar
 
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.supervisor.handover import SETTINGS_VARIABLE
-
-# httpx would load its own command line, and with it rich and pygments: 3 MiB that nothing here uses.
-sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 Shape = TypeVar("Shape", bound=Settings)
 

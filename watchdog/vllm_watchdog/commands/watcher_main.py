@@ -7,13 +7,11 @@ import socket
 import sys
 import threading
 
-from vllm_watchdog.commands.supervised import take_over
-
-# isort: split
 from vllm_collectors.observations import Exit, StopNotice
 from vllm_collectors.system import clock
+from vllm_watchdog.commands.supervised import take_over
 from vllm_watchdog.config.settings import Settings
-from vllm_watchdog.http.routes import build_app
+from vllm_watchdog.http.app import build_app
 from vllm_watchdog.http.serve import serve_in_background
 from vllm_watchdog.live.loop import Snapshot
 from vllm_watchdog.live.watcher import Watcher

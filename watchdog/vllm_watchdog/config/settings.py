@@ -192,7 +192,7 @@ class Settings(BaseSettings):
     @classmethod
     def _is_utf8(cls, value: object) -> object:
         """Settings reach the watcher as JSON, which cannot carry other bytes."""
-        values = value if isinstance(value, list) else [value]
+        values = value if isinstance(value, list | tuple) else [value]
         if any(isinstance(each, str) and re.search("[\ud800-\udfff]", each) for each in values):
             raise ValueError("give text in UTF-8")
         return value

@@ -1,75 +1,67 @@
-"""What every route shares: the guard, the query, and the forms of an answer."""
+"""What the routes share: the forms of an answer, the test of a stuck loop, and work that requests do together."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TypeVar, cast
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
 
-from pydantic import BaseModel, ValidationError
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
-from starlette.routing import BaseRoute, Route
+from fastapi import Header, HTTPException, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response, StreamingResponse
 
 from vllm_collectors.system import clock
-from vllm_watchdog.http.access import check_access
-from vllm_watchdog.http.refreshing import PRIVATE
 from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.storage.bundle import Bundle
 
 LOOP_IS_STUCK_AFTER = 10.0
-METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+READ = ["GET", "HEAD"]
+PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+REFRESH_HEADER = "x-page-refresh"
 _CHUNK_BYTES = 64 << 10
 
-Query = TypeVar("Query", bound=BaseModel)
-Answer = Callable[[Request], Awaitable[Response]]
+# What an open page asks for: `all`, or `title` from a hidden tab, which then costs the loop nothing.
+Refresh = Annotated[str, Header(alias=REFRESH_HEADER)]
+T = TypeVar("T")
+
+_in_progress: dict[object, asyncio.Task[Any]] = {}
 
 
-class EvidenceQuery(BaseModel):
-    anonymize: bool = False
-
-
-def application(routes: Sequence[BaseRoute]) -> Starlette:
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
-
-
-def guarded(token_file: Path | None, answers: Mapping[str, Answer]) -> list[Route]:
-    def route(path: str, answer: Answer) -> Route:
-        async def check_and_answer(request: Request) -> Response:
-            check_access(request, token_file)
-            return await answer(request)
-
-        return Route(path, check_and_answer)
-
-    return [route(path, answer) for path, answer in answers.items()]
-
-
-def query(request: Request, shape: type[Query]) -> Query:
-    try:
-        return shape.model_validate(dict(request.query_params))
-    except ValidationError as error:
-        problems = [{**each, "loc": ["query", *each["loc"]]} for each in error.errors(include_url=False)]
-        raise HTTPException(422, cast(str, problems)) from None  # the first release answered with such a list
+async def shared(key: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Does `work` once for all the requests that ask with the same key while it runs."""
+    task = _in_progress.get(key)
+    if task is None:
+        task = _in_progress[key] = asyncio.create_task(work())
+        task.add_done_callback(lambda _: _in_progress.pop(key))
+    result: T = await asyncio.shield(task)  # one client that gives up must not cancel it for the others
+    return result
 
 
 def health(turned_at: float) -> Response:
+    """The answer of /healthz, given when the loop last completed a turn or, before its first, when it started."""
     problem = _standstill(turned_at)
     return PlainTextResponse(f"{problem}\n", 503) if problem else PlainTextResponse("ok\n")
 
 
-def check_turning(turned_at: float) -> None:
-    """What a stuck loop last said must not pass for the present."""
-    if problem := _standstill(turned_at):
+def check_turning(turned_at: float, within: float = LOOP_IS_STUCK_AFTER) -> None:
+    """Refuses the request if the loop is stuck, since its last verdict must not pass for the present."""
+    if problem := _standstill(turned_at, within):
         raise HTTPException(503, problem)
 
 
+def is_from_browser(request: Request) -> bool:
+    return "text/html" in request.headers.get("accept", "")
+
+
 def as_markdown(text: str, request: Request) -> Response:
-    is_browser = "text/html" in request.headers.get("accept", "")  # some would save Markdown, not show it
-    return Response(text, media_type="text/plain" if is_browser else "text/markdown", headers=PRIVATE)
+    # Some browsers would save Markdown, and not show it.
+    return Response(text, media_type="text/plain" if is_from_browser(request) else "text/markdown", headers=PRIVATE)
 
 
 def as_json(value: object) -> Response:
     return Response(to_json(value) + b"\n", media_type="application/json")
+
+
+def title_alone(title: str) -> Response:
+    return JSONResponse({"title": title}, headers=PRIVATE)
 
 
 def download(bundle: Bundle) -> Response:
@@ -81,12 +73,12 @@ def download(bundle: Bundle) -> Response:
     return StreamingResponse(chunks(), media_type="application/gzip", headers=headers)
 
 
-def _standstill(turned_at: float) -> str | None:
+async def add_slash(request: Request) -> Response:
+    """Redirects to the address with a slash at its end. FastAPI's own redirect would leave a proxy's prefix out."""
+    name, query = quote(request.scope["path"].rpartition("/")[2], safe=""), request.url.query
+    return RedirectResponse(f"./{name}/{'?' if query else ''}{query}")
+
+
+def _standstill(turned_at: float, within: float = LOOP_IS_STUCK_AFTER) -> str | None:
     age = clock.now() - turned_at
-    is_stuck = turned_at and age > LOOP_IS_STUCK_AFTER
-    return f"The watchdog's loop has not turned for {age:.0f} s. See its log." if is_stuck else None
-
-
-async def _refusal(_: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+    return f"The watchdog's loop has not turned for {age:.0f} s. See its log." if age > within else None

@@ -1,4 +1,4 @@
-"""The --listen port. The supervisor holds its socket too, so once it is open it outlasts any watcher."""
+"""Opens the --listen port. The supervisor holds its socket too, so the port outlasts any watcher."""
 
 import contextlib
 import socket
@@ -24,7 +24,7 @@ def is_open(listener: socket.socket) -> bool:
 
 
 def open_port(listener: socket.socket, address: str) -> None:
-    """After an OSError it can be tried again, with the same socket."""
+    """Binds and listens. After an OSError it can be tried again, with the same socket."""
     if not listener.getsockname()[1]:  # a rival can come between binding and listening
         listener.bind(split_address(address))
     listener.listen(_BACKLOG)

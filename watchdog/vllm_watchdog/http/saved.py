@@ -1,21 +1,19 @@
-"""The routes for saved incidents. They need no running server."""
+"""The routes for a server's saved incidents. They answer even after the server has gone."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import FileResponse, HTMLResponse, Response
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse
 
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.http.answers import Answer, EvidenceQuery, as_json, as_markdown, download, query
-from vllm_watchdog.http.refreshing import PRIVATE, add_slash
-from vllm_watchdog.http.sharing import SharedWork
+from vllm_watchdog.http.answers import PRIVATE, READ, add_slash, as_json, as_markdown, download, shared
+from vllm_watchdog.http.lookup import AnyServer
 from vllm_watchdog.reports.page import render_past_page
 from vllm_watchdog.reports.report import render_report
 from vllm_watchdog.storage.archive import Archive
@@ -27,87 +25,79 @@ from vllm_watchdog.verdict import Gap, Incident, Verdict
 _SAVE_SECONDS = 10.0
 # A bundle is written while its incident is young. These go on changing in the record.
 _RECORDED_LATER = ("began_at", "resolved_at", "start_was_seen", "end_was_seen", "history", "in_flight", "circumstances")
+_one_bundle_at_a_time = asyncio.Lock()  # of all servers: each holds a whole capture in memory, twice
 
 T = TypeVar("T")
 
+router = APIRouter(prefix="/incidents")
+router.add_api_route("/{incident_id}", add_slash, methods=READ)
 
-class SavedRoutes:
-    _one_bundle_at_a_time: ClassVar = asyncio.Lock()  # of all servers: each holds a whole capture in memory, twice
 
-    def __init__(self, archive: Archive) -> None:
-        self._archive = archive
-        self._shared = SharedWork()
+@router.api_route("", methods=READ)
+async def listing(server: AnyServer) -> Response:
+    return as_json(incidents(server.archive))
 
-    def table(self) -> dict[str, Answer]:
-        return {
-            "/incidents": self._list,
-            "/incidents/{incident_id}": add_slash,
-            "/incidents/{incident_id}/": self._page,
-            "/incidents/{incident_id}/report": self._report,
-            "/incidents/{incident_id}/dump": self._dump,
-        }
 
-    def incidents(self) -> list[Incident]:
-        return [record.incident for record in self._archive.records]
+@router.api_route("/{incident_id}/", methods=READ)
+async def page(server: AnyServer, incident_id: str, anonymize: bool = False) -> Response:
+    return HTMLResponse(await _rendered(render_past_page, server.archive, incident_id, anonymize), headers=PRIVATE)
 
-    def latest(self) -> str | None:
-        return next((each.id for each in self.incidents() if self._archive.is_saved(each.id)), None)
 
-    async def latest_dump(self, request: Request) -> Response:
-        return await self._bundle(self.latest() or "", request)
+@router.api_route("/{incident_id}/report", methods=READ)
+async def report(server: AnyServer, incident_id: str, request: Request, anonymize: bool = False) -> Response:
+    return as_markdown(await _rendered(render_report, server.archive, incident_id, anonymize), request)
 
-    async def _list(self, _: Request) -> Response:
-        return as_json(self.incidents())
 
-    async def _page(self, request: Request) -> Response:
-        return HTMLResponse(await self._rendered(render_past_page, request), headers=PRIVATE)
+@router.api_route("/{incident_id}/dump", methods=READ)
+async def dump(server: AnyServer, incident_id: str, anonymize: bool = False) -> Response:
+    _, path = await _find(server.archive, incident_id)
+    if not await asyncio.to_thread(path.is_file):
+        hint = server.archive.problem or "Use /dump for a fresh one."
+        raise HTTPException(404, f"Its bundle is not on disk. {hint}")
+    if anonymize:
+        return download(await _in_turn(path, lambda: _anonymized_copy(path)))
+    return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
 
-    async def _report(self, request: Request) -> Response:
-        return as_markdown(await self._rendered(render_report, request), request)
 
-    async def _dump(self, request: Request) -> Response:
-        return await self._bundle(request.path_params["incident_id"], request)
+def incidents(archive: Archive) -> list[Incident]:
+    return [record.incident for record in archive.records]
 
-    async def _rendered(self, render: Callable[[Capture], str], request: Request) -> str:
-        anonymize = query(request, EvidenceQuery).anonymize
-        record, path = await self._find(request.path_params["incident_id"])
 
-        def work() -> str:
-            try:
-                capture = _with_later_news(read_capture(path), record.incident)
-            except WatchdogError as error:
-                if anonymize:  # the names to mask are learned from the bundle
-                    raise HTTPException(500, f"Without its bundle it cannot be anonymized. {error}") from None
-                capture = _record_alone(record, str(error))
-            return render(anonymized(capture) if anonymize else capture)
+def latest(archive: Archive) -> str:
+    """The id of the latest incident whose bundle is saved, or an empty string."""
+    return next((each.id for each in incidents(archive) if archive.is_saved(each.id)), "")
 
-        return await self._in_turn((path, render, anonymize), work)
 
-    async def _bundle(self, incident_id: str, request: Request) -> Response:
-        anonymize = query(request, EvidenceQuery).anonymize
-        _, path = await self._find(incident_id)
-        if not await asyncio.to_thread(path.is_file):
-            hint = self._archive.problem or "Use /dump for a fresh one."
-            raise HTTPException(404, f"Its bundle is not on disk. {hint}")
-        if anonymize:
-            return download(await self._in_turn(path, lambda: _anonymized_copy(path)))
-        return FileResponse(path, media_type="application/gzip", filename=f"vllm-watchdog-{incident_id}.tar.gz")
+async def _rendered(render: Callable[[Capture], str], archive: Archive, incident_id: str, anonymize: bool) -> str:
+    record, path = await _find(archive, incident_id)
 
-    async def _find(self, incident_id: str) -> tuple[Record, Path]:
-        archive = self._archive
-        record = next((each for each in archive.records if each.incident.id == incident_id), None)
-        if record is None:
-            raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
-        if not archive.is_saved(incident_id):
-            await asyncio.to_thread(archive.flush, _SAVE_SECONDS)
-        return record, archive.folder.bundle_path(incident_id)
+    def work() -> str:
+        try:
+            capture = _with_later_news(read_capture(path), record.incident)
+        except WatchdogError as error:
+            if anonymize:  # the names to mask are learned from the bundle
+                raise HTTPException(500, f"Without its bundle it cannot be anonymized. {error}") from None
+            capture = _record_alone(record, str(error))
+        return render(anonymized(capture) if anonymize else capture)
 
-    async def _in_turn(self, key: object, work: Callable[[], T]) -> T:
-        async def wait_and_work() -> T:
-            async with self._one_bundle_at_a_time:
-                return await asyncio.to_thread(work)
+    return await _in_turn((path, render, anonymize), work)
 
-        return await self._shared.get(key, wait_and_work)
+
+async def _find(archive: Archive, incident_id: str) -> tuple[Record, Path]:
+    record = next((each for each in archive.records if each.incident.id == incident_id), None)
+    if record is None:
+        raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
+    if not archive.is_saved(incident_id):
+        await asyncio.to_thread(archive.flush, _SAVE_SECONDS)
+    return record, archive.folder.bundle_path(incident_id)
+
+
+async def _in_turn(key: object, work: Callable[[], T]) -> T:
+    async def wait_and_work() -> T:
+        async with _one_bundle_at_a_time:
+            return await asyncio.to_thread(work)
+
+    return await shared(key, wait_and_work)
 
 
 def _anonymized_copy(path: Path) -> Bundle:
@@ -118,7 +108,7 @@ def _anonymized_copy(path: Path) -> Bundle:
 
 
 def _with_later_news(capture: Capture, recorded: Incident) -> Capture:
-    """The finding stays the bundle's, so that it agrees with the stacks and the log beside it."""
+    """Adds what the record has learned since. The finding stays, so that it agrees with the stacks beside it."""
     news = {name: getattr(recorded, name) for name in _RECORDED_LATER}
     incident = replace(capture.verdict.incident or recorded, **news)
     return replace(capture, verdict=replace(capture.verdict, incident=incident))

@@ -1,13 +1,13 @@
-"""Runs the routes on a thread of their own."""
+"""Serves the application with uvicorn, on a thread of its own."""
 
 import asyncio
 import socket
 import threading
 import time
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 import uvicorn
-from starlette.applications import Starlette
+from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from vllm_watchdog.http import port
@@ -17,36 +17,48 @@ _MAX_CONNECTION_SECONDS = 300.0
 _RETRY_SECONDS = 1.0
 
 
-class _BoundedProtocol(H11Protocol):
-    """The oldest connection makes way for a new one, so slow clients can neither pile up nor shut out a scrape."""
+class _BoundedConnection(asyncio.Protocol):
+    """Passes a connection on to uvicorn, and drops it when it is too old or is the oldest of too many.
 
-    _open: ClassVar[dict["_BoundedProtocol", asyncio.TimerHandle]] = {}
+    So slow clients can neither pile up nor shut out a scrape. uvicorn's `limit_concurrency` refuses the newest instead.
+    """
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._open[self] = self.loop.call_later(_MAX_CONNECTION_SECONDS, transport.abort)
+    _open: ClassVar[dict[asyncio.Transport, asyncio.TimerHandle]] = {}
+
+    def __init__(self, **arguments: Any) -> None:
+        self._http: asyncio.Protocol = H11Protocol(**arguments)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._http.connection_made(transport)
+        self._transport = own = cast(asyncio.Transport, transport)
+        self._open[own] = asyncio.get_running_loop().call_later(_MAX_CONNECTION_SECONDS, own.abort)
         if len(self._open) > MAX_CONNECTIONS:
             oldest = next(iter(self._open))
             self._open.pop(oldest).cancel()
-            oldest.transport.abort()
+            oldest.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if deadline := self._open.pop(self, None):
+        if deadline := self._open.pop(self._transport, None):
             deadline.cancel()
-        super().connection_lost(exc)
+        self._http.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._http.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
 
 
-class _QuietServer(uvicorn.Server):
-    async def main_loop(self) -> None:
-        """uvicorn would wake ten times a second, only to keep a Date header and to look for a signal."""
-        await asyncio.Event().wait()
-
-
-def serve_in_background(app: Starlette, listener: socket.socket, address: str) -> None:
+def serve_in_background(app: FastAPI, listener: socket.socket, address: str) -> None:
     config = uvicorn.Config(
         app,
-        http=_BoundedProtocol,
-        loop="asyncio",
+        http=_BoundedConnection,
         ws="none",
         lifespan="off",
         proxy_headers=False,
@@ -58,13 +70,22 @@ def serve_in_background(app: Starlette, listener: socket.socket, address: str) -
 
     def serve() -> None:
         _keep_trying(listener, address)
-        _QuietServer(config).run([listener])
+        asyncio.run(_serve(config, listener))
 
     threading.Thread(target=serve, name="http", daemon=True).start()
 
 
+async def _serve(config: uvicorn.Config, listener: socket.socket) -> None:
+    """Starts uvicorn without its main loop, which wakes ten times a second only to renew a Date header."""
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup([listener])
+    await asyncio.Event().wait()
+
+
 def _keep_trying(listener: socket.socket, address: str) -> None:
-    """Under `run` the port may have been taken at the start."""
+    """Waits until the port is open. Under `run` it may have been taken at the start."""
     while not port.is_open(listener):
         try:
             port.open_port(listener, address)

@@ -71,6 +71,7 @@ class Loop:
         )
         self._state, outcome = begin(limits, inherited)
         self.snapshot = Snapshot(outcome=outcome)  # for any thread
+        self._started_at = clock.now()
         self._latest = self.snapshot  # the outputs have it first
         self._gaps: tuple[Gap, ...] = ()
         self._sources = sources
@@ -94,6 +95,11 @@ class Loop:
         self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
         self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
         self._page_logs: tuple[object, LogEnds] = None, LogEnds()
+
+    @property
+    def turned_at(self) -> float:
+        """When the last cycle was completed or, before the first, when the loop was made."""
+        return self.snapshot.outcome.at or self._started_at
 
     def ask_for_capture(self, *, is_fresh: bool) -> "Future[Draft]":
         """From any thread. A fresh capture samples every process first."""

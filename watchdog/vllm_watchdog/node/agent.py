@@ -39,7 +39,7 @@ class Agent:
         self.shared = SharedSources(settings)
         self.folder = NodeFolder(settings.state_dir, settings.keep_mib << 20)
         self.servers: dict[str, WatchedServer] = {}  # replaced, never changed, so any thread can read it
-        self.turned_at = 0.0
+        self.turned_at = clock.now()  # so that a loop which never turns fails /healthz too
         self._incident_lines = incident_lines
         self._retiring: dict[str, WatchedServer] = {}
         self._turns = self._collect_garbage_at = 0

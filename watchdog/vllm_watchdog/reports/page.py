@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from http import HTTPStatus
 from pathlib import Path
 from posixpath import basename
 from typing import TYPE_CHECKING
@@ -69,6 +70,12 @@ def render_gone_page(server: str, incidents: Sequence[Incident], up: str) -> str
         incidents=incidents,
         up=up,
     )
+
+
+def render_error_page(status: int, problem: str, home: str) -> str:
+    """What a browser gets in place of an error's JSON. `home` leads to the watchdog's first page."""
+    title = f"{status} {HTTPStatus(status).phrase}"
+    return _render("error.html", title=title, tone=State.UNKNOWN, is_live=False, problem=problem, home=home)
 
 
 def _server_page(capture: Capture, incidents: Sequence[Incident] | None, up: str, *, is_past: bool) -> str:
