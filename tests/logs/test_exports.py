@@ -195,6 +195,19 @@ def test_any_message_comes_back_as_it_went_in(messages, form, step):
     assert plain(FORMS[form](timed(messages)[::step]), size=7) == messages
 
 
+@pytest.mark.parametrize(
+    "export",
+    [
+        '[{"message": "a\tb \x1b[1m"}, {"message": "last"}]',
+        '[{"message": "a\\udce8", "loss": NaN}, {"message": "last"},]',
+        '{"message": "a"},\n{"message": "last"}',
+        '[{"message": "a"}]\ufeff[{"message": "last"}]',
+    ],
+)
+def test_a_flaw_in_the_json_does_not_cost_the_records_after_it(export):
+    assert [row.fields["message"] for row in json_form.Documents(io.StringIO(export)).rows()][1:] == ["last"]
+
+
 @pytest.mark.parametrize("piece", [1, 7, 300])
 def test_a_document_reads_the_same_wherever_its_pieces_end(monkeypatch, piece):
     export = FORMS["cloudwatch events"](timed(RAISES[:30]))

@@ -5,10 +5,11 @@ import re
 from typing import Any
 
 from vllm_watchdog.logs.layers import LEVELS, Line, peel
+from vllm_watchdog.logs.times import ISO_STAMP, STAMP
 from vllm_watchdog.privacy.encoding import LINE_LIMIT
 from vllm_watchdog.privacy.escapes import strip_escapes
 
-_CRI = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.+Z-]{8,32} (std(?:out|err)) )([FP])(?: |$)")
+_CRI = re.compile(rf"({ISO_STAMP} (std(?:out|err)) )([FP])(?: |$)")
 _MESSAGE_KEYS = ("message", "msg", "MESSAGE", "textPayload", "log")
 _JSON_MESSAGE = re.compile(rf'"(?:{"|".join(_MESSAGE_KEYS)})": ?"')
 _TRACEBACK_KEYS = ("exc_info", "exception", "exc_text", "stack_info")
@@ -87,7 +88,7 @@ def _header(record: dict[str, Any]) -> str:
     level = _LEVEL_ALIASES.get(level, level)
     if level not in LEVELS or "textPayload" in record:
         return header
-    when = re.search(r"(\d\d-\d\d)[T ](\d\d:\d\d:\d\d)", first("asctime", "timestamp", "time", "ts"))
-    stamp = f"{when[1]} {when[2]}" if when else "00-00 00:00:00"
+    when = STAMP.search(first("asctime", "timestamp", "time", "ts"))
+    stamp = f"{when['month']}-{when['day']:0>2} {when['clock']}" if when and when["month"] else "00-00 00:00:00"
     module = first("fileinfo", "filename") or (first("name", "logger") or "json").rpartition(".")[2] + ".py"
     return f"{header}{level} {stamp} [{module.replace(' ', '')}:{first('lineno') or 0}] "

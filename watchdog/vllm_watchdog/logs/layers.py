@@ -4,37 +4,35 @@ import re
 from dataclasses import dataclass, replace
 
 from vllm_watchdog.logs.events import Speaker
-from vllm_watchdog.logs.times import MONTHS
+from vllm_watchdog.logs.times import ISO_STAMP, SYSLOG_STAMP, TIME_OF_DAY, VLLM_STAMP
 
 HEADING = "Traceback (most recent call last)"
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 
-_CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
-_ISO = rf"\d{{4}}[-/]\d\d[-/]\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d| UTC)?"
-_SYSLOG = rf"(?:{'|'.join(MONTHS)}) [ \d]?\d {_CLOCK}"
 _LEVEL = "|".join(LEVELS)
 _MAX_LAYERS = 10
 
 _LAYER = re.compile(
     "|".join(
         (
-            rf"(?P<vllm>(?P<level>{_LEVEL}) {{1,4}}(?P<stamp>(?:\d{{4}}-)?\d\d-\d\d {_CLOCK}) "
+            rf"(?P<vllm>(?P<level>{_LEVEL}) {{1,4}}(?P<stamp>{VLLM_STAMP}) "
             r"\[?(?P<origin>[^\s\]]{1,160}:\d{1,6})\[?\] ?)",
             r"(?P<process> ?\((?P<name>(?:[^()=]|\([^()]{0,80}\)|rank=){0,160}?) ?pid=(?P<pid>\d{1,9})"
             r"(?:, ip=(?P<ip>[\w.:]{1,45}))?\) ?)",
             r"(?P<torch_rank>\[rank(?P<rank>\d{1,6})\]: ?)",
-            rf"(?P<glog>\[?(?P<severity>[IWEF])(?P<day>\d{{3,4}}) (?P<clock>{_CLOCK}) [^\]]{{1,160}}\] ?)",
+            rf"(?P<glog>\[?(?P<severity>[IWEF])(?P<day>\d{{3,4}}) (?P<clock>{TIME_OF_DAY}) [^\]]{{1,160}}\] ?)",
             r"(?P<old_glog> ?\[(?P<old_severity>[IWEF]) \w{1,60}\.\w{1,3}:\d{1,6}\] )",
             rf"(?P<uvicorn>(?P<plain_level>{_LEVEL}): {{1,8}})",
-            rf"(?P<journal>(?P<journal_stamp>{_SYSLOG}|{_ISO}) (?P<machine>[\w.-]{{1,64}}) "
+            rf"(?P<journal>(?P<journal_stamp>{SYSLOG_STAMP}|{ISO_STAMP}) (?P<machine>[\w.-]{{1,64}}) "
             r"(?:kernel|[\w.@/-]{1,64}\[\d{1,9}\]): ?)",
-            rf"(?P<outer>\[?(?P<outer_stamp>{_ISO})\]?(?: std(?:out|err) [FP])?(?: \| |[ \t]|$))",
+            rf"(?P<outer>\[?(?P<outer_stamp>{ISO_STAMP})\]?(?: std(?:out|err) [FP])?(?: \| |[ \t]|$))",
             # NVIDIA's Dynamo, after its own stamp
             rf"(?P<dynamo>(?<=\dZ ) ?(?P<dynamo_level>{_LEVEL}|WARN) [a-z_<][\w.:<>]{{0,120}}: )",
             r"(?P<nccl>[\w.-]{1,64}:(?P<nccl_pid>\d{1,9}):\d{1,9} \[\d{1,3}\] )",
             r"(?P<service>(?P<container>[A-Za-z][\w.-]{0,63}) {1,40}\|(?: |$))",
             r"(?P<pod>\[(?P<pod_name>pod/[\w./-]{1,200})\] )",
-            rf"(?P<other>> ?|\(raylet[^)]{{0,60}}\) |\[ {{0,8}}\d{{1,9}}\.\d{{6}}\] |\[\w{{3}} {_SYSLOG} \d{{4}}\] "
+            rf"(?P<other>> ?|\(raylet[^)]{{0,60}}\) |\[ {{0,8}}\d{{1,9}}\.\d{{6}}\] "
+            rf"|\[\w{{3}} {SYSLOG_STAMP} \d{{4}}\] "
             r"| {0,3}\d{1,4}: (?=[(\[A-Z ])|\[default\d{1,3}\]:)",
         )
     )

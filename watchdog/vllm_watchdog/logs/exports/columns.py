@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from vllm_watchdog.logs.exports.records import AmbiguousError, Record, Row, nanoseconds
+from vllm_watchdog.logs.exports.records import AmbiguousError, Record, Row
 from vllm_watchdog.logs.layers import peel
+from vllm_watchdog.logs.times import nanoseconds
 from vllm_watchdog.privacy.escapes import strip_escapes
 
 # Names are compared as `_plain` spells them, and the first that a record has is used.

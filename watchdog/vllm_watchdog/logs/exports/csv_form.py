@@ -10,7 +10,8 @@ from itertools import islice
 from typing import TextIO
 
 from vllm_watchdog.logs.exports.columns import MESSAGES, TIMES, has_header, is_named
-from vllm_watchdog.logs.exports.records import RECORD_LIMIT, DamageError, Row, nanoseconds
+from vllm_watchdog.logs.exports.records import RECORD_LIMIT, DamageError, Row
+from vllm_watchdog.logs.times import nanoseconds
 
 _TITLE_ROWS = 8
 _SAMPLE_ROWS = 50

@@ -31,7 +31,11 @@ def line_rows(lines: Iterable[str]) -> Iterator[Row | Record]:
 
 
 class Documents:
-    """Steps through the outer brackets, and leaves each record to the standard decoder."""
+    """Reads the records of JSON documents: it steps through the outer brackets, and leaves each record to `json`.
+
+    A streaming parser such as ijson cannot say on which line a record begins, which evidence needs. It also stops for
+    good at what log shippers write, such as a raw tab or half of a surrogate pair.
+    """
 
     def __init__(self, file: TextIO) -> None:
         self._file = file

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from vllm_watchdog.logs.exports.records import AmbiguousError, Record
-from vllm_watchdog.logs.times import MONTHS, elapsed, seconds
+from vllm_watchdog.logs.times import STAMP, elapsed, seconds
 
-_DAY = rf"(?:\d{{4}}[-/])?\d\d[-/]\d\d[ T]|(?:{'|'.join(MONTHS)}) [ \d]\d "
-_STAMP = re.compile(rf"((?:{_DAY})\d\d:\d\d:\d\d)(?:[.,](\d{{1,6}}))?")
 _WRITER = re.compile(r"pid=\d+(?:, ip=[\w.:]+)?|\[rank\d+\]|\"process\": ?\d+")
 _HEADING = re.compile(r"\(most recent call (?:last|first)\):\s*$")
 # Lines that come in a fixed order: the frames of a native stack, and uvicorn's start and end.
@@ -67,11 +65,13 @@ class OrderSigns:
         if len(self._writers) > _MAX_WRITERS:
             self.forget()
         name = source + (found[0] if (found := _WRITER.search(text, 0, _LINE_START)) else "")
-        stamp = _STAMP.search(text, 0, _LINE_START)
-        if stamp and (now := seconds(stamp[1])) is not None:
-            now += float(f"0.{stamp[2] or 0}")
+        stamp = STAMP.search(text, 0, _LINE_START)
+        if stamp and (now := seconds(stamp["to_the_second"])) is not None:
+            fraction = (stamp["fraction"] or "")[:6]  # runtimes trim the zeros off their nanoseconds
+            now += float(f"0.{fraction}")
             # Stamps of two forms may be in two zones. A process's first line is compared with anyone's last.
-            own, anyones = (name, len(stamp[0])), (None, len(stamp[0]))
+            form = len(stamp["to_the_second"]) + len(fraction)
+            own, anyones = (name, form), (None, form)
             self.clock.add(elapsed(self._times.get(own, self._times.get(anyones, now)), now))
             self._times[own] = self._times[anyones] = now
         self._see_shape(self._writers.get(name) or self._writers.setdefault(name, _Writer()), text)

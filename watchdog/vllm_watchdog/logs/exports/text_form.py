@@ -3,16 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from vllm_watchdog.logs.exports.records import Record, nanoseconds
+from vllm_watchdog.logs.exports.records import Record
+from vllm_watchdog.logs.times import ISO_STAMP, nanoseconds
 
-_ISO = r"\d{4}-\d\d-\d\d[T ][\d:.]{8,18}(?:Z|[+-]\d\d:\d\d)?"
 _PREFIXES = (
     # Grafana's download
-    re.compile(rf"(?P<time>\d{{13}})\t(?:{_ISO}\t)?(?P<text>.*)"),
+    re.compile(rf"(?P<time>\d{{13}})\t(?:{ISO_STAMP}\t)?(?P<text>.*)"),
     # logcli
-    re.compile(rf'(?P<time>{_ISO}) (?P<labels>\{{(?:\w+="(?:[^"\\]|\\.)*+"(?:, )?)*+\}}) *(?P<text>.*)'),
+    re.compile(rf'(?P<time>{ISO_STAMP}) (?P<labels>\{{(?:\w+="(?:[^"\\]|\\.)*+"(?:, )?)*+\}}) *(?P<text>.*)'),
     # Logs Insights' Markdown
-    re.compile(rf"\| (?P<time>{_ISO}) \| (?P<text>.*?)(?: \|)?$"),
+    re.compile(rf"\| (?P<time>{ISO_STAMP}) \| (?P<text>.*?)(?: \|)?$"),
     # aws logs get-log-events and filter-log-events, with --output text
     re.compile(r"EVENTS\t(?:\d{20,}\t\d{13}\t[^\t]*|\d{13})\t(?P<text>.*?)(?:\t(?P<time>\d{13}))?$"),
 )
