@@ -59,7 +59,7 @@ def test_the_reference_has_every_metric(server, watch):
 
 
 def test_the_reference_has_every_field_of_a_verdict_and_its_incident():
-    names = [field.name for shape in (Verdict, Incident) for field in fields(shape)]
+    names = [field.name for shape in (Verdict, Incident) for field in fields(shape) if not field.metadata]
     assert [name for name in names if not re.search(rf"[`.]{name}(\[\])?`", REFERENCE)] == []
 
 

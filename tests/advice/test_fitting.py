@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 
 from tests.evidence.captures import incident
-from vllm_watchdog.knowledge.advice import advice_for, advice_in
-from vllm_watchdog.knowledge.fitting import fitted_advice
+from vllm_watchdog.evidence.setup import Setup
+from vllm_watchdog.knowledge.advice import advice_on
 from vllm_watchdog.knowledge.signature_files import load_signatures
 from vllm_watchdog.knowledge.situation import Situation, Trait
 from vllm_watchdog.knowledge.xids import meaning_of
-from vllm_watchdog.verdict import Kind, PathStage, Side
+from vllm_watchdog.plumbing.codec import from_json, to_json
+from vllm_watchdog.verdict import Confidence, Finding, Hint, Incident, Kind, PathStage, Side
 
 SIGNATURES = {each.id: each for each in load_signatures()}
 PLACES = [
@@ -28,6 +29,10 @@ def situation(*traits, settings=(), **fields):
     return Situation(traits=frozenset(traits), settings=frozenset(settings), **fields)
 
 
+def advice_in(given, kind, side=None, stage=None, hints=()):
+    return advice_on(incident(summary="", kind=kind, side=side, stage=stage, hints=hints), given)
+
+
 def of_kinds(*traits, **fields):
     return "\n".join(text for place in PLACES for text in advice_in(situation(*traits, **fields), *place))
 
@@ -35,8 +40,8 @@ def of_kinds(*traits, **fields):
 def of_signature(name, *traits, **fields):
     signature = SIGNATURES[name]
     kind = signature.kind or Kind.ENGINE_STALL
-    found = incident(summary="", kind=kind, advice=(*signature.advice, *advice_for(kind)[:1]))
-    return fitted_advice(found, situation(*traits, **fields))
+    hints = tuple(Hint(text, followed_by=1) for text in signature.advice)
+    return advice_in(situation(*traits, **fields), kind, hints=hints)
 
 
 def everything(**fields):
@@ -121,9 +126,9 @@ def test_nothing_is_advised_that_is_set_already(setting, words):
 
 def test_a_list_keeps_what_is_left_of_it():
     eager = situation(platform="rocm", settings=["--enforce-eager=true"])
-    assert advice_in(eager, Kind.DEVICE_ERROR, None, None)[1].startswith("Rerun with AMD_SERIALIZE_KERNEL=3 to find")
+    assert advice_in(eager, Kind.DEVICE_ERROR)[1].startswith("Rerun with AMD_SERIALIZE_KERNEL=3 to find")
     both = replace(eager, settings=eager.settings | {"AMD_SERIALIZE_KERNEL=3"})
-    assert len(advice_in(both, Kind.DEVICE_ERROR, None, None)) == 1
+    assert len(advice_in(both, Kind.DEVICE_ERROR)) == 1
 
 
 @pytest.mark.parametrize(
@@ -144,25 +149,37 @@ def test_what_is_known_takes_away_advice_that_asks_for_it(traits, words):
 
 def test_a_signatures_advice_stays_first_with_one_sentence_of_its_kinds():
     run, general = of_signature("driver-mismatch", platform="rocm")
-    assert (run, general) == ("Run amd-smi in the same container.", advice_for(Kind.DEVICE_ERROR)[0])
+    assert (run, general) == ("Run amd-smi in the same container.", advice_in(situation(), Kind.DEVICE_ERROR)[0])
 
 
 def test_where_none_of_a_signatures_advice_applies_all_of_its_kinds_does():
     old = situation(version="0.11.0")
-    assert of_signature("ready-timeout", version="0.11.0") == advice_in(old, Kind.INIT_HANG, None, None)
+    assert of_signature("ready-timeout", version="0.11.0") == advice_in(old, Kind.INIT_HANG)
 
 
 def test_an_xids_advice_is_followed_by_its_kinds_fitted():
     own = meaning_of(31).advice
-    found = incident(
-        summary="", kind=Kind.ILLEGAL_MEMORY_ACCESS, advice=(*own, *advice_for(Kind.ILLEGAL_MEMORY_ACCESS))
-    )
-    advice = fitted_advice(found, situation(platform="cuda", settings=["--enforce-eager=true"]))
+    eager = situation(platform="cuda", settings=["--enforce-eager=true"])
+    advice = advice_in(eager, Kind.ILLEGAL_MEMORY_ACCESS, hints=tuple(map(Hint, own)))
     assert (advice[:1], len(advice)) == (own, 4)
     assert advice[1].endswith("rerun with CUDA_LAUNCH_BLOCKING=1.")
 
 
-def test_a_rules_own_advice_and_a_later_releases_kind_are_left_alone():
-    for kind in (Kind.ENGINE_STALL, Kind("gremlins")):
-        found = incident(summary="", kind=kind, advice=("Resume it with `kill -CONT 7`.",))
-        assert fitted_advice(found, situation(Trait.LIVE)) == found.advice
+def test_a_hint_can_stand_alone_and_a_later_releases_kind_adds_nothing():
+    resume = "Resume it with `kill -CONT 7`."
+    assert advice_in(situation(), Kind.ENGINE_STALL, hints=(Hint(resume, followed_by=0),)) == (resume,)
+    assert advice_in(situation(), Kind("gremlins"), hints=(Hint(resume),)) == (resume,)
+
+
+def test_a_thread_that_died_of_an_exception_gets_the_advice_for_its_stage():
+    advice = advice_in(situation(), Kind.ENGINE_EXCEPTION, stage=PathStage.INPUT_THREAD)
+    assert "the thread does not come back" in advice[0]
+
+
+def test_a_peers_finding_carries_its_hints_and_a_stored_incident_keeps_its_advice():
+    hints = (Hint("Reseat the cable.", followed_by=0, is_verbatim=True),)
+    sent = Finding(kind=Kind.DEVICE_ERROR, phase=None, confidence=Confidence.LIKELY, summary="", hints=hints)
+    assert from_json(Finding, to_json(sent)) == sent
+    stored = to_json(Setup().situated(incident(summary="", hints=hints), frozenset()))
+    assert b"hints" not in stored
+    assert Setup().situated(from_json(Incident, stored), frozenset()).advice == ("Reseat the cable.",)

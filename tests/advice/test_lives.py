@@ -11,7 +11,6 @@ from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system.environment import Environment
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.live.intake import Intake
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.privacy.redaction import Redactor
@@ -21,7 +20,7 @@ OLD, NEW = Life(10, 1), Life(20, 2)
 
 
 def fault(kind=Kind.ILLEGAL_MEMORY_ACCESS, **fields):
-    return incident(summary="", kind=kind, advice=advice_for(kind), **fields)
+    return incident(summary="", kind=kind, **fields)
 
 
 def attention(name):

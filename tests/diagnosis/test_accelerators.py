@@ -10,6 +10,8 @@ from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, serving, stuck
 from vllm_collectors.observations import FlightRecord, Runtime, Xid
 from vllm_watchdog.diagnosis.inputs import Limits
 from vllm_watchdog.evidence.capture import Capture
+from vllm_watchdog.knowledge.advice import advice_on
+from vllm_watchdog.knowledge.situation import Situation
 from vllm_watchdog.reports.page import render_page
 from vllm_watchdog.reports.report import render_report
 
@@ -45,7 +47,7 @@ def test_behind_a_stuck_kernel_no_rank_is_ever_named_wherever_the_hosts_stand(se
     world.observe(flight_records=tuple(records))
     assert (world.run(30).named, "on the devices" in world.incident.summary) == (set(), True)
     assert world.incident.side in (["device"] if has_nvml else ["device", "likely_device"])
-    assert world.incident.advice[0].startswith("Do not blame the rank whose stack differs")
+    assert advice_on(world.incident, Situation())[0].startswith("Do not blame the rank whose stack differs")
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -1,5 +1,7 @@
 """Constructed captures: a server of any size whose ranks wait in a collective for one of them."""
 
+from dataclasses import replace
+
 from vllm_collectors.observations import Frame, Role, Stack, Thread
 from vllm_collectors.system.environment import Environment
 from vllm_watchdog.diagnosis.blame.hearing import find_blame
@@ -7,7 +9,8 @@ from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe, read_stack
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment
-from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.evidence.setup import Setup
+from vllm_watchdog.knowledge.situation import Trait
 from vllm_watchdog.verdict import (
     Activity,
     Confidence,
@@ -95,8 +98,9 @@ def hang(ranks=2, stuck=1, frames_of=None):
             )
         )
         processes.append(ProcessVerdict(**shared, frame=describe(reading.frame)))
-    fault = incident(summary="", advice=advice_for(Kind.ENGINE_STALL), rule="engine_stall")
+    fault = incident(summary="", rule="engine_stall")
     fault = find_blame(fault, Scene(ranks=tuple(views[2:]), engines=(views[1],), expected_ranks=ranks), 21)
+    fault = replace(fault, advice=Setup().situated(fault, frozenset({Trait.LIVE, Trait.STACKS})).advice)
     hosts = dict.fromkeys(each.host for each in stacks)
     return Capture(
         at=NOW,

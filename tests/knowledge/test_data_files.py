@@ -5,7 +5,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.knowledge.advice import Advice, advice_for, runbook_for
+from vllm_watchdog.knowledge.advice import Advice, runbook_for
 from vllm_watchdog.knowledge.data_files import FOLDER, load, load_table
 from vllm_watchdog.knowledge.frame_patterns import FramePatterns
 from vllm_watchdog.knowledge.frames import Folded, InStack, InTraceback
@@ -89,7 +89,7 @@ def test_each_stage_has_its_kind_of_hang():
 
 
 def test_a_later_releases_kind_and_stage_are_tolerated():
-    assert (advice_for(Kind("gremlins")), runbook_for(Kind("gremlins"))) == ((), "runbooks/")
+    assert runbook_for(Kind("gremlins")) == "runbooks/"
     stage = Stage("liftoff")
     assert (hang_kind(stage), words_for(stage)) == ("init_hang", "the stage liftoff")
     assert furthest(stage, Stage.WEIGHTS) == "weights"

@@ -1,9 +1,11 @@
 """Short ways to write a log and to read it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.diagnosis.from_log.verdict import judge_log
+from vllm_watchdog.evidence.setup import Setup
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
 
@@ -40,7 +42,8 @@ def story_of(log):
 
 
 def verdict_of(log):
-    return judge_log(events_of(log))
+    verdict = judge_log(events_of(log))
+    return replace(verdict, incident=verdict.incident and Setup().situated(verdict.incident, frozenset()))
 
 
 def answer(log):

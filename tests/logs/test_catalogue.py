@@ -11,7 +11,7 @@ from tests.logs.reading import (
 )
 from vllm_watchdog.diagnosis.from_log.verdict import judge_log
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.knowledge.advice import advice_for, runbook_for
+from vllm_watchdog.knowledge.advice import runbook_for
 from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES
 from vllm_watchdog.logs.anchors import Anchors
 from vllm_watchdog.logs.catalogue import load_catalogue
@@ -51,9 +51,8 @@ def test_ids_are_unique_across_the_files():
 
 
 @pytest.mark.parametrize("kind", Kind)
-def test_each_kind_has_advice_and_a_section_in_its_runbook(kind):
+def test_each_kind_has_a_section_in_its_runbook(kind):
     page, anchor = runbook_for(kind).split("#")
-    assert advice_for(kind)
     assert f"\n## {anchor}\n" in (DOCS / page).read_text()
 
 
@@ -75,7 +74,7 @@ def test_a_sites_own_signature_is_found_with_its_advice(tmp_path, encoding, newl
     incident = judge_log(
         reader.feed(savings.plain([*started(), "fabric-agent: link down on p7"])) + reader.finish()
     ).incident
-    assert (incident.kind, incident.advice[0]) == ("collective_error", "Reseat the cable in p7.")
+    assert (incident.kind, incident.hints[0].text) == ("collective_error", "Reseat the cable in p7.")
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,15 @@ class Testimony:
     ranks: tuple[int, ...] = ()  # those that it names or clears
 
 
+@dataclass(frozen=True, slots=True)
+class Hint:
+    """Advice for one finding, such as a signature's. It comes before the advice for the finding's kind."""
+
+    text: str
+    followed_by: int | None = None  # at most this many of the kind's sentences
+    is_verbatim: bool = False  # a site knows its own servers, so what it advises is never reworded
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
     """What a rule concludes. Evidence starts with the root cause."""
@@ -157,7 +166,8 @@ class Finding:
     summary: str
     culprit: Culprit | None = None
     evidence: tuple[Evidence, ...] = ()
-    advice: tuple[str, ...] = ()
+    hints: tuple[Hint, ...] = ()
+    advice: tuple[str, ...] = ()  # rules leave it empty: knowledge/advice.py chooses it, once the setup is known
     # Tells faults of one kind apart and is equal across restarts: a signature's id or a frame, never a pid or a time.
     cause: str = ""
     # These three are empty in what the first release wrote.
@@ -231,6 +241,7 @@ class Incident(Finding):
 
     id: str
     fingerprint: str
+    hints: tuple[Hint, ...] = field(default=(), metadata={"exclude": True})  # not published: `advice` has them
     began_at: float | None = None
     opened_at: float | None = None
     resolved_at: float | None = None

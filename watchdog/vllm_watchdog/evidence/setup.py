@@ -7,7 +7,7 @@ from vllm_collectors.topology import Axis, Topology
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.evidence.platforms import platform_in_evidence, platform_of_packages
-from vllm_watchdog.knowledge.fitting import fitted_advice
+from vllm_watchdog.knowledge.advice import advice_on
 from vllm_watchdog.knowledge.situation import Situation, Trait
 from vllm_watchdog.logs.server_facts import Fact, speculation
 from vllm_watchdog.verdict import Circumstances, Incident, Phase
@@ -45,7 +45,7 @@ class Setup:
         )
 
     def situated(self, incident: Incident, traits: frozenset[Trait]) -> Incident:
-        """`traits` are those of how the server was seen."""
+        """Adds the circumstances, and advice unless it has some. `traits` are those of how the server was seen."""
         known, hinted = self.circumstances(), platform_in_evidence(incident.evidence)
         if hinted == "rocm" and known.platform == "cuda" and not self._proven_platform(known.versions):
             known = replace(known, platform=hinted)
@@ -55,7 +55,8 @@ class Setup:
             traits=traits | frozenset(self._traits(incident, known)),
             settings=self._settings(),
         )
-        return replace(incident, circumstances=known, advice=fitted_advice(incident, situation))
+        advice = incident.advice or advice_on(incident, situation)
+        return replace(incident, circumstances=known, hints=(), advice=advice)
 
     def _proven_platform(self, versions: Mapping[str, str]) -> str | None:
         return self.platform or self.logged.get(Fact.PLATFORM) or platform_of_packages(versions)

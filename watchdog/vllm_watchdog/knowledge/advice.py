@@ -7,11 +7,8 @@ from pydantic import Field, TypeAdapter, model_validator
 
 from vllm_watchdog.knowledge.advice_terms import reworded
 from vllm_watchdog.knowledge.data_files import FOLDER, Entry, load_table
-from vllm_watchdog.knowledge.situation import Conditions, Situation, Trait
-from vllm_watchdog.verdict import Kind, PathStage, Side
-
-# The rules know nothing of the situation. What they advise is fitted afterwards, by fitting.py.
-_ASSUMED = Situation(traits=frozenset({Trait.LIVE, Trait.STACKS}))
+from vllm_watchdog.knowledge.situation import Conditions, Situation
+from vllm_watchdog.verdict import Finding, Kind, Side
 
 
 class _Phrase(Conditions):
@@ -52,19 +49,23 @@ class Advice(Entry):
     at_stage: dict[str, tuple[_Sentence, ...]] = Field(default_factory=dict)
 
 
-@cache
-def advice_for(kind: Kind, side: Side | None = None, stage: PathStage | None = None) -> tuple[str, ...]:
-    return advice_in(_ASSUMED, kind, side, stage)
+def advice_on(finding: Finding, situation: Situation) -> tuple[str, ...]:
+    """The finding's own hints, as far as they apply in the situation, and then the advice for its kind."""
+    texts = {hint: hint.text if hint.is_verbatim else reworded(hint.text, situation) for hint in finding.hints}
+    own = {hint: text for hint, text in texts.items() if text}
+    limit = min((hint.followed_by for hint in own if hint.followed_by is not None), default=None)
+    general = [text for sentence in _sentences_for(finding) if (text := sentence.text_in(situation))]
+    return tuple(dict.fromkeys([*own.values(), *general[:limit]]))
 
 
-def advice_in(situation: Situation, kind: Kind, side: Side | None, stage: PathStage | None) -> tuple[str, ...]:
-    """Empty for a kind that a later release added."""
-    entry = _entries().get(kind)
-    if entry is None:
+def _sentences_for(finding: Finding) -> tuple[_Sentence, ...]:
+    """The stage says most, whatever the kind: a thread that died has the kind of its exception."""
+    at_stage = {stage: sentences for entry in _entries().values() for stage, sentences in entry.at_stage.items()}
+    entry = _entries().get(finding.kind)
+    if entry is None:  # a later release added it
         return ()
-    by_side = entry.on_host if side is Side.HOST else entry.on_device if side else ()
-    sentences = entry.at_stage.get(stage or "") or by_side or entry.advice
-    return tuple(text for sentence in sentences if (text := sentence.text_in(situation)))
+    by_side = entry.on_host if finding.side is Side.HOST else entry.on_device if finding.side else ()
+    return at_stage.get(finding.stage or "") or by_side or entry.advice
 
 
 def page_for(kind: Kind) -> str | None:

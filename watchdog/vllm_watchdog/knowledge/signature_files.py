@@ -23,6 +23,10 @@ def load_signatures(extra: Sequence[Path] = ()) -> list[Signature]:
     return [*own, *(signature for signature in _shipped() if signature.id not in replaced)]
 
 
+def shipped_advice(signature_id: str) -> tuple[str, ...]:
+    return next((signature.advice for signature in _shipped() if signature.id == signature_id), ())
+
+
 def check_names(signatures: Sequence[Signature]) -> None:
     """Without an id or a group that it reads, a rule would silently never fire."""
     ids = Counter(signature.id for signature in signatures)

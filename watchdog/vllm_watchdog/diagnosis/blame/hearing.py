@@ -9,7 +9,6 @@ from vllm_watchdog.diagnosis.blame.scene import Scene, Statement
 from vllm_watchdog.diagnosis.blame.stacks import collective_waits, engine_stack, rank_stacks
 from vllm_watchdog.diagnosis.blame.telling import account_of, nothing_advances
 from vllm_watchdog.diagnosis.tracking.views import culprit_of
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Finding, Side, Stance, Testimony
 
 # Their names are public, in `incident.witnesses`.
@@ -34,7 +33,7 @@ def find_blame(hang: Finding, scene: Scene, seconds: float | None) -> Finding:
     by_its_stack = decisive.processes[0] if decisive and not decisive.evidence else None
     is_the_engine = decisive is heard["engine_stack"] and scene.is_on_accelerators
     side = Side.HOST if is_the_engine else side_of(scene)
-    hang = replace(hang, side=side, advice=advice_for(hang.kind, side))
+    hang = replace(hang, side=side)
     if account := account_of(scene, by_its_stack, side, seconds):
         hang = replace(
             hang, confidence=Confidence.LIKELY, summary=account.summary, evidence=account.evidence, cause=account.cause

@@ -5,7 +5,6 @@ from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import FoldState, Holdup
 from vllm_watchdog.diagnosis.tracking.views import name, view
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
 
@@ -53,7 +52,6 @@ def finding_for(holdup: Holdup, state: FoldState) -> Finding:
         confidence=Confidence.LIKELY if stage else Confidence.POSSIBLE,
         summary=sentence_for(holdup, state),
         evidence=tuple(_evidence(holdup, state)),
-        advice=advice_for(kind, stage=stage),
         cause=thread.frame.name if thread else stage or "canary",
         stage=stage,
     )

@@ -16,8 +16,19 @@ from vllm_watchdog.diagnosis.policy.summary import process_verdicts
 from vllm_watchdog.diagnosis.rules.startup_hang import kind_of_startup_hang
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.dumps.samples import DumpedProcess
-from vllm_watchdog.knowledge.advice import advice_for
-from vllm_watchdog.verdict import HANG_KINDS, Activity, Confidence, Finding, Gap, Incident, Kind, Phase, State, Verdict
+from vllm_watchdog.verdict import (
+    HANG_KINDS,
+    Activity,
+    Confidence,
+    Finding,
+    Gap,
+    Hint,
+    Incident,
+    Kind,
+    Phase,
+    State,
+    Verdict,
+)
 
 _RULE = "stack_dump"
 _PY_SPY_ERROR = "Error: "
@@ -99,7 +110,7 @@ def _phase_of_work(members: Sequence[Member], logged: Verdict) -> Phase | None:
 def _hang(views: Sequence[ProcessView], topology: Topology, expected_ranks: int | None, phase: Phase) -> Finding:
     kind = kind_of_startup_hang(views, None) if phase is Phase.STARTUP else Kind.ENGINE_STALL
     summary = "Start-up is under way." if phase is Phase.STARTUP else "A step is under way."
-    hang = Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary, advice=advice_for(kind))
+    hang = Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary)
     scene = Scene(
         ranks=tuple(each for each in views if each.runs_model),
         engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
@@ -114,7 +125,7 @@ def _hang(views: Sequence[ProcessView], topology: Topology, expected_ranks: int 
         confidence=Confidence.POSSIBLE,
         summary=f"{hang.summary} {_ONE_MOMENT}",
         culprit=hang.culprit and replace(hang.culprit, pid=hang.culprit.pid or None),
-        advice=(*hang.advice, _TAKE_MORE),
+        hints=(Hint(_TAKE_MORE),),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vllm_watchdog.diagnosis.from_log.blame import DEVICE_KINDS, WAITING_KINDS, blame, victim
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.diagnosis.from_log.wording import advice_on, dated, evidence_for, summary_of
+from vllm_watchdog.diagnosis.from_log.wording import dated, evidence_for, hints_in, summary_of
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note
 from vllm_watchdog.knowledge.stages import hang_kind
@@ -37,7 +37,7 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
         summary=dated(summary, root, story.fatal) if complete else summary,
         culprit=blamed.culprit,
         evidence=evidence_for(story, root),
-        advice=advice_on(story, root, kind),
+        hints=hints_in(story, root),
         cause=root.signature or f"{root.title} in {(root.frame or '').partition(' ')[0]}",
         rule="logged_failure",
         culprit_reason=blamed.reason,

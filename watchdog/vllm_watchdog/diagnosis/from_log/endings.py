@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from vllm_watchdog.diagnosis.from_log.cause import root_cause, worst_xid
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.diagnosis.from_log.wording import advice_on, dated
-from vllm_watchdog.knowledge.advice import advice_for
+from vllm_watchdog.diagnosis.from_log.wording import dated, hints_in
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
@@ -91,7 +90,7 @@ def _lost_head(story: LogStory) -> Finding | None:
         confidence=Confidence.LIKELY if sum(one.count for one in lost) > 1 else Confidence.POSSIBLE,
         summary=dated(f"{lost[0].title}. The cause is not in this log.", lost[0]),
         evidence=_quoted(lost),
-        advice=advice_on(story, lost[0], Kind.WORKER_DIED),
+        hints=hints_in(story, lost[0]),
         cause=lost[0].signature,
         culprit_reason=_STORE_IS_GONE.reason,
         witnesses=(_STORE_IS_GONE,),
@@ -121,7 +120,7 @@ def _stall(story: LogStory) -> Finding | None:
         confidence=Confidence.LIKELY if sum(sign.count for sign in signs) > 1 else Confidence.POSSIBLE,
         summary=dated(summary, signs[0]),
         evidence=_quoted(signs),
-        advice=advice_on(story, lead, kind) if lead else advice_for(kind),
+        hints=hints_in(story, lead) if lead else (),
         cause=lead.signature if lead else "standstill",
         culprit_reason=_NO_STACKS.reason,
         witnesses=(_NO_STACKS,),
@@ -189,7 +188,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
     builds = any(Group.LOCK in warning.fields and warning.kind is Kind.COMPILE_HANG for warning in warnings)
     kind = Kind.COMPILE_HANG if builds else hang_kind(story.stage)
     waits = sum(warning.count for warning in warnings)
-    telling = next((warning for warning in warnings if warning.kind is kind and warning.advice), None)
+    advising = next((warning for warning in warnings if warning.kind is kind and warning.advice), None)
     since = "" if story.advanced_at is None else f", at {as_stamp(story.advanced_at)}"
     return Finding(
         kind=kind,
@@ -197,7 +196,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         confidence=Confidence.LIKELY if waits >= _WAITS_FOR_LIKELY else Confidence.POSSIBLE,
         summary=f"vLLM got no further than {words_for(story.stage)}{since}. {ending}",
         evidence=(story.last_milestone, *_quoted(filter(None, (*warnings, story.interrupted)))),
-        advice=advice_on(story, telling, kind) if telling else advice_for(kind),
+        hints=hints_in(story, advising) if advising else (),
         cause=story.stage,
         culprit_reason=_NO_STACKS.reason,
         witnesses=(_NO_STACKS,),

@@ -19,15 +19,9 @@ from vllm_watchdog.knowledge.names import OPENING_LINES, Group, Note
 from vllm_watchdog.knowledge.stages import Stage, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.requests import dumped_in
-from vllm_watchdog.verdict import (
-    HANG_KINDS,
-    Incident,
-    InFlight,
-    Kind,
-    ProcessVerdict,
-    State,
-    Verdict,
-)
+from vllm_watchdog.verdict import HANG_KINDS, Hint, Incident, InFlight, Kind, ProcessVerdict, State, Verdict
+
+_TAKE_STACKS = Hint("A log has no stacks: while it hangs, take them with vllm-watchdog dump.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +84,7 @@ def _judge(story: LogStory) -> Verdict:
         return Verdict(state=state, summary=summary, processes=processes)
     parts = {part.name: getattr(finding, part.name) for part in fields(finding)}
     if finding.kind is Kind.ENGINE_STALL:
-        parts["advice"] = ("A log has no stacks: while it hangs, take them with vllm-watchdog dump.", *finding.advice)
+        parts["hints"] = (_TAKE_STACKS, *finding.hints)
     if story.dumped_requests and (requests := dumped_in(story.dumped_requests)):
         parts["in_flight"] = InFlight(requests=tuple(requests))
     return Verdict(

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Dumped, Group, Note
+from vllm_watchdog.knowledge.signature_files import shipped_advice
 from vllm_watchdog.logs.annotations import with_label
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.times import as_stamp
 from vllm_watchdog.plumbing.wording import capitalised
-from vllm_watchdog.verdict import Culprit, Evidence, Kind
+from vllm_watchdog.verdict import Culprit, Evidence, Hint, Kind
 
 _EVIDENCE_LIMIT = 8
 _SUMMARY_QUOTE = 200
@@ -91,18 +91,20 @@ def evidence_for(story: LogStory, root: LogEvent) -> tuple[Evidence, ...]:
     return tuple(evidence)
 
 
-def advice_on(story: LogStory, event: LogEvent, kind: Kind) -> tuple[str, ...]:
-    """The signature's own advice first. A sentence that needs a value which the log lacks is left out."""
+def hints_in(story: LogStory, event: LogEvent) -> tuple[Hint, ...]:
+    """What the event's signature advises. A sentence that needs a value which the log lacks is left out."""
     others = [name for name in story.interfaces if name != event.fields.get(Group.MISSING)]
     values = event.fields | ({"interfaces": ", ".join(others)} if others else {})
-    fitted = [
-        _PLACEHOLDER.sub(lambda name: values[name[1]], sentence)
-        for sentence in event.advice
-        if all(name in values for name in _PLACEHOLDER.findall(sentence))
+    shipped = shipped_advice(event.signature)
+    hints = [
+        Hint(_PLACEHOLDER.sub(lambda name: values[name[1]], form), followed_by=1, is_verbatim=form not in shipped)
+        for form in event.advice
+        if all(name in values for name in _PLACEHOLDER.findall(form))
     ]
     if warning := _warned_of(story, event):
-        fitted.insert(0, f"Start with the earlier warning: {warning.fields[Group.ABSENT]} did not load.")
-    return (*fitted, *advice_for(kind)[: 1 if fitted else None])
+        absent = warning.fields[Group.ABSENT]
+        hints.insert(0, Hint(f"Start with the earlier warning: {absent} did not load.", followed_by=1))
+    return tuple(hints)
 
 
 def _warned_of(story: LogStory, root: LogEvent) -> LogEvent | None:

@@ -3,7 +3,6 @@
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.state import Case, FoldState
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
 
 
@@ -19,7 +18,6 @@ class DeadEngine(Rule):
             confidence=Confidence.POSSIBLE,
             summary="vLLM's /health says that its engine is dead.",
             evidence=(Evidence("http", "GET /health answered 503"),),
-            advice=advice_for(Kind.WORKER_DIED),
             cause="health",
         )
         finding = with_blame(finding, None, "health", "None of the server's processes can be seen.")

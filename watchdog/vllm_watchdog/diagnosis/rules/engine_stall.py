@@ -14,7 +14,6 @@ from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState, Wait
 from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
 from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, views_of_engines
 from vllm_watchdog.diagnosis.tracking.waits import advancing_despite, has_recovered, held_up
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
 
 _UNDELIVERED = "undelivered"
@@ -73,7 +72,6 @@ def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: W
         phase=Phase.SERVING,
         confidence=Confidence.POSSIBLE,
         summary=f"{subject} has had requests and made no progress for {seconds:.0f} s.",
-        advice=advice_for(wait.kind),
     )
     keys = (*keys, *(_at_work_on_peers(state) - advancing))
     scene = scene_of(state, views_of_engines(state, keys), _ranks_involved(state, keys))
@@ -83,7 +81,7 @@ def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: W
     named = next((each for each in (*scene.ranks, *scene.engines) if (each.pid, each.host) == culprit), None)
     if named and named.is_scheduling:
         summary, stage = f"{finding.summary} That is in the scheduler, outside the model.", PathStage.SCHEDULER
-        return replace(finding, summary=summary, stage=stage, advice=advice_for(finding.kind, stage=stage))
+        return replace(finding, summary=summary, stage=stage)
     is_in_the_ranks = (
         named.runs_model if named else any(each.activity is not Activity.IDLE and each.frame for each in scene.ranks)
     )
@@ -127,7 +125,6 @@ def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: f
         confidence=Confidence.LIKELY,
         summary=f"{summary} A job that it may wait for, such as a grammar, is in {job.frame.name}." if job else summary,
         evidence=(Evidence("stack", f"The engine's thread {job.name} is in {describe(job.frame)}"),) if job else (),
-        advice=advice_for(wait.kind, stage=stage),
         cause=_UNDELIVERED,
         stage=stage,
     )

@@ -8,7 +8,6 @@ from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, PathStage, Phase
 
 
@@ -63,7 +62,6 @@ def _finding(frame: Frame | None, seconds: float) -> Finding:
         confidence=Confidence.LIKELY if frame else Confidence.POSSIBLE,
         summary=f"The API server has not answered for {seconds:.0f} s{where}.",
         evidence=(*stacks, Evidence("http", f"Every request for /metrics has timed out for {seconds:.0f} s")),
-        advice=advice_for(Kind.FRONTEND_STALL),
         cause=frame.name if frame else "",
         stage=PathStage.FRONT_END,
     )

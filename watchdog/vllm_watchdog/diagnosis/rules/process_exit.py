@@ -17,7 +17,6 @@ from vllm_watchdog.diagnosis.tracking.exits import (
     is_settling,
 )
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, name, view
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 
@@ -103,7 +102,6 @@ def _finding(member: TrackedProcess, ended: Exit, state: FoldState, doubt: str |
         confidence=Confidence.CERTAIN if ended.status is not None else Confidence.LIKELY,
         summary=unnamed if doubt else f"{capitalised(name(process))} {how}.",
         evidence=tuple(evidence),
-        advice=advice_for(kind),
         cause=f"status {ended.status}",
     )
     reason = doubt or "It died first, and no failure was logged before that."

@@ -13,7 +13,6 @@ from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, name
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.stages import Stage, hang_kind
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
@@ -47,9 +46,7 @@ def _finding(state: FoldState, seconds: float) -> Finding:
     views = all_views(state)
     kind = kind_of_startup_hang(views, state.story.stage)
     silence = f"Nothing has advanced for {seconds:.0f} s."
-    finding = Finding(
-        kind=kind, phase=Phase.STARTUP, confidence=Confidence.POSSIBLE, summary=silence, advice=advice_for(kind)
-    )
+    finding = Finding(kind=kind, phase=Phase.STARTUP, confidence=Confidence.POSSIBLE, summary=silence)
     finding = find_blame(finding, scene_of(state, views, state.topology.ranks), seconds)
     blockers = _blockers(state, views, finding.culprit.pid if finding.culprit else None)
     # One stalled read can hold up everything else on its mount, so the first of each sort is told.

@@ -11,7 +11,7 @@ from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, names, view
 from vllm_watchdog.plumbing.wording import capitalised
-from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
+from vllm_watchdog.verdict import Confidence, Evidence, Finding, Hint, Kind, Phase
 
 _STOPPED_SECONDS = 1.9 * TABLE_INTERVAL  # three tables in a row
 
@@ -51,9 +51,9 @@ def _finding(views: Sequence[ProcessView], seconds: float, *, is_ready: bool) ->
             )
             for each in views[:8]
         ),
-        advice=(
-            f"Resume it with `kill -CONT {pids}`.",
-            "Find what stopped it: a debugger, a profiler, a checkpoint tool or a terminal's job control.",
+        hints=(
+            Hint(f"Resume it with `kill -CONT {pids}`.", followed_by=0),
+            Hint("Find what stopped it: a debugger, a profiler, a checkpoint tool or a terminal's job control."),
         ),
         cause="stopped",
     )

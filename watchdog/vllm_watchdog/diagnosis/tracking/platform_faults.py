@@ -6,9 +6,8 @@ from dataclasses import replace
 from vllm_collectors.observations import OomKill, Xid
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.state import FoldState
-from vllm_watchdog.knowledge.advice import advice_for
 from vllm_watchdog.knowledge.xids import XidMeaning, meaning_of
-from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind
+from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Hint, Kind
 
 _MAX_REPORTS = 64
 _MAX_EVIDENCE = 6
@@ -57,7 +56,7 @@ def _xid_finding(meaning: XidMeaning, worst_first: list[Xid]) -> Finding:
         confidence=Confidence.CERTAIN,
         summary=f"{meaning.title} (Xid {code}).",
         evidence=tuple(Evidence("device", xid.text) for xid in worst_first[:_MAX_EVIDENCE]),
-        advice=(*meaning.advice, *advice_for(meaning.kind)),
+        hints=tuple(map(Hint, meaning.advice)),
         cause=f"xid {code}",
     )
     gpus = {(xid.device, xid.device_uuid) for xid in worst_first if xid.code == code and xid.device is not None}
@@ -84,7 +83,6 @@ def _oom_finding(kill: OomKill) -> Finding:
         confidence=Confidence.CERTAIN,
         summary="The kernel killed a process for lack of memory.",
         evidence=(Evidence("process", kill.text),),
-        advice=advice_for(Kind.HOST_OOM),
         cause="oom",
     )
     if kill.pid is None:
