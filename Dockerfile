@@ -13,7 +13,7 @@ COPY watchdog watchdog
 RUN python3 -m pip --python /opt/vllm-watchdog/bin/python install --no-cache-dir --no-deps .
 
 FROM ${BASE_IMAGE}
-ARG VERSION=0.1.0
+ARG VERSION=0.2.0
 ARG REVISION=unknown
 LABEL org.opencontainers.image.title="vllm-watchdog" \
       org.opencontainers.image.description="A hang and crash watchdog for vLLM" \

@@ -19,7 +19,7 @@ spec:
           terminationGracePeriodSeconds: 90
           initContainers:
             - name: vllm-watchdog
-              image: localhost/vllm-watchdog:0.1.0
+              image: localhost/vllm-watchdog:0.2.0
               restartPolicy: Always
               args:
                 - watch

@@ -10,7 +10,7 @@ spec:
       shareProcessNamespace: true
       initContainers:
         - name: vllm-watchdog
-          image: localhost/vllm-watchdog:0.1.0
+          image: localhost/vllm-watchdog:0.2.0
           restartPolicy: Always
           env:
             - {name: VLLM_WATCHDOG_LISTEN, value: "0.0.0.0:20411"}
