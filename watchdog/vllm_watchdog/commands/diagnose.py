@@ -1,9 +1,7 @@
 """The `diagnose` command: prints the verdict on logs, py-spy dumps or a bundle."""
 
 import gc
-import heapq
 import io
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,8 +18,6 @@ from vllm_watchdog.verdict import Gap, Verdict
 if TYPE_CHECKING:
     from vllm_watchdog.commands.saved_exports import LineInFile
     from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives
-    from vllm_watchdog.logs.events import LogEvent
-    from vllm_watchdog.logs.reader import LogReader
 
 _CHUNK = 256 * 1024
 _SMALLEST_CHUNK = 16 * 1024
@@ -67,6 +63,7 @@ def diagnose_files(
     from vllm_watchdog.dumps.reader import DumpReader
     from vllm_watchdog.dumps.samples import SampleStore
     from vllm_watchdog.logs.catalogue import load_catalogue
+    from vllm_watchdog.logs.events import in_time_order
     from vllm_watchdog.logs.reader import LogReader
     from vllm_watchdog.privacy.redaction import Redactor
 
@@ -80,7 +77,7 @@ def diagnose_files(
         chunk_size = max(_SMALLEST_CHUNK, _CHUNK // len(files))
         streams = []
         for path in files:
-            name = "stdin" if path == STDIN else redactor.line(str(path).encode(errors="replace").decode())
+            name = "stdin" if path == STDIN else redactor.line(str(path))
             try:
                 chunks = open_log(path, name, stack, chunk_size, track, gaps, moved)
             except WatchdogError as error:
@@ -90,10 +87,10 @@ def diagnose_files(
                 gaps.append(Gap(name, str(error)))
             else:
                 log = DumpReader(name, store).without_dumps(chunks)
-                streams.append(_timed(LogReader(catalogue, name, redactor=redactor), log))
+                streams.append(LogReader(catalogue, name, redactor=redactor).read_all(log))
         if not streams:
             raise WatchdogError(f"None of the {len(files)} files is a usable log. {gaps[0].problem}")
-        lives = read_lives(event for _, event in heapq.merge(*streams, key=lambda pair: pair[0]))
+        lives = read_lives(in_time_order(streams))
     if processes := store.processes():
         from vllm_watchdog.diagnosis.from_dumps.verdict import judge_dumps
 
@@ -128,18 +125,6 @@ def _merged(verdict: Verdict, stacks: _Stacks) -> list[str]:
 
     held = tuple(HostStack(host or "", stack) for host, stack in stacks)
     return stack_lines(Capture(at=0.0, verdict=verdict, stacks=held), is_whole=True)
-
-
-def _timed(reader: "LogReader", chunks: Iterator[bytes]) -> Iterator[tuple[float, "LogEvent"]]:
-    """Each event with its place among other files' events. A failure with no time goes after them all."""
-
-    def events() -> Iterator["LogEvent"]:
-        for chunk in chunks:
-            yield from reader.feed(chunk)
-        yield from reader.finish()
-
-    for event in events():
-        yield (event.time if event.time is not None else math.inf if event.kind else 0), event
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """What the reader makes of a log: small, redacted and serialisable."""
 
+import heapq
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.logs.annotations import with_count
+from vllm_watchdog.logs.times import in_year_nearest
 from vllm_watchdog.verdict import Evidence, Kind
 
 
@@ -24,7 +28,7 @@ class LogEvent:
     source: str
     line: int
     text: str = ""
-    time: float | None = None  # a place in the year, in the log's own zone: see times.py
+    time: float | None = None  # seconds into the year, in the log's own zone: see times.py
     is_stamped: bool = False  # the time is the line's own, and not that of an earlier one
     speaker: Speaker = Speaker()
     signature: str = ""  # empty for an exception that no signature knows
@@ -53,3 +57,21 @@ class LogEvent:
     def number(self, name: str) -> int | None:
         value = self.fields.get(name, "")
         return int(value) if value.removeprefix("-").isdecimal() else None
+
+
+def in_time_order(logs: Iterable[Iterable[LogEvent]]) -> Iterator[LogEvent]:
+    """Merges several logs by time, and keeps the order within each. A failure with no time goes after the rest."""
+    first_time: float | None = None
+
+    def timed(log: Iterable[LogEvent]) -> Iterator[tuple[float, LogEvent]]:
+        nonlocal first_time
+        time: float | None = None
+        for event in log:
+            if event.time is None:
+                yield math.inf if event.kind else -math.inf, event
+                continue
+            first_time = event.time if first_time is None else first_time
+            time = in_year_nearest(event.time, first_time if time is None else time)
+            yield time, event
+
+    return (event for _, event in heapq.merge(*map(timed, logs), key=lambda pair: pair[0]))

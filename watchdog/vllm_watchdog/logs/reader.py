@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.logs.decoding import Decoder, shorten
@@ -42,6 +43,11 @@ class LogReader:
     @property
     def mid_record(self) -> bool:
         return self._interpreter.mid_record
+
+    def read_all(self, chunks: Iterable[bytes]) -> Iterator[LogEvent]:
+        for chunk in chunks:
+            yield from self.feed(chunk)
+        yield from self.finish()
 
     def feed(self, data: bytes) -> list[LogEvent]:
         events: list[LogEvent] = []
