@@ -4,7 +4,12 @@ A test is live if it starts a server, a watchdog or a browser. Its folder or its
 otherwise it carries the mark `live` itself. The few with the mark `smoke` run in the quick tier instead.
 """
 
+import shlex
+import sys
+
 import pytest
+
+from tests.support.waiting import can_unshare
 
 LIVE_FOLDERS = ("tests/live/", "tests/self_faults/")
 LIVE_FIXTURES = {"server", "server_under", "watch", "browser", "stalled", "exposition"}
@@ -22,6 +27,15 @@ def pytest_collection_modifyitems(config, items):
     if tier := config.getoption("tier"):
         config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != tier])
         items[:] = [item for item in items if tier_of(item) == tier]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """Gives each worker a process namespace, so that no watchdog takes another test's server for its own, restarted."""
+    own_processes = ("--pid", "--fork", "--kill-child", "--mount-proc")
+    if can_unshare(*own_processes):
+        for spec in specs:  # the shell stays, to reap orphans
+            spec.python = shlex.join(["unshare", *own_processes, "sh", "-c", '"$@"; exit', "sh", sys.executable])
 
 
 def tier_of(item):

@@ -36,6 +36,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def can_unshare(*options):
+    return (
+        shutil.which("unshare") and subprocess.run(["unshare", *options, "true"], capture_output=True).returncode == 0
+    )
+
+
 def need_namespace(*options):
-    can_unshare = shutil.which("unshare") and subprocess.run(["unshare", *options, "true"]).returncode == 0
-    need(can_unshare, f"needs root, to run `unshare {' '.join(options)}`")
+    need(can_unshare(*options), f"needs root, to run `unshare {' '.join(options)}`")
