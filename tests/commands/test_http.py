@@ -7,7 +7,9 @@ from dataclasses import replace
 import httpx
 import pytest
 
+from tests.support.ports import HEAD, serving
 from vllm_collectors.system import clock
+from vllm_watchdog.commands.status import show_status
 from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.http.app import build_app
 from vllm_watchdog.live.watcher import Watcher
@@ -69,7 +71,7 @@ def test_only_metrics_and_healthz_are_open_and_there_are_no_docs(make, options):
 
 
 @pytest.mark.parametrize(
-    ("path", "headers", "status", "words", "home"),
+    ("path", "headers", "code", "words", "home"),
     [
         ("/dump", {}, 401, "the token as the password", "./"),
         ("/incidents/none/", TOKEN, 404, "no such incident", "../../"),
@@ -78,12 +80,12 @@ def test_only_metrics_and_healthz_are_open_and_there_are_no_docs(make, options):
         ("/status", TOKEN, 500, "Its log says why", "./"),
     ],
 )
-def test_an_error_is_a_page_for_a_browser_and_json_for_a_program(options, path, headers, status, words, home):
+def test_an_error_is_a_page_for_a_browser_and_json_for_a_program(options, path, headers, code, words, home):
     watcher = watcher_with(**options)
     watcher.loop.snapshot = None  # a bug, for /status to run into
     client = Client(watcher)
     page, data = client.get(path, headers=headers | BROWSER), client.get(path, headers=headers)
-    assert (page.status_code, data.status_code) == (status, status)
+    assert (page.status_code, data.status_code) == (code, code)
     assert (page.headers["content-type"], data.headers["content-type"]) == (
         "text/html; charset=utf-8",
         "application/json",
@@ -91,7 +93,7 @@ def test_an_error_is_a_page_for_a_browser_and_json_for_a_program(options, path, 
     assert words in page.text
     assert words in str(data.json()["detail"])
     assert f'href="{home}"' in page.text
-    assert page.headers.get("www-authenticate", "").startswith("Basic") == (status == 401)
+    assert page.headers.get("www-authenticate", "").startswith("Basic") == (code == 401)
 
 
 @pytest.mark.parametrize(
@@ -106,3 +108,22 @@ def test_where_there_is_a_token_only_a_scrape_that_has_it_sees_the_model(options
     answer = Client(watcher).get("/metrics", headers=headers)
     assert (answer.status_code, "vllm_watchdog_state" in answer.text) == (200, True)
     assert ("acme-tern" in answer.text) == is_shown
+
+
+@pytest.mark.parametrize(
+    ("limits", "words"),
+    [
+        ({}, "Waiting for a vLLM server to start on node-0. If"),
+        (
+            {"namespace": ("a", "b"), "selector": "app=llm"},
+            "in a pod in the namespace a or b and with the labels app=llm.",
+        ),
+    ],
+)
+def test_a_node_with_no_server_says_what_it_is_waiting_for(options, limits, words, capsys):
+    client = Client(agent_with(**options, **limits, node_name="node-0"))
+    assert words in client.get("/", TOKEN).text
+    body = client.get("/status", TOKEN).content
+    with serving(lambda connection: connection.sendall(HEAD + body)) as (host, port):
+        show_status(Settings(listen=f"{host}:{port}"), None, as_json=False, anonymize=False)
+    assert words in capsys.readouterr().out

@@ -311,6 +311,7 @@ class NodeStatus:
     host: str
     servers: tuple[ServerSummary, ...]  # the worst first
     gaps: tuple[Gap, ...] = ()  # of the node as a whole
+    waiting_for: str | None = None  # while it has no server: what it would watch, for people
 
     def exit_code(self) -> int:
         codes = {Verdict(state=each.state, summary="", incident=each.incident).exit_code() for each in self.servers}

@@ -54,7 +54,7 @@ def _read(body: bytes, url: str) -> Verdict | NodeStatus:
 def _listing(node: NodeStatus) -> str:
     lines = [f"{each.state:<9}{each.id} (pid {each.pid}): {each.summary}" for each in node.servers]
     gaps = [f"{gap.source}: {gap.problem}" for gap in node.gaps]
-    return "".join(f"{line}\n" for line in [*(lines or [f"No vLLM server is watched on {node.host}."]), *gaps])
+    return "".join(f"{line}\n" for line in [*lines, node.waiting_for, *gaps] if line)
 
 
 def _ask(watchdog: Connection, url: str, headers: dict[str, str], route: str) -> bytes:

@@ -56,7 +56,21 @@ async def page(agent: TheAgent, refresh: Refresh = "") -> Response:
 
 
 def _status(agent: Agent) -> NodeStatus:
-    return NodeStatus(host=agent.host, servers=tuple(summaries(agent.servers.values())), gaps=agent.gaps())
+    listed = tuple(summaries(agent.servers.values()))
+    awaited = None if listed else _awaited(agent)
+    return NodeStatus(host=agent.host, servers=listed, gaps=agent.gaps(), waiting_for=awaited)
+
+
+def _awaited(agent: Agent) -> str:
+    """Says which server would be watched if it started, and why one that runs may be missing."""
+    namespaces, selector = " or ".join(agent.settings.namespace), agent.settings.selector
+    limits = (namespaces and f"in the namespace {namespaces}", selector and f"with the labels {selector}")
+    pods = " and ".join(filter(None, limits))
+    return (
+        f"Waiting for a vLLM server to start on {agent.host}{f', in a pod {pods}' if pods else ''}. "
+        "If one is running, check that this agent sees the host's processes (hostPID, or Docker's --pid=host). "
+        "A pod that has opted out, or has the sidecar, is left alone."
+    )
 
 
 def _name_of(snapshot: Snapshot) -> ServerName:
