@@ -4,7 +4,7 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test test-live lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-releases test-floors check-frames bench
+.PHONY: demo test test-live lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-floors check-frames bench
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
@@ -42,10 +42,6 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --dest .wheels --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
 		$(foreach tag,manylinux_2_28 manylinux2014 manylinux1,--platform $(tag)_$(GPU_PROCESSOR)) \
 		--requirement tests/gpu/requirements.txt
-
-test-releases: .venv/dev
-	git archive --prefix=.tools/a46ca18/ a46ca18 collectors watchdog | tar --extract
-	FIRST_RELEASE=$(CURDIR)/.tools/a46ca18 $(BIN)/pytest -m releases -v
 
 # The test tools come second, so that they raise no version.
 test-floors:

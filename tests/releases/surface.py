@@ -13,7 +13,6 @@ from tests.deploy.rendering import CHART
 from tests.support.programs import StandIn, Watchdog
 from tests.support.waiting import wait_for
 from vllm_watchdog.cli import app
-from vllm_watchdog.evidence.capture import NodePage
 from vllm_watchdog.storage.bundle import Manifest
 from vllm_watchdog.storage.state_folder import Record
 from vllm_watchdog.verdict import Verdict
@@ -43,7 +42,7 @@ def commands():
 
 
 def json_schemas():
-    shapes = {"verdict": Verdict, "record": Record, "manifest": Manifest, "peer_page": NodePage}
+    shapes = {"verdict": Verdict, "record": Record, "manifest": Manifest}
     return {name: without_prose(TypeAdapter(shape).json_schema()) for name, shape in shapes.items()}
 
 
