@@ -17,7 +17,7 @@ from tests.logs.reading import (
     worker_raises,
 )
 from vllm_watchdog.diagnosis.from_log.cause import root_cause
-from vllm_watchdog.logs.quotations import without_quotations
+from vllm_watchdog.logs.client_text import without_quotations
 
 OUTPUT = "the otter swims home before the tide turns"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."

@@ -17,8 +17,7 @@ from tests.logs.reading import (
     worker_raises,
 )
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
-from vllm_watchdog.logs.annotations import without_annotations
-from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.events import LogEvent, without_annotations
 from vllm_watchdog.plumbing.codec import from_json, to_json
 
 

@@ -68,7 +68,8 @@ def test_across_new_year_the_rank_that_failed_first_is_named(tmp_path, names):
 @given(st.dates(), st.lists(st.tuples(st.integers(1, 24 * 40), st.booleans()), max_size=30))
 def test_two_logs_merge_in_their_true_order_from_any_day_on(day, steps):
     when, logs = datetime(2023 + day.year % 4, day.month, min(day.day, 28)), ([], [])
-    for line, (hours, which) in enumerate(step for hours, first in steps for step in ((hours, first), (1, not first))):
+    in_turn = [step for gap, first in steps for step in ((gap, first), (1, not first))]
+    for line, (hours, which) in enumerate(in_turn):
         when += timedelta(hours=hours)
         logs[which].append(LogEvent(role=LineRole.FACT, source="", line=line, time=seconds(f"{when:%m-%d %X}")))
     assert [event.line for event in in_time_order(logs)] == list(range(2 * len(steps)))

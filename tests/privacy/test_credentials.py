@@ -11,8 +11,7 @@ from tests.logs.reading import EXPECTED, lines_of, record
 from tests.privacy.secrets import BLOCKS, KEY, NAMES, SPELLINGS, UNNAMED
 from vllm_watchdog.evidence.log_tail import LogTail
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
-from vllm_watchdog.privacy.secret_names import may_name_a_secret
-from vllm_watchdog.privacy.variables import allowed_variables
+from vllm_watchdog.privacy.secret_names import allowed_variables, may_name_a_secret
 
 
 def named(form, name):

@@ -1,7 +1,7 @@
 import pytest
 
 from vllm_watchdog.privacy.redaction import Redactor
-from vllm_watchdog.privacy.variables import allowed_variables
+from vllm_watchdog.privacy.secret_names import allowed_variables
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from vllm_watchdog.commands.log_spool import LogSpool, SpooledLine
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.exports.forms import find_form, text_lines
 from vllm_watchdog.logs.exports.order import Order, OrderSigns, RecordOrder
-from vllm_watchdog.logs.exports.records import AmbiguousError, DamageError, Record
+from vllm_watchdog.logs.exports.records import AmbiguousError, DamageError, ExportRecord
 from vllm_watchdog.privacy.encoding import encoding_of
 from vllm_watchdog.verdict import Gap
 
@@ -49,7 +49,7 @@ def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[I
         ) from None
 
 
-def _sorted_records(records: Iterable[Record]) -> tuple[Iterator[bytes], LineInFile]:
+def _sorted_records(records: Iterable[ExportRecord]) -> tuple[Iterator[bytes], LineInFile]:
     order = RecordOrder()
 
     def lines() -> Iterator[SpooledLine]:
@@ -106,7 +106,7 @@ def _checked(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[byte
         )
 
 
-def _until_damage(records: Iterator[Record], name: str, gaps: list[Gap]) -> Iterator[Record]:
+def _until_damage(records: Iterator[ExportRecord], name: str, gaps: list[Gap]) -> Iterator[ExportRecord]:
     try:
         yield from records
     except DamageError as error:

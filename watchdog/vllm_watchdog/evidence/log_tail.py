@@ -3,12 +3,11 @@
 import copy
 from collections import defaultdict, deque
 
-from vllm_watchdog.logs.client_text import ClientText, begins_inside_a_request
+from vllm_watchdog.logs.client_text import ClientText, begins_inside_a_request, without_quotations
 from vllm_watchdog.logs.decoding import Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
 from vllm_watchdog.logs.events import Speaker
 from vllm_watchdog.logs.layers import Line
-from vllm_watchdog.logs.quotations import without_quotations
 from vllm_watchdog.logs.tracebacks import EXCEPTION
 from vllm_watchdog.privacy.client_text import RECORD_ANCHORS, REMOVED
 from vllm_watchdog.privacy.redaction import Redactor

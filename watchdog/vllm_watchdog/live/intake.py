@@ -32,7 +32,7 @@ from vllm_watchdog.live.log_intake import LogIntake
 from vllm_watchdog.live.peer_intake import PeerIntake
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
-from vllm_watchdog.privacy.variables import allowed_variables
+from vllm_watchdog.privacy.secret_names import allowed_variables
 from vllm_watchdog.verdict import Gap
 
 _FIELDS = {

@@ -9,7 +9,7 @@ from vllm_watchdog.logs.times import elapsed, seconds
 _NO_ADVANCE = re.compile(r"(?i)wait|still|retry|shut|terminat|exit|signal|interrupt|stop|abort|kill|clean|clos|cancel")
 
 
-class Moment(NamedTuple):
+class LineTime(NamedTuple):
     time: float | None
     is_stamped: bool
 
@@ -43,9 +43,9 @@ class Clock:
     def advanced_at(self) -> float | None:
         return seconds(self._advanced)
 
-    def now(self) -> Moment:
+    def now(self) -> LineTime:
         time = seconds(self._stamp)
         if time is not None and self._outer_then != self._outer_now:
             then, now = seconds(self._outer_then), seconds(self._outer_now)
             time += 0 if then is None or now is None else max(0, elapsed(then, now))
-        return Moment(time, self._is_stamped)
+        return LineTime(time, self._is_stamped)

@@ -2,14 +2,17 @@
 
 import heapq
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.stages import Stage
-from vllm_watchdog.logs.annotations import with_count
 from vllm_watchdog.logs.times import in_year_nearest
 from vllm_watchdog.verdict import Evidence, Kind
+
+_LABELS = {True: "consequence", False: "also"}
+_ANNOTATION = re.compile(rf"^\((?:{'|'.join(_LABELS.values())})(?:, rank \d+)?\) | \[\d+ times\]$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,3 +78,17 @@ def in_time_order(logs: Iterable[Iterable[LogEvent]]) -> Iterator[LogEvent]:
             yield time, event
 
     return (event for _, event in heapq.merge(*map(timed, logs), key=lambda pair: pair[0]))
+
+
+def with_count(text: str, count: int) -> str:
+    return f"{text} [{count} times]" if count > 1 else text
+
+
+def with_label(text: str, *, is_consequence: bool, rank: int | None) -> str:
+    """For a line other than the root cause's."""
+    who = "" if rank is None else f", rank {rank}"
+    return f"({_LABELS[is_consequence]}{who}) {text}"
+
+
+def without_annotations(text: str) -> str:
+    return _ANNOTATION.sub("", text)

@@ -5,11 +5,11 @@ import re
 from vllm_watchdog.knowledge.frames import InTraceback
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Note, SignatureId
+from vllm_watchdog.logs.client_text import without_quotations
 from vllm_watchdog.logs.meanings import LineMeaning, strongest
 from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN
-from vllm_watchdog.logs.owners import ENTRY_POINTS, Hosts, Owner
+from vllm_watchdog.logs.owners import ENTRY_POINTS, Owner, VllmProcesses
 from vllm_watchdog.logs.places import Meanings, is_in_vllm, meanings_of, place_of
-from vllm_watchdog.logs.quotations import without_quotations
 from vllm_watchdog.logs.tracebacks import Found, Raised, Traceback, TracebackFrame
 from vllm_watchdog.verdict import Kind, Phase
 
@@ -32,7 +32,7 @@ _PHASES = {InTraceback.STARTUP: Phase.STARTUP, InTraceback.SERVING: Phase.SERVIN
 _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|HIP) error: ")
 
 
-def read_traceback(traceback: Traceback, hosts: Hosts) -> LineMeaning | None:
+def read_traceback(traceback: Traceback, processes: VllmProcesses) -> LineMeaning | None:
     """None for one that harms nothing."""
     if traceback.first.level in QUIET_LEVELS:
         return None
@@ -49,7 +49,7 @@ def read_traceback(traceback: Traceback, hosts: Hosts) -> LineMeaning | None:
     if ending := _asked_to_end(traceback, found):
         return _interrupt(ending, stack) if ending.type == "KeyboardInterrupt" else _lost_device(traceback, stack)
     is_known_fault = found is not None and not found.match.signature.vague
-    owner = hosts.owner_of(traceback, stack, is_known_fault=is_known_fault)
+    owner = processes.owner_of(traceback, stack, is_known_fault=is_known_fault)
     if owner is Owner.OTHER and not _concerns_everyone(raised, found) and not _is_about_a_request(traceback, stack):
         return LineMeaning(role=LineRole.FACT, line=raised.line, text="", fields={Note.OTHER_PROGRAM: raised.type})
     fatal = traceback.announcement is not None or InTraceback.FATAL in stack or uncaught

@@ -8,7 +8,7 @@ from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
 from vllm_watchdog.knowledge.names import Group, Marker, Note
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
-from vllm_watchdog.logs.clock import Clock, Moment
+from vllm_watchdog.logs.clock import Clock, LineTime
 from vllm_watchdog.logs.crash_dumps import BANNER, CrashDump
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.exceptions import read_traceback
@@ -23,7 +23,7 @@ from vllm_watchdog.logs.mentions import (
     reports_a_signal,
     reports_failure,
 )
-from vllm_watchdog.logs.owners import Hosts
+from vllm_watchdog.logs.owners import VllmProcesses
 from vllm_watchdog.logs.times import seconds
 from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Found, Traceback
 from vllm_watchdog.privacy.redaction import Redactor
@@ -42,12 +42,12 @@ _Key = tuple[Speaker, str]  # a writer: the process, and its logging call or lev
 
 
 @dataclass(slots=True)
-class _Slot:
+class _Pending:
     """The place, in the order of events, of a message that has many lines."""
 
     key: _Key
     traceback: Traceback | CrashDump
-    moment: Moment
+    when: LineTime
     closed: bool = False
     event: LogEvent | None = None
 
@@ -58,12 +58,12 @@ class Interpreter:
         self._source = source
         self._redactor = redactor
         self._client = ClientText()
-        self._open: dict[_Key, _Slot] = {}
-        self._queue: deque[LogEvent | _Slot] = deque()
+        self._open: dict[_Key, _Pending] = {}
+        self._queue: deque[LogEvent | _Pending] = deque()
         self._previous: Line | None = None
-        self._latest: tuple[str, Traceback, _Slot] | None = None  # what took the last line, and its prefix
+        self._latest: tuple[str, Traceback, _Pending] | None = None  # what took the last line, and its prefix
         self._clock = Clock()
-        self._hosts = Hosts()
+        self._vllm_processes = VllmProcesses()
         self._last_words = LastWords()
         self._recognised = False
         self._last_record = 0
@@ -76,7 +76,7 @@ class Interpreter:
     def read(self, line: Line) -> None:
         self._latest = None
         self._clock.see(line)
-        self._hosts.see(line)
+        self._vllm_processes.see(line)
         if line.origin:
             self._last_record = line.number
         self._expire(line.number)
@@ -96,22 +96,22 @@ class Interpreter:
         """Takes an indented line with the prefix of the traceback line before it, which needs no peeling."""
         if self._latest is None or self._client.open or not self._recognised:
             return False
-        prefix, traceback, slot = self._latest
+        prefix, traceback, pending = self._latest
         if (
             not text.startswith(prefix + "  ")
-            or slot.closed
+            or pending.closed
             or not traceback.take_indented(number, text[len(prefix) :])
         ):
             return False
-        self._client.grammars.see_frame(slot.key[0], text)
+        self._client.grammars.see_frame(pending.key[0], text)
         return True
 
     def close(self, *, everything: bool) -> None:
         if everything and (report := self._last_words.take()):
             self._read_message(report)
-        for slot in list(self._open.values()):
-            if everything or slot.traceback.complete:
-                self._close(slot)
+        for pending in list(self._open.values()):
+            if everything or pending.traceback.complete:
+                self._close(pending)
 
     def mark_end(self, number: int) -> None:
         if self._recognised:
@@ -121,7 +121,7 @@ class Interpreter:
 
     def drain(self, *, skip_unfinished: bool = False) -> list[LogEvent]:
         events: list[LogEvent] = []
-        waiting: list[_Slot] = []
+        waiting: list[_Pending] = []
         while self._queue:
             head = self._queue[0]
             if isinstance(head, LogEvent):
@@ -151,21 +151,21 @@ class Interpreter:
         if not self._open:
             return
         patience = _PATIENCE + 2 * len(self._open)
-        for slot in list(self._open.values()):
-            silence = number - slot.traceback.last_number
-            if silence > (patience if slot.traceback.complete else 8 * patience):
-                self._close(slot)
+        for pending in list(self._open.values()):
+            silence = number - pending.traceback.last_number
+            if silence > (patience if pending.traceback.complete else 8 * patience):
+                self._close(pending)
         if self._open and (len(self._open) >= _OPEN_LIMIT or len(self._queue) >= _QUEUE_LIMIT):
             self._close(next(iter(self._open.values())))
 
-    def _close(self, slot: _Slot) -> None:
-        slot.closed = True
-        del self._open[slot.key]
-        held = slot.traceback
+    def _close(self, pending: _Pending) -> None:
+        pending.closed = True
+        del self._open[pending.key]
+        held = pending.traceback
         if isinstance(held, CrashDump):
-            slot.event = self._event(held.meaning(), slot.moment, held.first.repeated)
-        elif meaning := read_traceback(held, self._hosts):
-            slot.event = self._event(meaning, slot.moment, held.repeated)
+            pending.event = self._event(held.meaning(), pending.when, held.first.repeated)
+        elif meaning := read_traceback(held, self._vllm_processes):
+            pending.event = self._event(meaning, pending.when, held.repeated)
 
     def _read_message(self, line: Line) -> None:
         previous, self._previous = self._previous, line
@@ -187,24 +187,24 @@ class Interpreter:
             self._read_failure(line, failures, previous)
 
     def _joins_dump(self, line: Line) -> bool:
-        slot = self._open.get((line.speaker, line.origin or line.level))
-        if not slot or not isinstance(slot.traceback, CrashDump):
+        pending = self._open.get((line.speaker, line.origin or line.level))
+        if not pending or not isinstance(pending.traceback, CrashDump):
             return False
-        if slot.traceback.take(line):
+        if pending.traceback.take(line):
             return True
-        self._close(slot)
+        self._close(pending)
         return False
 
     def _joins_traceback(self, line: Line, failures: list[Match], previous: Line | None) -> bool:
         key = line.speaker, line.origin or line.level
         announcement = next((match for match in failures if announces_traceback(line, match)), None)
-        slot = self._open.get(key) or self._continue_without_header(key, line, previous)
-        if slot and isinstance(slot.traceback, Traceback):
+        pending = self._open.get(key) or self._continue_without_header(key, line, previous)
+        if pending and isinstance(pending.traceback, Traceback):
             is_news = announcement or any(reports_a_signal(line, match) for match in failures)
-            if not is_news and slot.traceback.take(line, failures):
-                self._latest = line.prefix + slot.traceback.margin, slot.traceback, slot
+            if not is_news and pending.traceback.take(line, failures):
+                self._latest = line.prefix + pending.traceback.margin, pending.traceback, pending
                 return True
-            self._close(slot)
+            self._close(pending)
         heading = line.text.endswith(f"{HEADING}:") or line.text.startswith(HEADING)
         if not (announcement or heading or FRAME.match(line.text) or EXCEPTION.match(line.text)):
             return False
@@ -214,22 +214,22 @@ class Interpreter:
         self.last_trouble = line.number
         return True
 
-    def _begin(self, line: Line, message: Traceback | CrashDump) -> _Slot:
+    def _begin(self, line: Line, message: Traceback | CrashDump) -> _Pending:
         key = line.speaker, line.origin or line.level
-        self._open[key] = slot = _Slot(key, message, self._clock.now())
-        self._queue.append(slot)
-        return slot
+        self._open[key] = pending = _Pending(key, message, self._clock.now())
+        self._queue.append(pending)
+        return pending
 
-    def _continue_without_header(self, key: _Key, line: Line, previous: Line | None) -> _Slot | None:
+    def _continue_without_header(self, key: _Key, line: Line, previous: Line | None) -> _Pending | None:
         """Custom formatters do not repeat the header on a record's later lines, so its traceback changes key."""
         if not (line.bare and previous and previous.origin and HEADING in line.text) or FRAME.match(line.text):
             return None
-        slot = self._open.get((previous.speaker, previous.origin))
-        if not slot or not isinstance(slot.traceback, Traceback) or slot.traceback.raised:
+        pending = self._open.get((previous.speaker, previous.origin))
+        if not pending or not isinstance(pending.traceback, Traceback) or pending.traceback.raised:
             return None
-        self._open[key] = self._open.pop(slot.key)
-        slot.key = key
-        return slot
+        self._open[key] = self._open.pop(pending.key)
+        pending.key = key
+        return pending
 
     def _read_failure(self, line: Line, failures: list[Match], previous: Line | None) -> None:
         if line.origin:
@@ -260,10 +260,10 @@ class Interpreter:
 
     def _emit(self, line: Line, match: Match) -> None:
         own_time = seconds(match.fields.get(Group.AT, ""))
-        moment = self._clock.now() if own_time is None else Moment(own_time, is_stamped=True)
-        self._queue.append(self._event(read_line(line, match), moment, line.repeated))
+        when = self._clock.now() if own_time is None else LineTime(own_time, is_stamped=True)
+        self._queue.append(self._event(read_line(line, match), when, line.repeated))
 
-    def _event(self, meaning: LineMeaning, moment: Moment, repeated: bool) -> LogEvent:
+    def _event(self, meaning: LineMeaning, when: LineTime, repeated: bool) -> LogEvent:
         if meaning.role is LineRole.STOP and (advanced_at := self._clock.advanced_at) is not None:
             meaning.fields[Note.ADVANCED_AT] = str(int(advanced_at))
-        return meaning.event(self._source, self._redactor, moment, repeated)
+        return meaning.event(self._source, self._redactor, when, repeated)

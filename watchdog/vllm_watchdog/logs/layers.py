@@ -42,6 +42,8 @@ _INNER = re.compile(rf"\([\w =-]{{1,60}} pid=\d|(?:{_LEVEL}) \d\d-\d\d \d\d:|\[r
 _REPEATED = re.compile(r" ?\[repeated \d{1,9}x across cluster\].*")
 _GLOG_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
 _NOBODY = Speaker()
+_MAX_LESSONS = 16
+_NUMBER = re.compile(r"\d+")
 
 
 @dataclass(slots=True)
@@ -119,3 +121,33 @@ def _note(line: Line, match: re.Match[str]) -> None:
             line.native_pid = int(match["nccl_pid"])
         case "service" | "pod":
             line.speaker = replace(line.speaker, host=match["container"] or match["pod_name"])
+
+
+class UnknownPrefix:
+    """Without this, a process that prints no prefix of its own would be silent, and another would take the blame."""
+
+    def __init__(self) -> None:
+        self._shape: re.Pattern[str] | None = None
+        self._candidate = ""
+        self._lessons = 0
+
+    def remove(self, line: Line) -> Line:
+        if self._candidate and self._lessons < _MAX_LESSONS:
+            self._learn(line.unknown_prefix or line.text)
+        # Two lines in a row must agree: one message without a newline can stand before another, too.
+        self._candidate = (
+            line.unknown_prefix if line.unknown_prefix.strip(" |+") and "%" not in line.unknown_prefix else ""
+        )
+        if not (self._shape and line.bare and (found := self._shape.match(line.text))):
+            return line
+        inner = peel(line.number, line.prefix + line.text[found.end() :])
+        inner.prefix = line.prefix + found[0] + inner.prefix[len(line.prefix) :]
+        inner.repeated |= line.repeated
+        return inner
+
+    def _learn(self, text: str) -> None:
+        if self._shape and self._shape.fullmatch(self._candidate):
+            return
+        if _NUMBER.sub("0", text[:400]).startswith(_NUMBER.sub("0", self._candidate)):
+            self._shape = re.compile(r"\d{1,20}+".join(map(re.escape, _NUMBER.split(self._candidate))))
+            self._lessons += 1

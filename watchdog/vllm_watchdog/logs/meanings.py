@@ -9,7 +9,7 @@ from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.logs.catalogue import Match
-from vllm_watchdog.logs.clock import Moment
+from vllm_watchdog.logs.clock import LineTime
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.places import Place
@@ -40,7 +40,7 @@ class LineMeaning:
     relayed: bool = False
     fields: dict[str, str] = field(default_factory=dict)
 
-    def event(self, source: str, redactor: Redactor, moment: Moment, repeated: bool) -> LogEvent:
+    def event(self, source: str, redactor: Redactor, when: LineTime, repeated: bool) -> LogEvent:
         line, speaker = self.line, self.line.speaker
         signature = self.match.signature if self.match else None
         # Cut after redaction, or half of a secret could stay.
@@ -51,8 +51,8 @@ class LineMeaning:
             source=source,
             line=line.number,
             text=text if len(text) <= _TEXT_LIMIT else text[: _TEXT_LIMIT - 3] + "...",
-            time=moment.time,
-            is_stamped=moment.is_stamped,
+            time=when.time,
+            is_stamped=when.is_stamped,
             speaker=Speaker(speaker.name, speaker.pid or line.native_pid, host, speaker.rank),
             signature=signature.id if signature else "",
             kind=self.kind,

@@ -13,7 +13,7 @@ ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
 _VLLM_PROCESS = re.compile(r"A(?:PI|pi)Server|Worker(?:$|_[A-Z]|Proc)|VllmWorker|RayWorker|DPCoordinator|\w*EngineCore")
 _NAMED_FOR_VLLM = re.compile(r"(?i)llm|engine")
 _LOGGED = re.compile(r"\b(?:ERROR|WARN(?:ING)?|CRITICAL)\b")
-_MAX_HOSTS = 64
+_MAX_NAMES = 64
 
 
 class Owner(Enum):
@@ -22,14 +22,14 @@ class Owner(Enum):
     OTHER = auto()  # another program, which caught it
 
 
-class Hosts:
+class VllmProcesses:
     """The processes, by name, that have logged in vLLM's format. Ray prints the class of each actor."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
 
     def see(self, line: Line) -> None:
-        if line.origin and len(self._names) < _MAX_HOSTS:
+        if line.origin and len(self._names) < _MAX_NAMES:
             self._names.add(line.speaker.name)
 
     def owner_of(self, traceback: Traceback, stack: Meanings, *, is_known_fault: bool) -> Owner:

@@ -1,7 +1,14 @@
 """Tells by its words whether a name is a credential's, for redaction and for the allow-list of variables."""
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
+
+_ALLOWED = re.compile(
+    r"(VLLM|NCCL|TORCH|PYTORCH|GLOO|CCL|PSM3|FI|HCCL|HABANA|PT_HPU|RCCL|HSA|ZE|ONEAPI|UCX|OMP)_\w+"
+    r"|(CUDA|HIP|ROCR|NVIDIA|ASCEND_RT)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING|MASTER_(ADDR|PORT)|RAY_DEDUP_LOGS"
+    r"|HF_HUB_OFFLINE|HF_HOME|XDG_CACHE_HOME|AMD_SERIALIZE_KERNEL|ASCEND_LAUNCH_BLOCKING|PYTHONFAULTHANDLER|MAX_JOBS"
+)
 
 
 class Secrecy(Enum):
@@ -82,3 +89,11 @@ def may_name_a_secret(text: str) -> bool:
 def is_suspect_variable(name: str) -> bool:
     """Wider than redaction, since leaving a variable out costs little."""
     return bool(_SUSPECT_VARIABLE.search(name.lower())) or secrecy(name) is not Secrecy.NONE
+
+
+def allowed_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value[:500]
+        for name, value in sorted(environ.items())
+        if _ALLOWED.fullmatch(name) and not is_suspect_variable(name) and not name.startswith("VLLM_WATCHDOG")
+    }

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.logs.annotations import without_annotations
+from vllm_watchdog.logs.events import without_annotations
 
 _BEFORE, _AFTER = 10, 4
 # Other processes repeat an error within this many lines. An equal line further back is an earlier fault's.

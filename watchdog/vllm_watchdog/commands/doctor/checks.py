@@ -25,7 +25,7 @@ _NO_SERVER = (
 _CHECKED_BELOW = ("processes", "stacks", "log", "metrics", "versions", "peers", "nvml")
 
 
-class Outcome(StrEnum):
+class Result(StrEnum):
     OK = "ok"
     GAP = "FIX"
     NOT_TRIED = "--"
@@ -34,7 +34,7 @@ class Outcome(StrEnum):
 @dataclass(frozen=True, slots=True)
 class Check:
     source: str
-    outcome: Outcome
+    result: Result
     text: str
 
 
@@ -49,7 +49,7 @@ def run_checks(settings: Settings, capture: Capture) -> list[Check]:
     if own:
         checks += _rights(settings, capture, own, health["stacks"])
     else:
-        checks.append(Check("stacks", Outcome.NOT_TRIED, "There is no process to read."))
+        checks.append(Check("stacks", Result.NOT_TRIED, "There is no process to read."))
     return [
         *checks,
         _log(settings, capture, problems.get("log")),
@@ -57,14 +57,14 @@ def run_checks(settings: Settings, capture: Capture) -> list[Check]:
         *_environment(capture, problems.get("versions")),
         _devices(capture, health["nvml"]),
         *(_from_health(each) for each in capture.collectors if each.collector not in _CHECKED_BELOW),
-        *([] if settings.pod else [Check("kubernetes", Outcome.NOT_TRIED, "In a pod, give --pod for its log.")]),
+        *([] if settings.pod else [Check("kubernetes", Result.NOT_TRIED, "In a pod, give --pod for its log.")]),
         _peers(capture, "peers" in problems, problems.get("peers")),
         _state_folder(settings),
     ]
 
 
 def _judged(source: str, problem: str | None, success: str) -> Check:
-    return Check(source, Outcome.GAP, problem) if problem else Check(source, Outcome.OK, success)
+    return Check(source, Result.GAP, problem) if problem else Check(source, Result.OK, success)
 
 
 def _tables(capture: Capture) -> Iterator[ProcessTable]:
@@ -80,7 +80,7 @@ def _rights(settings: Settings, capture: Capture, own: list[Process], stacks: He
     target = (unread or wanted)[-1]
     me, server = rights.read_identity(os.getpid()), rights.read_identity(target.pid)
     if me is None or server is None:
-        yield Check("stacks", Outcome.GAP, f"Process {target.pid} ended during the check. Run it again.")
+        yield Check("stacks", Result.GAP, f"Process {target.pid} ended during the check. Run it again.")
         return
     is_refused = bool(unread) and find_py_spy() is not None and _is_refused(target.pid, stacks)
     if is_refused:
@@ -89,7 +89,7 @@ def _rights(settings: Settings, capture: Capture, own: list[Process], stacks: He
         problem = f"Process {target.pid} gave no whole stack. Try `py-spy dump --nonblocking --pid {target.pid}`."
     yield _judged("stacks", problem, f"Read all {len(wanted)}, without pausing them.")
     if target.bytes_moved is None and is_refused:
-        yield Check("counters", Outcome.NOT_TRIED, "They need the same right as stacks.")
+        yield Check("counters", Result.NOT_TRIED, "They need the same right as stacks.")
     else:
         hidden = rights.why_no_counters(me, server) if target.bytes_moved is None else None
         yield _judged("counters", hidden, "Read from /proc.")
@@ -112,11 +112,11 @@ def _may_signal(pid: int) -> bool:
 
 def _log(settings: Settings, capture: Capture, problem: str | None) -> Check:
     if not (capture.processes or settings.log or capture.logs):
-        return Check("log", Outcome.NOT_TRIED, "There is no process whose output could be found.")
+        return Check("log", Result.NOT_TRIED, "There is no process whose output could be found.")
     if problem and not settings.log:
         problem += " Under `run` this is expected: only that watchdog sees the output."
     if not problem and not capture.logs:
-        return Check("log", Outcome.NOT_TRIED, "Nothing has been read from it yet.")
+        return Check("log", Result.NOT_TRIED, "Nothing has been read from it yet.")
     return _judged("log", problem, f"Read {phrases.listed([log.source for log in capture.logs])}.")
 
 
@@ -126,9 +126,9 @@ def _metrics(settings: Settings, capture: Capture, problem: str | None) -> Check
     if any(probe.engines for tick in ticks for probe in tick.seen.probes):
         return _judged("metrics", problem, "vLLM's /metrics has the engine's counters.")
     if not has_port:
-        return Check("metrics", Outcome.NOT_TRIED, "No process here serves HTTP. If one should, give --url.")
+        return Check("metrics", Result.NOT_TRIED, "No process here serves HTTP. If one should, give --url.")
     silence = "vLLM's /metrics has not answered yet. If the server is up, check --url."
-    return Check("metrics", Outcome.GAP, problem or silence)
+    return Check("metrics", Result.GAP, problem or silence)
 
 
 def _environment(capture: Capture, problem: str | None) -> Iterator[Check]:
@@ -136,27 +136,27 @@ def _environment(capture: Capture, problem: str | None) -> Iterator[Check]:
         if node.versions or problem:
             yield _judged("versions", problem, phrases.versions(node))
     for difference in find_differences(capture.environments):
-        yield Check("mismatch", Outcome.GAP, f"{difference} Correct it and restart vLLM.")
+        yield Check("mismatch", Result.GAP, f"{difference} Correct it and restart vLLM.")
 
 
 def _devices(capture: Capture, nvml: Health) -> Check:
     tools = [name for name in capture.attachments if name.endswith("-smi.txt")]
     check = _from_health(nvml, "NVML shows the server's GPUs.")
     also = f" Bundles get {phrases.listed(tools)}." if tools else ""
-    return Check("devices", check.outcome, check.text + also)
+    return Check("devices", check.result, check.text + also)
 
 
 def _from_health(health: Health, success: str = "No problem.") -> Check:
     if health.absence and not health.problem:
-        return Check(health.collector, Outcome.NOT_TRIED, health.absence)
+        return Check(health.collector, Result.NOT_TRIED, health.absence)
     if not health.problem and not health.seconds:
-        return Check(health.collector, Outcome.NOT_TRIED, "It had not finished, nor failed, within this check.")
+        return Check(health.collector, Result.NOT_TRIED, "It had not finished, nor failed, within this check.")
     return _judged(health.collector, health.problem, success)
 
 
 def _peers(capture: Capture, is_configured: bool, problem: str | None) -> Check:
     if not is_configured:
-        return Check("peers", Outcome.NOT_TRIED, "For a server on several nodes, give --peer.")
+        return Check("peers", Result.NOT_TRIED, "For a server on several nodes, give --peer.")
     hosts = [node.host or "a node with no server" for node in capture.environments[1:]]
     silence = None if hosts else "No other watchdog answered. Check --peer, and --listen on each node."
     return _judged("peers", problem or silence, f"Heard from {phrases.listed(hosts)}.")
@@ -166,5 +166,5 @@ def _state_folder(settings: Settings) -> Check:
     try:
         StateFolder(settings.state_dir).check()
     except WatchdogError as error:
-        return Check("state folder", Outcome.GAP, f"{error} Or let uid {os.geteuid()} write to this one.")
-    return Check("state folder", Outcome.OK, f"{settings.state_dir} can be written.")
+        return Check("state folder", Result.GAP, f"{error} Or let uid {os.geteuid()} write to this one.")
+    return Check("state folder", Result.OK, f"{settings.state_dir} can be written.")

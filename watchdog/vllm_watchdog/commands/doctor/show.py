@@ -4,7 +4,7 @@ import shutil
 import sys
 import textwrap
 
-from vllm_watchdog.commands.doctor.checks import Outcome, run_checks
+from vllm_watchdog.commands.doctor.checks import Result, run_checks
 from vllm_watchdog.commands.look_once import look_once
 from vllm_watchdog.commands.preflight import check_settings
 from vllm_watchdog.config.settings import Settings
@@ -17,9 +17,9 @@ def run_doctor(settings: Settings) -> int:
     checks = run_checks(settings, look_once(settings))
     width = max(60, shutil.get_terminal_size().columns) if sys.stdout.isatty() else sys.maxsize
     for check in checks:
-        label = f"{check.outcome:5}{check.source:14}"
+        label = f"{check.result:5}{check.source:14}"
         wrapper = textwrap.TextWrapper(width, label, " " * len(label), break_on_hyphens=False, break_long_words=False)
         print(wrapper.fill(one_line(check.text)))
-    gaps = sum(check.outcome is Outcome.GAP for check in checks)
+    gaps = sum(check.result is Result.GAP for check in checks)
     print(f"\n{gaps} to fix." if gaps else "\nNothing to fix.")
     return 1 if gaps else 0

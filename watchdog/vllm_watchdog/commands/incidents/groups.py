@@ -4,14 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from vllm_watchdog.commands.incidents.merging import Merged
+from vllm_collectors.text import valid_text
+from vllm_watchdog.commands.incidents.merging import MergedIncident
 from vllm_watchdog.verdict import Culprit, Kind
 
 Counts = dict[str, int]  # incidents by value, the commonest first; those without one are left out
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Member:
+class GroupedIncident:
     id: str
     began_at: float | None
     resolved_at: float | None
@@ -34,18 +35,18 @@ class Group:
     workloads: Counts
     images: Counts
     fingerprints: Counts
-    incidents: tuple[Member, ...]  # oldest first
+    incidents: tuple[GroupedIncident, ...]  # oldest first
 
 
-def grouped(oldest_first: Iterable[Merged]) -> list[Group]:
+def grouped(oldest_first: Iterable[MergedIncident]) -> list[Group]:
     """The commonest first, and of those the most recent."""
-    alike: dict[tuple[Kind, str], list[Merged]] = defaultdict(list)
+    alike: dict[tuple[Kind, str], list[MergedIncident]] = defaultdict(list)
     for each in oldest_first:
         alike[each.incident.kind, each.incident.cause].append(each)
     return sorted(map(_group, alike.values()), key=lambda group: (-group.count, -(group.last_seen or 0)))
 
 
-def _group(members: Sequence[Merged]) -> Group:
+def _group(members: Sequence[MergedIncident]) -> Group:
     latest = members[-1].incident
     times = [each.began_at for each in members if each.began_at is not None]
     culprits = [each.incident.culprit for each in members]
@@ -69,17 +70,17 @@ def _group(members: Sequence[Merged]) -> Group:
         workloads=_counts("/".join(filter(None, (each.namespace, each.workload))) for each in known),
         images=_counts(each.image for each in known),
         fingerprints=_counts(each.incident.fingerprint for each in members),
-        incidents=tuple(map(_member, members)),
+        incidents=tuple(map(_grouped_incident, members)),
     )
 
 
-def _member(one: Merged) -> Member:
-    bundles_first = sorted(one.sightings, key=lambda each: each.path.suffix == ".json")
-    files = tuple(str(each.path).encode(errors="replace").decode() for each in bundles_first)
-    return Member(id=one.incident.id, began_at=one.began_at, resolved_at=one.incident.resolved_at, files=files)
+def _grouped_incident(one: MergedIncident) -> GroupedIncident:
+    bundles_first = sorted(one.copies, key=lambda each: each.path.suffix == ".json")
+    files = tuple(valid_text(str(each.path)) for each in bundles_first)
+    return GroupedIncident(id=one.incident.id, began_at=one.began_at, resolved_at=one.incident.resolved_at, files=files)
 
 
-def _device(one: Merged) -> str | None:
+def _device(one: MergedIncident) -> str | None:
     """By its UUID where there is one, since each container numbers its GPUs afresh."""
     culprit = one.incident.culprit or Culprit()
     name = culprit.device_uuid or (None if culprit.device is None else f"GPU {culprit.device}")

@@ -22,7 +22,7 @@ _UNPACKED = "verdict.json"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sighting:
+class IncidentFile:
     """An incident as one file has it."""
 
     path: Path
@@ -37,7 +37,7 @@ class Reader:
         self.usable_paths = 0
         self._on_problem = on_problem
 
-    def sightings(self, paths: Sequence[Path]) -> Iterator[Sighting]:
+    def read(self, paths: Sequence[Path]) -> Iterator[IncidentFile]:
         """A file that cannot be used is reported, and costs no other."""
         read: set[str] = set()
         for path in (file for given in paths for file in self._files(given)):
@@ -45,15 +45,15 @@ class Reader:
                 continue
             read.add(real)
             try:
-                sighting = self._read(path)
+                found = self._read(path)
             except WatchdogError as error:
                 self._on_problem(str(error))
             except OSError as error:
                 self._unreadable(error)
             else:
                 self.usable_paths += 1
-                if sighting:
-                    yield sighting
+                if found:
+                    yield found
 
     def _files(self, path: Path) -> Iterator[Path]:
         if not os.path.isdir(path):
@@ -71,7 +71,7 @@ class Reader:
             files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
             yield from (file for file in files if os.path.isfile(file) and _may_hold_one(file, names))
 
-    def _read(self, path: Path) -> Sighting | None:
+    def _read(self, path: Path) -> IncidentFile | None:
         if is_bundle(path):
             return self._read_bundle(path)
         if path.stat().st_size > _MAX_JSON_BYTES or path.suffix != ".json" or not path.is_file():
@@ -81,22 +81,22 @@ class Reader:
             incident = (from_json(Verdict, data) if path.name == _UNPACKED else from_json(Record, data)).incident
         except ValueError:
             raise WatchdogError(f"{path} is damaged, or is no incident's record. Copy it again.") from None
-        return _sighting(path, incident) if incident else None
+        return _incident_file(path, incident) if incident else None
 
-    def _read_bundle(self, path: Path) -> Sighting | None:
+    def _read_bundle(self, path: Path) -> IncidentFile | None:
         bundle = SavedBundle(path)
         incident = bundle.verdict().incident
         if incident is None:
             return None
-        sighting = _sighting(path, incident)
+        found = _incident_file(path, incident)
         try:
             whole = bundle.capture()
         except WatchdogError as error:
             self._on_problem(f"{error} Its incident is counted.")
-            return sighting
+            return found
         kept = {name: getattr(whole, name) for name in ("at", "verdict", "environments", "processes", "is_anonymized")}
         return replace(
-            sighting,
+            found,
             circumstances=incident.circumstances or circumstances_in(whole),
             seen_until=incident.resolved_at or whole.at,
             capture=Capture(**kept),
@@ -112,10 +112,10 @@ def _may_hold_one(file: Path, neighbours: Sequence[str]) -> bool:
     return is_bundle(file)
 
 
-def _sighting(path: Path, incident: Incident) -> Sighting:
+def _incident_file(path: Path, incident: Incident) -> IncidentFile:
     try:
         times = checked_times(incident)
     except ValueError:
         raise WatchdogError(f"{path} is damaged: one of its times is not a date. Copy it again.") from None
     known = incident.circumstances or Circumstances()
-    return Sighting(path=path, incident=incident, circumstances=known, seen_until=max(times, default=0.0))
+    return IncidentFile(path=path, incident=incident, circumstances=known, seen_until=max(times, default=0.0))

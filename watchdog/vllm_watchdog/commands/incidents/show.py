@@ -29,7 +29,7 @@ def show_incidents(paths: Sequence[Path], *, as_json: bool) -> int:
         print(f"vllm-watchdog: {phrases.one_line(problem)}", file=sys.stderr)
 
     reader = Reader(report)
-    groups = grouped(merged(reader.sightings(paths)))
+    groups = grouped(merged(reader.read(paths)))
     if problems and not reader.usable_paths:
         return 2
     if as_json:

@@ -1,5 +1,6 @@
 """Faults that a finished log shows only by the way it ends."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,7 +12,7 @@ from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
 from vllm_watchdog.logs.events import LogEvent
-from vllm_watchdog.logs.times import as_stamp, elapsed
+from vllm_watchdog.logs.times import as_stamp, elapsed, in_year_nearest
 from vllm_watchdog.verdict import (
     Confidence,
     Evidence,
@@ -112,7 +113,8 @@ def _stall(story: LogStory) -> Finding | None:
     lead = min(warnings, key=lambda one: one.kind is Kind.ENGINE_STALL, default=None)
     kind = _kind_of_stall(still, lead)
     what = lead.title if lead else "Requests are pending but no tokens are produced"
-    signs = sorted([*warnings, *filter(None, [still])], key=lambda event: (event.time or 0, event.line))
+    signs = [*warnings, *filter(None, [still])]
+    signs.sort(key=lambda sign: (in_year_nearest(sign.time, story.time or 0) if sign.time else -math.inf, sign.line))
     summary = f"{what}, and the log shows no progress afterwards. It does not say which rank is at fault."
     return Finding(
         kind=kind,

@@ -8,8 +8,7 @@ from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Dumped, Group, Note
 from vllm_watchdog.knowledge.signature_files import shipped_advice
-from vllm_watchdog.logs.annotations import with_label
-from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.events import LogEvent, with_label
 from vllm_watchdog.logs.times import as_stamp
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Culprit, Evidence, Hint, Kind

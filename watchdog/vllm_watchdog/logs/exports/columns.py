@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from vllm_watchdog.logs.exports.records import AmbiguousError, Record, Row
+from vllm_watchdog.logs.exports.records import AmbiguousError, ExportRecord, Row
 from vllm_watchdog.logs.layers import peel
 from vllm_watchdog.logs.times import nanoseconds
 from vllm_watchdog.privacy.escapes import strip_escapes
@@ -43,7 +43,7 @@ class Columns:
         self.has_headers = bool(logged)
         self.messages = sum(map(self._has, sample))
 
-    def record(self, row: Row) -> Record | None:
+    def record(self, row: Row) -> ExportRecord | None:
         """None for an entry that is no output of a program, such as an audit record."""
         fields = row.fields
         messages, times, sources, is_formatted = self._layout(tuple(fields))
@@ -55,7 +55,7 @@ class Columns:
             text = spelled
         time = next((time for name in times if (time := nanoseconds(fields[name])) is not None), None)
         source = next((str(fields[name]) for name in sources if fields[name]), "")
-        return Record(row.line, _unwrapped(text).removesuffix("\n"), time, source)
+        return ExportRecord(row.line, _unwrapped(text).removesuffix("\n"), time, source)
 
     def _has(self, row: Row) -> bool:
         return any(_text(row, name) for name in self._chosen)

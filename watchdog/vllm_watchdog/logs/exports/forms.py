@@ -3,23 +3,35 @@
 import contextlib
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TextIO
 
 from vllm_watchdog.logs.exports.columns import Columns, listed
 from vllm_watchdog.logs.exports.csv_form import Table, find_table
 from vllm_watchdog.logs.exports.json_form import HOLDER, Documents, line_rows
-from vllm_watchdog.logs.exports.records import RECORD_LIMIT, AmbiguousError, DamageError, Record, Row
-from vllm_watchdog.logs.exports.text_form import find_prefix, prefixed_records
+from vllm_watchdog.logs.exports.records import RECORD_LIMIT, AmbiguousError, DamageError, ExportRecord, Row
+from vllm_watchdog.logs.times import ISO_STAMP, nanoseconds
 
-Form = Callable[[TextIO], Iterator[Record]]
-_Rows = Callable[[TextIO], Iterator[Row | Record]]
+Form = Callable[[TextIO], Iterator[ExportRecord]]
+_Rows = Callable[[TextIO], Iterator[Row | ExportRecord]]
 
 _DOCUMENT = re.compile(r'\s*(?:\[\s*(?:[{\["])|\{\s*")')
 _GCLOUD_YAML = re.compile(r"---\r?\n(?:.*\n){0,60}?(?:text|json)Payload:")
 _SAMPLE_ROWS = 500
 _RECORDS_TO_TELL = 3
+_PREFIXES = (
+    # Grafana's download
+    re.compile(rf"(?P<time>\d{{13}})\t(?:{ISO_STAMP}\t)?(?P<text>.*)"),
+    # logcli
+    re.compile(rf'(?P<time>{ISO_STAMP}) (?P<labels>\{{(?:\w+="(?:[^"\\]|\\.)*+"(?:, )?)*+\}}) *(?P<text>.*)'),
+    # Logs Insights' Markdown
+    re.compile(rf"\| (?P<time>{ISO_STAMP}) \| (?P<text>.*?)(?: \|)?$"),
+    # aws logs get-log-events and filter-log-events, with --output text
+    re.compile(r"EVENTS\t(?:\d{20,}\t\d{13}\t[^\t]*|\d{13})\t(?P<text>.*?)(?:\t(?P<time>\d{13}))?$"),
+)
+_SOURCE = re.compile(r'\b(?:pod|pod_name|host|hostname)="([^"]*)"')
+_TITLE_LINES = 12
 
 
 def find_form(head: str) -> Form | None:
@@ -46,7 +58,7 @@ def text_lines(file: TextIO) -> Iterator[str]:
 
 
 def _json_lines(head: str) -> Form | None:
-    def rows(file: TextIO) -> Iterator[Row | Record]:
+    def rows(file: TextIO) -> Iterator[Row | ExportRecord]:
         return line_rows(text_lines(file))
 
     sample = _sample(rows, head)
@@ -94,7 +106,25 @@ def _sample(rows: _Rows, head: str) -> list[Row]:
 
 
 def _form(rows: _Rows, columns: Columns) -> Form:
-    def records(file: TextIO) -> Iterator[Record]:
+    def records(file: TextIO) -> Iterator[ExportRecord]:
         return filter(None, (columns.record(row) if isinstance(row, Row) else row for row in rows(file)))
 
     return records
+
+
+def find_prefix(lines: Sequence[str]) -> re.Pattern[str] | None:
+    for prefix in _PREFIXES:
+        if any(map(prefix.match, lines[:_TITLE_LINES])) and sum(map(bool, map(prefix.match, lines))) * 4 > len(lines):
+            return prefix
+    return None
+
+
+def prefixed_records(lines: Iterable[str], prefix: re.Pattern[str]) -> Iterator[ExportRecord]:
+    """Leaves out the title, which repeats the query."""
+    last = None
+    for number, text in enumerate(lines, 1):
+        if start := prefix.match(text):
+            source = _SOURCE.search(start.groupdict().get("labels") or "")
+            yield (last := ExportRecord(number, start["text"], nanoseconds(start["time"]), source[1] if source else ""))
+        elif last:
+            yield last._replace(line=number, text=text, continues=True)

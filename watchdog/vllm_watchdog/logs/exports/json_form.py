@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from vllm_watchdog.logs.exports.records import RECORD_LIMIT, DamageError, Record, Row
+from vllm_watchdog.logs.exports.records import RECORD_LIMIT, DamageError, ExportRecord, Row
 
 # The members of an API's answer that lead to its records.
 _HOLDERS = ("events", "logEvents", "results", "data", "result", "values", "entries", "logs", "hits")
@@ -17,7 +17,7 @@ _DEEPEST = 6
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def line_rows(lines: Iterable[str]) -> Iterator[Row | Record]:
+def line_rows(lines: Iterable[str]) -> Iterator[Row | ExportRecord]:
     """A line that is no JSON is a record as it stands."""
     for number, text in enumerate(lines, 1):
         try:
@@ -27,7 +27,7 @@ def line_rows(lines: Iterable[str]) -> Iterator[Row | Record]:
         if isinstance(value, dict):
             yield Row(number, _flat(value))
         elif text.strip():
-            yield Record(number, text)
+            yield ExportRecord(number, text)
 
 
 class Documents:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from vllm_watchdog.logs.exports.records import AmbiguousError, Record
+from vllm_watchdog.logs.exports.records import AmbiguousError, ExportRecord
 from vllm_watchdog.logs.times import STAMP, elapsed, seconds
 
 _WRITER = re.compile(r"pid=\d+(?:, ip=[\w.:]+)?|\[rank\d+\]|\"process\": ?\d+")
@@ -129,9 +129,9 @@ class RecordOrder:
         self._source = ""
         self._times = Votes()
         self._ties = OrderSigns()
-        self._unseen: Record | None = None  # most records share their time with no other, and need no look
+        self._unseen: ExportRecord | None = None  # most records share their time with no other, and need no look
 
-    def see(self, record: Record) -> None:
+    def see(self, record: ExportRecord) -> None:
         if record.continues:
             return
         self.count += 1

@@ -12,7 +12,7 @@ class Row(NamedTuple):
     fields: dict[str, Any]
 
 
-class Record(NamedTuple):
+class ExportRecord(NamedTuple):
     line: int
     text: str
     time: int | None = None  # the service's, in nanoseconds
