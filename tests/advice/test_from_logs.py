@@ -10,7 +10,7 @@ from tests.logs.reading import ILLEGAL, RECORDED, record, story_of, worker_dies,
 from tests.support.programs import cli
 from vllm_watchdog.commands.diagnose import diagnose_logs
 from vllm_watchdog.evidence.setup import Setup
-from vllm_watchdog.reports.context import context_line
+from vllm_watchdog.reports.record import context_line
 
 SIZES = "tensor_parallel_size=2, pipeline_parallel_size=1, data_parallel_size=1"
 HIP = "RuntimeError: HIP error: an illegal memory access was encountered"

@@ -1,4 +1,4 @@
-"""What a pod asks of the node agent, in its vllm-watchdog/ annotations."""
+"""Reads what a pod asks of the node agent in its vllm-watchdog/ annotations."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -20,7 +20,10 @@ def has_opted_out(annotations: Mapping[str, str]) -> bool:
 
 
 def settings_for_pod(node: Settings, annotations: Mapping[str, str]) -> tuple[Settings, list[str]]:
-    """With a sentence for each annotation that is ignored. Restarts need the node's consent and the pod's."""
+    """The node's settings with the pod's annotations applied, and a sentence for each one that is ignored.
+
+    Restarts need the consent of both the node and the pod.
+    """
     asked: dict[str, Any] = {}
     problems = []
     for name, text in annotations.items():

@@ -101,7 +101,7 @@ def _several(separators: str) -> BeforeValidator:
 
 
 def _split_at_colons(paths: tuple[Path, ...]) -> tuple[Path, ...]:
-    """Several files may also be given as in PATH."""
+    """Splits a value that lists several files as PATH does."""
     return tuple(Path(part) for path in paths for part in ([path] if os.path.exists(path) else str(path).split(":")))
 
 
@@ -185,13 +185,13 @@ class Settings(BaseSettings):
 
     @property
     def stall_seconds(self) -> float:
-        """With `auto`, the allowance of whatever is not learned."""
+        """--stall-after in seconds. With `auto`, it is the default, which applies where nothing has been learned."""
         return _STALL_SECONDS if self.stall_after == AUTO else self.stall_after
 
     @field_validator("*", mode="before")
     @classmethod
     def _is_utf8(cls, value: object) -> object:
-        """Settings reach the watcher as JSON, which cannot carry other bytes."""
+        """Refuses text that is not UTF-8, since settings reach the watcher as JSON."""
         values = value if isinstance(value, list | tuple) else [value]
         if any(isinstance(each, str) and re.search("[\ud800-\udfff]", each) for each in values):
             raise ValueError("give text in UTF-8")
@@ -226,6 +226,7 @@ OF_ONE_SERVER = ("pid", "log", "url", "peer", "pod", "container", "ready_file")
 
 
 def load_settings(options: dict[str, Any], shape: type[Settings] = Settings) -> Settings:
+    """Checks the options and the variables. The error for a bad value names the one that gave it."""
     try:
         return shape(**options)
     except ValidationError as error:

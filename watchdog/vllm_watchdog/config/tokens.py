@@ -1,4 +1,4 @@
-"""The bearer token. It is read at each use, so that a rotated Secret takes effect."""
+"""Reads the bearer token. That is done at each use, so that a rotated Secret takes effect."""
 
 import codecs
 import re

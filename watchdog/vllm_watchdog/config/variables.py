@@ -1,4 +1,4 @@
-"""Reads VLLM_WATCHDOG_* variables as they were meant. No shell has tidied one from an env file or a ConfigMap."""
+"""Reads VLLM_WATCHDOG_* variables, and removes the quotes and spaces that env files and ConfigMaps leave in."""
 
 import json
 import re

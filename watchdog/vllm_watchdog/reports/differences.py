@@ -23,7 +23,7 @@ def find_differences(environments: Sequence[Environment]) -> list[str]:
 
 
 def _unequal_versions(nodes: Sequence[Environment]) -> Iterator[str]:
-    """A version that a node does not report is no difference: a head node has no driver."""
+    """A sentence for each version that differs. One that a node lacks does not count: a head node has no driver."""
     for name in dict.fromkeys(name for node in nodes for name in node.versions if name not in _MAY_DIFFER):
         hosts: dict[str, list[str]] = {}
         for node in nodes:

@@ -11,7 +11,7 @@ _ACTIVE = re.compile(r"[<>\[\]*`~&\\@#|$]|(?<![^\W_])_|_(?![^\W_])|://|www\.|:[a
 
 
 def prose(text: str) -> str:
-    """Words that Markdown would act on become code."""
+    """One line of outside text, in which each word that Markdown would act on is written as code."""
 
     def inert(word: re.Match[str]) -> str:
         starts_a_block = word.start() == 0 and not re.match(r"[^\W\d_]|\d+$", word[0])

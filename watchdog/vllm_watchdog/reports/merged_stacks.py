@@ -43,9 +43,9 @@ def merge_stacks(capture: Capture) -> tuple[Branch, ...]:
         stack = stacks.get((process.host or "", process.pid))
         if stack and any(thread.frames for thread in stack.threads):
             blamed = is_culprit(process, incident.culprit if incident else None)
-            frames, telling, seen = _lead_thread(stack, incident.stage if incident else None)
+            frames, group_frames, seen = _thread_to_show(stack, incident.stage if incident else None)
             leaf = _leaf(process, frames, seen, blamed, capture.at - stack.at)
-            groups.setdefault((process.role, leaf.doing, blamed, telling), []).append(leaf)
+            groups.setdefault((process.role, leaf.doing, blamed, group_frames), []).append(leaf)
     leaves = [
         replace(_joined(alike, _shared(alike)), activity=alike[0].activity, doing=alike[0].doing)
         for alike in groups.values()
@@ -57,8 +57,11 @@ def is_framework(frame: Frame) -> bool:
     return bool(folded_frames().of_frame(frame.name, frame.file))
 
 
-def _lead_thread(stack: Stack, stage: PathStage | None) -> tuple[tuple[Frame, ...], tuple[Frame, ...], str]:
-    """Its frames, those that tell it from others, and its activity. A wait spins through lines that mean nothing."""
+def _thread_to_show(stack: Stack, stage: PathStage | None) -> tuple[tuple[Frame, ...], tuple[Frame, ...], str]:
+    """Picks the thread to show. Returns its frames, those to group it by, and its activity.
+
+    Frames inside a wait are not for grouping, since a wait spins through many lines.
+    """
     reading = read_stack(stack)
     # A thread at the stage where requests stop says more than the main one, and so does any at work beside an idle one.
     at_work = (each for each in reading.path if not each.is_waiting)
@@ -67,12 +70,12 @@ def _lead_thread(stack: Stack, stage: PathStage | None) -> tuple[tuple[Frame, ..
     ):
         reading = replace(reading, frame=held.frame, activity=Activity.WORKING)
 
-    def is_telling(frame: Frame) -> bool:
+    def shows_activity(frame: Frame) -> bool:
         return reading.frame is None or (frame.file, frame.line) == (reading.frame.file, reading.frame.line)
 
-    thread = next((thread for thread in stack.threads if any(map(is_telling, thread.frames))), stack.threads[0])
+    thread = next((thread for thread in stack.threads if any(map(shows_activity, thread.frames))), stack.threads[0])
     frames = tuple(dropwhile(is_framework, reversed(thread.frames))) or thread.frames[::-1]
-    depth = max((index + 1 for index, frame in enumerate(frames) if is_telling(frame)), default=len(frames))
+    depth = max((index + 1 for index, frame in enumerate(frames) if shows_activity(frame)), default=len(frames))
     return frames, frames[: 1 if reading.activity is Activity.IDLE else depth], reading.activity.value
 
 
@@ -104,7 +107,7 @@ def _grow(leaves: Iterable[Branch], start: int, depth: int) -> tuple[Branch, ...
     for index, leaf in enumerate(leaves):
         # A leaf keeps its innermost frame, even where another passes through it.
         goes_on = len(leaf.frames) > start + 1 and depth < _MAX_DEPTH
-        forks.setdefault((_job(leaf), leaf.frames[start]) if goes_on else index, []).append(leaf)
+        forks.setdefault((_role_of(leaf), leaf.frames[start]) if goes_on else index, []).append(leaf)
     branches = []
     for fork in forks.values():
         if len(fork) == 1:
@@ -115,7 +118,7 @@ def _grow(leaves: Iterable[Branch], start: int, depth: int) -> tuple[Branch, ...
     return tuple(sorted(branches, key=_oddest_first))
 
 
-def _job(leaf: Branch) -> str:
+def _role_of(leaf: Branch) -> str:
     return "rank" if leaf.processes[0].rank is not None else leaf.processes[0].role
 
 

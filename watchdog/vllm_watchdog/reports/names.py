@@ -1,4 +1,4 @@
-"""What tells one server's page from another's, at its top and in its tab."""
+"""Names a server or a node, for the top of its page and for its tab."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from vllm_watchdog.verdict import NodeStatus, State, Verdict
 
 @dataclass(frozen=True, slots=True)
 class ServerName:
-    """A part that was not seen is empty."""
+    """What tells one server from another. A part that was not seen is empty."""
 
     model: str = ""
     address: str = ""
@@ -18,7 +18,7 @@ class ServerName:
 
 
 def server_name(verdict: Verdict, environment: Environment | None, port: int | None) -> ServerName:
-    """An older bundle has only the command line to go by."""
+    """Names a server from its verdict or, where that lacks a part, from its command line."""
     node = environment or Environment()
     launch = ServerArguments(node.argv).launch()
     port = port or launch.port
@@ -34,7 +34,7 @@ def past_headline(state: State) -> str:
 
 
 def server_title(headline: str, name: ServerName) -> str:
-    """The state comes first, since a tab shows little."""
+    """The title of a server's page. The state comes first, since a tab shows little."""
     return phrases.one_line(" · ".join(filter(None, (headline, name.model, name.address, name.host))), 300)
 
 

@@ -1,4 +1,4 @@
-"""The pages: HTML documents that need nothing else. A server's is live at /, and is report.html in a bundle."""
+"""Renders the HTML pages, each one self-contained. A server's is live at /, and is report.html in a bundle."""
 
 import base64
 import hashlib
@@ -14,10 +14,10 @@ from vllm_watchdog import __version__
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.knowledge.runbooks import runbook_text
 from vllm_watchdog.reports import names, phrases, record, timeline
-from vllm_watchdog.reports.context import context_line, place_line
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.log_context import log_context
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
+from vllm_watchdog.reports.record import context_line, place_line
 from vllm_watchdog.reports.tiles import tiles_by_host
 from vllm_watchdog.verdict import Incident, Kind, NodeStatus, State
 
@@ -30,7 +30,7 @@ _SHARED_FRAMES = 3
 
 
 def render_page(capture: Capture, incidents: Sequence[Incident] | None = None, up: str = "") -> str:
-    """With a list of incidents, even an empty one, it is the live page: it has downloads and refreshes itself.
+    """A server's page. Given a list of incidents, even an empty one, it has downloads and refreshes itself.
 
     `up` leads to the node's list of servers. Every link is relative, so that a proxy may add a prefix.
     """
@@ -38,14 +38,14 @@ def render_page(capture: Capture, incidents: Sequence[Incident] | None = None, u
 
 
 def render_past_page(capture: Capture) -> str:
-    """For /incidents/ID/."""
+    """The page of a saved incident, for /incidents/ID/."""
     return _server_page(capture, None, "../../", is_past=True)
 
 
 def render_node_page(
     status: NodeStatus, servers: Mapping[str, names.ServerName], departed: Sequence[tuple[str, float, int]], at: float
 ) -> str:
-    """Each server that has gone comes with the time of its last incident, and their number."""
+    """A node's list of servers. `departed` gives each gone server's id, last incident's time and count of incidents."""
     return _render(
         "node.html",
         title=names.node_title(status),
@@ -59,7 +59,7 @@ def render_node_page(
 
 
 def render_gone_page(server: str, incidents: Sequence[Incident], up: str) -> str:
-    """It refreshes too, since the server may come back."""
+    """The page of a server that has gone. It refreshes too, since the server may come back."""
     return _render(
         "gone.html",
         title=names.gone_title(server),
@@ -154,7 +154,7 @@ def _templates() -> "Environment":
 
 @cache
 def _runbook(kind: Kind) -> str:
-    """It is part of the page, which in a bundle can fetch nothing."""
+    """A kind's runbook as HTML. It is put in the page, since in a bundle the page can fetch nothing."""
     from markdown_it import MarkdownIt
     from markupsafe import Markup
 
@@ -189,5 +189,7 @@ def _lasted(incident: Incident) -> str:
 def _unfolded(branch: Branch) -> list[int]:
     """Which frames to show: the innermost, and for a leaf also the one where it parts from the others."""
     everything = list(range(len(branch.frames)))
-    telling = [index for index in everything if not is_framework(branch.frames[index])] or everything
-    return telling[-_SHARED_FRAMES:] if branch.children else sorted({*telling[:1], *telling[1 - _LEAF_FRAMES :]})
+    own_frames = [index for index in everything if not is_framework(branch.frames[index])] or everything
+    return (
+        own_frames[-_SHARED_FRAMES:] if branch.children else sorted({*own_frames[:1], *own_frames[1 - _LEAF_FRAMES :]})
+    )

@@ -25,7 +25,7 @@ _MAX_NAMES = 4
 
 
 def one_line(text: str, limit: int = 1000) -> str:
-    """Text from outside, unable to move a cursor or to start a line of its own."""
+    """Makes outside text safe to show: bounded, and unable to move a cursor or to start a line of its own."""
     line = " ".join(strip_escapes(text[: 2 * limit]).splitlines()).encode(errors="replace").decode()
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
 
@@ -54,7 +54,7 @@ def spaced(identifier: str) -> str:
 
 
 def doing(activity: str, is_blamed: bool) -> str:
-    """Beside the word "culprit", "working" would read as good news."""
+    """An activity in words. A culprit is "stuck", since "working" would read as good news."""
     return "stuck" if is_blamed and activity == Activity.WORKING else spaced(activity)
 
 
@@ -128,7 +128,7 @@ def variables(node: Environment) -> str:
 
 
 def command_line(argv: Sequence[str]) -> str:
-    """As its owner typed it, without the interpreter that the kernel puts in front of a script."""
+    """A command as it was typed, without the interpreter that the kernel puts in front of a script."""
     is_script = len(argv) > 1 and basename(argv[1]) == "vllm" and is_server(argv)
     words = ["vllm", *argv[2:]] if is_script else argv
     return shlex.join(words).replace("'[removed]'", "[removed]")

@@ -1,7 +1,46 @@
-"""An incident's record in words: when it began and ended, what happened, and what was in flight."""
+"""Puts an incident's record into plain text: what ran and where, when it began and ended, and what was in flight."""
 
 from vllm_watchdog.reports import phrases
-from vllm_watchdog.verdict import Incident, RequestInFlight
+from vllm_watchdog.verdict import Circumstances, Incident, Occurrence, RequestInFlight
+
+_MAX_CHARACTERS = 120  # of one fact
+# What a report has room for. The page and the bundle have everything.
+_FIRST_HAPPENINGS, _LAST_HAPPENINGS = 2, 4
+_MAX_IN_FLIGHT = 4
+
+
+def context_line(circumstances: Circumstances | None) -> str:
+    """Says what was running. A fact that was not seen is left out, so the line may be empty."""
+    if circumstances is None:
+        return ""
+    return _joined(
+        {
+            "vLLM {}": circumstances.versions.get("vllm"),
+            "model {}": circumstances.model,
+            "platform {}": circumstances.platform,
+            "{}": circumstances.parallelism,
+            "attention {}": circumstances.attention_backend,
+            "speculative decoding {}": circumstances.speculative_decoding,
+        }
+    )
+
+
+def place_line(circumstances: Circumstances | None) -> str:
+    """Says where it ran. This line may be empty too."""
+    if circumstances is None:
+        return ""
+    return _joined(
+        {
+            "node {}": circumstances.node,
+            "namespace {}": circumstances.namespace,
+            "workload {}": circumstances.workload,
+            "image {}": circumstances.image,
+        }
+    )
+
+
+def _joined(facts: dict[str, str | None]) -> str:
+    return ", ".join(form.format(phrases.one_line(fact, _MAX_CHARACTERS)) for form, fact in facts.items() if fact)
 
 
 def start(incident: Incident) -> str:
@@ -39,3 +78,20 @@ def _request(request: RequestInFlight) -> str:
         request.output_tokens is not None and f"{request.output_tokens} generated",
     )
     return ", ".join([request.id, *(fact for fact in facts if fact)])
+
+
+def short_history(incident: Incident) -> list[str]:
+    """The first and last lines of the history, or none while nothing has happened since the incident opened."""
+    if all(each.what in (Occurrence.BEGAN, Occurrence.OPENED) for each in incident.history):
+        return []
+    lines = history_lines(incident)
+    if (between := len(lines) - _FIRST_HAPPENINGS - _LAST_HAPPENINGS) > 1:
+        lines[_FIRST_HAPPENINGS:-_LAST_HAPPENINGS] = [f"and {between} more"]
+    return lines
+
+
+def short_in_flight(incident: Incident) -> list[str]:
+    lines = in_flight_lines(incident)
+    if (beyond := len(lines) - _MAX_IN_FLIGHT) > 1:
+        lines[_MAX_IN_FLIGHT:] = [f"and {beyond} more"]
+    return lines

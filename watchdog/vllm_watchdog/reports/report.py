@@ -6,11 +6,10 @@ from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.reports import phrases, record
-from vllm_watchdog.reports.context import context_line, place_line
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.markdown import block, prose
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
-from vllm_watchdog.reports.short_record import short_history, short_in_flight
+from vllm_watchdog.reports.record import context_line, place_line, short_history, short_in_flight
 from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
 
 _MAX_ITEMS = 6
@@ -130,7 +129,7 @@ def _frames(branch: Branch) -> list[str]:
 
 
 def _devices(capture: Capture) -> list[str]:
-    """The culprit's first and then the least busy, since a long list is cut."""
+    """A line for each rank's GPU. A long list is cut, and keeps the culprit's and then the least busy."""
     culprit = capture.verdict.incident.culprit if capture.verdict.incident else None
     ranks = [(each, each.device) for each in capture.verdict.processes if each.device]
     if len(ranks) > _MAX_DEVICES:

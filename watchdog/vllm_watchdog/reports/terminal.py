@@ -8,8 +8,7 @@ from rich.text import Text
 
 from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.reports import record
-from vllm_watchdog.reports.context import context_line, place_line
-from vllm_watchdog.reports.short_record import short_history, short_in_flight
+from vllm_watchdog.reports.record import context_line, place_line, short_history, short_in_flight
 from vllm_watchdog.verdict import Culprit, Evidence, Incident, State, Verdict
 
 _COLOURS = {
@@ -25,7 +24,7 @@ _FOLLOWER_WIDTH = 180
 
 
 def print_verdict(verdict: Verdict, console: Console | None = None, stacks: Sequence[str] = ()) -> None:
-    """Merged stacks, where there are any, take the place of the list of processes."""
+    """Prints a verdict. Merged stacks, where there are any, take the place of the list of processes."""
     console = console or Console()
     incident = verdict.incident
     heading = Text(verdict.state.upper(), style=f"bold {_COLOURS.get(verdict.state, 'cyan')}")
@@ -51,7 +50,7 @@ def print_verdict(verdict: Verdict, console: Console | None = None, stacks: Sequ
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Text objects are never parsed as markup."""
+    """Outside text that rich prints as it is, and never parses as markup."""
     return Text(strip_escapes(text).replace("\r", " "), style=style)
 
 
@@ -93,7 +92,7 @@ def _quote(evidence: Evidence, *, first: bool) -> Text:
 
 
 def _process_lines(verdict: Verdict) -> list[Text]:
-    """Processes that do the same share a line, so that the odd one stands out."""
+    """Lists the processes. Those that do the same share a line, so that the odd one stands out."""
     groups: dict[str, list[str]] = {}
     for process in verdict.processes:
         if process.activity != "unknown" or process.frame:

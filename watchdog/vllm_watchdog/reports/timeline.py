@@ -23,7 +23,7 @@ class Pace:
 
 
 def spans(capture: Capture) -> list[Span]:
-    """The last hour, and the whole of an incident that is older."""
+    """The states of the last hour, or since the start of an incident that is older."""
     incident = capture.verdict.incident
     since = min(capture.at - _WINDOW_SECONDS, (incident and incident.began_at) or capture.at)
     ends = [*(moment.at for moment in capture.timeline[1:]), capture.at]
@@ -32,7 +32,7 @@ def spans(capture: Capture) -> list[Span]:
 
 
 def paces(capture: Capture) -> list[Pace]:
-    """They reach up to the capture's time, so that an old pace cannot pass for the present one."""
+    """The token rate between probes, up to the time of the capture, so that an old rate cannot pass for the present."""
     ticks = capture.recording.ticks if capture.recording else ()
     probes = (probe for tick in ticks for probe in tick.seen.probes)
     counts = [(probe.at, sum(engine.tokens for engine in probe.engines) if probe.engines else None) for probe in probes]

@@ -1,4 +1,4 @@
-"""The command under `run`: started with its output relayed, and leaving no orphans."""
+"""Starts the command of `run` with its output relayed, and ends the processes that it leaves behind."""
 
 import contextlib
 import ctypes
@@ -48,7 +48,7 @@ class Child:
 
 
 def end_orphans() -> None:
-    """Each orphan becomes this process's child, and its pid cannot be reused until it is reaped here."""
+    """Ends what the command has left. Each orphan is this process's child, so its pid is not reused until reaped."""
     began = time.monotonic()
     asked: set[int] = set()
     while (orphans := _children()) and (waited := time.monotonic() - began) < _ORPHAN_DEADLINE_SECONDS:

@@ -12,6 +12,8 @@ _MAX_PARTIAL_LINE = 64 << 10
 
 
 class Copy:
+    """The pipe that takes the output to the watcher. When the watcher lags, lines are dropped and the gap is marked."""
+
     def __init__(self) -> None:
         self.read_end, self._write_end = os.pipe()
         with contextlib.suppress(OSError):
@@ -37,7 +39,7 @@ class Copy:
             self._lines += lines.count(b"\n")
 
     def renumber(self) -> None:
-        """A new watcher does not know how many lines it has missed."""
+        """Sends the line number with the next lines, since a new watcher does not know how many it has missed."""
         with self._changed:
             self._dropped = self._dropped or 0
 
@@ -56,7 +58,7 @@ class Copy:
 
 
 def relay(source: int, destination: int, copy: Copy) -> None:
-    """The copy gets whole lines only: half of a line could be half of a prompt, with nothing to mark it as one."""
+    """Passes a stream on. The copy gets whole lines only, since half of one could be an unmarked prompt."""
     partial, cut_bytes = b"", 0
     while data := os.read(source, 1 << 16):
         # A progress bar ends its lines with a bare carriage return.

@@ -24,6 +24,8 @@ _QUIET_SECONDS = 10.0  # every exit is a signal, so it wakes only to empty the c
 
 
 class WatcherProcess:
+    """The watcher as a child: restarted when it ends, and told again whatever its forerunners were told."""
+
     def __init__(self, program: str, settings: dict[str, object], listener: int | None, copy: Copy | None) -> None:
         self._program = program
         self._settings = settings
@@ -71,7 +73,7 @@ class WatcherProcess:
                 self.saw_failure = answers.endswith(b"1")
 
     def ask_to_finish(self) -> float:
-        """Returns how long that may take."""
+        """Tells the watcher to finish, and returns how many seconds that may take."""
         if self._control:
             with contextlib.suppress(OSError):
                 self._control.shutdown(socket.SHUT_WR)
@@ -165,7 +167,7 @@ def _warn(text: str) -> None:
 
 
 def main() -> None:
-    """Its arguments are `vllm-watchdog watch`, `node` or `run -- COMMAND...`, so that `ps` reads as typed."""
+    """Runs the supervisor. Its arguments are the command as it was typed, less the options, for `ps` to show."""
     settings = json.loads(os.environ.pop(SETTINGS_VARIABLE))
     listener = int(number) if (number := os.environ.pop(SOCKET_VARIABLE, "")) else None
     if listener is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vllm_watchdog.diagnosis.outcome import Change, Event
 from vllm_watchdog.reports import phrases
-from vllm_watchdog.reports.context import context_line, place_line
+from vllm_watchdog.reports.record import context_line, place_line
 from vllm_watchdog.verdict import State
 
 EVENTS = (Event.OPENED, Event.CHANGED, Event.RESOLVED, Event.RESTARTED)
