@@ -12,7 +12,7 @@ from vllm_collectors.logs.follower import MAX_LAG_BYTES
 from vllm_collectors.probes import peers
 from vllm_collectors.topology import Source
 from vllm_watchdog.config.settings import NodeSettings, Settings
-from vllm_watchdog.diagnosis.blame.hearing import WITNESSES
+from vllm_watchdog.diagnosis.blame.witnesses import WITNESSES
 from vllm_watchdog.diagnosis.inputs import Limits
 from vllm_watchdog.diagnosis.policy import probing
 from vllm_watchdog.diagnosis.rules.order import RULES

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from vllm_collectors.observations import Frame, Role, Stack, Thread
 from vllm_collectors.system.environment import Environment
-from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import Scene
+from vllm_watchdog.diagnosis.blame.witnesses import find_blame
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe, read_stack
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 
 from vllm_collectors.observations import Role, Stack
 from vllm_collectors.topology import Topology
-from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.scene import Scene
+from vllm_watchdog.diagnosis.blame.witnesses import find_blame
 from vllm_watchdog.diagnosis.from_dumps.members import Member, members_of
 from vllm_watchdog.diagnosis.from_dumps.shape import topology_of
 from vllm_watchdog.diagnosis.from_dumps.views import views_of, without_shared_ranks

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.blame.hearing import find_blame
 from vllm_watchdog.diagnosis.blame.path import gauges
 from vllm_watchdog.diagnosis.blame.scene import scene_of
+from vllm_watchdog.diagnosis.blame.witnesses import find_blame
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty

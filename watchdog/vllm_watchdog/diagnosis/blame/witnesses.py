@@ -1,4 +1,4 @@
-"""Hears every witness. The first to name a process that no other clears gives the culprit."""
+"""Asks every witness. The first to name a process that no other clears gives the culprit."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.blame.accelerators import cleared_hosts, host_work,
 from vllm_watchdog.diagnosis.blame.flight_recorder import flight_recorder
 from vllm_watchdog.diagnosis.blame.scene import Scene, Statement
 from vllm_watchdog.diagnosis.blame.stacks import collective_waits, engine_stack, rank_stacks
-from vllm_watchdog.diagnosis.blame.telling import account_of, nothing_advances
+from vllm_watchdog.diagnosis.blame.wording import account_of, nothing_advances
 from vllm_watchdog.diagnosis.tracking.views import culprit_of
 from vllm_watchdog.verdict import Confidence, Finding, Side, Stance, Testimony
 
