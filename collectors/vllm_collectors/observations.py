@@ -6,6 +6,11 @@ from vllm_collectors.open_enum import OpenEnum
 from vllm_collectors.text import valid_text
 from vllm_collectors.topology import Axis, Source, Topology
 
+# How much of a stack is kept.
+MAX_THREADS = 64
+MAX_FRAMES = 200
+OUTERMOST = ("<module>", "_bootstrap", "_run_module_as_main")  # a whole stack ends in one of these
+
 
 class Role(OpenEnum):
     API = "api"
@@ -120,6 +125,14 @@ class ProcessTable:
     processes: tuple[Process, ...] = ()
     candidates: tuple[int, ...] = ()  # several servers, none of them chosen
 
+    def model_runners(self) -> list[Process]:
+        """The workers; else the engines; else the one process that holds a driver, as in a script."""
+        for role in (Role.WORKER, Role.ENGINE):
+            if found := [process for process in self.processes if process.role is role]:
+                return found
+        found = [each for each in self.processes if each.may_be_vllm and each.runtime not in (None, Runtime.CPU)]
+        return found if len(found) == 1 else []
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Exit:
@@ -133,6 +146,12 @@ class Frame:
     name: str
     file: str
     line: int = 0
+
+
+def trim_frames(frames: list[Frame]) -> None:
+    """Cuts the middle out of a stack that is too deep: both ends carry the meaning."""
+    if len(frames) > MAX_FRAMES:
+        del frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

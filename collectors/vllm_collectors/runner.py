@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import queue
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import Protocol, runtime_checkable
 from vllm_collectors.observations import Absence, Cause, Problem
 from vllm_collectors.retries import FailureLog
 
-ON_REQUEST = math.inf  # the interval of a collector that, after its first call, works only when it is woken
+ON_REQUEST = 3600.0  # the interval of a collector that has work only when it is woken
 _MAX_DRIFT = 0.1  # of an interval, since the rules take rates from one call to the next
 # Each runner's beat comes just before the previous one's: all at once, they would fight over the GIL. So the first,
 # the process table that wakes the loop, comes last, and the loop finds what the others have just read.
@@ -55,15 +54,15 @@ class Bell:
     def wait(self, seconds: float) -> bool:
         """Whether it has rung since the last wait."""
         with contextlib.suppress(queue.Empty):
-            self._rings.get(timeout=None if seconds == math.inf else seconds)
+            self._rings.get(timeout=seconds)
             return True
         return False
 
 
 def next_call_at(began: float, interval: float, beat: float) -> float:
-    """Calls drift to `beat` plus a multiple of their interval: threads that wake in a row find warm CPU caches."""
+    """When a call is next due. It drifts to `beat` plus a multiple of the interval, to share warm CPU caches."""
     latest = began + interval
-    return latest - min((latest - beat) % interval, interval * _MAX_DRIFT) if 0 < interval < math.inf else latest
+    return latest - min((latest - beat) % interval, interval * _MAX_DRIFT) if interval else latest
 
 
 class Runner:
@@ -86,7 +85,7 @@ class Runner:
         self._bell.ring()
 
     def set_interval(self, seconds: float) -> None:
-        """It applies to the wait that is under way, too."""
+        """Changes the collector's interval, for the wait that is under way too."""
         is_shorter, self.collector.interval = seconds < self.collector.interval, seconds
         if is_shorter:
             self._bell.ring()

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import pytest
 
 from tests.support.waiting import wait_for
 from vllm_collectors.observations import Life, Stack
+from vllm_collectors.processes.blockers import BlockerCollector
 from vllm_collectors.stacks.pyspy import PySpy
 from vllm_collectors.stacks.sampler import StackCollector
 from vllm_collectors.system import procfs
@@ -43,5 +45,20 @@ def test_only_a_wait_that_no_device_can_cause_is_on_a_file(tmp_path, line, is_bl
         try:
             wait_for(main_thread_at_the_line, "the line")  # it may have got there during this sample
             assert wait_for(main_thread_at_the_line, "a second sample").is_blocked_on_a_file is is_blocked
+        finally:
+            child.kill()
+
+
+def test_the_file_that_a_start_up_is_stuck_opening_is_named(tmp_path):
+    os.mkfifo(weights := tmp_path / "model.safetensors")
+    with subprocess.Popen([sys.executable, "-c", f"open('{weights}')"]) as child:
+        collector = BlockerCollector()
+
+        def found():
+            collector.ask([child.pid], model=None)
+            return [(each.path, each.how) for each in collector.collect()]
+
+        try:
+            wait_for(lambda: found() == [(str(weights), "opening")], found)
         finally:
             child.kill()

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from tests.dumps.pasting import COMPILING, MODULE, WAITING, WRITTEN, as_json, as_text, blamed, read, verdict_on
 from tests.logs.reading import recorded
-from vllm_collectors.observations import Frame
-from vllm_collectors.stacks.bounds import MAX_FRAMES, MAX_THREADS
+from vllm_collectors.observations import MAX_FRAMES, MAX_THREADS, Frame
 
 DUMP = (WRITTEN / "tp2-late-rank-in-jit.txt").read_text()
 LOCALS = """\

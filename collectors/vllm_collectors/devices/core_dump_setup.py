@@ -44,7 +44,7 @@ class CoreDumpSetup:
         return max(filter(is_pipe, paths), default=None)
 
     def destination(self) -> str:
-        """As the rank sees it. TIME stands for the moment of the dump, in Unix seconds."""
+        """Where a dump goes, as the rank sees it. TIME stands for the moment of the dump, in Unix seconds."""
         if self._file.startswith("|"):
             return "the command in CUDA_COREDUMP_FILE"
         name = self._filled(self._file).replace("%t", "TIME")
@@ -71,7 +71,7 @@ class CoreDumpSetup:
         return sorted(glob.glob(pattern))[-_MAX_MATCHES:]
 
     def _host_name(self) -> str:
-        """Never a wildcard: in a shared folder that could match the pipe of another pod's process."""
+        """The rank's host name. Never a wildcard, which in a shared folder could match another pod's pipe."""
         if procfs.link(self.rank.pid, "ns/uts") == procfs.link(os.getpid(), "ns/uts"):
             return socket.gethostname()
         path = self._files.path("/etc/hostname")

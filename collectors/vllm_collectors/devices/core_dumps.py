@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from vllm_collectors.devices.core_dump_setup import CoreDumpSetup
 from vllm_collectors.devices.pipes import PipeError, poke
 from vllm_collectors.observations import Absence, Attachment, Life, Problem, ProcessTable, Runtime
-from vllm_collectors.processes.ranks import model_runners
 from vllm_collectors.processes.table import Invocation
 
 PATIENCE_SECONDS = 60.0
@@ -36,13 +35,13 @@ class CoreDumpCollector:
         self._failure: Problem | None = None
 
     def ask(self, spared: frozenset[int] = frozenset()) -> None:
-        """A dump pauses a rank, so the pids that still serve are spared."""
+        """Has the next call ask for dumps. One pauses a rank, so the pids that still serve are spared."""
         self._spared = spared
         self._asked = self._table().life, time.monotonic()
 
     @property
     def is_busy(self) -> bool:
-        """A dump may still be being written. It ends in time even if this collector hangs."""
+        """Whether a dump may still be being written. That ends in time even if this collector hangs."""
         asked = self._asked
         return asked is not None and asked != self._served and time.monotonic() - asked[1] < PATIENCE_SECONDS
 
@@ -63,7 +62,7 @@ class CoreDumpCollector:
             yield Absence(text="No rank is known to use CUDA.")
 
     def _follow(self, table: ProcessTable) -> None:
-        ranks, invocation = [each for each in model_runners(table) if each.runtime is Runtime.CUDA], self._invocation()
+        ranks, invocation = [each for each in table.model_runners() if each.runtime is Runtime.CUDA], self._invocation()
         if invocation and invocation.life == table.life and [rank.life for rank in ranks] != self._ranks:
             self._setups = [CoreDumpSetup(rank, invocation.environ) for rank in ranks]
             self._ranks, self._failure = [rank.life for rank in ranks], None
@@ -96,7 +95,7 @@ class CoreDumpCollector:
         return None
 
     def _await(self, setups: Sequence[CoreDumpSetup], since: float) -> None:
-        """Until every dump exists and has stopped growing."""
+        """Waits until every dump exists and has stopped growing."""
         sizes, changed_at = None, time.monotonic()
         while setups and self.is_busy:
             latest = [setup.written_since(since) for setup in setups]

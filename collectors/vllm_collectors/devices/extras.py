@@ -9,6 +9,7 @@ from os.path import basename, dirname
 from vllm_collectors.devices.flight_recorder import flight_records
 from vllm_collectors.observations import Absence, Attachment, FlightRecord, Problem, ProcessTable, Role
 from vllm_collectors.processes.table import Invocation
+from vllm_collectors.runner import ON_REQUEST
 from vllm_collectors.stacks.pyspy import PySpy, StackError
 from vllm_collectors.system.commands import CommandError, Commands
 from vllm_collectors.system.server_files import ServerFiles
@@ -21,7 +22,7 @@ _MAX_REQUESTS = 64
 
 class ExtrasCollector:
     name = "extras"
-    interval = 3600.0  # it is woken when there is work
+    interval = ON_REQUEST
     deadline = 30.0
 
     def __init__(
@@ -34,7 +35,7 @@ class ExtrasCollector:
         self._requests: deque[bool] = deque()  # whether each is for a stall; it stays here until it is done
 
     def ask(self, *, is_stall: bool) -> None:
-        """Only for a confirmed stall is the server itself touched."""
+        """Has the next call gather the extras. Only for a confirmed stall is the server itself touched."""
         if len(self._requests) < _MAX_REQUESTS:
             self._requests.append(is_stall)
 

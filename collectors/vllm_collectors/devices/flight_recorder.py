@@ -51,7 +51,7 @@ def flight_records(
 
 
 def _engines_count_apart(has_pipe: Callable[[int], bool], ranks: Sequence[int], per_engine: int) -> bool:
-    """With a dense model each data parallel engine numbers its ranks from 0."""
+    """Whether each data parallel engine numbers its ranks from 0, as with a dense model."""
     later = [rank for rank in ranks if rank >= per_engine]
     return bool(later) and not any(map(has_pipe, later)) and all(has_pipe(rank % per_engine) for rank in later)
 

@@ -31,7 +31,7 @@ class Use:
     ranks: tuple[int, ...] = ()  # the pids of all that are on it, where that is certain
 
     def readings(self, latest: Gpu) -> list[DeviceReading]:
-        """One for each rank on it."""
+        """A reading for each rank on the GPU."""
         return [
             DeviceReading(
                 index=latest.index,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from vllm_collectors.devices.footprints import Footprint, read_footprint
 from vllm_collectors.devices.gpu import Gpu, Use
 from vllm_collectors.observations import ProcessTable, Runtime
-from vllm_collectors.processes.ranks import model_runners
 from vllm_collectors.system import procfs
 
 _BARE_CONTEXT_BYTES = 2 << 30  # a context that holds no model takes less
@@ -15,7 +14,7 @@ _FOOTPRINT_SECONDS = 60.0
 
 
 class GpuOwners:
-    """For one life of a server."""
+    """Keeps which GPUs one life of a server uses, from NVML's reports and /proc."""
 
     def __init__(self, read: Callable[[int], Footprint] = read_footprint) -> None:
         self._read = read
@@ -24,7 +23,7 @@ class GpuOwners:
         self.uses: dict[int, Use] = {}  # by the GPU's index
 
     def update(self, gpus: Sequence[Gpu], table: ProcessTable) -> None:
-        ranks = [process.pid for process in model_runners(table)]
+        ranks = [process.pid for process in table.model_runners()]
         self._forget_old_footprints(gpus, table)
         ours = {process.pid for process in table.processes}
         if any(ours & set(gpu.contexts or ()) for gpu in gpus) and self._are_pids_local(gpus, ranks):
@@ -42,7 +41,7 @@ class GpuOwners:
         self.uses = kept | found
 
     def _forget_old_footprints(self, gpus: Sequence[Gpu], table: ProcessTable) -> None:
-        """They are dear to read, and change only when a context or a process comes or goes."""
+        """Empties the cache of footprints, which are slow to read, when a context or a process comes or goes."""
         situation = (
             [set(gpu.contexts or ()) for gpu in gpus],
             [(process.life, process.runtime) for process in table.processes if process.runtime],
@@ -57,8 +56,9 @@ class GpuOwners:
         return self._footprints[pid]
 
     def _are_pids_local(self, gpus: Sequence[Gpu], ranks: Sequence[int]) -> bool:
-        """In a container older drivers give the host's pids, and one of those may equal a pid here by chance.
+        """Whether NVML's pids are those of this namespace.
 
+        In a container older drivers give the host's pids, and one of those may equal a pid here by chance.
         So they count only if every rank is among them, and every one is a process here that can have that context.
         """
         if procfs.sees_host_pids():
@@ -97,14 +97,14 @@ def _by_pids(gpus: Sequence[Gpu], ours: set[int], ranks: Sequence[int]) -> dict[
 
 
 def _main_gpus(gpus: Sequence[Gpu], pid: int) -> set[int]:
-    """A rank often has a bare context on other GPUs too. Its own is where it holds clearly the most."""
+    """The GPUs where a rank holds clearly the most memory. It often has a bare context on others too."""
     held = {gpu.index: gpu.contexts[pid] for gpu in gpus if gpu.contexts and pid in gpu.contexts}
     most = max((size or 0 for size in held.values()), default=0)
     return {index for index, size in held.items() if size is None or size * _CLEAR_LEAD >= most}
 
 
 def _use(gpu: Gpu, places: Mapping[int, set[int]], *, is_shared: bool) -> Use:
-    """`places` gives the GPUs that each rank may be on."""
+    """Which ranks are on this GPU. `places` gives the GPUs that each rank may be on."""
     here = [pid for pid, indexes in places.items() if gpu.index in indexes]
     settled = [pid for pid in here if len(places[pid]) == 1]
     ranks = tuple(here) if here == settled else ()

@@ -20,7 +20,6 @@ from vllm_collectors.observations import (
     Runtime,
     Xid,
 )
-from vllm_collectors.processes.ranks import model_runners
 from vllm_collectors.system import clock, procfs
 
 log = logging.getLogger(__name__)
@@ -95,7 +94,7 @@ class NvmlCollector:
             else:  # a report follows each Xid, and may show that the GPU is the server's
                 self._unclaimed.append(message)
         self.interval = 0.1 if self._link.is_running else _NO_DRIVER_INTERVAL
-        ranks = model_runners(table)
+        ranks = table.model_runners()
         if self._awaits_mapping(ranks):
             self.hurry()
         if gap := self._gap(ranks):
@@ -113,7 +112,7 @@ class NvmlCollector:
     ) -> Iterator[Xid | DeviceReadings | Attachment]:
         at, gpus = clock.now(), [Gpu(**{**device, "contexts": dict(device["contexts"])}) for device in devices]
         self._owners.update(gpus, table)
-        self._has_report, self._mapped_for = True, [rank.life for rank in model_runners(table)]
+        self._has_report, self._mapped_for = True, [rank.life for rank in table.model_runners()]
         yield Attachment(name="nvml.txt", text="".join(self._line(gpu) for gpu in gpus))
         readings = tuple(each for gpu in gpus if gpu.index in self.uses for each in self.uses[gpu.index].readings(gpu))
         if table.life and readings:

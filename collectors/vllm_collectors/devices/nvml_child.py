@@ -1,6 +1,6 @@
-"""A program of its own, because any NVML call can block for good. It prints JSON lines, or exits: no GPU.
+"""Prints NVML's readings and Xids as JSON lines, or exits if there is no GPU.
 
-Any byte on its input asks for a report now.
+It is a program of its own, because any NVML call can block for good. Any byte on its input asks for a report now.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _PAUSE_SECONDS = 0.05  # a lost GPU fails the wait at once
 
 
 def _ask(call: Callable[[], Any]) -> Any:
-    """Each model of GPU lacks some of these."""
+    """The call's answer, or None: each model of GPU lacks some calls."""
     try:
         return call()
     except pynvml.NVMLError:
@@ -71,7 +71,7 @@ def _pass_on_xid(events: Any, milliseconds: int) -> bool:
 
 
 def _wait(events: Any) -> None:
-    """Until a report is due or asked for, or an Xid has come: its GPU may not be known as the server's yet."""
+    """Waits until a report is due or asked for, or an Xid has come: its GPU may not be known as the server's yet."""
     until = time.monotonic() + _REPORT_SECONDS
     while time.monotonic() < until:
         is_asked = _is_asked()

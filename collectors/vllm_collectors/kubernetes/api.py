@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from vllm_collectors.retries import BackOff
-from vllm_collectors.system.addresses import host_and_port
+from vllm_collectors.system.network import host_and_port
 
 _SECONDS = 5.0
 _MAX_RETRY_AFTER = 300
@@ -21,7 +21,7 @@ _MAX_LIST_BYTES = 16 << 20
 
 
 class KubeError(Exception):
-    """`status` is the API's answer, or None if there was none."""
+    """A failed call. `status` is the API's answer, or None if there was none."""
 
     def __init__(self, text: str, status: int | None = None, retry_after: float = 0.0) -> None:
         super().__init__(text)
@@ -42,7 +42,7 @@ class KubeError(Exception):
 
 
 class KubeApi:
-    """Credentials are read at each call: the kubelet rotates them, and their absence must not stop the watchdog."""
+    """A client for one namespace. It reads its credentials at each call, since the kubelet rotates them."""
 
     def __init__(
         self, pod: str, credentials: Path, environ: Mapping[str, str] = os.environ, namespace: str | None = None
@@ -72,7 +72,7 @@ class KubeApi:
             pass
 
     def read(self, path: str, right: str, query: Mapping[str, str], silence: float) -> Iterator[bytes]:
-        """`right` words the permission for an error. `silence` is the read timeout."""
+        """Streams an answer. `right` words the permission for an error, and `silence` is the read timeout."""
         with self._call("GET", path, right, query, silence) as response:
             yield b""  # connected
             yield from response.iter_bytes()

@@ -6,7 +6,7 @@ from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError
 from vllm_collectors.kubernetes.pods import read_pod
 from vllm_collectors.observations import Problem
 from vllm_collectors.retries import BackOff
-from vllm_collectors.system.addresses import host_and_port
+from vllm_collectors.system.network import host_and_port
 
 _INTERVAL = 15.0
 

@@ -22,7 +22,7 @@ class _Span:
 
 
 class Lifetimes:
-    """Times are the node's wall clock, as in the kubelet's reports. Spans are stored on the steady one."""
+    """Finds the life that ran at a time on the node's wall clock, which the kubelet's reports use."""
 
     def __init__(self, table: Callable[[], ProcessTable]) -> None:
         self._table = table

@@ -60,7 +60,7 @@ class LogAnswer:
         return [line for raw in whole if (line := self._line(raw))]
 
     def finish(self, *, is_whole: bool) -> list[StampedLine]:
-        """A dead container's last words may lack their newline. A line cut by the connection will come again."""
+        """The last line, if a dead container left it without a newline. One cut by the connection will come again."""
         is_wanted = self._unfinished and (is_whole or _parse(self._unfinished) is None)
         return self.feed(b"\n") if is_wanted else []
 

@@ -47,7 +47,7 @@ class NodePods:
 
 
 class OnePod:
-    """Its latest state stays after it has left the node."""
+    """One server's view of its pod. The latest state stays after the pod has left the node."""
 
     def __init__(self, pod: Pod, watch: PodWatch) -> None:
         self.latest = pod

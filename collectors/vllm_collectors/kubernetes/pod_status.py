@@ -18,7 +18,7 @@ class PodSource(Protocol):
     def problem(self) -> str | None: ...
 
     def changes(self) -> Iterable[tuple[Pod, bool]]:
-        """It waits a moment for one."""
+        """The pod's new states. It waits a moment for one."""
 
 
 class PodStatusCollector:

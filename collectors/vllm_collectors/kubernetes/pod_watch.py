@@ -26,7 +26,7 @@ class PodWatch:
         self.connected_at: float | None = None  # since when the current watch has been answered
 
     def changes(self) -> Iterator[tuple[Pod, bool]]:
-        """Each with whether it has left the watch. A new watch begins with every pod as it is."""
+        """The pods that changed, each with whether it has left. A new watch begins with every pod as it is."""
         try:
             yield from self._read()
         except KubeError as error:

@@ -37,7 +37,7 @@ class Stream:
         return b"".join(pieces)
 
     def close(self) -> None:
-        """The thread ends with its next piece or its read timeout."""
+        """Abandons the answer. The thread ends with its next piece or its read timeout."""
         self._is_abandoned = True
 
     def _pump(self, pieces: Iterator[bytes]) -> None:

@@ -15,6 +15,6 @@ def kubelets_log(folder: Path, pod: Pod, container: PodContainer) -> ContainerLo
 
 
 def dockers_log(container_id: str) -> ContainerLog | None:
-    """Only its default logging driver keeps one."""
+    """Docker's file of the container's output. Only its default logging driver keeps one."""
     path = _DOCKERS.format(id=container_id)
     return ContainerLog(path, f"container {container_id[:12]}") if os.path.exists(path) else None

@@ -128,7 +128,7 @@ class LogFileCollector:
         return f"vLLM's output is not a regular file that can be read, {loss}. {fix}, or {other_fix}."
 
     def _outputs(self, processes: Sequence[Process]) -> Iterator[tuple[str, str]]:
-        """Ray gives each worker files of its own, so every process that descends from no other is asked."""
+        """The files that the server prints to: those of each process at the top of its tree, and of Ray's workers."""
         pids = {process.pid for process in processes}
         for process in processes:
             is_adopted = process.parent not in pids

@@ -12,6 +12,7 @@ import httpx
 from vllm_collectors.observations import Canary, CanaryResult, Life, Problem, ProcessTable
 from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoint, is_held_by_the_server
 from vllm_collectors.processes.table import Invocation
+from vllm_collectors.runner import ON_REQUEST
 from vllm_collectors.system import clock
 from vllm_collectors.vllm.arguments import KEY_VARIABLE
 
@@ -38,7 +39,7 @@ class _RefusedError(Exception):
 
 class CanaryCollector:
     name = "canary"
-    interval = 60.0  # it is woken when there is work
+    interval = ON_REQUEST
     deadline = _RESEND_SECONDS + 15
 
     def __init__(
@@ -55,7 +56,7 @@ class CanaryCollector:
         self.may_wait = False  # once this is false, the connection is closed: vLLM does not exit while one is open
 
     def ask(self, wakes: int) -> None:
-        """`wakes` is how often the server has been woken or resumed."""
+        """Has the next call send a request. `wakes` is how often the server has been woken or resumed."""
         self._is_asked_for, self._wakes = True, wakes
 
     def collect(self) -> Iterator[Canary | Problem]:
@@ -86,7 +87,7 @@ class CanaryCollector:
         return CanaryResult.REFUSED
 
     def _target(self, table: ProcessTable) -> tuple[Endpoint, str | None]:
-        """The server's own key goes only to a port that the server holds. --url may lead anywhere."""
+        """Where to send it, and with which key. The server's own goes only to a port that the server holds."""
         own_key, started = os.environ.get(KEY_VARIABLE), self._invocation()
         endpoint = find_endpoint(table)
         if endpoint and started and is_held_by_the_server(table, endpoint) and not (endpoint.is_guess and self._given):
@@ -124,7 +125,7 @@ class CanaryCollector:
         raise _RefusedError("this model takes no small completion or pooling request. Run without --canary")
 
     async def _is_half_awake(self, client: httpx.AsyncClient) -> bool:
-        """Only the engine knows of a wake-up that left the cache asleep, and a request can then crash it."""
+        """Asks the engine whether a wake-up left the cache asleep, since a request can then crash it."""
         # A call that hangs is not made again: vLLM keeps its task, whatever becomes of the connection.
         checked, self._wakes_checked = self._wakes_checked, self._wakes
         _, page = await _exchange(client, "/is_sleeping")

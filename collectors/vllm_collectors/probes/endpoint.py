@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from vllm_collectors.observations import Launch, ProcessTable, Role
 from vllm_collectors.system import network, procfs
-from vllm_collectors.system.addresses import host_and_port, reachable
+from vllm_collectors.system.network import host_and_port, reachable
 
 _DEFAULT_PORT = 8000
 _MAX_TABLE_BYTES = 1 << 20
@@ -33,7 +33,7 @@ def find_endpoint(table: ProcessTable) -> Endpoint | None:
 
 
 def find_endpoints(table: ProcessTable) -> list[Endpoint]:
-    """One, unless each engine has a front end with its own port. Then all of them, or none."""
+    """Where the server answers: one place or, if each engine has a front end with its own port, all or none."""
     launch = table.launch
     scheme = "https" if launch.tls else "http"
     if table.life is None or not table.processes or launch.serves_grpc:
@@ -84,7 +84,7 @@ def is_held_by_the_server(table: ProcessTable, endpoint: Endpoint) -> bool:
 
 
 def count_connections(table: ProcessTable, endpoint: Endpoint) -> int | None:
-    """Those that are open to the server, in its own network namespace. None where that cannot be read."""
+    """How many are open to the server, in its own network namespace. None where that cannot be read."""
     if table.life is None:
         return None
     if path := table.launch.unix_socket:

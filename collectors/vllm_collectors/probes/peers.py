@@ -10,8 +10,8 @@ from urllib.parse import urlencode, urlsplit
 from vllm_collectors.intervals import PEER_INTERVAL
 from vllm_collectors.observations import PeerPage, Problem
 from vllm_collectors.system import clock
-from vllm_collectors.system.addresses import host_and_port
 from vllm_collectors.system.http import Connection, HttpError
+from vllm_collectors.system.network import host_and_port
 
 MAX_PEERS = 256
 SECONDS = 1.5

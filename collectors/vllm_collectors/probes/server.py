@@ -110,7 +110,7 @@ class ProbeCollector:
         return worst
 
     def _is_vllms(self, endpoint: Endpoint) -> bool:
-        """A guessed port is asked once, and then either trusted or left alone."""
+        """Whether a guessed port serves vLLM's metrics. It is asked once, and then either trusted or left alone."""
         with contextlib.suppress(HttpError):
             if parse_metrics(self._get("/metrics")[0][1]):
                 self._connections[replace(endpoint, is_guess=False)] = self._connections.pop(endpoint)
@@ -143,5 +143,5 @@ def _answer(error: HttpError, table: ProcessTable) -> Answer:
 
 
 def _unreached(table: ProcessTable) -> Answer:
-    """A closed port is evidence of start-up or shutdown. One that is open but out of reach is no evidence at all."""
+    """What a failed connection means: a closed port shows start-up or shutdown, and one out of reach nothing."""
     return Answer.UNUSABLE if is_listening(table) else Answer.CLOSED

@@ -29,7 +29,7 @@ class ExitCollector:
         self._lock = threading.Lock()
 
     def watch(self, life: Life) -> None:
-        """Without pidfds (Linux before 5.3, some sandboxes) exits are only seen in the process table."""
+        """Awaits its exit. Without pidfds (Linux before 5.3, some sandboxes) only the process table shows that."""
         with self._lock, contextlib.suppress(OSError):
             if self._poller.closed:
                 return

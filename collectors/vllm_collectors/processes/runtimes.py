@@ -28,7 +28,7 @@ _GROWTH_BYTES = 16 << 20
 
 
 def read_maps(pid: int) -> bytes | None:
-    """It waits for the process's memory lock, which a thread in state D may hold for good."""
+    """Its memory map. This waits for the process's memory lock, which a thread in state D may hold for good."""
     return procfs.read(pid, "maps", _MAX_MAPS_BYTES) or None
 
 
@@ -48,7 +48,7 @@ class _Look:
 
 
 class Runtimes:
-    """Each look has a thread of its own, so that one that blocks costs only that process's answer."""
+    """Keeps each process's runtime. Each read has a thread of its own, so one that blocks delays no other."""
 
     def __init__(self) -> None:
         self._looks: dict[Life, _Look] = {}

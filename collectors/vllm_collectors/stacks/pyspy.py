@@ -9,8 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vllm_collectors.observations import Cause, Frame, Stack, Thread
-from vllm_collectors.stacks.bounds import MAX_THREADS, OUTERMOST, trim
+from vllm_collectors.observations import MAX_THREADS, OUTERMOST, Cause, Frame, Stack, Thread, trim_frames
 from vllm_collectors.system import clock, procfs
 from vllm_collectors.system.commands import CommandError, Commands
 
@@ -44,7 +43,7 @@ class PySpy:
         self._commands = Commands()
 
     def dump(self, pid: int) -> Stack | None:
-        """None when the process has gone, is not Python yet, or kept changing under the reader."""
+        """Its stacks. None when the process has gone, is not Python yet, or kept changing under the reader."""
         own_pid = procfs.own_pid(pid)
         for _ in range(_ATTEMPTS):
             at = clock.now()
@@ -54,7 +53,7 @@ class PySpy:
         return None
 
     def dump_native(self, pid: int) -> str | None:
-        """Pauses the process. With a thread in state D py-spy would hang and keep the others frozen."""
+        """Its native stacks, which pauses it. Not with a thread in state D: py-spy would hang and keep it frozen."""
         stat = procfs.stat(pid)
         if stat is None or stat.state in "Tt" or procfs.has_thread_in_disk_sleep(pid):
             return None
@@ -83,7 +82,7 @@ class PySpy:
 
 
 def parse_dump(printed: bytes, pid: int, at: float) -> Stack | None:
-    """None when the main thread is torn. Other torn threads are left out."""
+    """Reads py-spy's JSON. None when the main thread is torn. Other torn threads are left out."""
     try:
         threads = [_thread(thread) for thread in json.loads(printed)]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -98,7 +97,7 @@ def parse_dump(printed: bytes, pid: int, at: float) -> Stack | None:
 
 
 def _as_seen_here(stack: Stack, pid: int) -> Stack:
-    """py-spy gives the ids of the process's own pid namespace, and so cannot tell which threads are running."""
+    """Corrects each thread's id and whether it runs, since py-spy gives the ids of the process's own namespace."""
     ids = procfs.threads_by_own_id(pid)
     found = (ids.get(thread.tid or 0, (None, None)) for thread in stack.threads)
     threads = (replace(each, tid=tid, is_active=runs) for each, (tid, runs) in zip(stack.threads, found, strict=True))
@@ -110,7 +109,7 @@ def _thread(thread: Any) -> Thread:
         Frame(_text(frame["name"]), _text(frame.get("short_filename") or frame["filename"]), int(frame["line"]))
         for frame in thread["frames"]
     ]
-    trim(frames)
+    trim_frames(frames)
     tid = thread.get("os_thread_id")
     name, is_active = _text(thread.get("thread_name") or ""), thread.get("active")
     return Thread(

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
 from vllm_collectors.observations import Life, Problem, Stack
-from vllm_collectors.stacks.file_waits import current_call, is_blocked_on_a_file
+from vllm_collectors.runner import ON_REQUEST
 from vllm_collectors.stacks.pyspy import PySpy, StackError
 from vllm_collectors.system import procfs
+from vllm_collectors.system.file_waits import current_call, is_blocked_on_a_file
 
 _AT_ONCE = 4
 _FAILURES_BEFORE_SAYING_SO = 5
@@ -17,7 +18,7 @@ _NO_WHOLE_STACK = "py-spy reads no whole stack. Check that it supports the serve
 
 class StackCollector:
     name = "stacks"
-    interval = 30.0  # it is woken when there is work
+    interval = ON_REQUEST
     deadline = 10.0
 
     def __init__(self, py_spy: PySpy) -> None:

@@ -14,7 +14,7 @@ class CommandError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Output:
+class CommandResult:
     status: int
     stdout: bytes
     stderr: bytes
@@ -27,7 +27,7 @@ class Commands:
         self._running: dict[object, subprocess.Popen[bytes]] = {}
         self._lock = threading.Lock()
 
-    def run(self, key: object, argv: Sequence[str], seconds: float, max_bytes: int = 8 << 20) -> Output:
+    def run(self, key: object, argv: Sequence[str], seconds: float, max_bytes: int = 8 << 20) -> CommandResult:
         with self._lock:
             self._running = {name: child for name, child in self._running.items() if child.poll() is None}
             if key in self._running:
@@ -44,7 +44,7 @@ class Commands:
         try:
             with child.stdout, child.stderr:
                 stdout, stderr = _drain([child.stdout.fileno(), child.stderr.fileno()], until, max_bytes)
-            return Output(child.wait(max(0.1, until - time.monotonic())), stdout, stderr)
+            return CommandResult(child.wait(max(0.1, until - time.monotonic())), stdout, stderr)
         except (subprocess.TimeoutExpired, TimeoutError):
             raise CommandError(f"it did not finish in {seconds:g} s") from None
         finally:

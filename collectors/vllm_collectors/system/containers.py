@@ -21,7 +21,7 @@ def container_of(pid: int) -> Container | None:
 
 
 def container_in(groups: bytes) -> Container | None:
-    """The innermost, where a node is itself a container. In a sidecar, the path leaves out the pod."""
+    """The innermost container that a cgroup file names. In a sidecar, the path leaves out the pod."""
     for line in groups.splitlines(keepends=True):
         if containers := _CONTAINER.findall(line):
             pods = _POD.findall(line)

@@ -38,7 +38,7 @@ class Environment:
 
 
 class EnvironmentCollector:
-    """It leaves `argv` and `variables` empty: those come from the invocation, through redaction."""
+    """Reads each life's versions. `argv` and `variables` stay empty: they come from the invocation, redacted."""
 
     name = "versions"
     interval = 3.0

@@ -9,6 +9,7 @@ import sys
 
 from vllm_collectors.system import procfs
 
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}
 _TABLE_BYTES = 1 << 20
 _FIRST_BYTES = 1 << 16
 _CONNECT_SECONDS = 1.0
@@ -18,6 +19,16 @@ _IPV4 = re.compile(rb"-- ([\d.]+)\n +/32 host LOCAL")
 _GLOBAL_IPV6 = re.compile(rb"^([0-9a-f]{32}) \w+ \w+ 00 ", re.MULTILINE)
 
 
+def host_and_port(host: str, port: int | str) -> str:
+    """As a URL spells them."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable(listening_host: str) -> str:
+    """Where a client on the same host finds it."""
+    return _WILDCARDS.get(listening_host, listening_host)
+
+
 def tcp_tables(pid: int, limit: int = _TABLE_BYTES) -> bytes | None:
     """The sockets of its network namespace. This needs no rights."""
     first = procfs.read(pid, "net/tcp", limit)
@@ -25,7 +36,7 @@ def tcp_tables(pid: int, limit: int = _TABLE_BYTES) -> bytes | None:
 
 
 def open_ports(pid: int) -> set[int]:
-    """Whoever holds them in its namespace."""
+    """The ports that listen in its network namespace, whoever holds them."""
     return {int(port, 16) for _, port, _ in _listeners(pid)}
 
 
@@ -39,7 +50,7 @@ def own_ports(pid: int) -> dict[int, str] | None:
 
 
 def is_in_ours(pid: int) -> bool:
-    """Linux gives each network namespace its own inode for this file. In a sandbox, a common listener shows it."""
+    """Whether it shares our network namespace: by an inode of /proc or, in a sandbox, by a common listener."""
     with contextlib.suppress(OSError):
         if os.path.samefile(f"/proc/{pid}/net/tcp", "/proc/self/net/tcp"):
             return True
@@ -47,7 +58,7 @@ def is_in_ours(pid: int) -> bool:
 
 
 def address_from_outside(pid: int, bound_to: str, port: int) -> str | None:
-    """One by which a connection from here is seen to arrive in the process's namespace, and so at no other server."""
+    """An address by which a connection is seen to arrive in the process's namespace, and so at no other server."""
     bound = ipaddress.ip_address(bound_to)
     hosts = _addresses(pid) if bound.is_unspecified else [] if bound.is_loopback else [bound_to]
     return next((host for host in hosts[:_MAX_ADDRESSES] if _arrives(pid, host, port)), None)
@@ -82,6 +93,6 @@ def _arrives(pid: int, host: str, port: int) -> bool:
 
 
 def _address(spelled: bytes) -> str:
-    """The kernel prints each word of 32 bits in the machine's order."""
+    """Reads an address of /proc/net/tcp, which prints each word of 32 bits in the machine's order."""
     words = (int(spelled[start : start + 8], 16).to_bytes(4, sys.byteorder) for start in range(0, len(spelled), 8))
     return str(ipaddress.ip_address(b"".join(words)))

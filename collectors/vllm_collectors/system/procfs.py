@@ -36,7 +36,7 @@ def pids() -> list[int]:
 
 
 def last_pid() -> int | None:
-    """The latest that was given to a process or a thread. None where the kernel does not say."""
+    """The latest pid that was given to a process or a thread. None where the kernel does not say."""
     try:
         with open("/proc/sys/kernel/ns_last_pid", "rb", buffering=0) as file:
             return int(file.read(32))
@@ -45,12 +45,12 @@ def last_pid() -> int | None:
 
 
 def is_process(pid: int) -> bool:
-    """A thread has a folder in /proc too, though no listing shows it."""
+    """Whether it is no mere thread, which has a folder in /proc too, though no listing shows it."""
     return b"\nTgid:\t%d\n" % pid in (read(pid, "status") or b"")
 
 
 def read(pid: int, name: str, limit: int = _SHORT_BYTES) -> bytes | None:
-    """None when the process has gone or access is denied."""
+    """One of the process's files. None when the process has gone or access is denied."""
     try:
         descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
         try:
@@ -62,7 +62,7 @@ def read(pid: int, name: str, limit: int = _SHORT_BYTES) -> bytes | None:
 
 
 def _read_in_pieces(descriptor: int, limit: int) -> bytes:
-    """Long tables come a page at a time, and each read allocates all that it asks for."""
+    """Reads a long table: it comes a page at a time, and each read allocates all that it asks for."""
     pieces = []
     while limit and (piece := os.read(descriptor, min(limit, _PIECE_BYTES))):
         pieces.append(piece)
@@ -117,7 +117,7 @@ def io_counters(pid: int, tid: int | None = None) -> dict[str, int] | None:
 
 
 def main_thread_runtime(pid: int) -> int | None:
-    """None where the kernel does not count it."""
+    """Its nanoseconds on a CPU. None where the kernel does not count them."""
     return int((read(pid, "schedstat") or b"0").split()[0]) or None
 
 
@@ -134,7 +134,7 @@ def threads_by_own_id(pid: int) -> dict[int, tuple[int, bool]]:
 
 
 def environ(pid: int) -> dict[str, str]:
-    """As the process was started, unless it has taken a title: that overwrites them."""
+    """The variables that the process was started with, unless it has taken a title: that overwrites them."""
     entries = (os.fsdecode(entry).partition("=") for entry in (read(pid, "environ", 2 << 20) or b"").split(b"\0"))
     return {name: value for name, equals, value in entries if name and equals}
 

@@ -22,7 +22,7 @@ class ServerFiles:
         return f"{base}/{seen_by_server.lstrip('/')}" if is_reachable else seen_by_server
 
     def is_newer(self, path: str, since: float) -> bool:
-        """Only a regular file: reading a pipe would steal from it, and a link could lead anywhere."""
+        """Whether it is a regular file written since then. Reading a pipe would steal from it, and a link may stray."""
         try:
             found = os.lstat(path)
         except OSError:

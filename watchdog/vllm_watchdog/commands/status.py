@@ -6,8 +6,8 @@ import sys
 from typing import cast
 from urllib.parse import quote
 
-from vllm_collectors.system.addresses import host_and_port, reachable
 from vllm_collectors.system.http import ConnectError, Connection, HttpError
+from vllm_collectors.system.network import host_and_port, reachable
 from vllm_watchdog.config.settings import Settings, split_address
 from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.errors import WatchdogError

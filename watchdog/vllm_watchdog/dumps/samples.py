@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from vllm_collectors.observations import Frame, Thread
-from vllm_collectors.stacks.bounds import MAX_THREADS
+from vllm_collectors.observations import MAX_THREADS, Frame, Thread
 from vllm_collectors.topology import Topology
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_collectors.vllm.title_parts import role_in

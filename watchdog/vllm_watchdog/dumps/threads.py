@@ -2,8 +2,7 @@
 
 import re
 
-from vllm_collectors.observations import Frame, Thread
-from vllm_collectors.stacks.bounds import OUTERMOST, trim
+from vllm_collectors.observations import OUTERMOST, Frame, Thread, trim_frames
 
 _MAX_TEXT = 400
 _PYTHON_NAME = re.compile(r"(?!0x)(?:\w+|<[\w ]+>)(?:\.(?:\w+|<[\w ]+>))*")
@@ -33,7 +32,7 @@ class ThreadBuilder:
             # Where the packages are installed, such as /opt/vllm, must not count as a frame's file.
             root = _IMPORT_ROOT.match(file)
             self._frames.append(Frame(name, file[root.end() :] if root else file, line))
-            trim(self._frames)
+            trim_frames(self._frames)
         elif not self._frames and (library := _DRIVER_LIBRARY.search(file)):
             self._driver_call = self._driver_call or (name if _DRIVER_CALL.fullmatch(name) else library[0])
         elif not self._frames and not _UNNAMED.fullmatch(name):

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import sys
 
-from vllm_collectors.system.addresses import host_and_port
+from vllm_collectors.system.network import host_and_port
 from vllm_watchdog.config.settings import split_address
 
 _BACKLOG = 512

@@ -1,16 +1,16 @@
-"""Whether a main thread is blocked on a file, by the kernel's account. Nothing here touches the file: it may hang.
+"""Reads a main thread's system call, to tell whether it waits for a file. Nothing here touches the file: it may hang.
 
 Drivers and collective libraries wait in ioctl, poll, futex and sleep, and on devices, eventfds and sockets.
 None of those counts.
 """
 
-import contextlib
 import ctypes
 import os
 import platform
 import stat
 import struct
 from enum import Enum, auto
+from typing import NamedTuple
 
 from vllm_collectors.system import procfs
 
@@ -60,7 +60,7 @@ _CALLS = {
     "writev": (_Takes.DESCRIPTOR_TO_WRITE, 20, 66),
 }
 _MACHINE = platform.machine()
-_BY_NUMBER = {{"x86_64": x86, "aarch64": arm}.get(_MACHINE): takes for takes, x86, arm in _CALLS.values()}
+_NAMES = {{"x86_64": x86, "aarch64": arm}.get(_MACHINE): name for name, (_, x86, arm) in _CALLS.items()}
 _NOT_IN_A_CALL = -1
 _SERVED_BY_DRIVERS = ("/dev/", "/proc/", "/sys/")
 _AT_FDCWD, _AT_STATX_DONT_SYNC, _STATX_TYPE = -100, 0x4000, 0x1
@@ -68,24 +68,37 @@ _STATX = struct.Struct("28xH226x")  # only stx_mode
 _LIBC = ctypes.CDLL(None)
 
 
-def current_call(pid: int) -> bytes | None:
-    """The main thread's system call, with its arguments. None while it runs."""
-    call = procfs.read(pid, f"task/{pid}/syscall")
-    return call if call and not call.startswith(b"running") else None
+class Call(NamedTuple):
+    number: int
+    arguments: tuple[int, ...]  # with the stack pointer and the program counter
 
 
-def is_blocked_on_a_file(pid: int, call: bytes | None) -> bool:
-    """Only if it is still in `call`: one that returns at once is no wait, and its arguments are then stale."""
+def current_call(pid: int) -> Call | None:
+    """The system call that the main thread is in. None while it runs."""
+    words = (procfs.read(pid, f"task/{pid}/syscall") or b"").split()
+    return Call(int(words[0]), tuple(int(word, 0) for word in words[1:])) if len(words) > 2 else None
+
+
+def is_blocked_on_a_file(pid: int, call: Call | None) -> bool:
+    """Whether an earlier `call` waits for a file and still lasts. One that returns at once is no wait."""
     return call is not None and _waits_for_a_file(pid, call) and current_call(pid) == call
 
 
-def _waits_for_a_file(pid: int, call: bytes) -> bool:
-    number, first, second, *_ = (int(word, 0) for word in call.split())
-    if number == _NOT_IN_A_CALL:  # a page fault, unless it is stopped
+def file_being_opened(pid: int) -> str | None:
+    """The path that the main thread is stuck opening, as it spelled it."""
+    call = current_call(pid)
+    path = _path_at(pid, call.arguments[1]) if call and _NAMES.get(call.number) == "openat" else None
+    # Had the call returned meanwhile, that memory could hold anything, a prompt included.
+    return path if path and current_call(pid) == call else None
+
+
+def _waits_for_a_file(pid: int, call: Call) -> bool:
+    if call.number == _NOT_IN_A_CALL:  # a page fault, unless it is stopped
         found = procfs.stat(pid)
         return found is not None and found.state == "D"
+    first, second, *_ = call.arguments
     descriptor = ctypes.c_int(first).value
-    match _BY_NUMBER.get(number):
+    match _CALLS[_NAMES[call.number]][0] if call.number in _NAMES else None:
         case _Takes.PATH:
             return _is_plain_path(pid, _AT_FDCWD, first)
         case _Takes.FOLDER_AND_PATH:
@@ -97,17 +110,25 @@ def _waits_for_a_file(pid: int, call: bytes) -> bool:
     return False
 
 
+def _path_at(pid: int, address: int) -> str | None:
+    try:
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+            path, terminator, _ = os.pread(memory.fileno(), 4096, address).partition(b"\0")
+    except (OSError, OverflowError):
+        return None
+    return path.decode(errors="replace") if terminator else None
+
+
 def _is_plain_path(pid: int, folder: int, address: int) -> bool:
-    with contextlib.suppress(OSError, OverflowError), open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        path = os.fsdecode(os.pread(memory.fileno(), 4096, address).partition(b"\0")[0])
-        base = procfs.link(pid, "cwd" if folder == _AT_FDCWD else f"fd/{folder}") or ""
-        whole = os.path.normpath(os.path.join(base, path))
-        return whole.startswith("/") and not whole.startswith(_SERVED_BY_DRIVERS)
-    return False
+    if (path := _path_at(pid, address)) is None:
+        return False
+    base = procfs.link(pid, "cwd" if folder == _AT_FDCWD else f"fd/{folder}") or ""
+    whole = os.path.normpath(os.path.join(base, path))
+    return whole.startswith("/") and not whole.startswith(_SERVED_BY_DRIVERS)
 
 
 def _kind(pid: int, descriptor: int) -> int | None:
-    """From the kernel's cache: a plain stat would ask the file's server, and hang with the thread."""
+    """The file's type, from the kernel's cache: a plain stat would ask the file's server, and hang with the thread."""
     name = f"fd/{descriptor}"
     if (procfs.link(pid, name) or "").startswith((*_SERVED_BY_DRIVERS, "anon_inode:")) or not hasattr(_LIBC, "statx"):
         return None
