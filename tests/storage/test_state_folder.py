@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.evidence.captures import hang
-from vllm_watchdog.evidence.draft import Draft, LogEnds
+from vllm_watchdog.evidence.pending_capture import LogEnds, PendingCapture
 from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.storage import state_folder as store_module
 from vllm_watchdog.storage.archive import Archive
@@ -75,7 +75,7 @@ def test_a_lost_bundle_does_not_count_as_saved_and_is_saved_again(tmp_path, lose
     lose(store.bundle_path("i1"))
     archive = Archive(store)
     assert not archive.is_saved("i1")
-    archive.keep(record(1), Draft(hang(), LogEnds(), LogEnds()))
+    archive.keep(record(1), PendingCapture(hang(), LogEnds(), LogEnds()))
     archive.flush(60)
     assert archive.is_saved("i1")
     assert read_capture(store.bundle_path("i1")).verdict == hang().verdict

@@ -39,7 +39,7 @@ def _capture(loop: Loop, sources: Sources) -> Capture:
         loop.cycle()
     loop.cycle()
     sources.nvml.close()
-    return loop.draft().finish()
+    return loop.capture().finish()
 
 
 def _needs_longer(outcome: Outcome, waited: float, patience: float, *, has_url: bool) -> bool:

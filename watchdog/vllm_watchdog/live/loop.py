@@ -19,7 +19,7 @@ from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Tick
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.evidence.capture import Capture, HostStack
-from vllm_watchdog.evidence.draft import Draft, LogEnds
+from vllm_watchdog.evidence.pending_capture import LogEnds, PendingCapture
 from vllm_watchdog.evidence.recorder import Recorder
 from vllm_watchdog.live.intake import Intake, PeerRequest
 from vllm_watchdog.live.sources import Sources
@@ -54,7 +54,7 @@ class Snapshot:
 
 @dataclass
 class _Request:
-    answer: "Future[Draft]"
+    answer: "Future[PendingCapture]"
     is_fresh: bool
     sampled_at: float | None = None
 
@@ -101,7 +101,7 @@ class Loop:
         """When the last cycle was completed or, before the first, when the loop was made."""
         return self.snapshot.outcome.at or self._started_at
 
-    def ask_for_capture(self, *, is_fresh: bool) -> "Future[Draft]":
+    def ask_for_capture(self, *, is_fresh: bool) -> "Future[PendingCapture]":
         """From any thread. A fresh capture samples every process first."""
         request = _Request(Future(), is_fresh)
         self._asked.put(request)
@@ -176,7 +176,7 @@ class Loop:
         self._sources.obey(wanted, outcome.life, is_capturing=bool(self._requests))
         return self.snapshot
 
-    def draft(self, *, is_fresh: bool = True) -> Draft:
+    def capture(self, *, is_fresh: bool = True) -> PendingCapture:
         """On the loop's thread only."""
         snapshot, intake = self._latest, self._intake
         _, stacks_then, logs_then = self._at_incident or ("", (), LogEnds())
@@ -196,7 +196,7 @@ class Loop:
             recording=self._recorder.recording(),
             port=snapshot.port,
         )
-        return Draft(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
+        return PendingCapture(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
 
     def _logs_for_page(self) -> LogEnds:
         """Redacting a log is slow, so an open tab gets new logs as often as is cheap, or with a new line to quote."""
@@ -239,10 +239,10 @@ class Loop:
             self._requests.append(self._asked.get())
         ready = [request for request in self._requests if self._is_ready(request)]
         self._requests = [request for request in self._requests if request not in ready]
-        draft = self.draft(is_fresh=any(request.is_fresh for request in ready)) if ready else None
+        pending = self.capture(is_fresh=any(request.is_fresh for request in ready)) if ready else None
         for request in ready:
-            if draft and request.answer.set_running_or_notify_cancel():
-                request.answer.set_result(draft)
+            if pending and request.answer.set_running_or_notify_cancel():
+                request.answer.set_result(pending)
 
     def _is_ready(self, request: _Request) -> bool:
         outcome = self.snapshot.outcome

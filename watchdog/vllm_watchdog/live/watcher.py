@@ -36,7 +36,7 @@ class Watcher:
         self.loop = Loop(
             settings, self.sources, next((Inherited(each.life, each.incident) for each in still_open), None)
         )
-        saver = Saver(self.archive, self.loop.draft, prints_report=hosting is None)
+        saver = Saver(self.archive, self.loop.capture, prints_report=hosting is None)
         self.hook = (
             IncidentHook(
                 settings.on_incident, settings.on_incident_timeout, self.archive, saver.has_saves_to_come, server

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 
 from vllm_watchdog.diagnosis.outcome import Event, Outcome
-from vllm_watchdog.evidence.draft import Draft
+from vllm_watchdog.evidence.pending_capture import PendingCapture
 from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.reports.report import render_report
 from vllm_watchdog.storage.archive import Archive
@@ -18,10 +18,10 @@ _FINISH_SECONDS = 3.0
 class Saver(Output):
     name = "store"
 
-    def __init__(self, archive: Archive, draft: Callable[[], Draft], *, prints_report: bool = True) -> None:
+    def __init__(self, archive: Archive, capture: Callable[[], PendingCapture], *, prints_report: bool = True) -> None:
         self._prints_report = prints_report
         self._archive = archive
-        self._draft = draft
+        self._capture = capture
         self._save_at: list[float] = []
         self._record: Record | None = None
 
@@ -34,7 +34,7 @@ class Saver(Output):
         incident = outcome.verdict.incident
         self._record = Record(incident=incident, state=outcome.verdict.state, life=outcome.life) if incident else None
         if self._record and self._save_at and outcome.at >= self._save_at[0]:
-            self._archive.keep(self._record, self._draft())
+            self._archive.keep(self._record, self._capture())
             del self._save_at[0]
 
     def has_saves_to_come(self) -> bool:
@@ -48,11 +48,11 @@ class Saver(Output):
         """An open incident's evidence must outlive this process."""
         archive = self._archive
         if self._record:
-            identity, draft = self._record.incident.id, self._draft()
-            archive.keep(self._record, draft)
+            identity, pending = self._record.incident.id, self._capture()
+            archive.keep(self._record, pending)
             archive.flush(_FINISH_SECONDS)
             if not self._prints_report:
                 return
             where = f"Bundle: {archive.folder.bundle_path(identity)}" if archive.is_saved(identity) else archive.problem
-            print(f"{render_report(draft.finish())}\n{where or ''}", file=sys.stderr, flush=True)
+            print(f"{render_report(pending.finish())}\n{where or ''}", file=sys.stderr, flush=True)
         archive.flush(_FINISH_SECONDS)

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from vllm_watchdog.evidence.draft import Draft
+from vllm_watchdog.evidence.pending_capture import PendingCapture
 from vllm_watchdog.plumbing.background import repeat
 from vllm_watchdog.storage.bundle import build_bundle
 from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, StateFolder
@@ -26,11 +26,11 @@ class Archive:
         self._inherited = {
             each.incident.id: each.incident for each in self.records if each.incident.id in self._has_bundle
         }
-        self._unsaved: dict[str, tuple[Record, Draft | None]] = {}
+        self._unsaved: dict[str, tuple[Record, PendingCapture | None]] = {}
         self._changed = threading.Condition()
         self._wake = repeat("archive", self._save_all, _RETRY_SECONDS)
 
-    def keep(self, record: Record, draft: Draft | None = None) -> None:
+    def keep(self, record: Record, pending: PendingCapture | None = None) -> None:
         identity = record.incident.id
         with self._changed:
             others = [each for each in self.records if each.incident.id != identity]
@@ -41,7 +41,7 @@ class Archive:
             earlier = self._unsaved.get(identity, (record, None))[1]
             # The previous watcher saw the fault begin, so its bundle is the better one until more happens.
             is_known = identity in self._inherited and _gist(self._inherited[identity]) == _gist(record.incident)
-            self._unsaved[identity] = record, None if is_known else draft or earlier
+            self._unsaved[identity] = record, None if is_known else pending or earlier
             while len(self._unsaved) > _MAX_UNSAVED:
                 del self._unsaved[list(self._unsaved)[1]]  # the oldest stays: the rest may be its repeats
         self._wake.set()
@@ -68,22 +68,22 @@ class Archive:
     def _save_all(self) -> None:
         with self._changed:
             work = dict(self._unsaved)
-        for identity, (record, draft) in work.items():
+        for identity, (record, pending) in work.items():
             try:
-                if draft and identity in self._inherited:
+                if pending and identity in self._inherited:
                     self.folder.set_aside(identity)
-                self.folder.save(record, build_bundle(draft.finish()).data if draft else None)
+                self.folder.save(record, build_bundle(pending.finish()).data if pending else None)
             except OSError as error:
                 self._report(
                     f"Bundles cannot be saved: {error.strerror}. Free or remount the state folder; /dump works."
                 )
                 return
-            if draft:
+            if pending:
                 self._has_bundle.add(identity)
                 self._inherited.pop(identity, None)
             self._finish(identity, work[identity])
 
-    def _finish(self, identity: str, saved: tuple[Record, Draft | None]) -> None:
+    def _finish(self, identity: str, saved: tuple[Record, PendingCapture | None]) -> None:
         listed = list(self.records)
         evicted = {each.incident.id for each in listed} - {each.incident.id for each in self.folder.prune(listed)}
         with self._changed:

@@ -29,7 +29,7 @@ class LogEnds:
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class PendingCapture:
     capture: Capture
     logs: LogEnds
     logs_at_incident: LogEnds
