@@ -87,39 +87,6 @@ class Topology:
             at_least = {axis: count for axis, count in at_least.items() if axis in self.sizes}
         return self.with_sizes(exactly | at_least, Source.TITLES)
 
-    def rank_at(self, indexes: Mapping[Axis, int], engine: int | None = None) -> int | None:
-        """The global rank of the worker whose title has these indexes, or None unless that is certain."""
-        if not indexes and self.ranks_per_engine != 1:  # a worker gains them only once its groups exist
-            return None
-        engine = indexes.get(Axis.DATA, engine)
-        if engine is None and self.has_several_engines:
-            return None
-        rank = engine or 0
-        for axis in ENGINE_AXES:
-            size = self.size(axis) or 1
-            if axis in indexes:
-                # A title has only the axes that are larger than 1, so such a size is wrong or unknown.
-                if rank and size <= max(indexes[axis], 1):
-                    return None
-                rank = rank * size + indexes[axis]
-            elif size > 1:
-                return None
-        return rank
-
-    def rank_of_worker(self, engine: int, index: int) -> int | None:
-        """`index` counts within that engine."""
-        if engine == 0:
-            return index
-        return engine * self.ranks_per_engine + index if self.ranks_per_engine else None
-
-    def first_spawned_rank(self, workers: int, *, are_v0: bool) -> int | None:
-        """Up to release 0.8 workers have no titles and start in order of rank. None unless these are all of them."""
-        if self.has_several_engines or self.may_span_nodes:
-            return None
-        if are_v0 and workers + 1 == self.ranks_per_engine:  # the engine is rank 0
-            return 1
-        return 0 if workers == self.ranks_per_engine else None
-
 
 def indexes_in(title: str) -> dict[Axis, int]:
     """Of a process title or a log prefix, such as Worker_PP1_TP0."""

@@ -3,7 +3,9 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_collectors.topology import Axis, Source, Topology, indexes_in
+from vllm_collectors.ranks import resolve
+from vllm_collectors.topology import Axis, Source, Topology
+from vllm_collectors.vllm.title_parts import claims_in
 
 AXES = (Axis.DATA, Axis.PIPELINE, Axis.CONTEXT, Axis.TENSOR)
 shapes = st.tuples(*[st.integers(1, 3)] * 4).filter(lambda sizes: max(sizes) > 1)
@@ -23,7 +25,7 @@ def test_on_one_node_the_titles_alone_give_every_size_and_rank(sizes):
     titles = titles_in_order(sizes)
     topology = Topology().with_sizes({Axis.NODES: 1}, Source.ASSUMED).with_titles(range(sizes[0]), [titles])
     assert topology.ranks == len(titles)
-    assert [topology.rank_at(indexes_in(title)) for title in titles] == list(range(len(titles)))
+    assert [resolve(claims_in(title), topology).rank for title in titles] == list(range(len(titles)))
 
 
 @settings(derandomize=True)
@@ -33,4 +35,4 @@ def test_from_one_nodes_titles_a_rank_is_right_or_unknown(sizes, first, count):
     here = list(enumerate(titles))[first % len(titles) :][:count]
     topology = Topology().with_titles([], [[title for _, title in here]])
     assert topology.ranks is None
-    assert all(topology.rank_at(indexes_in(title)) in (rank, None) for rank, title in here)
+    assert all(resolve(claims_in(title), topology).rank in (rank, None) for rank, title in here)

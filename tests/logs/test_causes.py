@@ -41,7 +41,8 @@ def test_no_prefix_of_a_recorded_log_names_a_wrong_rank(name):
 def test_the_story_has_what_the_live_watchdog_reads():
     story = story_of(recorded("stopped"))
     assert (story.stage, story.ready, story.stop_requested, story.fatal) == ("serve", True, True, ())
-    assert (story.ranks, story.rank_map.world_size) == ({"29997": 0, "29998": 1}, 2)
+    assert [(rank, each.pid) for rank, each in story.rank_map.ranked()] == [(0, 29997), (1, 29998)]
+    assert story.rank_map.world_size == 2
     starting = story_of(recorded("weights-never-open"))
     assert (starting.stage, starting.ready, starting.last_milestone.line) == ("weights", False, 33)
     crashed = story_of(recorded("worker-killed"))

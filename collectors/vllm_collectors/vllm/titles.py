@@ -8,9 +8,10 @@ from os.path import basename
 from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_engine
 from vllm_collectors.observations import Launch, Role
 from vllm_collectors.processes.index import Entry
-from vllm_collectors.topology import Axis, Topology, indexes_in
+from vllm_collectors.ranks import Claim, Scope, resolve
+from vllm_collectors.topology import Axis, Source, Topology, indexes_in
 from vllm_collectors.vllm.arguments import is_python, is_server
-from vllm_collectors.vllm.title_parts import engine_number_in, role_in
+from vllm_collectors.vllm.title_parts import claims_in, engine_number_in, role_in
 
 _COMPILER = re.compile(
     r"cc1(plus)?|(.*-)?(gcc|g\+\+|c\+\+|cc|as|ld|clang(\+\+)?)(-\d+)?|nvcc|ptxas|cicc|cudafe\+\+|ninja|hipcc|icpx|ocloc"
@@ -50,12 +51,12 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
         parent = placed.get(entry.parent)
         role = roles[entry.pid]
         if role is Role.WORKER:
-            indexes = indexes_in(entry.title)
-            engine = indexes.get(Axis.DATA, parent.engine if parent else None)
-            if engine is None and not topology.has_several_engines:
-                engine = 0
-            has_siblings = sum(worker.parent == entry.parent for worker in workers) > 1
-            rank = None if has_siblings and not indexes else topology.rank_at(indexes, engine)
+            claims = [*claims_in(entry.title)]
+            if parent and parent.engine is not None:
+                claims.append(Claim(Axis.DATA, parent.engine, Source.ASSUMED))
+            if topology.ranks_per_engine == 1 == sum(worker.parent == entry.parent for worker in workers):
+                claims.append(Claim(Scope.ENGINE, 0, Source.ASSUMED))
+            rank, engine = resolve(claims, topology)
             placed[entry.pid] = Placement(title=entry.title, role=role, rank=rank, engine=engine)
         elif role is not None:
             is_native = _is_rust_front_end(entry)

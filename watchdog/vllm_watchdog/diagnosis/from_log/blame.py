@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_collectors.topology import Axis
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.knowledge.line_roles import LineRole
@@ -51,7 +52,7 @@ def _named_in(ranks: RankMap, event: LogEvent) -> Culprit | None:
         return None if rank is None else _filled(ranks, Culprit(rank))
     if (pid := event.number(Group.PID)) is not None:
         rank = ranks.of_pid(pid, event.fields.get(Group.IP))
-        if rank is None and "VllmWorkerProcess" in event.text and ranks.world_size == 2:
+        if rank is None and ranks.of_v0_worker(event.text):
             rank = 1
         return _filled(ranks, Culprit(rank, pid))
     return None
@@ -264,7 +265,7 @@ def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:
                 completed,
                 event.number(Group.ENQUEUED) or 0,
             )
-    if not groups and (ranks.world_size or 0) == ranks.size("TP"):
+    if not groups and (ranks.world_size or 0) == ranks.size(Axis.TENSOR):
         # With no group's name, numbers compare only where there is just one group.
         for event in reports:
             if (rank := ranks.of_speaker(event)) is not None and (sequence := event.number(Group.SEQUENCE)) is not None:
@@ -280,8 +281,9 @@ def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:
 
 
 def _silent(waiting: set[int], reports: list[LogEvent], ranks: RankMap) -> int | None:
-    world, width = ranks.world_size, ranks.size("TP")
-    one_node_of_several = (ranks.size("nodes") > 1 or ranks.headless) and len({event.source for event in reports}) == 1
+    world, width = ranks.world_size, ranks.size(Axis.TENSOR)
+    spans_nodes = ranks.size(Axis.NODES) > 1 or ranks.headless
+    one_node_of_several = spans_nodes and len({event.source for event in reports}) == 1
     unnamed = any(event.in_worker and ranks.of_speaker(event) is None for event in reports)
     if not world or one_node_of_several or unnamed:
         return None

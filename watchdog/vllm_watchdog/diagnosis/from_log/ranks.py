@@ -1,25 +1,23 @@
-"""Maps the pids and titles in a log to global ranks. Whatever is ambiguous maps to None."""
+"""Gathers what a log claims about each process's rank. Whatever is ambiguous resolves to None."""
 
-import re
-from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from vllm_collectors.topology import ENGINE_AXES, SETTING_NAMES, Axis, Source, Topology, indexes_in
+from vllm_collectors.ranks import Claim, Scope, conflict, resolve
+from vllm_collectors.topology import ENGINE_AXES, SETTING_NAMES, Axis, Source, Topology
+from vllm_collectors.vllm.title_parts import claims_in
 from vllm_watchdog.knowledge.names import Group
 from vllm_watchdog.logs.events import LogEvent
 
 _MAX_PROCESSES = 1024
-_INDEX = re.compile(r"VllmWorker(?: rank=|-)(\d{1,5})$")
-_ENGINE = re.compile(r"EngineCore_(?:DP)?(\d{1,5})$")
 
 
 @dataclass(frozen=True, slots=True)
-class LoggedRank:
-    source: str
+class LoggedProcess:
     host: str | None
     pid: int
     name: str
-    rank: int
+    claims: tuple[Claim, ...]  # the latest in each scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,95 +25,144 @@ class RankMap:
     topology: Topology = field(default_factory=Topology)
     engine_at: tuple[str, int | None] | None = None  # the source and pid of the engine that last gave its sizes
     world: int | None = None
+    highest_in_world: int = 0
+    shows_second_engine: bool = False  # a prefix does, whatever sizes were logged
+    shows_shared_world: bool = False  # only workers that share one have their engine in their prefix
     driver_is_rank_zero: bool = False  # the V0 engine runs rank 0 itself, with no prefix
-    processes: tuple[LoggedRank, ...] = ()
+    processes: dict[tuple[str, str | None, int | None], LoggedProcess] = field(default_factory=dict)  # see `_key`
     headless: bool = False  # the log has a node whose engine is on another
 
-    def size(self, axis: str) -> int:
+    def size(self, axis: Axis) -> int:
         """The least that it can be."""
-        return self.topology.size(Axis(axis)) or 1
-
-    @property
-    def engine_size(self) -> int | None:
-        return self.topology.ranks_per_engine
+        return self.topology.size(axis) or 1
 
     @property
     def world_size(self) -> int | None:
-        return max(self.world or 0, (self.engine_size or 0) * self.size("DP")) or None
+        return max(self.world or 0, (self.topology.ranks_per_engine or 0) * self.size(Axis.DATA)) or None
 
-    def local(self) -> dict[str, int]:
-        """By pid, leaving out other nodes' Ray workers and any pid that two ranks share."""
-        own = {(one.pid, one.rank) for one in self.processes if not (one.host and one.name.startswith("Ray"))}
-        uses = Counter(pid for pid, _ in own)
-        return {str(pid): rank for pid, rank in sorted(own) if uses[pid] == 1}
+    @property
+    def has_several_engines(self) -> bool:
+        return self.shows_second_engine or self.topology.has_several_engines
 
-    def of_pid(self, pid: int | None, address: str | None = None) -> int | None:
-        """Containers on different nodes reuse pids. Ray gives an address only to nodes other than the driver's."""
-        host = address if any(process.host == address for process in self.processes) else None
-        ranks = {one.rank for one in self.processes if one.pid == pid and (address is None or one.host == host)}
-        return ranks.pop() if len(ranks) == 1 else None
+    def ranked(self) -> list[tuple[int, LoggedProcess]]:
+        """The processes whose rank is known, in its order."""
+        found = ((self._resolve(each.claims), each) for each in self.processes.values())
+        return sorted(((rank, each) for rank, each in found if rank is not None), key=lambda pair: pair[0])
 
-    def process_of(self, rank: int | None) -> LoggedRank | None:
-        found = [process for process in self.processes if process.rank == rank]
+    def process_of(self, rank: int | None) -> LoggedProcess | None:
+        found = [process for its_rank, process in self.ranked() if its_rank == rank]
         return found[0] if len({process.pid for process in found}) == 1 else None
 
+    def claims_of_pid(self, pid: int | None, address: str | None = None) -> list[Claim]:
+        """Containers on different nodes reuse pids. Ray gives an address only to nodes other than the driver's."""
+        host = address if any(each.host == address for each in self.processes.values()) else None
+        found = (each for each in self.processes.values() if each.pid == pid and (not address or each.host == host))
+        return self._widened(_agreed(found), self.topology)
+
+    def local_claims(self, pid: int, topology: Topology) -> list[Claim]:
+        """For a process of this node, whose server's topology may be known better than the log knows it."""
+        found = (each for each in self.processes.values() if each.pid == pid)
+        return self._widened(_agreed(one for one in found if not (one.host and one.name.startswith("Ray"))), topology)
+
+    def of_pid(self, pid: int | None, address: str | None = None) -> int | None:
+        return self._resolve(self.claims_of_pid(pid, address))
+
     def of_worker_index(self, index: int, engine_name: str) -> int | None:
-        """`VllmWorker-n` counts within one engine."""
-        engine = _ENGINE.match(engine_name)
-        if not engine:
-            return index if self.size("DP") == 1 else None
-        return self.topology.rank_of_worker(int(engine[1]), index)
+        """The rank that an engine calls `VllmWorker-n`."""
+        return self._resolve([Claim(Scope.ENGINE, index, Source.LOG), *claims_in(engine_name)])
 
     def of_speaker(self, event: LogEvent) -> int | None:
-        speaker = event.speaker
-        if speaker.rank is not None:
-            return speaker.rank
-        if (rank := self._of_title(speaker.name)) is not None:
+        """The rank that printed a line. Its prefix comes first, and then what was logged under its pid."""
+        speaker, claims = event.speaker, _claims_in_prefix(event)
+        if (rank := self._resolve(claims)) is not None:
             return rank
-        for process in self.processes:
-            if (process.pid, process.host, process.source) == (speaker.pid, speaker.host, event.source):
-                return process.rank
-        if event.in_worker and self.engine_size == 1 < self.size("DP") and _ENGINE.match(speaker.name):
-            return self.of_worker_index(0, speaker.name)  # each engine runs its one rank itself
-        if speaker.name == "VllmWorkerProcess" and self.world_size == 2:
-            return 1
-        if not speaker.name and speaker.pid:
-            return self.of_pid(speaker.pid)
-        driver = self.driver_is_rank_zero and event.in_worker and not event.relayed and not speaker.name
-        return 0 if driver and (self.world_size or 1) > 1 else None
+        if known := self.processes.get(_key(event)):
+            claims += known.claims
+        elif not speaker.name:
+            claims += self.claims_of_pid(speaker.pid)
+        runs_its_only_rank = self.has_several_engines and self.topology.ranks_per_engine == 1 and event.in_worker
+        is_driver = self.driver_is_rank_zero and event.in_worker and not (event.relayed or speaker.name or speaker.pid)
+        if (runs_its_only_rank and speaker.name.startswith("EngineCore")) or (is_driver and (self.world_size or 1) > 1):
+            claims.append(Claim(Scope.ENGINE, 0, Source.ASSUMED))
+        return self._resolve([*claims, *self.of_v0_worker(speaker.name)])
 
-    def _of_title(self, name: str) -> int | None:
-        if index := _INDEX.match(name):
-            return self.of_worker_index(int(index[1]), "")
-        indexes = indexes_in(name) if "Worker" in name else {}
-        return self.topology.rank_at(indexes) if indexes else None
+    def of_v0_worker(self, text: str) -> list[Claim]:
+        """Its name has no number, but beside the driver there may be only one."""
+        return [Claim(Scope.SERVER, 1, Source.ASSUMED)] if "VllmWorkerProcess" in text and self.world_size == 2 else []
+
+    def _resolve(self, claims: Sequence[Claim]) -> int | None:
+        claims = self._widened(claims, self.topology)
+        return resolve(claims, self.topology, may_lack_engines=self.shows_second_engine).rank
+
+    def _widened(self, claims: Sequence[Claim], topology: Topology) -> list[Claim]:
+        """Where the engines are seen to share one world, a number in it is global."""
+        size = topology.ranks_per_engine
+        is_shared = self.shows_shared_world or (size and max(self.world or 0, self.highest_in_world + 1) > size)
+        in_world = (claim.number for claim in claims if is_shared and claim.scope is Scope.WORLD)
+        return [*claims, *(Claim(Scope.SERVER, number, Source.ASSUMED) for number in in_world)]
+
+
+def learn_numbering(known: RankMap, title: str, in_world: int | None = None) -> RankMap:
+    """Learns from any process's title or prefix how the server's ranks are numbered."""
+    engine = next((claim.number for claim in claims_in(title) if claim.scope is Axis.DATA), None)
+    if engine and not known.shows_second_engine:
+        known = replace(known, shows_second_engine=True)
+    if engine is not None and "Worker" in title and not known.shows_shared_world:
+        known = replace(known, shows_shared_world=True)
+    return replace(known, highest_in_world=in_world) if in_world and in_world > known.highest_in_world else known
 
 
 def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
-    """Returns `known` itself when the event adds nothing."""
-    known = _learn_sizes(known, event)
+    """Learns sizes from a line that is no failure, and claims about the process that printed it."""
+    known, speaker = _learn_sizes(known, event), event.speaker
     if Group.V0 in event.fields:
         known = replace(known, driver_is_rank_zero=True)
     if Group.HEADLESS in event.fields:
         known = replace(known, headless=True)
     world, rank = event.number(Group.WORLD), event.number(Group.RANK)
-    if Group.LOCAL in event.fields and (known.size("DP") > 1 or world != (known.world_size or world)):
-        world = rank = None  # numbered within one engine or one communicator
-    if Group.COMMUNICATOR in event.fields and (world is None or world != known.world_size):
-        world = rank = None
-    if world and world > (known.world or 0):
+    scope = _scope_of(event, known)
+    if scope and world and world > (known.world or 0):
         known = replace(known, world=world)
-    speaker = event.speaker
-    if rank is None and "Worker" in speaker.name:
-        rank = known.of_speaker(event)
-    if rank is None or speaker.pid is None:
+    stated = [Claim(scope, rank, Source.LOG)] if scope and rank is not None else []
+    if speaker.pid is None or not (stated or "Worker" in speaker.name):
         return known
-    process = LoggedRank(event.source, speaker.host, speaker.pid, speaker.name, rank)
-    same = [p for p in known.processes if (p.pid, p.host, p.source) == (process.pid, process.host, process.source)]
-    if same and same[0].rank == rank:
+    old = known.processes.get(_key(event)) or LoggedProcess(speaker.host, speaker.pid, speaker.name, ())
+    claims = _latest((*old.claims, *known.of_v0_worker(speaker.name), *_claims_in_prefix(event), *stated))
+    if claims == old.claims:
         return known
-    others = (other for other in known.processes if other not in same)
-    return replace(known, processes=(*others, process)[-_MAX_PROCESSES:])
+    processes = known.processes | {_key(event): replace(old, name=speaker.name or old.name, claims=claims)}
+    return replace(known, processes=dict(list(processes.items())[-_MAX_PROCESSES:]))
+
+
+def _key(event: LogEvent) -> tuple[str, str | None, int | None]:
+    return event.source, event.speaker.host, event.speaker.pid
+
+
+def _claims_in_prefix(event: LogEvent) -> list[Claim]:
+    in_world = [] if event.speaker.rank is None else [Claim(Scope.WORLD, event.speaker.rank, Source.LOG)]
+    return [*claims_in(event.speaker.name), *in_world]
+
+
+def _agreed(processes: Iterable[LoggedProcess]) -> list[Claim]:
+    """Nothing is known of a pid that several ranks have."""
+    claims = [claim for process in processes for claim in process.claims]
+    return [] if conflict(claims) else claims
+
+
+def _latest(claims: Iterable[Claim]) -> tuple[Claim, ...]:
+    return tuple({claim.scope: claim for claim in claims}.values())
+
+
+def _scope_of(event: LogEvent, known: RankMap) -> Scope | None:
+    """Of a line that gives its process's rank, by the size beside it. None for a group that may be any ranks'."""
+    world = event.number(Group.WORLD)
+    if Group.COMMUNICATOR in event.fields:
+        return Scope.WORLD if world is not None and world == known.world_size else None
+    if world is None:
+        return Scope.SERVER
+    if world == known.topology.ranks_per_engine:
+        return Scope.ENGINE
+    return Scope.WORLD if Group.LOCAL not in event.fields or known.world_size in (None, world) else None
 
 
 def _learn_sizes(known: RankMap, event: LogEvent) -> RankMap:
@@ -129,7 +176,7 @@ def _learn_sizes(known: RankMap, event: LogEvent) -> RankMap:
         is_successor = (
             known.engine_at is not None and known.engine_at[0] == event.source and known.engine_at != engine_at
         )
-        if is_successor and not known.topology.has_several_engines:  # a script's next engine may be smaller
-            known = replace(known, topology=Topology(), world=None)
+        if is_successor and not known.has_several_engines:  # a script's next engine may be smaller
+            known = replace(known, topology=Topology(), world=None, highest_in_world=0)
         known = replace(known, engine_at=engine_at)
     return replace(known, topology=known.topology.with_sizes(counts, Source.LOG))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from vllm_watchdog.diagnosis.from_log.ranks import RankMap, learn_ranks
+from vllm_watchdog.diagnosis.from_log.ranks import RankMap, learn_numbering, learn_ranks
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import OPENING_LINES, Group, Marker, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, furthest
@@ -41,7 +41,6 @@ class LogStory:
     ready: bool = False
     stop_requested: bool = False
     only_engines_stop: bool = False  # no other process has said so
-    ranks: dict[str, int] = field(default_factory=dict)
     interfaces: tuple[str, ...] = ()
     facts: dict[str, str] = field(default_factory=dict)  # what was running: see logs/server_facts.py
     rank_map: RankMap = field(default_factory=RankMap)
@@ -75,6 +74,8 @@ def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
     for event in events:
         if not event.is_understood:
             continue
+        if (ranks := learn_numbering(story.rank_map, event.speaker.name, event.speaker.rank)) is not story.rank_map:
+            story = replace(story, rank_map=ranks)
         story = _STEPS[event.role](story, event)
         if event.time is not None and event.time != story.time:
             story = replace(story, time=event.time)
@@ -190,15 +191,13 @@ def _fact(story: LogStory, event: LogEvent) -> LogStory:
         return replace(story, warnings=tuple(held))
     if Group.ABSENT in fields and all(one.text != event.text for one in story.absent):
         story = replace(story, absent=(*story.absent, event)[:_MAX_ABSENT])
-    rank_map = learn_ranks(story.rank_map, event)
     interfaces = story.interfaces
     if Group.INTERFACE in fields and fields[Group.INTERFACE] not in interfaces:
         interfaces = (*interfaces, fields[Group.INTERFACE])[:_MAX_INTERFACES]
     return replace(
         story,
         recognised=story.recognised or event.signature == Marker.LIBRARY,
-        rank_map=rank_map,
-        ranks=story.ranks if rank_map is story.rank_map else rank_map.local(),
+        rank_map=learn_ranks(story.rank_map, event),
         interfaces=interfaces,
         facts=remember(story.facts, event),
     )
@@ -265,8 +264,8 @@ def _stats(story: LogStory, event: LogEvent) -> LogStory:
     if story.fatal:
         reports = story.reports_since_failure + tokens
         # After a death, or with several engines, the tokens may be another engine's.
-        others = story.rank_map.size("DP") > 1 or any(one.death or one.kind is Kind.WORKER_DIED for one in story.fatal)
-        recovered = reports >= _REPORTS_TO_RECOVER and not others
+        died = any(one.death or one.kind is Kind.WORKER_DIED for one in story.fatal)
+        recovered = reports >= _REPORTS_TO_RECOVER and not (died or story.rank_map.has_several_engines)
         return forget_failures(story) if recovered else replace(story, reports_since_failure=reports)
     if tokens:
         if story.standstill and story.standstill.time is not None and event.time is not None:

@@ -73,8 +73,8 @@ def _judge(story: LogStory) -> Verdict:
             summary="This text has no trace of vLLM or its libraries. Pass the server's output, stdout and stderr.",
         )
     processes = tuple(
-        ProcessVerdict(pid=process.pid, role=Role.WORKER, rank=process.rank, host=process.host)
-        for process in sorted(story.rank_map.processes, key=lambda process: process.rank)
+        ProcessVerdict(pid=process.pid, role=Role.WORKER, rank=rank, host=process.host)
+        for rank, process in story.rank_map.ranked()
     )
     finding = root_cause(story, complete=True) or by_its_ending(story)
     if finding is None:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
-from vllm_collectors.topology import Source, Topology, indexes_in
+from vllm_collectors.ranks import Claim, Scope, by_start_order, resolve
+from vllm_collectors.topology import Axis, Source
+from vllm_collectors.vllm.title_parts import claims_in
 from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import threads
@@ -66,19 +68,19 @@ def absorb_stack(state: FoldState, stack: Stack) -> FoldState:
 
 
 def assign_ranks(state: FoldState) -> FoldState:
-    """The collector knows only the command line and the titles. The log and the peers may know more."""
+    """Gives each engine and worker its rank, from all that the collector, the log and the stacks say of it."""
     topology, members = state.topology, dict(state.members)
     workers = [member for member in members.values() if member.role is Role.WORKER]
     for member in state.living(Role.ENGINE, Role.WORKER):
-        engine = member.process.engine if topology.has_several_engines else member.process.engine or 0
         is_alone = member.role is Role.ENGINE and _is_alone(member, workers, state)
         # Of unknown size or on Ray, its workers may be on another node.
         must_run_model = is_alone and topology.ranks_per_engine == 1 and not state.launch.uses_ray
-        if member.role is Role.ENGINE:
-            has_rank = (member.runs_model or is_alone) and engine is not None
-            rank = topology.rank_of_worker(engine or 0, 0) if has_rank else None
-        else:
-            rank = _rank_of_worker(member, engine, workers, state)
+        claims = [] if member.process.engine is None else [Claim(Axis.DATA, member.process.engine, Source.TITLES)]
+        if member.role is Role.WORKER:
+            claims += _claims_of_worker(member, workers, state)
+        elif member.runs_model or is_alone:
+            claims.append(Claim(Scope.ENGINE, 0, Source.ASSUMED))
+        rank, engine = resolve(claims, topology)
         if (rank, engine, must_run_model) != (member.rank, member.engine, member.must_run_model):
             members[member.pid] = replace(member, rank=rank, engine=engine, must_run_model=must_run_model)
     return replace(state, members=_engines_told_apart(members))
@@ -100,53 +102,26 @@ def _engines_told_apart(members: dict[int, TrackedProcess]) -> dict[int, Tracked
     return members | changed
 
 
-def _rank_of_worker(
-    member: TrackedProcess, engine: int | None, workers: list[TrackedProcess], state: FoldState
-) -> int | None:
-    indexes = indexes_in(member.process.title)
-    rank = state.topology.rank_at(indexes, engine) if indexes else member.process.rank
-    if rank is None:
-        rank = _rank_by_log(member, engine, workers, state)
-    return _rank_by_spawn_order(member, workers, state.topology) if rank is None else rank
-
-
 def _is_alone(engine: TrackedProcess, workers: list[TrackedProcess], state: FoldState) -> bool:
     has_workers = bool(workers) or any(each.activity is Activity.WAITING_FOR_WORKERS for each in engine.readings)
     return state.startup.is_ready and state.topology.ranks_per_engine in (1, None) and not has_workers
 
 
-def _rank_by_log(
-    member: TrackedProcess, engine: int | None, workers: list[TrackedProcess], state: FoldState
-) -> int | None:
-    """Each engine of a dense model logs its ranks from 0. Only a number past the first engine's shows otherwise."""
-    logged, topology = _logged_rank(member, state), state.topology
-    if logged is None or not topology.has_several_engines:
-        return logged
-    highest = max(_logged_rank(each, state) or 0 for each in workers)
-    if topology.ranks_per_engine and highest >= topology.ranks_per_engine:
-        return logged
-    return None if engine is None else topology.rank_of_worker(engine, logged)
-
-
-def _logged_rank(member: TrackedProcess, state: FoldState) -> int | None:
-    pid = str(member.process.own_pid or member.pid)
+def _claims_of_worker(member: TrackedProcess, workers: list[TrackedProcess], state: FoldState) -> list[Claim]:
+    process, topology, pid = member.process, state.topology, member.process.own_pid or member.pid
+    titled, logged = claims_in(process.title), state.story.rank_map.local_claims(pid, topology)
     # In a restarted container pids repeat, so an old log is trusted only for Ray's workers, which have no other way.
-    backlog = state.backlog.ranks if is_ray_worker(member.process.title) else {}
-    return state.story.ranks.get(pid, backlog.get(pid))
-
-
-def _rank_by_spawn_order(member: TrackedProcess, workers: list[TrackedProcess], topology: Topology) -> int | None:
-    if member.process.role is Role.WORKER:
-        return None
-    if Source.TITLES in {size.source for size in topology.sizes.values()}:  # more may yet be found
-        return None
-    first = topology.first_spawned_rank(len(workers), are_v0=all(map(_is_v0_worker, workers)))
-    in_order = sorted(workers, key=lambda worker: (worker.process.start_ticks, worker.pid))
-    return None if first is None else first + in_order.index(member)
-
-
-def _is_v0_worker(worker: TrackedProcess) -> bool:
-    return any(reading.is_v0_worker for reading in worker.readings)
+    if not logged and is_ray_worker(process.title):
+        logged = state.backlog.rank_map.local_claims(pid, topology)
+    claims = [*titled, *logged]
+    if process.rank is not None and not titled:
+        claims.append(Claim(Scope.SERVER, process.rank, Source.ASSUMED))
+    # Where the workers were counted, more may yet be found.
+    if process.role is not Role.WORKER and all(size.source is not Source.TITLES for size in topology.sizes.values()):
+        place = sorted(workers, key=lambda each: (each.process.start_ticks, each.pid)).index(member)
+        are_v0 = all(any(reading.is_v0_worker for reading in each.readings) for each in workers)
+        claims += by_start_order(place, len(workers), topology, are_v0=are_v0)
+    return claims
 
 
 def _updated(known: TrackedProcess | None, process: Process, at: float) -> TrackedProcess:

@@ -1,9 +1,11 @@
 """Merges what the command line, the log, the peers and the titles say about the server's shape."""
 
 from dataclasses import replace
+from functools import reduce
 
 from vllm_collectors.observations import Role
 from vllm_collectors.topology import Axis, Source, Topology
+from vllm_watchdog.diagnosis.from_log.ranks import learn_numbering
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import all_views
 from vllm_watchdog.verdict import Activity, State
@@ -35,7 +37,10 @@ def merge_topology(state: FoldState) -> FoldState:
             view.engine for view in all_views(state) if view.role is Role.ENGINE and view.activity is not Activity.DEAD
         }
     topology = replace(topology, departed_engines=tuple(sorted(departed)))
-    return replace(state, topology=topology, departed_engines=frozenset(departed))
+    # The log's numbers are read by what the titles show too: watching may have begun after its opening lines.
+    rank_map = reduce(learn_numbering, (each.process.title for each in state.members.values()), state.story.rank_map)
+    story = state.story if rank_map is state.story.rank_map else replace(state.story, rank_map=rank_map)
+    return replace(state, story=story, topology=topology, departed_engines=frozenset(departed))
 
 
 def _stated(topology: Topology) -> dict[Axis, int]:
