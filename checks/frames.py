@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.knowledge.data_files import FOLDER, Entry, load, read_toml
+from vllm_watchdog.knowledge.data_files import FOLDER, TomlTable, load, read_toml
 
 DATA_FILES = (FOLDER / "stack_frames.toml", FOLDER / "traceback_frames.toml")
 EXPECTED = Path(__file__).with_suffix(".toml")
@@ -22,7 +22,7 @@ EXPECTED = Path(__file__).with_suffix(".toml")
 Functions = Mapping[str, set[str]]  # the own and the qualified names in each file
 
 
-class Expected(Entry):
+class Expected(TomlTable):
     """frames.toml describes these."""
 
     library_paths: tuple[str, ...]

@@ -50,7 +50,7 @@ class JsonForm:
         return any(each.frames and each.values.keys() & {"thread_id", "active"} for each in self._objects)
 
     def read(self, text: str) -> bool:
-        """True for a line of a thread's frames, which no log reader should see."""
+        """Takes one line. True if it is of a thread's frames, which no log reader should see."""
         if not _JSON_LINE.match(text):
             self.close()
             return False

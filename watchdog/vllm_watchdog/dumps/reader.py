@@ -19,7 +19,7 @@ _ENTITIES = ("&lt;", "&gt;", "&quot;")
 
 
 class DumpReader:
-    """One stream. A stretch with no mark of a dump costs one search, and is never decoded."""
+    """Finds the dumps in one stream. A stretch with no mark of a dump costs one search, and is never decoded."""
 
     def __init__(self, source: str, store: SampleStore) -> None:
         self._text = TextForm(partial(store.add, source))
@@ -27,7 +27,7 @@ class DumpReader:
         self._unread = b""
 
     def without_dumps(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """A dump's frames and locals become empty lines, so that a log's lines keep their numbers."""
+        """The stream with empty lines for a dump's frames and locals, so that a log's lines keep their numbers."""
         decoder = Decoder()
         for chunk in chunks:
             yield self._scan(decoder.feed(chunk))

@@ -21,7 +21,7 @@ _CACHED_TEXTS = 4096
 
 @dataclass(slots=True)
 class Sample:
-    """Not yet redacted."""
+    """One dump of one process, not yet redacted."""
 
     pid: int | None = None
     command: str = ""
@@ -31,7 +31,7 @@ class Sample:
     threads: list[Thread] = field(default_factory=list)
 
     def has(self, name: str, tid: int | None) -> bool:
-        """A thread that comes again begins another sample."""
+        """Whether it has this thread already, which then begins another sample."""
         return any(each.name == name == MAIN_THREAD or (tid and each.tid == tid) for each in self.threads)
 
     def add(self, thread: Thread, address: str = "") -> None:
@@ -47,7 +47,7 @@ class Sample:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class DumpedProcess:
-    """Redacted. Of a command line, only what it says about the server is kept."""
+    """One process's latest dumps, redacted. Of its command line, only what it says about the server is kept."""
 
     source: str
     pid: int | None
@@ -101,7 +101,7 @@ class SampleStore:
         self._found[key] = replace(known, samples=samples[-_SAMPLES_KEPT:])
 
     def processes(self) -> list[DumpedProcess]:
-        """Files are taken to be in order of time when in order of name. Redacts last, when every secret is known."""
+        """Each process with its dumps from all files, by their names' order. Redacts now that all secrets are known."""
         joined: dict[object, DumpedProcess] = {}
         for (_, identity), process in sorted(self._found.items(), key=lambda item: item[0][0]):
             known = joined.get(identity)

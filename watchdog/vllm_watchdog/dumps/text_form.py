@@ -61,7 +61,7 @@ class TextForm:
         return self._thread is not None or bool(self._sample.threads)
 
     def read(self, text: str) -> bool:
-        """True for a frame or a local, which no log reader should see."""
+        """Takes one line. True if it is a frame or a local, which no log reader should see."""
         thread = self._thread
         if thread and self._is_local(thread, thread.prefix.sub("", text, 1)):
             return True

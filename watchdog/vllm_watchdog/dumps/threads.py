@@ -15,7 +15,7 @@ _IMPORT_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python\d[\d.
 
 
 class ThreadBuilder:
-    """Takes frames innermost first."""
+    """Builds a thread from its frames, innermost first."""
 
     def __init__(self) -> None:
         self._frames: list[Frame] = []

@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import Field, TypeAdapter, model_validator
 
 from vllm_watchdog.knowledge.advice_terms import reworded
-from vllm_watchdog.knowledge.data_files import FOLDER, Entry, load_table
+from vllm_watchdog.knowledge.data_files import FOLDER, TomlTable, load_table
 from vllm_watchdog.knowledge.situation import Conditions, Situation
 from vllm_watchdog.verdict import Finding, Kind, Side
 
@@ -41,7 +41,7 @@ class _Sentence(_Phrase):
         return text.replace("{}", self.joined.join(items)) if items else None
 
 
-class Advice(Entry):
+class Advice(TomlTable):
     page: str = Field(pattern=r"^[a-z-]+$")
     advice: tuple[_Sentence, ...] = Field(min_length=1)
     on_host: tuple[_Sentence, ...] = ()

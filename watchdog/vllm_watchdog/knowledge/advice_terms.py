@@ -10,14 +10,14 @@ from vllm_watchdog.knowledge.situation import Conditions, Platform, Situation
 
 
 class Term(Conditions):
-    """advice_terms.toml describes the fields."""
+    """An option, variable or tool that applies only somewhere. advice_terms.toml describes the fields."""
 
     instead: dict[Platform, str] = Field(default_factory=dict)
     otherwise: str | None = None
 
 
 def reworded(text: str, situation: Situation) -> str | None:
-    """None if it names something that does not apply, and that nothing stands in for."""
+    """The sentence with stand-ins for the terms that do not apply, or None if one of those has no stand-in."""
     parts = _any_term().split(text)
     words = [_stand_in(part, situation) if index % 2 else part for index, part in enumerate(parts)]
     return None if None in words else "".join(filter(None, words))

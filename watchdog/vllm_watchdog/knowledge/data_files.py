@@ -20,14 +20,14 @@ Key = TypeVar("Key", bound=str)
 Value = TypeVar("Value")
 
 
-class Entry(BaseModel):
+class TomlTable(BaseModel):
     """A table in a data file. A key that it does not declare is refused."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 def known_only(value: OpenEnum | None) -> OpenEnum | None:
-    """A bundle may hold a later release's values. In a data file, an unknown one is a typing mistake."""
+    """Refuses an enum's unknown value. A bundle may hold a later release's, but in a data file it is a mistake."""
     if value is not None and not value.is_known:
         raise ValueError(f"Input should be one of {', '.join(type(value))}")
     return value
@@ -41,7 +41,7 @@ def load(path: Path, shape: TypeAdapter[Value]) -> Value:
 
 
 def load_table(path: Path, keys: Iterable[Key], shape: TypeAdapter[dict[str, Value]]) -> dict[Key, Value]:
-    """For a file that must have each of `keys`, and no other."""
+    """Loads a file that must have each of `keys`, and no other."""
     table, wanted = load(path, shape), list(keys)
     problems = [f"{key}: unknown key" for key in table if key not in wanted]
     problems += [f"{key}: missing key" for key in wanted if key not in table]

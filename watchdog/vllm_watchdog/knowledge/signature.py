@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from vllm_watchdog.knowledge.data_files import Entry, known_only
+from vllm_watchdog.knowledge.data_files import TomlTable, known_only
 from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
 from vllm_watchdog.knowledge.stages import Stage
 from vllm_watchdog.privacy.escapes import strip_escapes
@@ -21,7 +21,7 @@ _AS_IN_A_LOG = BeforeValidator(lambda value: strip_escapes(value) if isinstance(
 
 
 class ShippedPattern:
-    """Compiled at its first use: most never meet their phrases, and compiling them all slows every command."""
+    """A trusted regular expression, compiled at its first use: compiling them all would slow every command."""
 
     def __init__(self, pattern: str) -> None:
         self.pattern = pattern
@@ -35,7 +35,7 @@ class ShippedPattern:
         return re.compile(self.pattern).search
 
 
-class Signature(Entry):
+class Signature(TomlTable):
     """One message, or family of messages. docs/logs.md describes the fields."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)

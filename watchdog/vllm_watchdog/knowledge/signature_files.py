@@ -17,7 +17,7 @@ _SIGNATURES = FOLDER / "signatures"
 
 
 def load_signatures(extra: Sequence[Path] = ()) -> list[Signature]:
-    """A site's signatures come first, and replace shipped ones with the same id."""
+    """All signatures. A site's come first, and replace shipped ones with the same id."""
     own = [signature for path in extra for signature in _read(path)]
     replaced = {signature.id for signature in own}
     return [*own, *(signature for signature in _shipped() if signature.id not in replaced)]
@@ -28,7 +28,7 @@ def shipped_advice(signature_id: str) -> tuple[str, ...]:
 
 
 def check_names(signatures: Sequence[Signature]) -> None:
-    """Without an id or a group that it reads, a rule would silently never fire."""
+    """Checks that every id and group that the rules read exists, or a rule would silently never fire."""
     ids = Counter(signature.id for signature in signatures)
     groups = {name for one in signatures if isinstance(one.pattern, ShippedPattern) for name in one.pattern.groups}
     problems = [f"no signature has the id {name}" for name in SignatureId if name not in ids]

@@ -8,14 +8,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from vllm_watchdog.knowledge.data_files import Entry
+from vllm_watchdog.knowledge.data_files import TomlTable
 
 Platform = Literal["cuda", "rocm", "xpu", "hpu", "npu", "tpu", "neuron", "cpu"]  # as vLLM names them
 _RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(rc|\.dev)?")
 
 
 class Trait(StrEnum):
-    """Each is present only where it is known to hold."""
+    """A fact about the server or the fault that advice can depend on. It is present only where it is known."""
 
     LIVE = "live"  # the server was watched, not read about
     STACKS = "stacks"
@@ -39,8 +39,8 @@ class Situation:
     settings: frozenset[str] = frozenset()  # options and variables as NAME=value, the value in lower case
 
 
-class Conditions(Entry):
-    """An unknown platform or version rules nothing out."""
+class Conditions(TomlTable):
+    """When a piece of advice applies. An unknown platform or version rules nothing out."""
 
     platforms: tuple[Platform, ...] = ()
     not_on: tuple[Platform, ...] = ()

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
-from vllm_watchdog.knowledge.data_files import FOLDER, Entry, known_only, load
+from vllm_watchdog.knowledge.data_files import FOLDER, TomlTable, known_only, load
 from vllm_watchdog.knowledge.names import Group
 from vllm_watchdog.knowledge.signature import SHIPPED, Signature
 from vllm_watchdog.verdict import Kind
@@ -16,7 +16,7 @@ from vllm_watchdog.verdict import Kind
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class XidMeaning:
-    """xids.toml describes the fields."""
+    """What one Xid says about a fault. xids.toml describes the fields."""
 
     kind: Kind
     title: str
@@ -27,7 +27,7 @@ class XidMeaning:
     is_contained: bool
 
 
-class _Xids(Entry):
+class _Xids(TomlTable):
     codes: tuple[int, ...] = Field(min_length=1)
     severity: int = Field(gt=0)
     is_fatal: bool
@@ -35,7 +35,7 @@ class _Xids(Entry):
     needs_text: bool = False
 
 
-class _Family(Entry):
+class _Family(TomlTable):
     id: str
     role: Literal["cause", "clue"]
     kind: Kind
@@ -70,7 +70,7 @@ class _Family(Entry):
         return self
 
 
-class XidTable(Entry):
+class XidTable(TomlTable):
     family: tuple[_Family, ...]
 
     @model_validator(mode="after")
@@ -82,7 +82,7 @@ class XidTable(Entry):
 
 
 def meaning_of(code: int, text: str | None = "") -> XidMeaning | None:
-    """None for an Xid that is informational, by its code or by the driver's `text`, which NVML does not give."""
+    """What an Xid means. None if it is informational, by its code or by the `text`, which NVML does not give."""
     if code not in _by_code():
         return None
     family, xids = _by_code()[code]

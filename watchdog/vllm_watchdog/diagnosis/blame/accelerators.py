@@ -1,17 +1,21 @@
-"""The witnesses for ranks on accelerators, where a host only queues work and where it stands proves little."""
+"""The witnesses for ranks on accelerators.
+
+Here a "host" is a rank's CPU side, as in CUDA. It only queues work for its GPU, so where it stands proves little.
+"""
 
 from vllm_collectors.topology import Axis
-from vllm_watchdog.diagnosis.blame.scene import Scene, Statement, abstains
+from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.inputs import ProcessView
-from vllm_watchdog.diagnosis.tracking.views import name, names
+from vllm_watchdog.diagnosis.reasons import Statement, abstains, accuses, clears
+from vllm_watchdog.diagnosis.tracking.views import culprit_of, name, names
 from vllm_watchdog.plumbing.wording import capitalised
-from vllm_watchdog.verdict import BUSY_ACTIVITIES, Activity, Side, Stance
+from vllm_watchdog.verdict import BUSY_ACTIVITIES, Activity, Side
 
 _ON_CPU = "The ranks run on CPUs."
 
 
 def host_work(scene: Scene) -> Statement:
-    """The one rank that is held up by something that no device can cause."""
+    """Names the one rank that is held up by something that no device can cause."""
     if not scene.is_on_accelerators or scene.doubt:
         return abstains(scene.doubt or _ON_CPU)
     held = [rank for rank in scene.ranks if rank.host_work]
@@ -23,13 +27,11 @@ def host_work(scene: Scene) -> Statement:
         )
     if held[0].is_device_busy:
         return abstains(f"{capitalised(name(held[0]))} is held up by {held[0].host_work}, but its GPU still has work.")
-    return Statement(
-        Stance.NAMES, f"Its host alone is held up by {held[0].host_work}, which no device can cause.", (held[0],)
-    )
+    return accuses(culprit_of(held[0]), f"Its host alone is held up by {held[0].host_work}, which no device can cause.")
 
 
 def idle_device(scene: Scene) -> Statement:
-    """The one rank that is inside its work and gives its GPU none, while the others wait."""
+    """Names the one rank that is inside its work and gives its GPU none, while the others wait."""
     if not scene.is_on_accelerators or scene.doubt:
         return abstains(scene.doubt or _ON_CPU)
     if all(rank.is_device_busy is None for rank in scene.ranks):
@@ -45,26 +47,24 @@ def idle_device(scene: Scene) -> Statement:
     if _may_wait_for_another_stage(suspect, scene):
         return abstains(f"{capitalised(name(suspect))} has an idle GPU, but may be waiting for another pipeline stage.")
     if any(rank.is_device_busy for rank in scene.ranks):
-        return Statement(
-            Stance.NAMES,
-            "Its GPU is idle while its peers' GPUs spin, so its host has stopped sending work.",
-            (suspect,),
+        return accuses(
+            culprit_of(suspect), "Its GPU is idle while its peers' GPUs spin, so its host has stopped sending work."
         )
     if not any(rank.activity is Activity.WAITING_FOR_PEERS for rank in scene.ranks):
         return abstains(f"{capitalised(name(suspect))} has an idle GPU, but no other rank is seen to wait for it.")
-    return Statement(
-        Stance.NAMES, "Its GPU is idle, so it does not wait for it, and its peers wait in a collective.", (suspect,)
+    return accuses(
+        culprit_of(suspect), "Its GPU is idle, so it does not wait for it, and its peers wait in a collective."
     )
 
 
 def cleared_hosts(scene: Scene) -> Statement:
-    """It clears hosts, not their GPUs. A lone rank is at fault whichever of the two is stuck."""
+    """Clears the hosts that only wait, but not their GPUs. A lone rank is at fault whichever of the two is stuck."""
     if not scene.is_on_accelerators or scene.lone_rank:
         return abstains("There is only one rank." if scene.is_on_accelerators else _ON_CPU)
     cleared = tuple(filter(is_host_cleared, scene.ranks))
     if not cleared:
         return abstains("No host is seen to wait.")
-    return Statement(Stance.CLEARS, f"These hosts wait, or their GPUs still have work: {names(cleared)}.", cleared)
+    return clears(map(culprit_of, cleared), f"These hosts wait, or their GPUs still have work: {names(cleared)}.")
 
 
 def is_host_cleared(rank: ProcessView) -> bool:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from vllm_collectors.observations import FlightRecord
-from vllm_watchdog.diagnosis.blame.scene import Scene, Statement, abstains
+from vllm_watchdog.diagnosis.blame.scene import Scene
+from vllm_watchdog.diagnosis.reasons import Statement, abstains
+from vllm_watchdog.diagnosis.tracking.views import culprit_of
 from vllm_watchdog.verdict import Evidence, Stance
 
 
@@ -13,7 +15,7 @@ def flight_recorder(scene: Scene) -> Statement:
         return abstains("No single rank is behind in the dumps." if scene.flight_records else "There are no dumps.")
     rank, text, is_whole_world = late
     evidence = (Evidence("flight_recorder", text),)
-    process = tuple(each for each in scene.ranks if each.rank == rank)[:1]
+    process = tuple(culprit_of(each) for each in scene.ranks if each.rank == rank)[:1]
     if not process:
         return Statement(Stance.ABSTAINS, f"{text}, but it is not in sight.", evidence=evidence)
     # A rank that is late for one group may only be waiting in another.

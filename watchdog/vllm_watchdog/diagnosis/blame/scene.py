@@ -1,4 +1,4 @@
-"""What the witnesses look at, and the form of their answers."""
+"""What the witnesses of a hang look at."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,6 @@ from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import names, peer_reports
-from vllm_watchdog.verdict import Evidence, Stance
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +24,7 @@ class Scene:
 
     @property
     def is_on_accelerators(self) -> bool:
-        """Assumed, unless a rank is known to run on a CPU."""
+        """Whether the ranks run on accelerators, which is assumed unless one is known to run on a CPU."""
         known = {rank.is_on_accelerator for rank in self.ranks}
         return bool(known) and (True in known or False not in known)
 
@@ -39,7 +38,7 @@ class Scene:
 
     @property
     def lone_rank(self) -> ProcessView | None:
-        """One that can be waiting for no other."""
+        """The only rank, if it can be waiting for no other."""
         may_be_in_lockstep = self.is_on_accelerators and (self.server_ranks or 1) > 1 and not self.do_others_advance
         return self.ranks[0] if len(self.ranks) == 1 and not may_be_in_lockstep else None
 
@@ -50,19 +49,6 @@ class Scene:
             return "How many ranks there are is not known"
         unseen = self.expected_ranks - len(self.ranks)
         return f"{unseen} of {self.expected_ranks} ranks cannot be seen from here" if unseen > 0 else None
-
-
-@dataclass(frozen=True, slots=True)
-class Statement:
-    stance: Stance
-    reason: str
-    processes: tuple[ProcessView, ...] = ()
-    is_enough_alone: bool = True  # otherwise its name only confirms another witness's
-    evidence: tuple[Evidence, ...] = ()
-
-
-def abstains(reason: str) -> Statement:
-    return Statement(Stance.ABSTAINS, reason)
 
 
 def scene_of(state: FoldState, views: Sequence[ProcessView], expected_ranks: int | None) -> Scene:

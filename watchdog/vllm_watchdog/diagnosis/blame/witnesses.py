@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from vllm_watchdog.diagnosis.blame.accelerators import cleared_hosts, host_work, idle_device, side_of
 from vllm_watchdog.diagnosis.blame.flight_recorder import flight_recorder
-from vllm_watchdog.diagnosis.blame.scene import Scene, Statement
+from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.blame.stacks import collective_waits, engine_stack, rank_stacks
 from vllm_watchdog.diagnosis.blame.wording import account_of, nothing_advances
+from vllm_watchdog.diagnosis.reasons import Statement
 from vllm_watchdog.diagnosis.tracking.views import culprit_of
-from vllm_watchdog.verdict import Confidence, Finding, Side, Stance, Testimony
+from vllm_watchdog.verdict import Confidence, Finding, Side, Stance
 
 # Their names are public, in `incident.witnesses`.
 WITNESSES: dict[str, Callable[[Scene], Statement]] = {
@@ -24,22 +25,23 @@ WITNESSES: dict[str, Callable[[Scene], Statement]] = {
 
 
 def find_blame(hang: Finding, scene: Scene, seconds: float | None) -> Finding:
-    """The hang's own summary and confidence stand where there is no more to say. A dump gives no `seconds`."""
+    """Adds to a hang its culprit, its side and where each process stands. A dump gives no `seconds`."""
     heard = {name: witness(scene) for name, witness in WITNESSES.items()}
     cleared = {process for each in heard.values() if each.stance is Stance.CLEARS for process in each.processes}
-    naming = [each for each in heard.values() if each.stance is Stance.NAMES and each.processes[0] not in cleared]
+    naming = [each for each in heard.values() if each.culprit and each.culprit not in cleared]
     decisive = next((each for each in naming if each.is_enough_alone), None)
     # A witness that brings its own evidence does not go by the culprit's stack, which may be anywhere.
-    by_its_stack = decisive.processes[0] if decisive and not decisive.evidence else None
+    named = decisive.culprit if decisive and not decisive.evidence else None
+    by_its_stack = next((each for each in (*scene.ranks, *scene.engines) if culprit_of(each) == named), None)
     is_the_engine = decisive is heard["engine_stack"] and scene.is_on_accelerators
     side = Side.HOST if is_the_engine else side_of(scene)
-    hang = replace(hang, side=side)
     if account := account_of(scene, by_its_stack, side, seconds):
         hang = replace(
             hang, confidence=Confidence.LIKELY, summary=account.summary, evidence=account.evidence, cause=account.cause
         )
     asides = tuple(item for each in heard.values() if each is not decisive for item in each.evidence)
-    hang = replace(hang, evidence=(*hang.evidence, *asides), witnesses=tuple(map(_testimony, heard, heard.values())))
+    witnesses = tuple(statement.testimony(name) for name, statement in heard.items())
+    hang = replace(hang, evidence=(*hang.evidence, *asides), witnesses=witnesses, side=side)
     if decisive is None:
         return replace(hang, culprit_reason=heard["rank_stacks"].reason)
     if decisive.evidence:
@@ -52,12 +54,7 @@ def find_blame(hang: Finding, scene: Scene, seconds: float | None) -> Finding:
     )
     return replace(
         hang,
-        culprit=culprit_of(decisive.processes[0]),
+        culprit=decisive.culprit,
         culprit_reason=decisive.reason,
         confidence=Confidence.CERTAIN if is_confirmed else hang.confidence,
     )
-
-
-def _testimony(witness: str, statement: Statement) -> Testimony:
-    ranks = tuple(sorted(each.rank for each in statement.processes if each.rank is not None))
-    return Testimony(witness, statement.stance, statement.reason, ranks)

@@ -28,7 +28,7 @@ class Account:
 
 
 def account_of(scene: Scene, culprit: ProcessView | None, side: Side | None, seconds: float | None) -> Account | None:
-    """None when no stack was read."""
+    """The summary, evidence and cause that the stacks give, or None when no stack was read."""
     sampled = [each for each in (*scene.ranks, *scene.engines) if each.frame and each.activity is not Activity.UNKNOWN]
     others = _alike([process for process in sampled if process is not culprit])
     evidence = tuple(_evidence(alike) for alike in ([[culprit]] if culprit else []) + others)[:_MAX_GROUPS]

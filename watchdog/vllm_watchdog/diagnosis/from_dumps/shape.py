@@ -6,13 +6,13 @@ from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Role
 from vllm_collectors.topology import ENGINE_AXES, Axis, Source, Topology, indexes_in
 from vllm_collectors.vllm.title_parts import engine_number_in
-from vllm_watchdog.diagnosis.from_dumps.members import Member
+from vllm_watchdog.diagnosis.from_dumps.roles import IdentifiedProcess
 
 _ONE_PROCESS_EXECUTOR = "uniproc_executor.py"
 _LOOP_WITHOUT_PEERS = "EngineCoreProc.run_busy_loop"  # that of engines in lockstep is DPEngineCoreProc's
 
 
-def topology_of(members: Sequence[Member], logged: Topology) -> Topology:
+def topology_of(members: Sequence[IdentifiedProcess], logged: Topology) -> Topology:
     topology = Topology()
     for stated in (*(stated for each in members for stated in each.process.stated), logged):
         for axis, size in stated.sizes.items():
@@ -22,7 +22,7 @@ def topology_of(members: Sequence[Member], logged: Topology) -> Topology:
     return Topology({axis: size for axis, size in topology.sizes.items() if axis not in doubted})
 
 
-def _doubted(topology: Topology, members: Sequence[Member]) -> set[Axis]:
+def _doubted(topology: Topology, members: Sequence[IdentifiedProcess]) -> set[Axis]:
     """Sizes that the processes contradict, as when the command line was shortened for a report."""
     titles = [each.process.title for each in members]
     shown = [pair for title in titles for pair in indexes_in(title).items()]
@@ -39,7 +39,7 @@ def _doubted(topology: Topology, members: Sequence[Member]) -> set[Axis]:
     return doubted | ({Axis.NODES} if any(map(is_ray_worker, titles)) else set())
 
 
-def _undivided(members: Sequence[Member]) -> set[Axis]:
+def _undivided(members: Sequence[IdentifiedProcess]) -> set[Axis]:
     """The axes whose size is proven to be 1."""
     engines = [each for each in members if each.role is Role.ENGINE]
     workers = [each for each in members if each.role is Role.WORKER]
@@ -51,14 +51,14 @@ def _undivided(members: Sequence[Member]) -> set[Axis]:
     return axes | {Axis.DATA} if len(engines) == 1 and _is_only_engine(engines[0]) else axes
 
 
-def _is_its_own_executor(engine: Member) -> bool:
+def _is_its_own_executor(engine: IdentifiedProcess) -> bool:
     """Under torchrun each rank uses the same executor's file, but within the script and not in an engine's process."""
     frames = engine.frames
     is_own_process = bool(engine.process.title) or any(frame.name.endswith("run_engine_core") for frame in frames)
     return is_own_process and any(frame.file.endswith(_ONE_PROCESS_EXECUTOR) for frame in frames)
 
 
-def _is_only_engine(engine: Member) -> bool:
+def _is_only_engine(engine: IdentifiedProcess) -> bool:
     if engine.process.title:
         return engine_number_in(engine.process.title) is None
     return any(frame.name == _LOOP_WITHOUT_PEERS for frame in engine.frames)

@@ -7,7 +7,7 @@ from vllm_collectors.observations import Role, Stack
 from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.blame.witnesses import find_blame
-from vllm_watchdog.diagnosis.from_dumps.members import Member, members_of
+from vllm_watchdog.diagnosis.from_dumps.roles import IdentifiedProcess, identify
 from vllm_watchdog.diagnosis.from_dumps.shape import topology_of
 from vllm_watchdog.diagnosis.from_dumps.views import views_of, without_shared_ranks
 from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives, judge_lives
@@ -52,7 +52,7 @@ class DumpVerdict:
 
 
 def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpVerdict:
-    members, rank_map = members_of(processes), lives.last.rank_map
+    members, rank_map = identify(processes), lives.last.rank_map
     if any(rank_map.of_pid(each.pid) is not None for each in processes):  # then an earlier life's fault is history
         lives = replace(lives, earlier=None)
     logged = judge_lives(_without_py_spy_errors(lives))
@@ -78,7 +78,7 @@ def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpV
     verdict = Verdict(
         state=state, summary=summary, processes=(*dumped, *only_logged), incident=incident, gaps=gaps, topology=topology
     )
-    return DumpVerdict(verdict, tuple((each.host, each.stack) for each in members))
+    return DumpVerdict(verdict, tuple((each.label, each.stack) for each in members))
 
 
 def _without_py_spy_errors(lives: LoggedLives) -> LoggedLives:
@@ -87,11 +87,11 @@ def _without_py_spy_errors(lives: LoggedLives) -> LoggedLives:
     return replace(lives, last=replace(lives.last, clues=clues))
 
 
-def _engines_and_ranks(members: Sequence[Member]) -> list[Member]:
+def _engines_and_ranks(members: Sequence[IdentifiedProcess]) -> list[IdentifiedProcess]:
     return [each for each in members if each.role in (Role.ENGINE, Role.WORKER)]
 
 
-def _phase_of_work(members: Sequence[Member], logged: Verdict) -> Phase | None:
+def _phase_of_work(members: Sequence[IdentifiedProcess], logged: Verdict) -> Phase | None:
     """None when no work is under way."""
     core = _engines_and_ranks(members)
     if not core:  # a front end does part of the start-up before there is an engine
@@ -137,6 +137,6 @@ def _incident(hang: Finding, logged_stall: Incident | None) -> Incident:
     return Incident(id=f"dump-{hang.digest()}", fingerprint=hang.digest(), **parts)
 
 
-def _without_work(members: Sequence[Member], logged: Verdict) -> tuple[State, str]:
+def _without_work(members: Sequence[IdentifiedProcess], logged: Verdict) -> tuple[State, str]:
     state, summary = (State.IDLE, _NO_WORK) if _engines_and_ranks(members) else (State.UNKNOWN, _NO_ENGINE)
     return (state, summary) if logged.state is State.UNKNOWN else (logged.state, f"{logged.summary} {summary}")

@@ -1,16 +1,16 @@
 """Which rank a log proves to be at fault. A wrong name is worse than none."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from vllm_collectors.topology import Axis
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap
 from vllm_watchdog.diagnosis.from_log.story import LogStory
+from vllm_watchdog.diagnosis.reasons import Statement, abstains, accuses
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Dumped, Group, Note, SignatureId
 from vllm_watchdog.logs.events import LogEvent, Speaker
-from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind, Stance, Testimony
+from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind
 
 DEVICE_KINDS = frozenset({Kind.HARDWARE_FAULT, Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_ASSERT, Kind.DEVICE_ERROR})
 # Whoever reports these was waiting for someone else.
@@ -21,26 +21,15 @@ _MAX_RANKS = 4096
 _V0_WORKERS = ("VllmWorkerProcess", "RayWorkerWrapper")  # never rank 0, which is the driver
 
 
-@dataclass(frozen=True, slots=True)
-class Blame:
-    culprit: Culprit | None
-    reason: str  # why the name was given or withheld
-    witnesses: tuple[Testimony, ...]
-
-
 class _Case(NamedTuple):
     story: LogStory
     root: LogEvent
     complete: bool
 
 
-class _Answer(NamedTuple):
-    culprit: Culprit | None
-    reason: str
-
-
-_FOLDED = _Answer(None, "Ray folded several workers' lines into one, so the log does not show who printed them.")
-_SEVERAL = _Answer(None, "More than one process reported this error.")
+_FOLDED = abstains("Ray folded several workers' lines into one, so the log does not show who printed them.")
+_UNKNOWN_DEATH = abstains("The log reports a death, but not which rank it was.")
+_SEVERAL = abstains("More than one process reported this error.")
 
 
 def _named_in(ranks: RankMap, event: LogEvent) -> Culprit | None:
@@ -76,32 +65,27 @@ def _filled(ranks: RankMap, culprit: Culprit) -> Culprit:
     return Culprit(culprit.rank, culprit.pid or process.pid, culprit.host or process.host) if process else culprit
 
 
-def blame(story: LogStory, root: LogEvent, *, complete: bool) -> Blame:
-    """`complete` says that no more lines will come, so that a rank's silence means something."""
+def deciding_witness(story: LogStory, root: LogEvent, *, complete: bool) -> tuple[str, Statement]:
+    """The name and the statement of the first witness that has one, whether it names a culprit or withholds one.
+
+    `complete` says that no more lines will come, so that a rank's silence means something.
+    """
     case = _Case(story, root, complete)
-    for witness, ask in _WITNESSES:
-        if answer := ask(case):
-            return _blame(witness, answer)
-    return _blame("log_printers", _Answer(None, "The log does not show that the error came from a rank."))
+    answers = ((witness, statement) for witness, ask in _WITNESSES if (statement := ask(case)))
+    return next(answers, ("log_printers", abstains("The log does not show that the error came from a rank.")))
 
 
-def _blame(witness: str, answer: _Answer) -> Blame:
-    culprit, reason = answer
-    ranks = (culprit.rank,) if culprit and culprit.rank is not None else ()
-    return Blame(culprit, reason, (Testimony(witness, Stance.NAMES if culprit else Stance.ABSTAINS, reason, ranks),))
-
-
-def _only_consequences(case: _Case) -> _Answer | None:
+def _only_consequences(case: _Case) -> Statement | None:
     if case.root.role is not LineRole.CONSEQUENCE:
         return None
     if not case.root.death:
-        return _Answer(None, "The log shows only the consequences of a failure, and not where it began.")
+        return abstains("The log shows only the consequences of a failure, and not where it began.")
     if _is_an_anonymous_crash(case.root):
-        return _who_died_next(case) or _Answer(None, "The log reports a death, but not which rank it was.")
+        return _who_died_next(case) or _UNKNOWN_DEATH
     return _first_to_die(case.story, case.root, "It is the first process whose death the log reports.")
 
 
-def _late_for_a_collective(case: _Case) -> _Answer | None:
+def _late_for_a_collective(case: _Case) -> Statement | None:
     if case.root.kind is not Kind.COLLECTIVE_TIMEOUT:
         return None
     ranks = case.story.rank_map
@@ -109,57 +93,58 @@ def _late_for_a_collective(case: _Case) -> _Answer | None:
     speakers = (ranks.of_speaker(event) for event in reports if event.role is LineRole.CAUSE)
     waiting = {rank for rank in speakers if rank is not None}
     if not waiting:
-        return _Answer(None, "The log does not show which ranks reported the timeout.")
+        return abstains("The log does not show which ranks reported the timeout.")
     if any(event.repeated for event in reports):
         return _FOLDED
     if not case.complete and len(waiting) != ranks.world_size:
-        return _Answer(None, "Not every rank has reported the timeout, and the others may yet do so.")
+        return abstains("Not every rank has reported the timeout, and the others may yet do so.")
     if (rank := _behind(reports, ranks)) is not None:
-        return _Answer(_filled(ranks, Culprit(rank)), "It alone is behind in its group's sequence of collectives.")
+        return accuses(_filled(ranks, Culprit(rank)), "It alone is behind in its group's sequence of collectives.")
     if case.complete and (rank := _silent(waiting, reports, ranks)) is not None:
-        return _Answer(_filled(ranks, Culprit(rank)), "It is the only rank that did not report waiting.")
-    return _Answer(None, "The log shows no single rank that is behind the others or silent.")
+        return accuses(_filled(ranks, Culprit(rank)), "It is the only rank that did not report waiting.")
+    return abstains("The log shows no single rank that is behind the others or silent.")
 
 
-def _was_waiting(case: _Case) -> _Answer | None:
+def _was_waiting(case: _Case) -> Statement | None:
     if case.root.kind not in WAITING_KINDS or _left_the_others_waiting(case.story, case.root):
         return None
     if case.root.repeated:
         return _FOLDED
     if named := _named_in(case.story.rank_map, case.root):
-        return _Answer(named, "The message of the process that waited names it.")
-    return _Answer(None, "The process that reported this was waiting for another, and does not say which.")
+        return accuses(named, "The message of the process that waited names it.")
+    return abstains("The process that reported this was waiting for another, and does not say which.")
 
 
-def _strikes_every_rank(case: _Case) -> _Answer | None:
+def _strikes_every_rank(case: _Case) -> Statement | None:
     root = case.root
     is_general_setup_error = root.kind is Kind.CONFIG_ERROR and root.vague
     others_may_yet_report = root.kind in _SHARED_KINDS and not case.complete
     if is_general_setup_error or others_may_yet_report:
-        return _Answer(None, "This fault usually strikes every rank, so the first to report it is only the quickest.")
+        return abstains("This fault usually strikes every rank, so the first to report it is only the quickest.")
     return None
 
 
-def _named_by_the_message(case: _Case) -> _Answer | None:
+def _named_by_the_message(case: _Case) -> Statement | None:
     named = _named_in(case.story.rank_map, case.root)
     # A pid with no rank may be any program's, but the one that was killed for its memory is worth knowing.
-    is_telling = named is not None and (named.rank is not None or case.root.kind is Kind.HOST_OOM)
-    return _Answer(named, "The message itself names it.") if is_telling else None
+    if named and (named.rank is not None or case.root.kind is Kind.HOST_OOM):
+        return accuses(named, "The message itself names it.")
+    return None
 
 
-def _who_printed_it(case: _Case) -> _Answer | None:
+def _who_printed_it(case: _Case) -> Statement | None:
     ranks, alike = case.story.rank_map, _errors_like_the_root(case)
     if any(event.repeated for event in alike):
         return _FOLDED
     if _may_be_several(ranks, alike):
         return _SEVERAL
     if _driver_was_first(case.story, case.root):
-        return _Answer(None, "Rank 0 runs in the engine's process, whose failure ends the others before they report.")
+        return abstains("Rank 0 runs in the engine's process, whose failure ends the others before they report.")
     suspects = [suspect for event in alike if (suspect := _printer_of(ranks, event))]
     return _the_only(suspects, ranks) if suspects else None
 
 
-def _who_died_next(case: _Case) -> _Answer | None:
+def _who_died_next(case: _Case) -> Statement | None:
     """A driver's or the kernel's message has no prefix; the worker that died next is the one it was about."""
     root = case.root
     has_traceback = root.frame and Note.DUMP not in root.fields
@@ -168,7 +153,7 @@ def _who_died_next(case: _Case) -> _Answer | None:
     for death in (event for event in case.story.fatal if event.death or event is root):
         if (dumped := death.fields.get(Note.DUMP)) in (Dumped.ENGINE, Dumped.FRONT_END):
             whose = "engine's" if dumped == Dumped.ENGINE else "front end's"
-            return _Answer(None, f"The stack that was dumped is the {whose}, and not a worker's.")
+            return abstains(f"The stack that was dumped is the {whose}, and not a worker's.")
         if death.death and not _is_an_anonymous_crash(death):
             return _first_to_die(case.story, death, "The message names no process, and this is the one that died next.")
     return None
@@ -180,7 +165,7 @@ def _is_an_anonymous_crash(death: LogEvent) -> bool:
     return is_its_own and death.speaker == Speaker(host=death.speaker.host)
 
 
-# The first witness that has an answer decides, whether it gives a name or withholds one.
+# In the order in which they are asked. Their names are public, in `incident.witnesses`.
 _WITNESSES = (
     ("log_deaths", _only_consequences),
     ("log_collectives", _late_for_a_collective),
@@ -226,16 +211,16 @@ def _driver_was_first(story: LogStory, root: LogEvent) -> bool:
     return starting and driver and not own_device
 
 
-def _first_to_die(story: LogStory, death: LogEvent, reason: str) -> _Answer:
+def _first_to_die(story: LogStory, death: LogEvent, reason: str) -> Statement:
     """Deaths that are reported alike are reported in no particular order."""
     alike = [event for event in story.fatal if event.signature == death.signature]
     victims = {victim(story.rank_map, event) for event in alike}
     if any(event.repeated for event in alike):
         return _FOLDED
     if len(victims) > 1:
-        return _Answer(None, "Several processes died, and the log does not show which was first.")
+        return abstains("Several processes died, and the log does not show which was first.")
     dead = next(iter(victims), None)
-    return _Answer(dead, reason if dead else "The log reports a death, but not which rank it was.")
+    return accuses(dead, reason) if dead else _UNKNOWN_DEATH
 
 
 def _left_the_others_waiting(story: LogStory, root: LogEvent) -> bool:
@@ -244,7 +229,7 @@ def _left_the_others_waiting(story: LogStory, root: LogEvent) -> bool:
     return root.kind is Kind.COLLECTIVE_ERROR and root.in_worker and timed_out
 
 
-def _the_only(suspects: list[Culprit], ranks: RankMap) -> _Answer:
+def _the_only(suspects: list[Culprit], ranks: RankMap) -> Statement:
     ranked = {suspect.rank for suspect in suspects if suspect.rank is not None}
     pids = {(suspect.pid, suspect.host) for suspect in suspects if suspect.pid is not None}
     if len(ranked) > 1 or len(pids) > 1:
@@ -252,8 +237,8 @@ def _the_only(suspects: list[Culprit], ranks: RankMap) -> _Answer:
     nameless = any(suspect.rank is None and suspect.pid is None for suspect in suspects)
     best = max(suspects, key=lambda suspect: (suspect.rank is not None, suspect.pid is not None))
     if (nameless and ranks.world_size != 1) or best == Culprit(host=best.host):
-        return _Answer(None, "A process printed this error with no prefix that says which it is.")
-    return _Answer(best, "It is the only process that reported this error.")
+        return abstains("A process printed this error with no prefix that says which it is.")
+    return accuses(best, "It is the only process that reported this error.")
 
 
 def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:

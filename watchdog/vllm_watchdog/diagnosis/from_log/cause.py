@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.from_log.blame import DEVICE_KINDS, WAITING_KINDS, blame, victim
+from vllm_watchdog.diagnosis.from_log.blame import DEVICE_KINDS, WAITING_KINDS, deciding_witness, victim
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.from_log.wording import dated, evidence_for, hints_in, summary_of
+from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note
 from vllm_watchdog.knowledge.stages import hang_kind
@@ -15,11 +16,11 @@ from vllm_watchdog.verdict import Confidence, Culprit, Finding, Kind, Phase
 
 
 def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
-    """Safe on any prefix of a log. With `complete`, a rank may also be named for what it did not print."""
+    """The failure that the others followed, in a log so far. With `complete`, a rank's silence counts too."""
     root = _root(story)
     if root is None or root.kind is None:
         return None
-    blamed = blame(story, root, complete=complete)
+    witness, blamed = deciding_witness(story, root, complete=complete)
     kind, phase = root.kind, _phase(story)
     # A timeout says only that something was slow; during start-up, the stage says what.
     only_a_timeout = kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague)
@@ -30,19 +31,17 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
     else:
         confidence = Confidence.LIKELY if root.vague or kind in WAITING_KINDS else Confidence.CERTAIN
     summary = summary_of(_with_a_frame(story, root, blamed.culprit), blamed.culprit)
-    return Finding(
+    finding = Finding(
         kind=kind,
         phase=phase,
         confidence=confidence,
         summary=dated(summary, root, story.fatal) if complete else summary,
-        culprit=blamed.culprit,
         evidence=evidence_for(story, root),
         hints=hints_in(story, root),
         cause=root.signature or f"{root.title} in {(root.frame or '').partition(' ')[0]}",
         rule="logged_failure",
-        culprit_reason=blamed.reason,
-        witnesses=blamed.witnesses,
     )
+    return with_blame(finding, blamed.culprit, witness, blamed.reason)
 
 
 def only_consequences(story: LogStory) -> bool:
@@ -83,7 +82,7 @@ def _root(story: LogStory) -> LogEvent | None:
 
 
 def worst_xid(event: LogEvent, others: Iterable[LogEvent]) -> LogEvent:
-    """A failing GPU often reports a mild Xid first. An event that is no Xid is returned as it is."""
+    """The most severe Xid, since a failing GPU often reports a mild one first; or `event`, if that is no Xid."""
     return max((event, *others), key=_severity) if _severity(event) else event
 
 

@@ -8,20 +8,13 @@ from dataclasses import replace
 from vllm_watchdog.diagnosis.from_log.cause import root_cause, worst_xid
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.from_log.wording import dated, hints_in
+from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.knowledge.line_roles import LineRole
 from vllm_watchdog.knowledge.names import Group, Note, SignatureId
 from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.times import as_stamp, elapsed, in_year_nearest
-from vllm_watchdog.verdict import (
-    Confidence,
-    Evidence,
-    Finding,
-    Kind,
-    Phase,
-    Stance,
-    Testimony,
-)
+from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
 
 _STANDSTILL_REPORTS = 3
 _STANDSTILL_SECONDS = 60
@@ -32,18 +25,18 @@ _LONG_SILENCE = {Stage.ARGUMENTS: 120, Stage.RENDEZVOUS: 120}
 _LONG_SILENCE_LATER = 300
 _LOOPBACK = re.compile(r"localhost|::1$|(?:::ffff:)?127\.")
 _CANNOT_CONNECT = re.compile(r"Connect|MaxRetry|URLError")
-_STORE_IS_GONE = Testimony(
-    "log_ending", Stance.ABSTAINS, "The ranks that warn are the survivors, and the log does not show who failed first."
-)
-_NO_STACKS = Testimony(
-    "log_ending", Stance.ABSTAINS, "The log shows that progress stopped, but not what each rank was doing."
-)
+_STORE_IS_GONE = "The ranks that warn are the survivors, and the log does not show who failed first."
+_NO_STACKS = "The log shows that progress stopped, but not what each rank was doing."
 
 
 def by_its_ending(story: LogStory) -> Finding | None:
     if is_a_loaded_follower(story):
         return None
-    return next((replace(finding, rule=rule) for rule, find in _ENDINGS if (finding := find(story))), None)
+    for rule, find, why_no_name in _ENDINGS:
+        if finding := find(story):
+            finding = replace(finding, rule=rule)
+            return with_blame(finding, None, "log_ending", why_no_name) if why_no_name else finding
+    return None
 
 
 def has_failed(story: LogStory) -> bool:
@@ -55,7 +48,7 @@ def is_starting(story: LogStory) -> bool:
 
 
 def is_a_loaded_follower(story: LogStory) -> bool:
-    """A node of workers alone. Once it has its weights, the head may print every further milestone."""
+    """Whether the log is of a headless node that has its weights. The head may print every further milestone."""
     loaded = story.stage in (Stage.COMPILE, Stage.WARMUP, Stage.SERVE)
     waits = any(warning.signature != SignatureId.BROADCAST_WAIT for warning in story.warnings)
     return story.rank_map.headless and not story.engine_seen and loaded and not waits
@@ -93,8 +86,6 @@ def _lost_head(story: LogStory) -> Finding | None:
         evidence=_quoted(lost),
         hints=hints_in(story, lost[0]),
         cause=lost[0].signature,
-        culprit_reason=_STORE_IS_GONE.reason,
-        witnesses=(_STORE_IS_GONE,),
     )
 
 
@@ -124,8 +115,6 @@ def _stall(story: LogStory) -> Finding | None:
         evidence=_quoted(signs),
         hints=hints_in(story, lead) if lead else (),
         cause=lead.signature if lead else "standstill",
-        culprit_reason=_NO_STACKS.reason,
-        witnesses=(_NO_STACKS,),
     )
 
 
@@ -200,13 +189,11 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         evidence=(story.last_milestone, *_quoted(filter(None, (*warnings, story.interrupted)))),
         hints=hints_in(story, advising) if advising else (),
         cause=story.stage,
-        culprit_reason=_NO_STACKS.reason,
-        witnesses=(_NO_STACKS,),
     )
 
 
 def another_program_went_on(story: LogStory) -> bool:
-    """One that cannot reach the server is only waiting for it."""
+    """Whether a program that shares the log got further. One that cannot reach the server only waits for it."""
     is_only_imported = story.stage is Stage.ARGUMENTS and not story.server_seen
     if is_only_imported and story.lines_after >= _LINES_OF_A_PROGRAM and not story.interrupted:
         return True
@@ -230,7 +217,7 @@ def _how_it_ended(story: LogStory, stage: Stage) -> str | None:
 
 
 def silence_before_the_stop(story: LogStory) -> float | None:
-    """In seconds. None unless the stop, or a line after it, has a time."""
+    """Seconds from the last milestone to the stop. None unless the stop, or a line after it, has a time."""
     stop = story.interrupted
     if stop is None or not (stop.is_stamped or story.time != stop.time):
         return None
@@ -251,8 +238,8 @@ def _in_words(seconds: float) -> str:
 
 # With no logged failure, the first of these rules that finds a fault decides.
 _ENDINGS = (
-    ("lost_head", _lost_head),
-    ("log_standstill", _stall),
-    ("lone_error", _lone_clue),
-    ("unfinished_start", _unfinished_start),
+    ("lost_head", _lost_head, _STORE_IS_GONE),
+    ("log_standstill", _stall, _NO_STACKS),
+    ("lone_error", _lone_clue, None),  # the witnesses of a logged failure are asked
+    ("unfinished_start", _unfinished_start, _NO_STACKS),
 )

@@ -83,7 +83,7 @@ def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
 
 
 def forget_failures(story: LogStory) -> LogStory:
-    """The server made progress after them, so they were not fatal."""
+    """Drops the failures so far: the server made progress after them, so they were not fatal."""
     return replace(story, fatal=(), clues=(), warnings=(), standstill=None, reports_since_failure=0)
 
 

@@ -57,7 +57,7 @@ def _place(event: LogEvent) -> str:
 
 
 def dated(summary: str, event: LogEvent, sequel: Iterable[LogEvent] = ()) -> str:
-    """For a saved log: a live incident has times of its own. What followed a line with no stamp bounds its time."""
+    """Adds when a saved log's event happened. What followed a line with no stamp bounds its time."""
     later = (one.time for one in sequel if one.is_stamped and one.source == event.source and one.line > event.line)
     latest = event.time if event.is_stamped else next(later, None)
     if event.time is None:

@@ -16,7 +16,7 @@ _ENDED = (State.ABSENT, State.STOPPED, State.CRASHED)
 
 
 def merge_topology(state: FoldState) -> FoldState:
-    """It is made anew at each step, so a size shrinks when its source does."""
+    """Works out the topology anew at each step, so that a size shrinks when its source does."""
     topology = state.launch.topology().with_sizes(_stated(state.story.rank_map.topology), Source.LOG)
     departed = set(state.departed_engines)
     for report in (answer.report for answer in state.last_answers.values() if answer.report):

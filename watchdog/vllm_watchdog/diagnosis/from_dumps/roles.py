@@ -11,9 +11,9 @@ from vllm_watchdog.dumps.samples import DumpedProcess
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Member:
+class IdentifiedProcess:
     process: DumpedProcess
-    host: str | None  # a dump names none, so its file stands in where the pid alone is ambiguous
+    label: str | None  # its file, where the pid alone is ambiguous; shown as its node, which a dump does not name
     stack: Stack  # the last, with pid 0 if the dump gives none
     readings: tuple[StackReading, ...]
     role: Role
@@ -36,8 +36,8 @@ class Member:
         return any(reading.is_v0_worker for reading in self.readings)
 
 
-def members_of(processes: Sequence[DumpedProcess]) -> list[Member]:
-    members = [_member(process, host) for process, host in zip(processes, _hosts(processes), strict=True)]
+def identify(processes: Sequence[DumpedProcess]) -> list[IdentifiedProcess]:
+    members = [_identified(process, label) for process, label in zip(processes, _labels(processes), strict=True)]
     workers = [each for each in members if each.role is Role.WORKER]
     # A server's engines share one executor, so what one of them shows holds for all. In V0 the engine is rank 0.
     engines_run_model = (
@@ -48,7 +48,7 @@ def members_of(processes: Sequence[DumpedProcess]) -> list[Member]:
     ]
 
 
-def _hosts(processes: Sequence[DumpedProcess]) -> list[str | None]:
+def _labels(processes: Sequence[DumpedProcess]) -> list[str | None]:
     uses = Counter(process.pid for process in processes)
     uses_in_file = Counter((process.pid, process.source) for process in processes)
     return [
@@ -57,16 +57,16 @@ def _hosts(processes: Sequence[DumpedProcess]) -> list[str | None]:
     ]
 
 
-def _member(process: DumpedProcess, host: str | None) -> Member:
+def _identified(process: DumpedProcess, label: str | None) -> IdentifiedProcess:
     stacks = [Stack(at=0.0, pid=process.pid or 0, threads=threads) for threads in process.samples]
     readings = tuple(map(read_stack, stacks))
     runs_model = any(reading.runs_model for reading in readings)
     by_stack = next((reading.role for reading in reversed(readings) if reading.role), None)
     by_elimination = Role.WORKER if runs_model else Role.API if process.serves_http else Role.OTHER
     role = role_in(process.title) or by_stack or by_elimination
-    return Member(
+    return IdentifiedProcess(
         process=process,
-        host=host,
+        label=label,
         stack=stacks[-1],
         readings=readings,
         role=role,
