@@ -60,9 +60,8 @@ def _position(
     is_driver = member.role is Role.ENGINE and any(each.is_v0_worker for each in workers)
     if member.runs_model and (topology.ranks_per_engine == 1 or is_driver):
         claims.append(Claim(Scope.ENGINE, 0, Source.ASSUMED))
-    if member.role is Role.WORKER and all(
-        each.stack.pid and not (each.process.title or each.label) for each in workers
-    ):
+    have_only_pids = all(each.stack.pid and not (each.process.title or each.label) for each in workers)
+    if member.role is Role.WORKER and have_only_pids:
         place = sum(each.stack.pid < member.stack.pid for each in workers)  # a dump has no start times
         claims += by_start_order(place, len(workers), topology, are_v0=all(each.is_v0_worker for each in workers))
     # A paste may hold only some engines, so it takes a stated size or the log to show that there is one.

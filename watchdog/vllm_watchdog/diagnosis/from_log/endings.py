@@ -25,6 +25,7 @@ _LONG_SILENCE = {Stage.ARGUMENTS: 120, Stage.RENDEZVOUS: 120}
 _LONG_SILENCE_LATER = 300
 _LOOPBACK = re.compile(r"localhost|::1$|(?:::ffff:)?127\.")
 _CANNOT_CONNECT = re.compile(r"Connect|MaxRetry|URLError")
+_WITNESS = "log_ending"
 _STORE_IS_GONE = "The ranks that warn are the survivors, and the log does not show who failed first."
 _NO_STACKS = "The log shows that progress stopped, but not what each rank was doing."
 
@@ -35,7 +36,7 @@ def by_its_ending(story: LogStory) -> Finding | None:
     for rule, find, why_no_name in _ENDINGS:
         if finding := find(story):
             finding = replace(finding, rule=rule)
-            return with_blame(finding, None, "log_ending", why_no_name) if why_no_name else finding
+            return with_blame(finding, None, _WITNESS, why_no_name) if why_no_name else finding
     return None
 
 

@@ -34,6 +34,7 @@ _NEVER_FROM_SHUTDOWN = frozenset(
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LogStory:
     recognised: bool = False  # there is a trace of vLLM or its libraries
+    sources: frozenset[str] = frozenset()  # the files that have had more than opening lines and facts
     milestones: int = 0
     stage: Stage | None = None
     last_milestone: Evidence | None = None
@@ -70,12 +71,25 @@ class LogStory:
         return self.batch is not None and self.batch.number(Group.PERCENT) == 100
 
 
+def opens_a_new_life(story: LogStory, event: LogEvent) -> bool:
+    """Whether this line begins the server's next start, so that it belongs to a new story.
+
+    Each node prints opening lines, so those of a file that has said nothing yet may still be of this life.
+    """
+    if event.signature not in OPENING_LINES or not (story.fatal or story.ready or story.stop_requested):
+        return False
+    return event.source in story.sources or story.stop_requested or not story.stage
+
+
 def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
     for event in events:
         if not event.is_understood:
             continue
         if (ranks := learn_numbering(story.rank_map, event.speaker.name, event.speaker.rank)) is not story.rank_map:
             story = replace(story, rank_map=ranks)
+        says_more = event.role is not LineRole.FACT and event.signature not in OPENING_LINES
+        if says_more and event.source not in story.sources:
+            story = replace(story, sources=story.sources | {event.source})
         story = _STEPS[event.role](story, event)
         if event.time is not None and event.time != story.time:
             story = replace(story, time=event.time)

@@ -13,9 +13,8 @@ from vllm_watchdog.diagnosis.from_log.endings import (
     is_starting,
     silence_before_the_stop,
 )
-from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import OPENING_LINES, Group, Note
+from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, opens_a_new_life
+from vllm_watchdog.knowledge.names import Group, Note
 from vllm_watchdog.knowledge.stages import Stage, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.requests import dumped_in
@@ -44,17 +43,10 @@ def judge_log(events: Iterable[LogEvent]) -> Verdict:
 def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
     story = LogStory()
     earlier: LogStory | None = None
-    sources: set[str] = set()
     for event in events:
-        if not event.is_understood:
-            continue
-        if event.signature in OPENING_LINES:
-            over = story.fatal or story.ready or story.stop_requested
-            if over and (event.source in sources or story.stop_requested or not story.stage):
-                earlier = story if has_failed(story) else earlier
-                story, sources = LogStory(recognised=True), set()
-        elif event.role is not LineRole.FACT:
-            sources.add(event.source)
+        if opens_a_new_life(story, event):
+            earlier = story if has_failed(story) else earlier
+            story = LogStory(recognised=True)
         story = absorb(story, (event,))
     return LoggedLives(story, earlier)
 
