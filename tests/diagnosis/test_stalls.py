@@ -220,13 +220,6 @@ def test_an_incident_stays_open_when_its_evidence_goes_missing():
     assert world.run(120).incident.culprit.rank == 1
 
 
-@pytest.mark.parametrize("lost", [60, -60])
-def test_time_that_the_watchdog_lost_is_not_stall_time(lost):
-    world = World().run(10).show("0.32-rank1-stuck").run(15)
-    world.now += lost
-    assert not world.run(15).incidents
-
-
 @pytest.mark.parametrize(("ranks", "has_metrics"), [(2, True), (2, False), (0, True)])
 def test_a_long_prefill_is_no_incident(ranks, has_metrics):
     world = World(ranks, has_metrics=has_metrics).run(5).show("0.32-busy" if ranks else "0.32-one-process-stuck")

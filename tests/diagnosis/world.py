@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from tests.diagnosis.stacks import constructed, recorded
-from vllm_collectors.intervals import PEER_INTERVAL, POLL_INTERVAL, TABLE_INTERVAL, URGENT_INTERVAL
+from vllm_collectors.intervals import CALM_TABLE_INTERVAL, PEER_INTERVAL, POLL_INTERVAL, TABLE_INTERVAL, URGENT_INTERVAL
 from vllm_collectors.observations import (
     Answer,
     Canary,
@@ -79,7 +79,7 @@ class World:
         **launch,
     ):
         """`ranks=0` is the single-GPU shape, whose engine runs the model."""
-        self.now, self.host, self.may_trace = now, host, may_trace
+        self.now, self.host, self.may_trace, self.can_list = now, host, may_trace, True
         self.runtime = runtime if may_trace else None
         defaults = {"serves_http": True, "port": 8000, "tensor_parallel": ranks or 1, "data_parallel": engines or 1}
         defaults |= {"pipeline_parallel": 1, "context_parallel": 1, "nodes": 1}
@@ -192,16 +192,27 @@ class World:
         self._ticks += 1
         if self._is_due(TABLE_INTERVAL, phase=1):
             self._advance_a_second()
-        if self._is_due(TABLE_INTERVAL, phase=1) and not 0 <= self.now - self._listed_at < self.wanted.table_interval:
-            self._listed_at = self.now
-            processes = tuple(actor.process for actor in self.actors.values())
-            table = ProcessTable(at=self.now, host=self.host, life=self.life, launch=self.launch, processes=processes)
-            self.observe(tables=(replace(table, life_age=self.life_age),))
+            self._list_processes()
         self._probe()
         self._send_canary()
         self._sample()
+        self.wanted = (
+            replace(self.wanted, stacks=(), canary=False) if self.wanted.stacks or self.wanted.canary else self.wanted
+        )
         self._read_devices()
         self._ask_peers()
+        if self._would_the_loop_step():
+            self._step()
+        return self.verdict
+
+    def _would_the_loop_step(self):
+        """It waits for a table or other news, except on suspicion."""
+        has_news = any(
+            value for name, value in self._next.items() if name not in ("probes", "devices", "group_output_age")
+        )
+        return has_news or self.wanted.is_urgent or not 0 <= self.now - self.outcome.at <= CALM_TABLE_INTERVAL
+
+    def _step(self):
         tick, self._next = Tick(self.now, Observations(**self._next)), {}
         self.fold_state, self.outcome, self.wanted = step(self.fold_state, tick.seen, self.now)
         for listener in self.listeners:
@@ -212,7 +223,13 @@ class World:
             self.incidents[incident.id] = incident
             if incident.culprit:
                 self.named.add(incident.culprit.pid)
-        return self.verdict
+
+    def _list_processes(self):
+        if self.can_list and not 0 <= self.now - self._listed_at < self.wanted.table_interval:
+            self._listed_at = self.now
+            processes = tuple(actor.process for actor in self.actors.values())
+            table = ProcessTable(at=self.now, host=self.host, life=self.life, launch=self.launch, processes=processes)
+            self.observe(tables=(replace(table, life_age=self.life_age),))
 
     def _is_due(self, interval, phase=0):
         return self._ticks % round(interval / TICK) == phase

@@ -51,8 +51,8 @@ def test_a_server_that_recovered_is_left_alone():
 def test_time_that_the_watchdog_lost_does_not_count():
     world = hung(30)
     world.now += 600
-    assert not is_due(world.run(30))
-    assert is_due(world.run(35))
+    assert not is_due(world.run(25))
+    assert is_due(world.run(8))
 
 
 def test_a_stall_whose_evidence_has_gone_missing_is_left_alone():

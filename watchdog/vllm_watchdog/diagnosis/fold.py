@@ -2,7 +2,6 @@
 
 from dataclasses import fields, replace
 
-from vllm_collectors.intervals import CALM_TABLE_INTERVAL
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
@@ -29,8 +28,6 @@ from vllm_watchdog.diagnosis.tracking import (
     waits,
 )
 
-# A longer gap between steps means that the watchdog was frozen or starved.
-_LOST_SECONDS = CALM_TABLE_INTERVAL + 1.0
 _CONCLUDED_SECONDS = 4.0  # the kubelet takes this long to publish an exit
 _BLOCKER_SECONDS = 6.0  # two rounds of looking for them
 _MAX_BLOCKERS = 256
@@ -44,10 +41,7 @@ def begin(limits: Limits, inherited: Inherited | None = None) -> tuple[FoldState
 
 def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, Outcome, Wanted]:
     before = state
-    has_lost_time = not 0 <= now - state.now <= _LOST_SECONDS
-    watching_since = now if has_lost_time else state.watching_since
-    state = replace(state, now=now, first_step_at=state.first_step_at or now, watching_since=watching_since)
-    state = _absorb(state, seen)
+    state = _absorb(replace(state, clock=state.clock.ticked(now)), seen)
     # Each pass needs the one before it: ranks need sizes, and progress is kept for each engine and its ranks.
     state = shape.merge_topology(state)
     state = processes.assign_ranks(state)

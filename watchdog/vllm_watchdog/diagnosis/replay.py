@@ -1,21 +1,35 @@
 """Judges a bundle's recorded observations again, by today's rules."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from vllm_watchdog.diagnosis.clock import Clock
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Recording
+from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS
 from vllm_watchdog.verdict import HANG_KINDS, Verdict
 
 
+@dataclass(frozen=True, slots=True)
+class _JoinedLate(Clock):
+    """The clock of a recording that begins in the middle of a hang. What its first look finds is as old as that."""
+
+    missed: float = 0.0
+
+    def between(self, start: float, end: float) -> float:
+        if start > self.started_at + FIRST_LOOK_SECONDS:
+            return self._watched(start, end)
+        return self.missed + self._watched(self.started_at, end)
+
+
 def replay(recording: Recording, given: Verdict) -> Verdict:
-    """Of the verdict that was given it takes one fact: when a hang began, if that was before the recording."""
+    """A bundle keeps only the last ticks. Where a hang began before them, `given` says when, and nothing else."""
     state, outcome = begin(recording.limits)
     for tick in recording.earlier:
         state, outcome, _ = step(state, tick.seen, tick.now)
     if recording.ticks:
         start, incident = recording.ticks[0].now, given.incident
-        began_at = incident.began_at if incident and incident.kind in HANG_KINDS else None
-        state = replace(state, watching_since=start, head_start=max(0.0, start - (began_at or start)))
+        missed = start - (incident.began_at or start) if incident and incident.kind in HANG_KINDS else 0.0
+        state = replace(state, clock=_JoinedLate(start, start, missed=missed) if missed > 0 else Clock())
     for tick in recording.ticks:
         state, outcome, _ = step(state, tick.seen, tick.now)
     return outcome.verdict

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from vllm_collectors.intervals import IDLE_PROBE_INTERVAL
+from vllm_collectors.intervals import CALM_TABLE_INTERVAL, IDLE_PROBE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import (
     Blocker,
     DeviceReading,
@@ -18,8 +18,9 @@ from vllm_collectors.observations import (
     Xid,
 )
 from vllm_collectors.topology import Topology
+from vllm_watchdog.diagnosis.clock import Clock
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading, Task
 from vllm_watchdog.verdict import Finding, Gap, Incident, Kind, PathStage, RequestInFlight, State
 
@@ -265,6 +266,8 @@ class Case:
     engines: tuple[int, ...] = ()
     host: str | None = None  # the peer that reported it
     is_consequence: bool = False  # something else, not seen, went wrong first
+    suspect: ProcessView | None = None  # the culprit of a hang, as it was when the evidence last named it
+    cleared_since: float | None = None  # it has been seen elsewhere ever since
 
 
 @dataclass(frozen=True, slots=True)
@@ -281,10 +284,7 @@ class Lasting:
     """What outlives one life of the server."""
 
     limits: Limits = field(default_factory=Limits)
-    now: float = 0.0
-    first_step_at: float = 0.0
-    watching_since: float = 0.0
-    head_start: float = 0.0  # in a replay: how long the wait had lasted when the recording began
+    clock: Clock = field(default_factory=Clock)
     gaps: tuple[Gap, ...] = ()
     host: str | None = None
     candidates: tuple[int, ...] = ()
@@ -337,6 +337,15 @@ class FoldState(Lasting):
     found_at: float = 0.0  # when a rule last fired
     incident: Incident | None = None
 
+    @property
+    def now(self) -> float:
+        return self.clock.now
+
+    @property
+    def is_table_overdue(self) -> bool:
+        """Listing the server's processes is blocked, so neither its progress nor a lack of it can be seen."""
+        return self.life is not None and self.clock.age(self.table_at) > 2 * CALM_TABLE_INTERVAL + TABLE_INTERVAL
+
     def living(self, *roles: Role) -> list[TrackedProcess]:
         return [each for each in self.members.values() if each.exit is None and (not roles or each.role in roles)]
 
@@ -364,8 +373,8 @@ class FoldState(Lasting):
         is_asleep = any(engine.metrics and engine.metrics.asleep for engine in self.engines.values())
         return is_asleep or self.traffic.paused_at is not None
 
-    def waited(self, since: float, until: float | None = None) -> float:
-        """Time that the watchdog itself lost is not stall time."""
-        if self.head_start and since <= self.watching_since + FIRST_LOOK_SECONDS:
-            return (until or self.now) - self.watching_since + self.head_start
-        return (until or self.now) - max(since, self.watching_since)
+    def lasted(self, since: float) -> float:
+        """The duration to show people: wall time, from the incident's start if that is earlier."""
+        inherited = self.inherited.incident if self.inherited and self.inherited.life == self.life else None
+        incident = self.incident or inherited
+        return self.now - min(since, (incident and incident.began_at) or since)

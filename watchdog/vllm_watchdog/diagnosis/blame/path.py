@@ -24,7 +24,7 @@ _EFFECTS = {
 
 
 def sentence_for(holdup: Holdup, state: FoldState) -> str:
-    seconds, stage, owner = state.now - holdup.since, holdup.stage, _owner(holdup, state)
+    seconds, stage, owner = state.lasted(holdup.since), holdup.stage, _owner(holdup, state)
     if stage is None:
         return f"A canary request has had no answer for {seconds:.0f} s, and no engine is seen at work on it."
     if stage is PathStage.OUTPUT_HANDLER:
@@ -91,7 +91,7 @@ def _evidence(holdup: Holdup, state: FoldState) -> list[Evidence]:
     elif holdup.is_missing and holdup.stage:
         found.append(Evidence("stack", f"Process {pid} is still in its loop, and has no {_PARTS[holdup.stage]}"))
     elif holdup.stage:
-        found += gauges(state, tuple(state.engines), state.now - holdup.since)
+        found += gauges(state, tuple(state.engines), state.lasted(holdup.since))
     if state.canary.waiting_since is not None:
         found.append(Evidence("http", f"A canary has had no answer for {state.now - state.canary.waiting_since:.0f} s"))
     return found

@@ -49,7 +49,7 @@ def keep_up(state: FoldState, restarts: tuple[Happening, ...]) -> FoldState:
     work = in_flight(state, incident)
     # This watchdog's exits are described anew each time, since a status can come after the news of the exit.
     rest = tuple(
-        each for each in incident.history if each.what is not Occurrence.EXITED or each.at < state.first_step_at
+        each for each in incident.history if each.what is not Occurrence.EXITED or each.at < state.clock.started_at
     )
     return replace(
         state, incident=noted(replace(incident, in_flight=work, history=rest), *restarts, *_exits(state, incident))
@@ -57,7 +57,7 @@ def keep_up(state: FoldState, restarts: tuple[Happening, ...]) -> FoldState:
 
 
 def resolved(state: FoldState, incident: Incident, *, is_replaced: bool) -> Incident:
-    was_seen = state.now - state.watching_since > FIRST_LOOK_SECONDS
+    was_seen = state.now - state.clock.running_since(state.now) > FIRST_LOOK_SECONDS
     return _ended(incident, state.now, "Over: that server is gone." if is_replaced else "Over.", was_seen=was_seen)
 
 
@@ -116,10 +116,9 @@ def _finding(incident: Incident) -> str:
 
 def _was_start_seen(state: FoldState, incident: Incident) -> bool:
     """Not if the fault was there at the first look, or at the first after time that the watchdog lost."""
-    began_at, looked_from = incident.began_at or 0, state.watching_since
-    is_at_first_look = began_at <= looked_from + FIRST_LOOK_SECONDS and not (
-        state.life_seen_at < began_at < looked_from - _TABLE_AGE
-    )
+    began_at = incident.began_at or 0
+    looked_from = state.clock.running_since(began_at + _TABLE_AGE)
+    is_at_first_look = began_at <= looked_from + FIRST_LOOK_SECONDS
     is_young = state.born_at >= looked_from - _TABLE_AGE
     saw_it_well = state.delivered_at >= looked_from or (bool(state.exits()) and state.life_seen_at >= looked_from - 1)
     return not is_at_first_look or is_young or saw_it_well
@@ -132,7 +131,7 @@ def _with_start(incident: Incident) -> Incident:
 
 
 def _with_watchdog_restart(state: FoldState, inherited: Incident) -> Incident:
-    news = Happening(state.first_step_at, Occurrence.WATCHDOG_RESTARTED, "The watchdog started again.")
+    news = Happening(state.clock.started_at, Occurrence.WATCHDOG_RESTARTED, "The watchdog started again.")
     return noted(inherited, news)
 
 

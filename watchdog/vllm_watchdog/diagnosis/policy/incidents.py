@@ -3,7 +3,7 @@
 import time
 from dataclasses import fields, replace
 
-from vllm_watchdog.diagnosis.policy import history
+from vllm_watchdog.diagnosis.policy import history, naming
 from vllm_watchdog.diagnosis.rules.order import RULES, rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
@@ -11,17 +11,18 @@ from vllm_watchdog.verdict import HANG_KINDS, Finding, Incident, Kind, PathStage
 
 
 def follow(state: FoldState, found: Case | None) -> FoldState:
-    case, incident = state.case, state.incident
+    case, incident, found = state.case, state.incident, found and naming.with_suspect(found, state)
     if case is None or incident is None:
         found = _inherited_hang_that_is_ending(state) or found
         return _opened(state, found) if found else _settle_inherited(state)
-    if found is not None:
-        case = _refined(case, found, state)
-        incident = history.continued(incident, _incident(case, incident.id, incident.opened_at), state.now)
-        return replace(state, case=case, incident=incident, found_at=state.now)
     # An exit is forgotten once it is known to be harmless.
-    is_over = not state.exits() and rule_of(case).is_over(case, state)
-    return resolve(state) if is_over else state
+    if found is None and not state.exits() and rule_of(case).is_over(case, state):
+        return resolve(state)
+    case = naming.reviewed(case, state, does_a_rule_fire=found is not None)
+    if found is not None:
+        case, state = _refined(case, found, state), replace(state, found_at=state.now)
+    incident = history.continued(incident, _incident(case, incident.id, incident.opened_at), state.now)
+    return replace(state, case=case, incident=incident)
 
 
 def resolve(state: FoldState, *, is_replaced: bool = False) -> FoldState:
@@ -61,7 +62,8 @@ def _settle_inherited(state: FoldState) -> FoldState:
         return _without_inherited(state) if state.life else state  # a dead server is not over its fault
     if inherited.incident.kind is Kind.ENGINE_STALL and _does_every_engine_deliver(state, inherited.incident):
         return _without_inherited(state)
-    is_well = bool(state.engines) and all(each.delivered_at or each.idle_at for each in state.engines.values())
+    engines = state.engines.values()
+    is_well = state.startup.is_ready and bool(engines) and all(each.delivered_at or each.idle_at for each in engines)
     has_had_time = state.now - state.life_seen_at > 2 * state.limits.stall_after
     if is_well and has_had_time and not state.holdups:
         return _without_inherited(state)

@@ -6,10 +6,9 @@ from vllm_collectors.observations import Route
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.policy import probing, sampling
 from vllm_watchdog.diagnosis.state import FoldState
-from vllm_watchdog.diagnosis.tracking import threads
+from vllm_watchdog.diagnosis.tracking import peers, threads
 from vllm_watchdog.verdict import PathStage, State
 
-_PEER_ASKS_FOR = 5.0
 _BLOCKER_INTERVAL = 3.0
 
 
@@ -19,7 +18,7 @@ def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
         state = replace(state, suspect_since=None if state.suspect_since else now)
     quiet_start = not state.startup.is_ready and now - state.startup.advanced_at >= state.limits.suspect_after
     is_worried = judged in (State.SUSPECT, State.STALLED, State.CRASHED)
-    is_alarmed = is_worried or now - state.peer_asked_at <= _PEER_ASKS_FOR
+    is_alarmed = is_worried or now - state.peer_asked_at <= peers.ASKS_FOR_SECONDS
     is_urgent = (is_alarmed and sampling.is_alarm_young(state)) or state.failed_at is not None
     due = sampling.due(state, is_alarmed=is_alarmed, quiet_start=quiet_start)
     wants_blockers = quiet_start and state.startup.was_seen and now - state.blockers_asked_at >= _BLOCKER_INTERVAL

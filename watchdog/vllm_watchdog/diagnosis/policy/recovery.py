@@ -18,7 +18,7 @@ def calls_for_restart(state: FoldState) -> bool:
     # A hang keeps its kind when the server then fails, but what is reported then still counts.
     if any(finding and finding.kind in _NOT_CURED for finding in (case.finding, reported_failure(state))):
         return False
-    if state.waited(case.began_at) < after or (case.finding.phase is Phase.STARTUP and not during_startup):
+    if state.clock.since(case.began_at) < after or (case.finding.phase is Phase.STARTUP and not during_startup):
         return False
     return _is_stuck(state, case, max(after, state.limits.stall_after))
 

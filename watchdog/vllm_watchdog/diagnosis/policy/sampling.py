@@ -5,14 +5,16 @@ from vllm_collectors.observations import Role, Route
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import threads
+from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
 from vllm_watchdog.diagnosis.tracking.waits import shortest_allowance
 
 _ROUTINE_SECONDS = 120.0
 _QUIET_ENGINE_SECONDS = 3.0
 _STARTING_SECONDS = 5.0
+_UNVOUCHED_SECONDS = 9.0  # of a rank whose engine is on another node, so that a sample is always fresh
 _SUSPECT_SECONDS = 1.5
 _SECONDS_PER_PROCESS = 0.05  # py-spy then takes under half a core, however many ranks there are
-_KNOWN_INCIDENT_SECONDS = 5.0
+KNOWN_INCIDENT_SECONDS = 5.0
 _INCIDENT_IS_KNOWN_AFTER = 10.0
 _SUSPICION_IS_OLD_AFTER = 30.0
 _SEEN_AT_WORK_SECONDS = 9.0  # evidence of pending work goes stale soon after that
@@ -38,7 +40,7 @@ def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start
         min(_SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
     )
     if is_alarmed:
-        return affordable if is_alarm_young(state) else max(affordable, _KNOWN_INCIDENT_SECONDS)
+        return affordable if is_alarm_young(state) else max(affordable, KNOWN_INCIDENT_SECONDS)
     if quiet_start:
         return max(affordable, min(_QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
     return _ROUTINE_SECONDS
@@ -67,8 +69,15 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
         return _STARTING_SECONDS
     if member.asked_at < state.startup.ready_at:  # so that a crash never finds only a start-up stack
         return 0.0
+    if member.role is Role.WORKER and not state.engines:
+        return _ROUTINE_SECONDS if _is_vouched_for(member, state) else _UNVOUCHED_SECONDS
     may_hold_up = _may_hold_requests(member, state) if member.role is Role.API else _outlasts_its_step(member, state)
     return quiet if may_hold_up else _ROUTINE_SECONDS
+
+
+def _is_vouched_for(rank: TrackedProcess, state: FoldState) -> bool:
+    """Its engine's node sees output, or has no doubt of a rank that was last seen idle."""
+    return does_group_deliver(state) or (is_group_untroubled(state) and rank.readings[-1].task is Task.IDLE)
 
 
 def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:

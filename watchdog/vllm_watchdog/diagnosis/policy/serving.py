@@ -11,7 +11,8 @@ from vllm_watchdog.diagnosis.state import (
     EngineProgress,
     FoldState,
 )
-from vllm_watchdog.diagnosis.tracking.views import local_views
+from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
+from vllm_watchdog.diagnosis.tracking.views import view
 from vllm_watchdog.diagnosis.tracking.waits import held_up, undelivered_since
 from vllm_watchdog.verdict import Activity, State
 
@@ -30,29 +31,39 @@ def state_while_serving(state: FoldState) -> tuple[State, str]:
         now - each.turned_at <= _RECENT_SECONDS and each.idle_at < each.turned_at for each in engines
     ):
         return State.SERVING, "vLLM is at work on a request."
-    if engines and all(_is_idle(engine, state) for engine in engines):
+    if engines and all(_is_idle(key, state) for key in state.engines):
         if all(each.metrics and each.metrics.asleep for each in engines):
             return State.SLEEPING, "vLLM is asleep."
         paused = "vLLM is idle, and may be paused." if state.traffic.is_pause_presumed else "vLLM is paused."
         return State.IDLE, paused if state.traffic.paused_at else "vLLM is idle and ready."
-    activities = {view.activity for view in local_views(state) if view.role is Role.WORKER}
-    if not engines and activities and Activity.UNKNOWN not in activities:
-        judged = State.IDLE if activities == {Activity.IDLE} else State.SERVING
+    if not engines and (judged := _state_of_workers(state)):
         return judged, "This node runs workers only. The watchdog beside the engine judges their progress."
     if now - state.canary.answered_at <= METRICS_LAST_SECONDS:
         return State.SERVING, "vLLM answers the canary."
     return State.UNKNOWN, "vLLM is running, but its progress cannot be seen."
 
 
+def _state_of_workers(state: FoldState) -> State | None:
+    """A rank at work looks the same whether or not it is stuck, so only news of output shows that it serves."""
+    ranks = state.living(Role.WORKER)
+    if not ranks:
+        return None
+    if does_group_deliver(state):
+        return State.SERVING
+    are_idle = all(view(rank, state).activity is Activity.IDLE for rank in ranks)
+    is_current = is_group_untroubled(state) or all(rank.reading(state.now) for rank in ranks)
+    return State.IDLE if are_idle and is_current else State.UNKNOWN
+
+
 def _doubt(state: FoldState) -> str | None:
     """A request gets a few seconds for its first output, but only from a server that was seen healthy before it."""
     is_first_look = state.now - state.life_seen_at < FIRST_LOOK_SECONDS and not state.delivered_at
     patience = TABLE_INTERVAL if is_first_look else state.limits.suspect_after
-    holdup = next((each for each in state.holdups if state.waited(each.since) >= patience), None)
+    holdup = next((each for each in state.holdups if state.clock.since(each.since) >= patience), None)
     if holdup and holdup.stage:
         return sentence_for(holdup, state)
     if held := state.waits.keys() if is_first_look else held_up(state):
-        quiet = max(state.waited(state.waits[key].since) for key in held)
+        quiet = state.lasted(min(state.waits[key].since for key in held))
         return f"Work is pending and nothing has advanced for {quiet:.0f} s."
     if is_first_look and not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in state.engines.values()):
         return "vLLM's metrics do not match what its engine does, so output may not be getting out."
@@ -73,14 +84,18 @@ def _fruitless_for(state: FoldState) -> float:
     """Up to the last look at the metrics. Without them, a step beside an engine that delivers may be a dummy batch."""
     seconds = [
         0.0,
-        *(state.waited(each.starved_since, each.starved_at) for each in state.engines.values() if each.starved_since),
+        *(
+            state.clock.between(each.starved_since, each.starved_at)
+            for each in state.engines.values()
+            if each.starved_since
+        ),
     ]
     for engine in (state.engines[key] for key in state.waits):
         since, requests = undelivered_since(state, engine), engine.demand(state.now)
         if requests is None:
-            seconds.append(state.waited(max(since, state.delivered_at)))
+            seconds.append(state.clock.since(max(since, state.delivered_at)))
         elif requests:
-            seconds.append(state.waited(since, engine.metrics_at))
+            seconds.append(state.clock.between(since, engine.metrics_at))
     return max(seconds)
 
 
@@ -93,10 +108,14 @@ def _delivers(engine: EngineProgress, state: FoldState) -> bool:
 
 
 def _steps_for_nobody(engine: EngineProgress, state: FoldState) -> bool:
-    waited = state.waited(max(undelivered_since(state, engine), engine.writing_since), engine.metrics_at)
+    waited = state.clock.between(max(undelivered_since(state, engine), engine.writing_since), engine.metrics_at)
     return engine.wrote_at == state.table_at and engine.demand(state.now) == 0 and waited >= state.limits.suspect_after
 
 
-def _is_idle(engine: EngineProgress, state: FoldState) -> bool:
+def _is_idle(key: int, state: FoldState) -> bool:
+    """The gauges also read zero in a hang that began on an idle server, so they do not stand in for lost stacks."""
+    engine, process = state.engines[key], state.engine_process(key)
+    if process and process.readings and state.clock.age(max(process.readings[-1].at, engine.moved_at)) > FRESH_SECONDS:
+        return False
     lasts = METRICS_LAST_SECONDS if engine.idle_at == engine.metrics_at else FRESH_SECONDS
     return engine.pending_since is None and state.now - engine.idle_at <= lasts

@@ -86,6 +86,8 @@ def _without_incident(state: FoldState) -> tuple[State, str]:
         return ended
     if state.failed_at is not None and state.stop_at is None:
         return State.SUSPECT, "A fatal error was reported. Watching whether the server carries on."
+    if state.is_table_overdue:
+        return State.UNKNOWN, f"vLLM's processes could not be listed for {state.now - state.table_at:.0f} s."
     if state.startup.is_ready:
         return state_while_serving(state)
     if not state.startup.was_seen:
@@ -93,7 +95,7 @@ def _without_incident(state: FoldState) -> tuple[State, str]:
             return State.STARTING, "vLLM is starting."
         return State.UNKNOWN, "The process is running, but nothing shows what vLLM is doing."
     if waits_for_another_node(state):
-        is_overdue = state.waited(advanced_at(state)) >= state.limits.startup_stall_after
+        is_overdue = state.clock.since(advanced_at(state)) >= state.limits.startup_stall_after
         if is_overdue and state.topology.ranks is None:
             return (
                 State.UNKNOWN,

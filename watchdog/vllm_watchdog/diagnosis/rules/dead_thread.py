@@ -40,6 +40,6 @@ def _is_proven(holdup: Holdup, state: FoldState) -> bool:
     """An engine that is shutting down, or has crashed, ends its threads too, but has left its loop by then."""
     member = holdup.member
     thread = threads.ended(member) if member and holdup.is_missing else None
-    if member is None or thread is None or state.waited(holdup.since) < _FOR_ITS_TRACEBACK_SECONDS:
+    if member is None or thread is None or state.clock.since(holdup.since) < _FOR_ITS_TRACEBACK_SECONDS:
         return False
     return member.is_in_its_loop and member.readings[-1].at > max(holdup.since, thread.seen_at)

@@ -25,11 +25,11 @@ class EngineStall(Rule):
 
     def find(self, state: FoldState) -> Case | None:
         pending = {key: wait for key, wait in state.waits.items() if not _is_hidden(key, wait, state)}
-        overdue = {key: wait for key, wait in pending.items() if state.waited(wait.since) >= wait.allowance}
+        overdue = {key: wait for key, wait in pending.items() if state.clock.since(wait.since) >= wait.allowance}
         if not overdue:
             return None
         wait = min(overdue.values(), key=lambda each: each.since)
-        seconds = max(state.now - wait.since, state.waited(wait.since))
+        seconds = state.lasted(wait.since)
         # Engines in lockstep stop within moments of each other, and are judged together.
         advancing = advancing_despite(wait, state)
         together = overdue.keys() | (held_up(state) - advancing)

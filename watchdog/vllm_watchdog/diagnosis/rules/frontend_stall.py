@@ -25,7 +25,7 @@ class FrontendStall(Rule):
         frontend = state.frontend
         if frontend.silent_since is None or not state.startup.is_ready:
             return None
-        if state.waited(frontend.silent_since, frontend.timed_out_at) < state.limits.stall_after:
+        if state.clock.between(frontend.silent_since, frontend.timed_out_at) < state.limits.stall_after:
             return None
         servers = [view(member, state) for member in state.living(Role.API)]
         blocked = [each for each in servers if each.is_steady and each.activity is not Activity.IDLE and each.frame]
@@ -33,7 +33,7 @@ class FrontendStall(Rule):
         has_stacks = any(member.reading(state.now) for member in state.living(Role.API))
         if not blocked and (has_stacks or not frontend.answered_at):
             return None
-        finding = _finding(blocked[0].frame if blocked else None, state.now - frontend.silent_since)
+        finding = _finding(blocked[0].frame if blocked else None, state.lasted(frontend.silent_since))
         suspects, which = (blocked, "whose loop is blocked") if blocked else (servers, "in sight")
         culprit = culprit_of(suspects[0]) if len(suspects) == 1 else None
         reason = f"It is the only API server {which}." if culprit else f"There are {len(suspects)} API servers {which}."

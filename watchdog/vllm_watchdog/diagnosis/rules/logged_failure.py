@@ -19,7 +19,7 @@ class LoggedFailure(Rule):
         case = reported_case(state)
         hears_of_progress = not state.engines and state.now - state.group_heard_at <= FRESH_SECONDS
         seconds = _PROOF_SECONDS_FOR_WORKERS if hears_of_progress else _PROOF_SECONDS
-        if case is None or state.waited(case.began_at) < seconds:
+        if case is None or state.clock.since(case.began_at) < seconds:
             return None
         # An engine that still turns is about to be seen to have survived, or to stop.
         still_turns = any(each.turned_at >= state.table_at > 0 for each in engines_concerned(state, case.finding))

@@ -38,6 +38,6 @@ class PathStall(Rule):
 def overdue_holdup(state: FoldState) -> Holdup | None:
     """The most telling one that can be an incident, once its own time is up or that of one which it may cause."""
     serious = [each for each in state.holdups if each.allowance is not None]
-    is_due = any(state.waited(each.since) >= (each.allowance or 0) for each in serious)
-    lasting = (each for each in serious if state.waited(each.since) >= (each.allowance or 0) / 2)
+    is_due = any(state.clock.since(each.since) >= (each.allowance or 0) for each in serious)
+    lasting = (each for each in serious if state.clock.since(each.since) >= (each.allowance or 0) / 2)
     return next(lasting) if is_due else None

@@ -27,7 +27,7 @@ class Rule(ABC):
 
     def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         """Whether the server is stuck enough to act on. A report of a failure alone never is."""
-        return any(state.waited(wait.since) >= min(wait.allowance, seconds) for wait in state.waits.values())
+        return any(state.clock.since(wait.since) >= min(wait.allowance, seconds) for wait in state.waits.values())
 
 
 def last_seen_faulty(state: FoldState) -> float:

@@ -10,7 +10,7 @@ from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
+from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, name
 from vllm_watchdog.knowledge.stages import Stage, hang_kind
@@ -26,13 +26,13 @@ class StartupHang(Rule):
 
     def find(self, state: FoldState) -> Case | None:
         is_starting = state.startup.was_seen and not state.startup.is_ready
-        is_in_sight = state.now - state.table_at <= FRESH_SECONDS and bool(state.living())
+        is_in_sight = not state.is_table_overdue and bool(state.living())
         if not (is_starting and is_in_sight):
             return None
         since = advanced_at(state)
-        if state.waited(since) < state.limits.startup_stall_after or waits_for_another_node(state):
+        if state.clock.since(since) < state.limits.startup_stall_after or waits_for_another_node(state):
             return None
-        finding = _finding(state, max(state.now - since, state.waited(since)))
+        finding = _finding(state, state.lasted(since))
         return Case(finding=explained_by_earlier_lines(finding, state), rule=self.name, began_at=since)
 
     def is_over(self, case: Case, state: FoldState) -> bool:

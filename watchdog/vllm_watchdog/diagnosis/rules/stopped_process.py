@@ -24,10 +24,12 @@ class StoppedProcess(Rule):
     def find(self, state: FoldState) -> Case | None:
         stopped = state.stopped()
         since = min((member.stopped_since for member in stopped if member.stopped_since), default=None)
-        if since is None or state.waited(since, state.table_at) < _STOPPED_SECONDS:
+        if since is None or state.clock.between(since, state.table_at) < _STOPPED_SECONDS:
             return None
         views = [view(member, state) for member in stopped]
-        finding = _finding(views, state.now - since, is_ready=state.startup.is_ready)
+        # A stop can come in the middle of a hang, so only one whose start was not seen is as old as the incident.
+        seconds = state.lasted(since) if since <= state.life_seen_at else state.now - since
+        finding = _finding(views, seconds, is_ready=state.startup.is_ready)
         culprit = culprit_of(views[0]) if len(views) == 1 else None
         reason = "It is the only process that is stopped." if culprit else "Several processes are stopped."
         return Case(finding=with_blame(finding, culprit, "process_state", reason), rule=self.name, began_at=since)

@@ -26,7 +26,7 @@ _SAMPLES_WITHOUT_IT = 3
 
 def find_holdups(state: FoldState) -> tuple[Holdup, ...]:
     """Each can cause what the later ones look for, so the first is the most telling."""
-    if not state.startup.is_ready or state.stop_at is not None or state.stopped():
+    if not state.startup.is_ready or state.stop_at is not None or state.stopped() or state.is_table_overdue:
         return ()
     found = (
         *_missing_threads(state),
@@ -59,7 +59,7 @@ def _does_without_it(engine: TrackedProcess, state: FoldState) -> bool:
 
 def _is_known_to_fail(stage: PathStage, state: FoldState) -> bool:
     canary_since, inherited = state.canary.waiting_since, state.inherited
-    is_canary_overdue = canary_since is not None and state.waited(canary_since) >= state.limits.stall_after
+    is_canary_overdue = canary_since is not None and state.clock.since(canary_since) >= state.limits.stall_after
     incident = state.incident or (inherited.incident if inherited and inherited.life == state.life else None)
     return is_canary_overdue or (incident is not None and incident.stage is stage)
 

@@ -44,7 +44,7 @@ def _learned(engine: EngineProgress, wait: Wait | None, key: int, state: FoldSta
     pauses = tuple(pause for pause in pace.pauses if state.now - pause.ended_at <= _REMEMBERED_SECONDS)
     if wait is None or not wait.is_a_step or state.stopped():
         return replace(pace, pauses=pauses, current=Pause())
-    seconds = state.waited(wait.since) - TABLE_INTERVAL  # each end is known only to one table
+    seconds = state.clock.since(wait.since) - TABLE_INTERVAL  # each end is known only to one table
     pause = Pause(
         ended_at=state.now,
         seconds=seconds,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, PEER_INTERVAL
 from vllm_watchdog.diagnosis.inputs import Observations, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
 from vllm_watchdog.diagnosis.tracking.views import ranks_in_sight
@@ -9,6 +10,9 @@ from vllm_watchdog.verdict import Activity
 
 _FORGOTTEN_SECONDS = 60.0
 _ON_THE_WAY_SECONDS = 1.0
+ASKS_FOR_SECONDS = 2.5 * PEER_INTERVAL  # a peer that wants samples says so in each request
+# Output is dated by the probe before the one that showed it, and the news then waits for a request.
+_NEWS_OF_OUTPUT_LASTS = 3 * FLOWING_PROBE_INTERVAL + 2 * PEER_INTERVAL
 
 
 def absorb_peers(state: FoldState, seen: Observations) -> FoldState:
@@ -25,7 +29,18 @@ def absorb_peers(state: FoldState, seen: Observations) -> FoldState:
 
 def unreachable_peers(state: FoldState) -> list[str]:
     """Also those that are no longer asked, because their address has left DNS."""
-    return [peer for peer, each in state.peers.items() if each.report is None or state.waited(each.at) > FRESH_SECONDS]
+    return [
+        peer for peer, each in state.peers.items() if each.report is None or state.clock.age(each.at) > FRESH_SECONDS
+    ]
+
+
+def is_group_untroubled(state: FoldState) -> bool:
+    """For a node of workers: the watchdog beside the engine is heard from, and no node asks for samples."""
+    return state.now - state.group_heard_at <= FRESH_SECONDS and state.now - state.peer_asked_at > ASKS_FOR_SECONDS
+
+
+def does_group_deliver(state: FoldState) -> bool:
+    return is_group_untroubled(state) and state.now - state.group_delivered_at <= _NEWS_OF_OUTPUT_LASTS
 
 
 def _absorb_answer(state: FoldState, answer: PeerAnswer) -> FoldState:

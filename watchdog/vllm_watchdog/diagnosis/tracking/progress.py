@@ -38,7 +38,7 @@ def count_writes(before: FoldState, state: FoldState) -> FoldState:
         if has_output := _rose(was, now):
             engine = _sent(engine, (now or 0) - (was or 0), before, state)
         if has_output or (_rose(old.process.main_writes, member.process.main_writes) and not _only_logged(old, member)):
-            if state.table_at - engine.wrote_at <= gap:
+            if before.table_at - engine.wrote_at < gap:  # however long ago that table was
                 engine = _turned(engine, state.table_at, gap)
             began = engine.writing_since if engine.wrote_at == before.table_at else state.table_at
             engine = replace(engine, wrote_at=state.table_at, writing_since=began)
@@ -99,7 +99,7 @@ def _judged(engine: EngineProgress, process: TrackedProcess | None, state: FoldS
 def _with_starvation(engine: EngineProgress, state: FoldState, *, do_all_wait: bool) -> EngineProgress:
     since = engine.starved_since
     if since and (
-        engine.delivered_at > since or state.is_at_rest or state.now - engine.starved_at > state.limits.stall_after
+        engine.delivered_at > since or state.is_at_rest or state.clock.age(engine.starved_at) > state.limits.stall_after
     ):
         return replace(engine, starved_since=None)
     if do_all_wait and engine.pending_since and engine.delivered_at < engine.metrics_at:

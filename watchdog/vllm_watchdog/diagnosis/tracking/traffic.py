@@ -35,7 +35,7 @@ def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
     )
     if not (probe.clients and state.holdups):
         return traffic
-    goes_on = probe.at - traffic.clients_seen_at <= _BETWEEN_CLIENTS_SECONDS
+    goes_on = traffic.clients_since and state.clock.age(traffic.clients_seen_at) <= _BETWEEN_CLIENTS_SECONDS
     return replace(traffic, clients_since=traffic.clients_since if goes_on else probe.at, clients_seen_at=probe.at)
 
 
@@ -65,4 +65,4 @@ def do_clients_wait(state: FoldState) -> bool:
     traffic = state.traffic
     if traffic.clients_since is None or state.now - traffic.clients_seen_at > _BETWEEN_CLIENTS_SECONDS:
         return False
-    return state.waited(traffic.clients_since, traffic.clients_seen_at) >= state.limits.stall_after / 2
+    return state.clock.between(traffic.clients_since, traffic.clients_seen_at) >= state.limits.stall_after / 2

@@ -18,7 +18,7 @@ _STILL_ADVANCES_SECONDS = 2.0
 
 def find_waits(state: FoldState) -> dict[int, Wait]:
     """Engines whose progress cannot be seen are left out: that is `unknown`."""
-    if not state.startup.is_ready:
+    if not state.startup.is_ready or state.is_table_overdue:
         return {}
     return {key: _wait(state, key, engine) for key, engine in state.engines.items() if _is_pending(state, key, engine)}
 
@@ -63,7 +63,7 @@ def _advanced_since(since: float, state: FoldState) -> set[int]:
 
 
 def held_up(state: FoldState) -> set[int]:
-    return {key for key, wait in state.waits.items() if state.waited(wait.since) >= suspect_after(state, key)}
+    return {key for key, wait in state.waits.items() if state.clock.since(wait.since) >= suspect_after(state, key)}
 
 
 def has_recovered(engine: EngineProgress, since: float, *, turning_counts: bool = True) -> bool:
@@ -121,7 +121,7 @@ def _fruitless_wait(state: FoldState, engine: EngineProgress) -> Wait | None:
     allowance = _VERY_SLOW_ALLOWANCES * slow if may_prefill else slow
     return (
         Wait(since, allowance, is_turning=True)
-        if is_asked and is_turning and state.waited(since) >= allowance
+        if is_asked and is_turning and state.clock.since(since) >= allowance
         else None
     )
 

@@ -1,0 +1,60 @@
+"""Keeps a hang's culprit in step with the evidence.
+
+A name outlasts samples that are missed. It is withdrawn once the process is seen to have left the place where it was
+stuck, while the server is still held up.
+"""
+
+from dataclasses import replace
+
+from vllm_watchdog.diagnosis.inputs import ProcessView
+from vllm_watchdog.diagnosis.policy.sampling import KNOWN_INCIDENT_SECONDS
+from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.rules.order import rule_of
+from vllm_watchdog.diagnosis.state import Case, FoldState
+from vllm_watchdog.diagnosis.tracking.exits import is_going_down
+from vllm_watchdog.diagnosis.tracking.views import all_views, name
+from vllm_watchdog.diagnosis.tracking.waits import held_up
+from vllm_watchdog.verdict import HANG_KINDS, Confidence
+
+_CLEARED_FOR = KNOWN_INCIDENT_SECONDS + 1.0  # so that one odd sample withdraws nothing
+
+
+def with_suspect(found: Case, state: FoldState) -> Case:
+    """Notes what the process that a hang is blamed on is doing."""
+    return replace(found, suspect=_culprits_view(found, state)) if found.finding.kind in HANG_KINDS else found
+
+
+def reviewed(case: Case, state: FoldState, *, does_a_rule_fire: bool) -> Case:
+    """Withdraws the open case's name if its evidence has ended. A recovery or a teardown leaves it on the record."""
+    if case.suspect is None:
+        return case
+    is_ending = is_going_down(state) or state.stop_at is not None or state.failed_at is not None
+    is_held_up = not is_ending and (does_a_rule_fire or held_up(state))
+    if not (is_held_up and (rule_of(case).is_over(case, state) or _has_left(case.suspect, case, state))):
+        return replace(case, cleared_since=None)
+    since = case.cleared_since or state.now
+    if state.clock.age(since) < _CLEARED_FOR:
+        return replace(case, cleared_since=since)
+    reason = f"It was {name(case.suspect)} at first, but that is no longer where the server is held up."
+    finding = replace(
+        with_blame(case.finding, None, "rank_stacks", reason),
+        confidence=Confidence.POSSIBLE,
+        summary=f"Nothing has advanced for {state.lasted(case.began_at):.0f} s. {reason}",
+        evidence=(),
+    )
+    return replace(case, finding=finding, suspect=None, cleared_since=None)
+
+
+def _culprits_view(case: Case, state: FoldState) -> ProcessView | None:
+    culprit = case.finding.culprit
+    views = (each for each in all_views(state) if culprit and (each.pid, each.host) == (culprit.pid, culprit.host))
+    return next(views, None)
+
+
+def _has_left(then: ProcessView, case: Case, state: FoldState) -> bool:
+    now = _culprits_view(case, state)
+    if now is None or not now.is_steady:
+        return False
+    has_fed_its_device = now.is_device_busy and then.is_device_busy is False
+    has_left_its_host_work = then.host_work and not now.host_work and now.frame != then.frame
+    return bool(now.activity is not then.activity or has_fed_its_device or has_left_its_host_work)
