@@ -1,8 +1,14 @@
 """Short ways to write a log and to read it."""
 
+import io
+import sys
 from dataclasses import replace
 from pathlib import Path
+from subprocess import CompletedProcess
 
+import pytest
+
+from vllm_watchdog.cli import main
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.diagnosis.from_log.verdict import judge_log
 from vllm_watchdog.evidence.setup import Setup
@@ -35,6 +41,19 @@ def events_of(log):
     reader = LogReader(load_catalogue(), "test.log")
     data = log if isinstance(log, bytes) else "".join(f"{line}\n" for line in log).encode()
     return reader.feed(data) + reader.finish()
+
+
+def run(*arguments, stdin=b""):
+    """Runs `vllm-watchdog diagnose` in this process, which saves half a second of imports."""
+    streams = [io.TextIOWrapper(io.BytesIO(data), "utf-8", write_through=True) for data in (stdin, b"", b"")]
+    with pytest.MonkeyPatch.context() as patch:
+        for name, stream in zip(("stdin", "stdout", "stderr"), streams, strict=True):
+            patch.setattr(sys, name, stream)
+        patch.setattr(sys, "argv", ["vllm-watchdog", "diagnose", *map(str, arguments)])
+        patch.setattr("gc.freeze", lambda: None)
+        with pytest.raises(SystemExit) as ended:
+            main()
+    return CompletedProcess(arguments, ended.value.code, *(stream.buffer.getvalue() for stream in streams[1:]))
 
 
 def story_of(log):

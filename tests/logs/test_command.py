@@ -2,8 +2,6 @@ import gzip
 import io
 import json
 import random
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from tests.logs.reading import (
     RECORDED,
     lines_of,
     recorded,
+    run,
     started,
     worker_raises,
 )
@@ -26,11 +25,6 @@ from vllm_watchdog.commands.saved_logs import open_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.reports.terminal import print_verdict
 from vllm_watchdog.verdict import State, Verdict
-
-
-def run(*arguments, stdin=b""):
-    command = [sys.executable, "-m", "vllm_watchdog", "diagnose", *arguments]
-    return subprocess.run(command, input=stdin, capture_output=True, check=False)
 
 
 def test_a_fault_on_stdin_exits_1_with_the_verdict_as_json():

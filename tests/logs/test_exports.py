@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.logs import savings
 from tests.logs.exporting import FORMS, START, document, event, google, iso, table, timed
-from tests.logs.reading import EXPECTED, ILLEGAL, lines_of, record, recorded, started, worker_raises
+from tests.logs.reading import EXPECTED, ILLEGAL, lines_of, record, recorded, run, started, worker_raises
 from vllm_watchdog.commands.diagnose import diagnose_logs
 from vllm_watchdog.commands.saved_exports import as_plain_log
 from vllm_watchdog.errors import WatchdogError
@@ -90,12 +90,11 @@ def test_an_export_as_windows_saves_it_reads_the_same(diagnosed, form, encoding)
 
 
 def test_a_compressed_export_on_stdin_is_read_and_an_ambiguous_one_exits_2():
-    def run(export):
-        command = [sys.executable, "-m", "vllm_watchdog", "diagnose", "--json", "-"]
-        return subprocess.run(command, input=gzip.compress(export.encode()), capture_output=True, check=False)
-
-    assert json.loads(run(FORMS["google json"](timed(RAISES)[::-1])).stdout)["incident"]["culprit"]["rank"] == 1
-    refused = run(table(["time", "message", "log"], lambda t, m: [t, m, PROBE])(timed(RAISES)))
+    export = gzip.compress(FORMS["google json"](timed(RAISES)[::-1]).encode())
+    command = [sys.executable, "-m", "vllm_watchdog", "diagnose", "--json", "-"]
+    piped = subprocess.run(command, input=export, capture_output=True, check=False)
+    assert (piped.returncode, json.loads(piped.stdout)["incident"]["culprit"]["rank"]) == (1, 1)
+    refused = run("-", stdin=table(["time", "message", "log"], lambda t, m: [t, m, PROBE])(timed(RAISES)).encode())
     assert refused.returncode == 2
     assert b"'message', 'log'" in refused.stderr
 

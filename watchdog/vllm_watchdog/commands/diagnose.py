@@ -58,7 +58,7 @@ def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact
 def diagnose_files(
     paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()
 ) -> tuple[Verdict, _Stacks]:
-    """Any file can hold a log, dumps or both."""
+    """The verdict on the files, and any stacks in them. Any file can hold a log, dumps or both."""
     from vllm_watchdog.diagnosis.from_log.verdict import judge_lives, read_lives
     from vllm_watchdog.dumps.reader import DumpReader
     from vllm_watchdog.dumps.samples import SampleStore

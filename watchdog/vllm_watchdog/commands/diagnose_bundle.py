@@ -20,7 +20,7 @@ from vllm_watchdog.verdict import Verdict
 
 
 def diagnose_bundle(path: Path, *, as_json: bool) -> int:
-    """Returns the exit code, which is the stored verdict's."""
+    """Prints a bundle's verdict, and returns that verdict's exit code."""
     bundle = SavedBundle(path)
     stored, today = bundle.verdict(), None
     try:
@@ -39,7 +39,7 @@ def diagnose_bundle(path: Path, *, as_json: bool) -> int:
 
 
 def other_verdict_today(bundle: SavedBundle) -> Verdict | None:
-    """None where today's rules agree, or the recording does not reach far enough back to tell."""
+    """The verdict of today's rules. None where they agree, or the recording does not reach far enough back."""
     stored, recording = bundle.verdict(), bundle.recording()
     if recording is None or not recording.is_enough:
         return None
@@ -58,7 +58,7 @@ def _with_context(stored: Verdict, bundle: SavedBundle) -> Verdict:
 
 
 def _with_its_end(verdict: Verdict, path: Path) -> Verdict:
-    """A bundle is written while its incident is young. In a state folder, the record beside it knows the rest."""
+    """Adds how the incident ended, from the record beside the bundle in a state folder. The bundle is older."""
     incident, folder = verdict.incident, StateFolder(path.absolute().parent.parent)
     if incident is None or folder.bundle_path(incident.id) != path.absolute():
         return verdict

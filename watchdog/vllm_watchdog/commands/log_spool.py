@@ -21,7 +21,7 @@ class SpooledLine(NamedTuple):
 
 
 class LogSpool:
-    """Its methods raise sqlite3.Error where the disk is full."""
+    """Sorts lines on disk. Its methods raise sqlite3.Error where the disk is full."""
 
     def __init__(self, lines: Iterable[SpooledLine]) -> None:
         self._db = sqlite3.connect("")
@@ -35,12 +35,12 @@ class LogSpool:
         self._order = "rowid"
 
     def chunks(self, order: str, *, names_sources: bool = False) -> Iterator[bytes]:
-        """`order` is in SQL, over the fields of a line and `rowid`, its place among them. The sort is done at once."""
+        """Sorts at once, and gives the text. `order` is SQL over a line's fields and `rowid`, its place among them."""
         self._order = order
         return self._joined(self._db.execute(f"SELECT source, text FROM lines ORDER BY {order}"), names_sources)
 
     def line_in_file(self, number: int) -> int | None:
-        """For a line that `chunks` gave, counted from 1."""
+        """The file's number for a line that `chunks` gave, counted from 1."""
         # With a LIMIT, SQLite would hold all the lines before it in memory.
         lines = self._db.execute(f"SELECT line FROM lines ORDER BY {self._order}")
         return next((line for count, (line,) in enumerate(lines, 1) if count == number), None)

@@ -28,7 +28,7 @@ _TEXT_ORDERS = {
 
 
 def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[Iterator[bytes], LineInFile | None]:
-    """Also gives, where lines have moved, the way back to the file's."""
+    """The plain log, oldest first, and where its lines have moved, the way from their numbers to the file's."""
     start = b""
     while len(start) < _SAMPLE and (chunk := next(chunks, None)) is not None:
         start += chunk
@@ -85,7 +85,7 @@ def _signs(text: str) -> OrderSigns:
 
 
 def _checked(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
-    """For a log whose beginning shows no order, as after days of probes. By its end it is too late to turn it."""
+    """Passes on a log whose beginning shows no order, and refuses it if its end runs newest first."""
     last: deque[bytes] = deque()
     size = 0
     for chunk in chunks:

@@ -56,10 +56,11 @@ def open_log(
     gaps: list[Gap],
     moved: dict[str, "LineInFile"] | None = None,
 ) -> Iterator[bytes]:
-    """Raises at once for a file that is unusable from its start. Damage further on is added to `gaps`.
+    """Opens a log as chunks of plain text, oldest first.
 
-    `track` wraps the file as it is on disk, so that a progress bar is right for compressed files too. `moved` gets
-    an entry if the lines come in another order or shape than the file's.
+    It raises at once for a file that is unusable from its start. Damage further on is added to `gaps`. `track` wraps
+    the file as it is on disk, so that a progress bar is right for compressed files too. `moved` gets an entry if the
+    lines come in another order or shape than the file's.
     """
     from vllm_watchdog.commands.saved_exports import as_plain_log
 
@@ -92,7 +93,7 @@ def open_log(
 
 
 def _read_head(stream: io.BufferedIOBase) -> bytes:
-    """Drops the zeros that rotation by truncation leaves before good text, which would pass for UTF-32."""
+    """Reads the first bytes, less the zeros that rotation by truncation leaves, which would pass for UTF-32."""
     head, has_hole = b"", False
     try:
         while len(head) < _SNIFF and (more := stream.read1(_SNIFF)):
@@ -118,7 +119,7 @@ def _refuse_unless_log(head: bytes, name: str) -> None:
 
 
 def with_lines_of_files(verdict: Verdict, moved: Mapping[str, "LineInFile"]) -> Verdict:
-    """Evidence from a log that was put in order gets the line that it has in the user's file."""
+    """Gives evidence from a log that was put in order the line that it has in the user's file."""
     if not verdict.incident or not moved:
         return verdict
     evidence = tuple(

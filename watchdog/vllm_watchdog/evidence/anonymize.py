@@ -69,7 +69,7 @@ def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
 
 
 def _masked(value: Any, name: str, masks: Masks) -> Any:
-    """It walks every field, so that one added later is masked too."""
+    """A copy with every string masked. It walks every field, so that one added later is masked too."""
     match value:
         case Enum():
             return value

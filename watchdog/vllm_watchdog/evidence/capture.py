@@ -11,7 +11,7 @@ from vllm_watchdog.verdict import State, Verdict
 
 @dataclass(frozen=True, slots=True)
 class HostStack:
-    """Matches the verdict's process with the same host and pid."""
+    """A stack and its node. It belongs to the verdict's process with the same host and pid."""
 
     host: str
     stack: Stack
@@ -27,7 +27,7 @@ class LogExcerpt:
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """The state from this time until the next moment."""
+    """A point on the timeline: the state from this time until the next point."""
 
     at: float
     state: State
@@ -37,7 +37,7 @@ class Moment:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capture:
-    """All of it is redacted."""
+    """The verdict and the evidence behind it. All of it is redacted."""
 
     at: float
     verdict: Verdict

@@ -15,7 +15,7 @@ from vllm_watchdog.privacy.secret_blocks import SecretBlocks
 
 
 class LogTail:
-    """Feeding only stores bytes; they are redacted when asked for, and stay in memory till then."""
+    """Keeps the last bytes of a log in memory as they came, and redacts them when they are asked for."""
 
     def __init__(self, redactor: Redactor, max_bytes: int) -> None:
         self._redactor = redactor
@@ -43,7 +43,7 @@ class LogTail:
                 self._blocks.popleft()
 
     def copy(self) -> "LogTail":
-        """One that later feeding leaves alone."""
+        """A copy that later feeding leaves alone."""
         twin = copy.copy(self)
         twin._decoder, twin._blocks = copy.copy(self._decoder), deque([bytearray().join(self._blocks)])
         return twin

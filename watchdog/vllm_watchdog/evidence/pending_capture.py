@@ -30,6 +30,8 @@ class LogEnds:
 
 @dataclass(frozen=True, slots=True)
 class PendingCapture:
+    """A capture and its raw logs. Call `finish` on any thread but the loop's."""
+
     capture: Capture
     logs: LogEnds
     logs_at_incident: LogEnds

@@ -18,7 +18,7 @@ _AXES = (Axis.TENSOR, Axis.PIPELINE, Axis.CONTEXT, Axis.DATA)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Setup:
-    """All of it is redacted, and any of it may be unknown."""
+    """What is known of a server's options, versions and place. All of it is redacted, and any of it may be unknown."""
 
     logged: Mapping[str, str] = field(default_factory=dict)  # see logs/server_facts.py
     topology: Topology | None = None
@@ -30,7 +30,7 @@ class Setup:
     place: Circumstances = field(default_factory=Circumstances)  # its node and its pod
 
     def circumstances(self) -> Circumstances:
-        """The log says what vLLM chose, and so outranks what it was asked for."""
+        """The model, versions and backends to report. The log says what vLLM chose, and so outranks its options."""
         logged = self.logged
         versions = {name: logged[fact] for name, fact in _LOGGED_VERSIONS.items() if fact in logged}
         versions |= self.versions
@@ -83,7 +83,7 @@ class Setup:
         return self.options.get("--attention-backend") or self.options.get("--attention-config.backend")
 
     def _asked_speculation(self) -> str | None:
-        """Not "off" where it was not asked for: some checkpoints turn it on by themselves."""
+        """The speculation that the options ask for. Never "off": some checkpoints turn it on by themselves."""
         if not any(name.startswith(("--spec-", "--speculative-")) for name in self.options):
             return None
         option = self.options.get
@@ -92,7 +92,7 @@ class Setup:
 
 
 def circumstances_in(capture: Capture) -> Circumstances:
-    """For a bundle of the first release, which recorded none."""
+    """Works out the circumstances of a bundle of format 1, which recorded none."""
     if not capture.environments:
         return Circumstances()
     node = capture.environments[0]

@@ -53,8 +53,8 @@ class TickHistory:
                 for answer in seen.peers
                 if answer.report and answer.report.proof and self._is_news("proof", answer.report.proof.digest())
             ),
-            log_events=tuple(filter(_is_lasting, seen.log_events)),
-            backlog_events=tuple(filter(_is_lasting, seen.backlog_events)),
+            log_events=tuple(filter(_is_worth_keeping, seen.log_events)),
+            backlog_events=tuple(filter(_is_worth_keeping, seen.backlog_events)),
             exits=seen.exits,
             xids=seen.xids,
             oom_kills=seen.oom_kills,
@@ -75,7 +75,7 @@ class TickHistory:
         return is_news
 
 
-def _is_lasting(event: LogEvent) -> bool:
+def _is_worth_keeping(event: LogEvent) -> bool:
     return event.role not in ROUTINE_ROLES
 
 

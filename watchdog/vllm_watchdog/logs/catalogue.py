@@ -26,7 +26,7 @@ class Match:
 
 
 class Catalogue:
-    """Where several signatures match, the one listed first wins."""
+    """All the signatures, ready to search. Where several match, the one listed first wins."""
 
     def __init__(self, signatures: Sequence[Signature]) -> None:
         self.signatures = tuple(signatures)

@@ -1,4 +1,4 @@
-"""Follows what clients supplied across a log's lines. It is never evidence and never kept."""
+"""Removes what clients and models wrote from a log, across its lines. It is never evidence and never kept."""
 
 import re
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ def _unfinished(text: str) -> bool:
 
 
 def begins_inside_a_request(lines: Iterable[Line]) -> bool:
-    """Whether a request's record ends before any begins."""
+    """Whether the lines start part way through a logged request: one ends before any begins."""
     for line in lines:
         if _RECORD.search(line.text):
             return False
@@ -100,7 +100,10 @@ class ClientText:
 
 
 def without_quotations(message: str) -> str:
-    """Cuts to the end, since the quoted text decides for itself where it seems to end."""
+    """Cuts what a model or a client wrote out of an exception's message, which quotes it when parsing fails.
+
+    It cuts to the end, since the quoted text decides for itself where it seems to end.
+    """
     starts = [len(message)]
     if found := _QUOTATION.search(message):
         starts.append(found.start() if found["announced"] is None else found.end())

@@ -10,12 +10,18 @@ _NO_ADVANCE = re.compile(r"(?i)wait|still|retry|shut|terminat|exit|signal|interr
 
 
 class LineTime(NamedTuple):
+    """When a line was logged, and whether its own stamp says so or an earlier line's."""
+
     time: float | None
     is_stamped: bool
 
 
 class Clock:
-    """A host's stamps can be in another zone than the program's, so they only measure the time since the latter."""
+    """Tells the time of the line being read.
+
+    A container runtime's stamps can be in another zone than the program's. So once the program has printed a stamp,
+    they only measure the time since then.
+    """
 
     def __init__(self) -> None:
         self._stamp = ""
@@ -35,7 +41,7 @@ class Clock:
         self._is_stamped = bool(line.stamp or (line.outer_stamp and (self._outer_then or not self._is_inner)))
 
     def see_unknown_record(self, line: Line) -> None:
-        """A start has many more steps than milestones."""
+        """Counts a record that no signature knows as progress, since a start has many more steps than milestones."""
         if line.level == "INFO" and line.origin and not _NO_ADVANCE.search(line.text, 0, 200):
             self._advanced = line.stamp
 

@@ -35,7 +35,7 @@ class CrashDump:
     _in_crashed: bool = False
 
     def take(self, line: Line) -> bool:
-        """Returns False for a line that is no part of it."""
+        """Adds a line. Returns False if it is no part of this dump."""
         text = line.text.strip()
         if thread := _THREAD.match(text):
             self._threads += 1

@@ -1,4 +1,4 @@
-"""Bytes in any chunking and encoding become UTF-8 blocks of whole lines of bounded length."""
+"""Turns bytes in any chunking and encoding into UTF-8 blocks of whole lines of bounded length."""
 
 import codecs
 

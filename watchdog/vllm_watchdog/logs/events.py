@@ -1,4 +1,4 @@
-"""What the reader makes of a log: small, redacted and serialisable."""
+"""The events that are read from a log, and how evidence quotes them. They are small, redacted and serialisable."""
 
 import heapq
 import math
@@ -85,10 +85,11 @@ def with_count(text: str, count: int) -> str:
 
 
 def with_label(text: str, *, is_consequence: bool, rank: int | None) -> str:
-    """For a line other than the root cause's."""
+    """Marks a line of evidence as not being the root cause."""
     who = "" if rank is None else f", rank {rank}"
     return f"({_LABELS[is_consequence]}{who}) {text}"
 
 
 def without_annotations(text: str) -> str:
+    """The log's own words, without what `with_count` and `with_label` added."""
     return _ANNOTATION.sub("", text)

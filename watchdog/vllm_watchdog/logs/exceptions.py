@@ -33,7 +33,7 @@ _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|
 
 
 def read_traceback(traceback: Traceback, processes: VllmProcesses) -> LineMeaning | None:
-    """None for one that harms nothing."""
+    """The meaning of a finished traceback, or None if it harms nothing."""
     if traceback.first.level in QUIET_LEVELS:
         return None
     frames = traceback.all_frames()
@@ -77,13 +77,13 @@ def _is_about_a_request(traceback: Traceback, stack: Meanings) -> bool:
 
 
 def _dead_engine(traceback: Traceback) -> Raised | None:
-    """A request's error may quote the client, so only the exception's type counts."""
+    """The exception that says the engine is dead. Only its type counts, since its text may quote the client."""
     dead = next((one for one in traceback.raised if one.type.endswith("EngineDeadError") and one.matches), None)
     return dead if dead and dead.matches[0].match.signature.role is LineRole.CONSEQUENCE else None
 
 
 def _is_a_lost_connection(found: Found | None) -> bool:
-    """Any thread can lose one."""
+    """Whether a connection closed, which any thread can suffer and survive."""
     return found is not None and found.match.signature.id == SignatureId.CHANNEL_CLOSED
 
 
@@ -92,7 +92,7 @@ def _was_relayed(traceback: Traceback) -> bool:
 
 
 def _concerns_everyone(raised: Raised, found: Found | None) -> bool:
-    """Whoever caught it: the engine or a process is dead, or the device's context is."""
+    """Whether it is fatal whoever caught it: the engine or a process is dead, or the device's context is."""
     if found is None or found.line is not raised.line or _is_a_lost_connection(found):
         return False
     signature = found.match.signature
@@ -112,7 +112,7 @@ def _interrupt(raised: Raised, stack: Meanings) -> LineMeaning:
 
 
 def _lost_device(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
-    """Catching these does not bring the device's context back."""
+    """The fault in a caught exception that ended the device's context, which catching does not bring back."""
     for raised in traceback.raised:
         found = strongest(raised.matches)
         if found and found.match.signature.kind in _NO_RETURN and _DEVICE_SPEAKS.match(raised.message[0]):
@@ -127,20 +127,20 @@ def _failed_call(traceback: Traceback) -> LineMeaning | None:
 
 
 def _one_request(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
-    """A request that fails shows a running server. Nothing of its text is kept."""
+    """Reads a failed request as a sign of a running server. Nothing of its text is kept."""
     if InTraceback.BACKGROUND in stack:
         return None
     return LineMeaning(role=LineRole.ACTIVITY, line=traceback.first, text="", fields={Note.REFUSED: "1"})
 
 
 def _uncaught(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
-    """Printed by the interpreter as the process ends, even if it began in code that also serves requests."""
+    """Whether the interpreter printed it as the process ended, even if it began in code that serves requests."""
     is_printed = not traceback.first.origin and any(_begin_the_program(raised.frames) for raised in traceback.raised)
     return is_printed and any(map(is_in_vllm, frames))
 
 
 def _begin_the_program(frames: list[TracebackFrame]) -> bool:
-    """A caught traceback begins where it was caught, which for an optional import is a library's own module."""
+    """Whether the frames start at the program's entry. A caught optional import starts in a library's module."""
     if not frames:
         return False
     first = frames[0]
@@ -157,7 +157,7 @@ def _asked_to_end(traceback: Traceback, found: Found | None) -> Raised | None:
 
 
 def _root(traceback: Traceback) -> tuple[Raised, Found | None]:
-    """The first exception with a known cause; else the first that is no mere consequence; else the best known."""
+    """The exception that matters: the first with a known cause, else the first that is no mere consequence."""
     chain = [(raised, strongest(raised.matches)) for raised in traceback.raised]
     chain = [(raised, found) for raised, found in chain if found or "RayTaskError" not in raised.type] or chain
     causes = [
@@ -207,7 +207,7 @@ def _meaning(raised: Raised, found: Found | None, stack: Meanings, *, fatal: boo
 
 
 def _cut_short(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
-    """Its exception is missing, but its frames still show whether it was fatal, and where."""
+    """Reads a traceback whose exception is missing. Its frames still show whether it was fatal, and where."""
     place, lead, frames = place_of(traceback.frames), traceback.lead, traceback.frames
     if found := strongest(traceback.announced):
         line, match = found
@@ -233,7 +233,7 @@ def _cut_short(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
 
 
 def _refuses_a_setting(raised: Raised, stack: Meanings) -> bool:
-    """vLLM has hundreds of such checks, each with words of its own."""
+    """Whether vLLM refused a setting as it started. It has hundreds of such checks, each with its own words."""
     is_starting = InTraceback.STARTUP in stack and InTraceback.SERVING not in stack
     is_deliberate = bool(raised.frames) and is_in_vllm(raised.frames[-1])
     return is_starting and is_deliberate and _REFUSAL.match(raised.message[0]) is not None

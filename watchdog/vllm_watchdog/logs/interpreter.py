@@ -43,7 +43,7 @@ _Key = tuple[Speaker, str]  # a writer: the process, and its logging call or lev
 
 @dataclass(slots=True)
 class _Pending:
-    """The place, in the order of events, of a message that has many lines."""
+    """Holds the place, in the order of events, of a message whose lines are still coming."""
 
     key: _Key
     traceback: Traceback | CrashDump
@@ -221,7 +221,7 @@ class Interpreter:
         return pending
 
     def _continue_without_header(self, key: _Key, line: Line, previous: Line | None) -> _Pending | None:
-        """Custom formatters do not repeat the header on a record's later lines, so its traceback changes key."""
+        """Finds the message that a bare traceback belongs to: custom formatters do not repeat a record's header."""
         if not (line.bare and previous and previous.origin and HEADING in line.text) or FRAME.match(line.text):
             return None
         pending = self._open.get((previous.speaker, previous.origin))
@@ -246,7 +246,7 @@ class Interpreter:
             self.last_trouble = line.number
 
     def _read_wrapped(self, first: Line, second: Line) -> None:
-        """A paste too short to show its width can still break a phrase in two."""
+        """Looks for a phrase that is broken across two lines, in a paste too short to show its width."""
         for glue in ("", " "):
             whole = replace(first, text=first.text + glue + second.text)
             found = self._catalogue.find(whole.text)

@@ -15,13 +15,16 @@ _LINES_AFTER = 8  # a prompt, or Python's warning about leaked semaphores
 
 
 class LastWords:
-    """A record that reaches its end was all the client's, whatever it quoted."""
+    """Holds a shell's report of a signal that was seen inside a logged request.
+
+    It counts only if the request's record never ends. One that does end was all the client's, whatever it quoted.
+    """
 
     def __init__(self) -> None:
         self._report: Line | None = None
 
     def see(self, line: Line) -> None:
-        """For each line while a request's record is open, before the client's text is removed."""
+        """Looks at a line of an open request's record, before the client's text is removed."""
         if line.bare and (found := _REPORT.match(line.text)):
             words = found["signal"].capitalize().replace("Aborted", "Abort").replace("Abort", "Aborted")
             self._report = replace(line, text=words + (" (core dumped)" if found["core"] else ""))

@@ -1,4 +1,4 @@
-"""Peels the prefixes that hosts, Ray, vLLM and its libraries put before a message."""
+"""Peels the prefixes that container runtimes, the journal, Ray, vLLM and its libraries put before a message."""
 
 import re
 from dataclasses import dataclass, replace
@@ -48,6 +48,8 @@ _NUMBER = re.compile(r"\d+")
 
 @dataclass(slots=True)
 class Line:
+    """A line's message, with what its prefixes say about it."""
+
     number: int
     text: str
     prefix: str = ""
@@ -62,11 +64,12 @@ class Line:
 
     @property
     def bare(self) -> bool:
-        """Nothing says that a program wrote this."""
+        """Whether it has no prefix that shows a program wrote it."""
         return not (self.level or self.speaker.pid or self.native_pid or self.speaker.rank is not None)
 
 
 def outermost_layer(text: str) -> str | None:
+    """The name of the line's first prefix, if that is of a telling kind."""
     match = _LAYER.match(text)
     return match.lastgroup if match and match.lastgroup != "other" else None
 
@@ -124,7 +127,10 @@ def _note(line: Line, match: re.Match[str]) -> None:
 
 
 class UnknownPrefix:
-    """Without this, a process that prints no prefix of its own would be silent, and another would take the blame."""
+    """Learns and removes a prefix of no known form, from lines where a known prefix or a traceback follows it.
+
+    Without this, a process that prints no prefix of its own would be silent, and another would take the blame.
+    """
 
     def __init__(self) -> None:
         self._shape: re.Pattern[str] | None = None

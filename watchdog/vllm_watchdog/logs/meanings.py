@@ -71,7 +71,7 @@ class LineMeaning:
 
 
 def _redacted(fields: dict[str, str], redactor: Redactor) -> dict[str, str]:
-    """Short numbers stay as they are: the rules need ranks and pids, whatever --redact matches."""
+    """Redacts each field but short numbers: the rules need ranks and pids, whatever --redact matches."""
     return {
         name: value if value[-1].isdigit() and len(value) < 8 else redactor.line(value[:_FIELD_LIMIT])
         for name, value in fields.items()
@@ -79,7 +79,7 @@ def _redacted(fields: dict[str, str], redactor: Redactor) -> dict[str, str]:
 
 
 def read_line(line: Line, match: Match) -> LineMeaning:
-    """For a line that is no part of a traceback."""
+    """The meaning of a line that is no part of a traceback."""
     signature = match.signature
     if signature.stage is Stage.ARGUMENTS or Group.VERSION in match.fields:
         match.fields.update(_PARALLEL_SIZE.findall(line.text))
@@ -92,7 +92,7 @@ def read_line(line: Line, match: Match) -> LineMeaning:
 
 
 def strongest(matches: Iterable[Found]) -> Found | None:
-    """A named cause, else a named consequence, else whatever is left: a wrapper is vague, and its content is not."""
+    """The match that explains most: a named cause, else a named consequence, else a vague one such as a wrapper."""
     order = {LineRole.CAUSE: 0, LineRole.CLUE: 0, LineRole.CONSEQUENCE: 1, LineRole.WARNING: 4}
 
     def weakness(found: Found) -> int:

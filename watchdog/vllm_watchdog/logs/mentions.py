@@ -41,7 +41,7 @@ def announces_traceback(line: Line, match: Match) -> bool:
 
 
 def reports_a_signal(line: Line, match: Match) -> bool:
-    """A dying process and its shell print this with no prefix, so it is no part of the exception before it."""
+    """Whether a dying process or its shell printed this, so that it is no part of the exception before it."""
     is_a_signal = match.signature.kind is Kind.NATIVE_CRASH or match.signature.id in _OTHER_SIGNALS
     return is_a_signal and not line.origin and not EXCEPTION.match(line.text) and not line.text.startswith("    ")
 

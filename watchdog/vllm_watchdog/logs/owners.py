@@ -1,4 +1,4 @@
-"""Whose traceback it is. vLLM often shares a log with a trainer or a wrapper, which has exceptions of its own."""
+"""Tells whose traceback it is. vLLM often shares a log with a trainer or a wrapper, which has exceptions of its own."""
 
 import re
 from enum import Enum, auto
@@ -23,7 +23,7 @@ class Owner(Enum):
 
 
 class VllmProcesses:
-    """The processes, by name, that have logged in vLLM's format. Ray prints the class of each actor."""
+    """The processes, by name, that have logged in vLLM's format. For a Ray actor, the name is its class."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()
@@ -54,7 +54,7 @@ class VllmProcesses:
 
 
 def _was_caught_outside(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
-    """A caught traceback begins where it was caught, and an uncaught one where the program began."""
+    """Whether another program caught it. Such a traceback begins where it was caught, not where the program began."""
     if not traceback.has_heading:
         return False
     if any(_LOGGED.search(line.prefix + line.text[:200]) for line in (traceback.first, traceback.lead) if line):

@@ -26,17 +26,17 @@ def meanings_of(frames: Iterable[TracebackFrame]) -> Meanings:
 
 
 def is_installed(frame: TracebackFrame) -> bool:
-    """Part of Python or of a package, as against someone's own script."""
+    """Whether it is part of Python or of a package, as against someone's own script."""
     return frame.file.startswith("<") or _INSTALLED.match(frame.file.replace("\\", "/")) is not None
 
 
 def is_in_vllm(frame: TracebackFrame) -> bool:
-    """Its plugins and its command count too."""
+    """Whether it is in vLLM, one of its plugins or its command."""
     return "vllm" in frame.file and _short_path(frame).startswith("vllm")
 
 
 def place_of(frames: Sequence[TracebackFrame]) -> Place:
-    """The outermost frame comes first."""
+    """The frames to name, of a stack whose outermost frame comes first."""
     worth_naming = (frame for frame in reversed(frames) if Folded.WRAPPER not in folded_frames().of_frame(*_key(frame)))
     own = (frame for frame in reversed(frames) if is_in_vllm(frame))
     return Place(next(map(_named, worth_naming), None), next(map(_named, own), None))
@@ -51,7 +51,7 @@ def _named(frame: TracebackFrame) -> str:
 
 
 def _short_path(frame: TracebackFrame) -> str:
-    """From its package on. Of any other file only the name, since its folders may be private."""
+    """The path from its package on. Of any other file only the name, since its folders may be private."""
     path = frame.file.replace("\\", "/")
     if root := _INSTALLED.match(path) or _CHECKED_OUT.match(path):
         return "/".join(path[root.end() :].split("/")[:-1][:_PATH_PARTS] + path.split("/")[-1:])

@@ -1,4 +1,4 @@
-"""Bytes in, events out. Most lines of a long log are skipped by one Aho-Corasick pass and never decoded."""
+"""Reads a log's bytes into events. Most lines of a long log are skipped by one Aho-Corasick pass and never decoded."""
 
 import re
 from bisect import bisect_left
@@ -23,7 +23,7 @@ _MAX_SEEN = 128
 
 
 class LogReader:
-    """One stream. The events do not depend on how the bytes are chunked."""
+    """Reads one log. The events do not depend on how the bytes are chunked."""
 
     def __init__(
         self, catalogue: Catalogue, source: str, first_line: int = 1, redactor: Redactor | None = None
@@ -57,7 +57,7 @@ class LogReader:
         return events
 
     def pause(self) -> list[LogEvent]:
-        """The log has gone quiet: gives up what is complete. Half a line or half a traceback keeps waiting."""
+        """The events that are complete, for when the log goes quiet. Half a line or half a traceback keeps waiting."""
         self._pass_on(self._unwrapper.flush())
         self._interpreter.close(everything=False)
         return self._interpreter.drain(skip_unfinished=True)
@@ -75,6 +75,7 @@ class LogReader:
         return self._interpreter.drain()
 
     def _attentive(self) -> bool:
+        """Whether every line must be read here, and not only those with an anchor."""
         return (
             self._number < self._opening_ends
             or self._number <= self._interpreter.last_trouble + _LINES_AFTER_TROUBLE

@@ -53,7 +53,7 @@ class RejectedGrammars:
         return False
 
     def follow(self, line: Line) -> None:
-        """The further lines of this one's message are a client's too."""
+        """Treats the further lines of this one's message as the client's too."""
         self._opener, self._lines_left = line, _LONGEST
 
     def _own_words(self, line: Line) -> int | None:

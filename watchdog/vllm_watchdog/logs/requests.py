@@ -18,7 +18,7 @@ _COUNTS = re.compile(r"\b(num_computed_tokens|num_output_tokens)=\[([\d, ]*+)\]"
 
 
 def request_fields(text: str) -> dict[str, str]:
-    """One field for each request, so that each is bounded and redacted by itself."""
+    """The requests that a line names, one field for each, so that each is bounded and redacted by itself."""
     if step := _STEP.match(text):
         name, values = _ADDED if step[1] else _ENDED, step[2].split(",")
     elif text.startswith("Dumping scheduler output"):

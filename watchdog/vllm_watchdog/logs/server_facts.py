@@ -61,12 +61,12 @@ _ATTENTION = re.compile(
 
 
 def facts_in(line: Line, role: LineRole) -> dict[str, str]:
-    """For a line that a signature has given this role."""
+    """The facts that a line states, given the role of the signature that matched it."""
     return dict(_facts(line)) if role in _ROLES else {}
 
 
 def remember(known: dict[str, str], event: LogEvent) -> dict[str, str]:
-    """The same object, unless the event adds to it."""
+    """Adds the event's facts to those known. It returns the same object if none is new."""
     if event.role not in _ROLES:
         return known
     news = {

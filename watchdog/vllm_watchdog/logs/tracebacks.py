@@ -32,12 +32,16 @@ class TracebackFrame(NamedTuple):
 
 
 class Found(NamedTuple):
+    """A signature's match, with the line that it is on."""
+
     line: Line
     match: Match
 
 
 @dataclass(slots=True)
 class Raised:
+    """One exception of a chain, with its frames and the lines of its message."""
+
     type: str
     line: Line
     frames: list[TracebackFrame]
@@ -66,7 +70,7 @@ class Traceback:
 
     @classmethod
     def beginning_at(cls, line: Line, previous: Line | None, announcement: Match | None) -> Self:
-        """An empty one, which has yet to take `line`."""
+        """An empty traceback, which has yet to take `line`."""
         traceback = cls(line, announcement=announcement)
         if line.text.lstrip().startswith(HEADING):
             traceback.margin = line.text[: line.text.index(HEADING)]
@@ -87,7 +91,7 @@ class Traceback:
         return [frame for raised in self.raised for frame in raised.frames] + self.frames
 
     def take(self, line: Line, matches: list[Match]) -> bool:
-        """Returns False for a line that is no part of this traceback."""
+        """Adds a line. Returns False if it is no part of this traceback."""
         self._since_frame += 1
         if len(self.raised) > _CHAIN_LIMIT or self._since_frame > 2 * _MESSAGE_LIMIT:
             return False
@@ -98,7 +102,7 @@ class Traceback:
         return True
 
     def take_indented(self, number: int, text: str) -> bool:
-        """The short way for the bulk of a traceback: frames and their source lines."""
+        """Adds a frame or its source line, faster than `take` does. They are the bulk of a traceback."""
         if not self._in_frames or self._since_frame > _MESSAGE_LIMIT or "|" in text[:8] or "+" in text[:8]:
             return False
         self._since_frame += 1

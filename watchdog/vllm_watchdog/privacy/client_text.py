@@ -44,7 +44,7 @@ REJECTED_GRAMMAR = re.compile(
 
 
 def cut_client_text(text: str) -> str:
-    """Cuts to the end of the line: where the client's text ends is itself in the client's hands."""
+    """Removes a client's text, and the rest of the line: where that text seems to end is in the client's hands."""
     for pattern in (CLIENT_TEXT_START, REJECTED_GRAMMAR):
         if start := pattern.search(text):
             text = text[: start.end()] + REMOVED

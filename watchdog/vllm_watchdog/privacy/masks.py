@@ -49,7 +49,7 @@ _MAX_NAMES = 4096
 
 
 class Masks:
-    """Learn everything first, then apply."""
+    """Replaces names and addresses with placeholders. Let it learn everything first, then apply it."""
 
     def __init__(self) -> None:
         self._stand_ins: dict[str, str] = {}
@@ -85,13 +85,13 @@ class Masks:
             self.add_host(registry.partition(":")[0], is_guess=True)
 
     def add_request(self, request_id: str) -> None:
-        """A random id identifies nobody, and stays."""
+        """Learns the part of a request's id that the client chose. A random id identifies nobody, and stays."""
         chosen = _REQUEST_ID.fullmatch(request_id)
         if chosen and not re.fullmatch(r"[0-9a-f-]{8,}", chosen[1]):
             self._add("request", chosen[1])
 
     def add_object(self, kind: str, name: str) -> None:
-        """One of Kubernetes, perhaps after its kind: Deployment/name."""
+        """Learns the name of a Kubernetes object, perhaps after its kind: Deployment/name."""
         self._add(kind, name.rpartition("/")[2])
 
     def learn_from_setting(self, name: str, value: str) -> None:
@@ -128,7 +128,7 @@ class Masks:
 
     @cached_property
     def _names(self) -> re.Pattern[str]:
-        """Whole words only, and not a module that shares a model's name, such as gpt2.py."""
+        """Matches the learned names as whole words, but not a module that shares a model's name, such as gpt2.py."""
         longest_first = sorted(self._stand_ins, key=len, reverse=True)
         paths = "|".join(re.escape(name) for name in longest_first if name.startswith("/")) or _NOTHING
         words = "|".join(re.escape(name) for name in longest_first if not name.startswith("/")) or _NOTHING
@@ -152,7 +152,7 @@ class Masks:
         return self._others[key]
 
     def _masked_address(self, match: re.Match[str]) -> str:
-        """A reserved address, so that it still reads as one. Neighbours in a /24 or a /64 stay neighbours."""
+        """Gives a reserved address, so that it still reads as one. Neighbours in a /24 or a /64 stay neighbours."""
         address = _address(match[0])
         if address is None or address.is_loopback or address.is_unspecified:
             return match[0]

@@ -42,7 +42,7 @@ _IDENTIFIER = re.compile(r"\W*+(?:\d{0,9}|(?:\w++(?:\.\w++)++[\s,'\"]*+)++)\W*+$
 
 @dataclass(frozen=True, slots=True)
 class NamedValue:
-    """Positions in a line. `start` is the line's end where the value may follow on the next."""
+    """Where a secret stands in a line. `start` is the line's end where the value may follow on the next."""
 
     name: str
     name_start: int
@@ -105,7 +105,7 @@ def _end_of_value(named: re.Match[str], kind: Secrecy) -> int | None:
 
 
 def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int | None:
-    """Less the punctuation of what surrounds the value."""
+    """Where a value ends, without the punctuation of what surrounds it."""
     value = pattern.match(text, start)
     if not value:
         return None
@@ -114,7 +114,7 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int) -> int | None:
 
 
 def _end_of_string(opening: re.Match[str]) -> int:
-    """Each level of nesting adds backslashes to a quote, and CSV and YAML double it."""
+    """Where a quoted value ends. Each level of nesting adds backslashes to a quote, and CSV and YAML double it."""
     closing = re.escape(opening[1] + opening[2])
     escape = r"\\++.?" if opening[1] else r"\\."
     rest = re.compile(rf"(?:(?:{closing}){{2}}(?=[\w ])|(?!{closing})(?:{escape}|.))*+(?:{closing})?")

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class UserPattern:
-    """Has the syntax of `re`. Its methods raise TimeoutError."""
+    """A user's pattern, in the syntax of `re`. Its methods raise TimeoutError."""
 
     def __init__(self, pattern: str) -> None:
         """Raises ValueError with the reason."""
@@ -64,7 +64,7 @@ class UserPattern:
 
 
 def _as_re_reads_it(token: re.Match[str]) -> str:
-    """`regex` takes {e} for fuzzy matching and [[:name:]] for a POSIX class, where `re` sees plain characters."""
+    """Escapes what `regex` would read differently from `re`: {e} as fuzzy matching, [[:name:]] as a POSIX class."""
     text = token[0]
     if text.startswith("["):
         return "[" + re.sub(r"(\\.)|\[", lambda inner: inner[1] or r"\[", text[1:])

@@ -30,7 +30,7 @@ class Redactor:
 
     @property
     def problem(self) -> str | None:
-        """Gives a pattern by its position, because its text may be secret."""
+        """Says which patterns took too long. It names them by position, because their text may be secret."""
         slow = [str(position) for position, pattern in enumerate(self._patterns, 1) if pattern.timeouts]
         if not slow:
             return None
@@ -40,7 +40,7 @@ class Redactor:
         )
 
     def add_secrets(self, secrets: Iterable[str]) -> None:
-        """Values to remove wherever they appear, named or not."""
+        """Adds values to remove wherever they appear, named or not."""
         new = sorted(valid_text(secret) for secret in secrets if len(secret) >= _SHORTEST_SECRET)
         kept = list(dict.fromkeys([*new, *self._secrets]))[:_MAX_SECRETS]
         self._secrets = tuple(sorted(kept, key=len, reverse=True))

@@ -19,7 +19,7 @@ _LIST_ITEM = re.compile(r"""\s|- |["']""")
 
 
 class SecretBlocks:
-    """Takes one writer's lines in order, without their prefixes."""
+    """Finds the lines of a secret that spans several. Give it one writer's lines in order, without their prefixes."""
 
     def __init__(self) -> None:
         self._continues: Callable[[str], object] | None = None

@@ -1,4 +1,4 @@
-"""Tells by its words whether a name is a credential's, for redaction and for the allow-list of variables."""
+"""Tells by its words whether a name is a credential's, and which environment variables may be shown."""
 
 import re
 from collections.abc import Mapping
@@ -63,7 +63,7 @@ _MAYBE = re.compile(
 
 
 def secrecy(name: str, word_before: str = "") -> Secrecy:
-    """Case and separators do not matter. `word_before` serves prose: "API key", "first token"."""
+    """How surely a name is a secret's, in any case and with any separators. `word_before` serves prose: API key."""
     words = _PACKAGING.sub("", "_".join(_WORD.findall(name[-200:])).lower())
     phrase = f"{word_before.lower()}_{words}" if words in ("key", "token", "pass") else words
     if _ABOUT.search(words) or words.startswith(_SWITCHES):
@@ -87,11 +87,12 @@ def may_name_a_secret(text: str) -> bool:
 
 
 def is_suspect_variable(name: str) -> bool:
-    """Wider than redaction, since leaving a variable out costs little."""
+    """Whether a variable may hold a secret. It is wider than redaction, since leaving one out costs little."""
     return bool(_SUSPECT_VARIABLE.search(name.lower())) or secrecy(name) is not Secrecy.NONE
 
 
 def allowed_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that may be shown. Their values still go through redaction."""
     return {
         name: value[:500]
         for name, value in sorted(environ.items())

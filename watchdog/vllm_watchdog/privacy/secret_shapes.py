@@ -72,7 +72,7 @@ def _is_token(word: str) -> bool:
 
 
 def _is_random(run: str) -> bool:
-    """Hashes and ids, which have one case, are not."""
+    """Whether a word looks like a random token. Hashes and ids, which have one case, do not."""
     kinds = [char.isupper() - char.islower() for char in run[:200]]
     has_both_cases = min(kinds.count(1), kinds.count(-1)) * 5 >= len(kinds)
     return has_both_cases and 0 in kinds and len(kinds) < _LONGEST_MEAN_RUN * len(list(groupby(kinds)))

@@ -55,7 +55,7 @@ def read_ptrace_scope() -> int:
 
 
 def why_no_stacks(own: Identity, server: Identity, ptrace_scope: int) -> str:
-    """For a refusal that has happened: its cause and its fix."""
+    """The cause and the fix of a refusal to read stacks, once one has happened."""
     if ptrace_scope >= 3:
         return (
             "kernel.yama.ptrace_scope is 3, which forbids all tracing until the host reboots. "
@@ -84,7 +84,7 @@ def why_no_stacks(own: Identity, server: Identity, ptrace_scope: int) -> str:
 
 
 def why_no_counters(own: Identity, server: Identity) -> str:
-    """Stacks can be read, and /proc/PID/io, environ and fd cannot."""
+    """The cause and the fix where stacks can be read, but /proc/PID/io, environ and fd cannot."""
     if own.uid != server.uid and not own.can(Capability.DAC_READ_SEARCH | Capability.DAC_OVERRIDE):
         return (
             f"vLLM's files in /proc belong to uid {server.uid}, so its counters, variables, port and log are hidden. "

@@ -12,7 +12,7 @@ from vllm_watchdog.reports.phrases import one_line
 
 
 def run_doctor(settings: Settings) -> int:
-    """Returns the exit code."""
+    """Prints a line for each source, and returns 1 if there is something to fix."""
     check_settings(settings)
     checks = run_checks(settings, look_once(settings))
     width = max(60, shutil.get_terminal_size().columns) if sys.stdout.isatty() else sys.maxsize

@@ -39,7 +39,7 @@ class Group:
 
 
 def grouped(oldest_first: Iterable[MergedIncident]) -> list[Group]:
-    """The commonest first, and of those the most recent."""
+    """Groups incidents by cause: the commonest first, and of those the most recent."""
     alike: dict[tuple[Kind, str], list[MergedIncident]] = defaultdict(list)
     for each in oldest_first:
         alike[each.incident.kind, each.incident.cause].append(each)
@@ -81,7 +81,7 @@ def _grouped_incident(one: MergedIncident) -> GroupedIncident:
 
 
 def _device(one: MergedIncident) -> str | None:
-    """By its UUID where there is one, since each container numbers its GPUs afresh."""
+    """Names the culprit's GPU, by its UUID where there is one, since each container numbers its GPUs afresh."""
     culprit = one.incident.culprit or Culprit()
     name = culprit.device_uuid or (None if culprit.device is None else f"GPU {culprit.device}")
     return f"{name} on {one.node}" if name and one.node else name

@@ -35,7 +35,7 @@ class MergedIncident:
 
     @property
     def circumstances(self) -> Circumstances:
-        """The first release's records have none, but their bundles do."""
+        """Where it happened, from the first file that says. Records of format 1 do not, but their bundles do."""
         known = (each.circumstances for each in self.copies if each.circumstances != Circumstances())
         return next(known, Circumstances())
 
@@ -49,7 +49,7 @@ class MergedIncident:
 
 
 def merged(files: Iterable[IncidentFile]) -> list[MergedIncident]:
-    """Oldest first."""
+    """One incident for each fault that the files tell of, oldest first."""
     # Servers that fail alike within a second share an id.
     copies: dict[tuple[str, float | None], list[IncidentFile]] = defaultdict(list)
     for each in files:
@@ -68,7 +68,7 @@ def merged(files: Iterable[IncidentFile]) -> list[MergedIncident]:
 
 
 def _of(copies: Sequence[IncidentFile]) -> MergedIncident:
-    """Later evidence refines an incident. A record is written with its bundle, and again when it ends."""
+    """Merges one incident's files, the latest first, since later evidence refines an incident."""
     return MergedIncident(tuple(sorted(copies, key=lambda each: (_is_anonymized(each), -each.seen_until))))
 
 
@@ -77,7 +77,7 @@ def _is_anonymized(file: IncidentFile) -> bool:
 
 
 def _fault(one: MergedIncident) -> tuple[object, ...] | None:
-    """Its kind and its process: the culprit, or else the server's first. A masked host could be any."""
+    """What identifies a fault: its kind, and its culprit or else the server's first process. None if masked."""
     culprit = one.incident.culprit
     processes = (process for each in one.copies if each.capture for process in each.capture.verdict.processes)
     process = culprit if culprit and culprit.pid else next(processes, None)
@@ -85,7 +85,7 @@ def _fault(one: MergedIncident) -> tuple[object, ...] | None:
 
 
 def _is_the_same(earlier: MergedIncident, later: MergedIncident) -> bool:
-    """Two nodes' watchdogs, or a watchdog and `dump`, each give a fault an id of their own."""
+    """Whether two ids are of one fault. Two nodes' watchdogs, or a watchdog and `dump`, each give it their own."""
     # Containers on one host can share its name and their pids, but not their processes' start.
     starts = [_starts(earlier), _starts(later)]
     are_twins = any(starts[1].get(process, start) != start for process, start in starts[0].items())

@@ -38,7 +38,7 @@ class Reader:
         self._on_problem = on_problem
 
     def read(self, paths: Sequence[Path]) -> Iterator[IncidentFile]:
-        """A file that cannot be used is reported, and costs no other."""
+        """The incidents in these files and folders. A file that cannot be used is reported, and costs no other."""
         read: set[str] = set()
         for path in (file for given in paths for file in self._files(given)):
             if (real := os.path.realpath(path)) in read:

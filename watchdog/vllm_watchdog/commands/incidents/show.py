@@ -19,7 +19,7 @@ _MAX_CHARACTERS = 300
 
 
 def show_incidents(paths: Sequence[Path], *, as_json: bool) -> int:
-    """Returns the exit code: 2 if there were problems and nothing else could be read."""
+    """Prints the groups. Returns 2 if there were problems and nothing else could be read, and else 0."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     problems = []
@@ -82,7 +82,7 @@ def _rows(group: Group, versions: dict[str, set[str]]) -> Iterator[tuple[str, Te
 
 
 def _versions(group: Group, everywhere: dict[str, set[str]]) -> Iterator[Text]:
-    """vLLM's. If that does not set a repeated fault apart from the others, then any version that does."""
+    """The versions to show: vLLM's, or any other that sets a repeated fault apart where vLLM's does not."""
     spared = {
         name: sorted(everywhere[name] - counts.keys()) * (group.count > 1) for name, counts in group.versions.items()
     }

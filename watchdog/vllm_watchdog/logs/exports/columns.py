@@ -24,7 +24,7 @@ _MAX_LAYOUTS = 256
 
 class Columns:
     def __init__(self, sample: Sequence[Row]) -> None:
-        """Raises AmbiguousError where two columns could be the message's."""
+        """Chooses from a sample of rows. Raises AmbiguousError where two columns could be the message's."""
         names = list(dict.fromkeys(name for row in sample for name in row.fields))
         known = [name for name in _named(names, MESSAGES) if any(_text(row, name) for row in sample)]
         logged = [name for name in names if any(has_header(_text(row, name)) for row in sample)]
@@ -44,7 +44,7 @@ class Columns:
         self.messages = sum(map(self._has, sample))
 
     def record(self, row: Row) -> ExportRecord | None:
-        """None for an entry that is no output of a program, such as an audit record."""
+        """A row's message, time and source. None for what is no output of a program, such as an audit record."""
         fields = row.fields
         messages, times, sources, is_formatted = self._layout(tuple(fields))
         texts = [text for name in messages if isinstance(text := fields[name], str)]
@@ -91,14 +91,14 @@ def _plain(name: str) -> str:
 
 
 def _named(names: Iterable[str], wanted: Sequence[str], *, also_labels: bool = False) -> list[str]:
-    """The outermost first, since the service's time is the one that all records have."""
+    """The names that are wanted, outermost first, since the service's time is the one that all records have."""
     plain = {name: _LABELS.sub("", _plain(name)) if also_labels else _plain(name) for name in names}
     found = [name for name in plain if plain[name] in wanted]
     return sorted(found, key=lambda name: (0 if also_labels else name.count("."), wanted.index(plain[name])))
 
 
 def _as_formatter_wrote_it(fields: dict[str, Any], message: str) -> str | None:
-    """A service takes a JSON formatter's record apart. Put together again, it reads as in the plain log."""
+    """Rebuilds a JSON formatter's record that the service took apart, so that it reads as in the plain log."""
     record = {name.rpartition(".")[2]: value for name, value in fields.items() if value != ""}
     if _FORMATTER not in record or message.startswith("{") or has_header(message):
         return None
@@ -106,7 +106,7 @@ def _as_formatter_wrote_it(fields: dict[str, Any], message: str) -> str | None:
 
 
 def _unwrapped(text: str) -> str:
-    """Fluent Bit ships each line inside an object with its pod's labels."""
+    """Takes the line out of the object in which Fluent Bit ships it."""
     if not text.startswith("{") or '"log"' not in text:
         return text
     try:

@@ -1,4 +1,4 @@
-"""Recognises an export by its beginning."""
+"""Recognises an export by its beginning, and reads those that are text with the service's time before each record."""
 
 import contextlib
 import io
@@ -35,7 +35,7 @@ _TITLE_LINES = 12
 
 
 def find_form(head: str) -> Form | None:
-    """None for a plain log. Raises AmbiguousError."""
+    """The function that reads this export's records, or None for a plain log. Raises AmbiguousError."""
     if _GCLOUD_YAML.match(head):
         raise AmbiguousError("is gcloud's YAML, which folds and quotes the messages. Read it again with --format=json.")
     lines = head.split("\n")
@@ -74,7 +74,7 @@ def _json_lines(head: str) -> Form | None:
 
 
 def _json_documents(head: str) -> Form | None:
-    """A pod's description or a server's answer has a message too, and reads well as text."""
+    """The reader of JSON documents that hold records. Not for a pod's description, which reads well as text."""
 
     def rows(file: TextIO) -> Iterator[Row]:
         return Documents(file).rows()
@@ -120,7 +120,7 @@ def find_prefix(lines: Sequence[str]) -> re.Pattern[str] | None:
 
 
 def prefixed_records(lines: Iterable[str], prefix: re.Pattern[str]) -> Iterator[ExportRecord]:
-    """Leaves out the title, which repeats the query."""
+    """The records of an export as text. It leaves out the title, which repeats the query."""
     last = None
     for number, text in enumerate(lines, 1):
         if start := prefix.match(text):

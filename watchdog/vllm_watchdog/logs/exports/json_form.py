@@ -18,7 +18,7 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def line_rows(lines: Iterable[str]) -> Iterator[Row | ExportRecord]:
-    """A line that is no JSON is a record as it stands."""
+    """Reads one JSON record a line. A line that is no JSON is a record as it stands."""
     for number, text in enumerate(lines, 1):
         try:
             value = _DECODER.decode(text)

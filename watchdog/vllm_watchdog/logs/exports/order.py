@@ -51,7 +51,7 @@ class _Writer:
 
 
 class OrderSigns:
-    """Compares each line with the last of the same process, since processes interleave and their clocks differ."""
+    """Counts signs of a log's direction. Processes interleave, so each line is compared with its process's last."""
 
     def __init__(self) -> None:
         self.clock = Votes()
@@ -81,7 +81,7 @@ class OrderSigns:
         return is_stamped
 
     def forget(self) -> None:
-        """The lines to come are not compared with those so far."""
+        """Starts afresh: the lines to come are not compared with those so far."""
         for writer in self._writers.values():
             self.shape.backward += writer.heading is True
         self._writers.clear()
@@ -92,7 +92,7 @@ class OrderSigns:
         return self.shape.direction or self.clock.direction
 
     def text_order(self) -> Order:
-        """For plain text, which is oldest first unless it shows otherwise. Raises AmbiguousError."""
+        """The order of plain text, which is oldest first unless it shows otherwise. Raises AmbiguousError."""
         self.forget()
         clock, shape = self.clock.direction, self.shape.direction
         if shape < 0 and clock <= 0:
@@ -120,7 +120,7 @@ class OrderSigns:
 
 
 class RecordOrder:
-    """An export is sorted by its times. This finds the order of the records that share one, or that have none."""
+    """Finds the order of an export's records that share a time, or have none. The rest are sorted by time."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -147,7 +147,7 @@ class RecordOrder:
         self._unseen = None
 
     def direction_of_ties(self) -> int:
-        """1 or -1. Raises AmbiguousError."""
+        """1 if records that share a time run oldest first, and else -1. Raises AmbiguousError."""
         self._ties.forget()
         shape, clock = self._ties.shape, self._ties.clock
         if not self.count:

@@ -1,4 +1,4 @@
-"""What every form of export is read into."""
+"""The types that every form of export is read into."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,15 @@ RECORD_LIMIT = 4 << 20  # characters; the services' own limits are 1 MB or less
 
 
 class Row(NamedTuple):
-    """A record with the service's own fields, under names such as `jsonPayload.message`."""
+    """One record with all the service's fields, under names such as `jsonPayload.message`."""
 
     line: int  # where it begins in the file
     fields: dict[str, Any]
 
 
 class ExportRecord(NamedTuple):
+    """One record's message, time and source."""
+
     line: int
     text: str
     time: int | None = None  # the service's, in nanoseconds
@@ -21,8 +23,8 @@ class ExportRecord(NamedTuple):
 
 
 class AmbiguousError(Exception):
-    """Reading on would be a guess. The message follows the file's name, and says what to do."""
+    """The export can be read in more than one way. The message follows the file's name, and says what to do."""
 
 
 class DamageError(Exception):
-    """The records so far are good, and the rest cannot be read."""
+    """The export is cut off or malformed. The records before that are good."""
