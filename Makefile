@@ -9,8 +9,9 @@ BIN := .venv/bin
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
 
+# Hypothesis's profile makes every property test seeded, and gives it no deadline.
 test: .venv/dev
-	$(BIN)/pytest --tier quick --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --tier quick --hypothesis-profile ci --numprocesses 3 --dist worksteal
 
 # These tests mostly wait, so there are more workers than cores.
 LIVE_WORKERS ?= 6

@@ -1,7 +1,7 @@
 """A pytest plugin that splits the everyday tests into two tiers: `make test` and `make test-live`.
 
-A test is live if it starts a server, a watchdog or a browser. Its folder or its fixtures usually show that, and
-otherwise it carries the mark `live` itself. The few with the mark `smoke` run in the quick tier instead.
+A test is live if it starts a server, a watchdog or a browser. Its folder, or the fixtures and helpers that it names,
+usually show that. Otherwise give it the mark `live`. The few with the mark `smoke` run in the quick tier instead.
 """
 
 import shlex
@@ -13,6 +13,7 @@ from tests.support.waiting import can_unshare
 
 LIVE_FOLDERS = ("tests/live/", "tests/self_faults/")
 LIVE_FIXTURES = {"server", "server_under", "watch", "browser", "stalled", "exposition"}
+LIVE_HELPERS = {"StandIn", "Watchdog", "NodeAgent", "stand_in_command"}
 
 
 def pytest_addoption(parser):
@@ -22,7 +23,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.nodeid.startswith(LIVE_FOLDERS) or LIVE_FIXTURES.intersection(item.fixturenames):
+        if is_live(item):
             item.add_marker(pytest.mark.live)
     if tier := config.getoption("tier"):
         config.hook.pytest_deselected(items=[item for item in items if tier_of(item) != tier])
@@ -36,6 +37,11 @@ def pytest_xdist_setupnodes(specs):
     if can_unshare(*own_processes):
         for spec in specs:  # the shell stays, to reap orphans
             spec.python = shlex.join(["unshare", *own_processes, "sh", "-c", '"$@"; exit', "sh", sys.executable])
+
+
+def is_live(item):
+    fixtures, helpers = set(item.fixturenames), set(item.function.__code__.co_names)
+    return item.nodeid.startswith(LIVE_FOLDERS) or fixtures & LIVE_FIXTURES or helpers & LIVE_HELPERS
 
 
 def tier_of(item):
