@@ -11,7 +11,7 @@ from vllm_watchdog.knowledge.frame_patterns import FramePatterns
 from vllm_watchdog.knowledge.frames import Folded, InStack, InTraceback
 from vllm_watchdog.knowledge.names import Group, Note, SignatureId
 from vllm_watchdog.knowledge.signature_files import check_names, load_signatures
-from vllm_watchdog.knowledge.stages import Stage, furthest, hang_kind, words_for
+from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
 from vllm_watchdog.knowledge.xids import XidTable
 from vllm_watchdog.verdict import Kind
 
@@ -88,8 +88,5 @@ def test_each_stage_has_its_kind_of_hang():
     assert len({words_for(stage) for stage in Stage}) == len(Stage)
 
 
-def test_a_later_releases_kind_and_stage_are_tolerated():
+def test_a_later_releases_kind_is_tolerated():
     assert runbook_for(Kind("gremlins")) == "runbooks/"
-    stage = Stage("liftoff")
-    assert (hang_kind(stage), words_for(stage)) == ("init_hang", "the stage liftoff")
-    assert furthest(stage, Stage.WEIGHTS) == "weights"

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from tests.logs.reading import (
@@ -7,7 +5,6 @@ from tests.logs.reading import (
     PEER_LOST,
     engine_start,
     error,
-    events_of,
     recorded,
     started,
     stats,
@@ -16,9 +13,7 @@ from tests.logs.reading import (
     worker_dies,
     worker_raises,
 )
-from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
-from vllm_watchdog.logs.events import LogEvent, without_annotations
-from vllm_watchdog.plumbing.codec import from_json, to_json
+from vllm_watchdog.logs.events import without_annotations
 
 
 def raises(rank, exception="KeyError: 3"):
@@ -71,14 +66,6 @@ def test_a_witness_says_why_a_name_is_given_or_withheld(log, witness, ranks, wor
 def test_the_incident_names_the_rule_that_fired(log, rule):
     incident = verdict_of(log).incident
     assert (incident.rule, incident.culprit_reason) == (rule, incident.witnesses[0].reason)
-
-
-@pytest.mark.parametrize("name", ["role", "stage"])
-def test_an_event_of_a_later_release_is_kept_in_a_bundle_and_ignored(name):
-    milestone = events_of(engine_start())[1]
-    later = from_json(LogEvent, to_json(milestone).replace(f'"{getattr(milestone, name)}"'.encode(), b'"novel"'))
-    assert later == replace(milestone, **{name: "novel"})
-    assert absorb(LogStory(), [later]) == LogStory() != absorb(LogStory(), [milestone])
 
 
 def test_the_logs_own_words_come_back_from_annotated_evidence():

@@ -1,9 +1,9 @@
 """The parts that a log line can play."""
 
-from vllm_collectors.open_enum import OpenEnum
+from enum import StrEnum
 
 
-class LineRole(OpenEnum):
+class LineRole(StrEnum):
     """What a line means for the diagnosis."""
 
     CAUSE = "cause"

@@ -61,7 +61,7 @@ class Signature(TomlTable):
     def _one_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    _known = field_validator("role", "kind", "stage")(known_only)
+    _known = field_validator("kind")(known_only)
 
     @field_validator("pattern", mode="before")
     @classmethod

@@ -1,10 +1,13 @@
 """The steps of vLLM's start-up, and what a hang in each is called."""
 
-from vllm_collectors.open_enum import OpenEnum
+from enum import StrEnum
+
 from vllm_watchdog.verdict import Kind
 
 
-class Stage(OpenEnum):
+class Stage(StrEnum):
+    """A step of start-up. They are in the order in which vLLM passes through them."""
+
     ARGUMENTS = "arguments"
     RENDEZVOUS = "rendezvous"
     WEIGHTS = "weights"
@@ -13,7 +16,6 @@ class Stage(OpenEnum):
     SERVE = "serve"
 
 
-# In the order in which vLLM passes through them.
 _WORDS = {
     Stage.ARGUMENTS: "reading its configuration",
     Stage.RENDEZVOUS: "connecting its ranks",
@@ -22,7 +24,6 @@ _WORDS = {
     Stage.WARMUP: "warming up or capturing graphs",
     Stage.SERVE: "finishing its start",
 }
-_POSITIONS = {stage: position for position, stage in enumerate(_WORDS)}
 _HANGS: dict[Stage | None, Kind] = {
     Stage.WEIGHTS: Kind.WEIGHT_LOAD_HANG,
     Stage.COMPILE: Kind.COMPILE_HANG,
@@ -32,7 +33,7 @@ _HANGS: dict[Stage | None, Kind] = {
 
 def words_for(stage: Stage) -> str:
     """What vLLM is doing, as in "it got no further than loading weights"."""
-    return _WORDS.get(stage, f"the stage {stage}")
+    return _WORDS[stage]
 
 
 def hang_kind(stage: Stage | None) -> Kind:
@@ -40,4 +41,4 @@ def hang_kind(stage: Stage | None) -> Kind:
 
 
 def furthest(*stages: Stage | None) -> Stage:
-    return max((stage or Stage.ARGUMENTS for stage in stages), key=lambda stage: _POSITIONS.get(stage, -1))
+    return max((stage or Stage.ARGUMENTS for stage in stages), key=list(Stage).index)

@@ -49,11 +49,6 @@ class LogEvent:
     repeated: bool = False  # Ray folded other workers' copies into this line
     count: int = 1
 
-    @property
-    def is_understood(self) -> bool:
-        """False for a role or a stage that a later release added."""
-        return self.role.is_known and (self.stage is None or self.stage.is_known)
-
     def evidence(self) -> Evidence:
         return Evidence("log", with_count(self.text, self.count), self.line, self.source)
 

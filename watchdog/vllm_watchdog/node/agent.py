@@ -13,6 +13,7 @@ from vllm_collectors.kubernetes.pods import Pod
 from vllm_collectors.processes.census import Census, FoundServer
 from vllm_collectors.retries import FailureLog
 from vllm_collectors.system import clock, procfs
+from vllm_collectors.text import valid_text
 from vllm_collectors.vllm.titles import titled_role
 from vllm_watchdog.config.settings import NodeSettings
 from vllm_watchdog.node.admission import Terms, terms_for
@@ -35,7 +36,7 @@ _SETTLED_TURNS = 60  # by then every server that was there at the start has clai
 class Agent:
     def __init__(self, settings: NodeSettings, incident_lines: TextIO) -> None:
         self.settings = settings
-        self.host = settings.node_name or settings.kubernetes_node or socket.gethostname()
+        self.host = settings.node_name or settings.kubernetes_node or valid_text(socket.gethostname())
         self.shared = SharedSources(settings)
         self.folder = NodeFolder(settings.state_dir, settings.keep_mib << 20)
         self.servers: dict[str, WatchedServer] = {}  # replaced, never changed, so any thread can read it

@@ -83,8 +83,6 @@ def opens_a_new_life(story: LogStory, event: LogEvent) -> bool:
 
 def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
     for event in events:
-        if not event.is_understood:
-            continue
         if (ranks := learn_numbering(story.rank_map, event.speaker.name, event.speaker.rank)) is not story.rank_map:
             story = replace(story, rank_map=ranks)
         says_more = event.role is not LineRole.FACT and event.signature not in OPENING_LINES
@@ -165,7 +163,8 @@ def _not_stopping(story: LogStory) -> LogStory:
 
 def _is_part_of(failed_call: LogEvent, event: LogEvent) -> bool:
     """A worker logs the exception that it hands back to the caller just as it logs a fatal one."""
-    is_near = failed_call.time is None or event.time is None or abs(event.time - failed_call.time) <= _ONE_CALL_SECONDS
+    called, raised = failed_call.time, event.time
+    is_near = called is None or raised is None or abs(elapsed(called, raised)) <= _ONE_CALL_SECONDS
     return is_near and Note.OUTSIDE_A_STEP in event.fields and event.kind is Kind.ENGINE_EXCEPTION
 
 
