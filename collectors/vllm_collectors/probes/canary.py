@@ -5,9 +5,8 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import httpx
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
 
 from vllm_collectors.observations import Canary, CanaryResult, Life, Problem, ProcessTable
 from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoint, is_held_by_the_server
@@ -15,6 +14,9 @@ from vllm_collectors.processes.table import Invocation
 from vllm_collectors.runner import ON_REQUEST
 from vllm_collectors.system import clock
 from vllm_collectors.vllm.arguments import KEY_VARIABLE
+
+if TYPE_CHECKING:
+    import httpx  # it takes 8 MiB, so only a watchdog that sends a canary loads it
 
 # Greedy sampling, since any other can start a compile. Text, so that the tokenizer is tried too.
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
@@ -73,6 +75,8 @@ class CanaryCollector:
             yield self._problem
 
     def _try(self, table: ProcessTable) -> CanaryResult:
+        import httpx
+
         try:
             result = asyncio.run(self._send_until_withdrawn(*self._target(table)))
         except _RefusedError as error:
@@ -97,6 +101,8 @@ class CanaryCollector:
         return self._given, own_key
 
     async def _send_until_withdrawn(self, endpoint: Endpoint, key: str | None) -> CanaryResult:
+        import httpx
+
         # A server's certificate rarely names the loopback address.
         transport = httpx.AsyncHTTPTransport(uds=endpoint.unix_socket, verify=False)
         headers = {"Accept-Encoding": "identity", "User-Agent": "vllm-watchdog-canary"}
@@ -112,19 +118,19 @@ class CanaryCollector:
                 return await sending
         return CanaryResult.WAITING if self.may_wait else CanaryResult.WITHDRAWN
 
-    async def _send(self, client: httpx.AsyncClient) -> CanaryResult:
+    async def _send(self, client: "httpx.AsyncClient") -> CanaryResult:
         if self._wakes != self._wakes_checked and await self._is_half_awake(client):
             return CanaryResult.WITHDRAWN
         for path, body in [self._accepted] if self._accepted else await _candidates(client):
             status, _ = await _exchange(client, path, body)
-            if status == httpx.codes.OK:
+            if status == HTTPStatus.OK:
                 self._accepted = path, body
                 return CanaryResult.ANSWERED
             if status not in _NOT_FOR_THIS_MODEL:
                 raise _refusal(path, status)
         raise _RefusedError("this model takes no small completion or pooling request. Run without --canary")
 
-    async def _is_half_awake(self, client: httpx.AsyncClient) -> bool:
+    async def _is_half_awake(self, client: "httpx.AsyncClient") -> bool:
         """Asks the engine whether a wake-up left the cache asleep, since a request can then crash it."""
         # A call that hangs is not made again: vLLM keeps its task, whatever becomes of the connection.
         checked, self._wakes_checked = self._wakes_checked, self._wakes
@@ -134,9 +140,9 @@ class CanaryCollector:
         return b"true" in page
 
 
-async def _candidates(client: httpx.AsyncClient) -> list[tuple[str, dict[str, Any]]]:
+async def _candidates(client: "httpx.AsyncClient") -> list[tuple[str, dict[str, Any]]]:
     status, page = await _exchange(client, "/v1/models")
-    if status != httpx.codes.OK:
+    if status != HTTPStatus.OK:
         raise _refusal("/v1/models", status)
     try:
         model = str(json.loads(page)["data"][0]["id"])  # adapters come after the base model
@@ -145,7 +151,7 @@ async def _candidates(client: httpx.AsyncClient) -> list[tuple[str, dict[str, An
     return [(path, {"model": model, **body}) for path, body in _REQUESTS]
 
 
-async def _exchange(client: httpx.AsyncClient, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+async def _exchange(client: "httpx.AsyncClient", path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
     page = b""
     async with client.stream("POST" if body else "GET", path, json=body) as response:
         async for chunk in response.aiter_raw():
@@ -156,6 +162,6 @@ async def _exchange(client: httpx.AsyncClient, path: str, body: dict[str, Any] |
 
 
 def _refusal(path: str, status: int) -> _RefusedError:
-    is_about_the_key = status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
+    is_about_the_key = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
     fix = f"Give the watchdog the key in {KEY_VARIABLE}" if is_about_the_key else "vLLM's log may say why"
     return _RefusedError(f"{path} answered {status}. {fix}")

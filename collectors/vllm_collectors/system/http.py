@@ -13,7 +13,6 @@ from collections.abc import Mapping
 from urllib.parse import quote, unquote, urlsplit
 
 import h11
-import httpx
 
 
 class HttpError(Exception):
@@ -113,4 +112,6 @@ class Connection:
 
 @functools.cache
 def _tls(checks_certificate: bool) -> ssl.SSLContext:
+    import httpx  # only when it is needed, since it takes 8 MiB
+
     return httpx.create_ssl_context(verify=checks_certificate, trust_env=False)

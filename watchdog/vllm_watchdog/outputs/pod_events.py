@@ -4,8 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import httpx
+from http import HTTPStatus
 
 from vllm_collectors.kubernetes.api import KubeApi, KubeError
 from vllm_collectors.system.clock import rfc3339
@@ -56,9 +55,9 @@ class PodEvents(Output):
         try:
             self._api.create("events", self._body(event))
         except KubeError as error:
-            if error.status != httpx.codes.CONFLICT:
+            if error.status != HTTPStatus.CONFLICT:
                 self._problem = f"{error} Until then, incidents are missing from `kubectl describe pod`."
-                return error.status in (httpx.codes.BAD_REQUEST, httpx.codes.UNPROCESSABLE_ENTITY)
+                return error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
         self._problem = None
         return True
 

@@ -4,18 +4,19 @@ import asyncio
 import html
 import json
 import ssl
-
-import httpx
+from http import HTTPStatus
 
 from vllm_watchdog.outputs.notifications.message import Message, NotDeliveredError
 from vllm_watchdog.plumbing.codec import to_json
 
 SECONDS = 10.0
-_PASSING = (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS)
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def post(url: str, message: Message) -> None:
+    import httpx  # it takes 8 MiB, so only a watchdog that has something to send loads it
+
     try:
         status = asyncio.run(_post(url, _body(message)))
     except (TimeoutError, httpx.TimeoutException):
@@ -30,6 +31,8 @@ def post(url: str, message: Message) -> None:
 
 async def _post(url: str, body: dict[str, object]) -> int:
     """Asynchronous, because httpx's own timeouts are for each read, and an answer can trickle."""
+    import httpx
+
     address = httpx.URL(url)
     trusted = ssl.create_default_context() if address.scheme == "https" else False
     async with (
