@@ -29,7 +29,7 @@ class RankMap:
     shows_second_engine: bool = False  # a prefix does, whatever sizes were logged
     shows_shared_world: bool = False  # only workers that share one have their engine in their prefix
     driver_is_rank_zero: bool = False  # the V0 engine runs rank 0 itself, with no prefix
-    processes: dict[tuple[str, str | None, int | None], LoggedProcess] = field(default_factory=dict)  # see `_key`
+    processes: dict[str, LoggedProcess] = field(default_factory=dict)  # by source, node and pid
     headless: bool = False  # the log has a node whose engine is on another
 
     def size(self, axis: Axis) -> int:
@@ -134,8 +134,8 @@ def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
     return replace(known, processes=dict(list(processes.items())[-_MAX_PROCESSES:]))
 
 
-def _key(event: LogEvent) -> tuple[str, str | None, int | None]:
-    return event.source, event.speaker.host, event.speaker.pid
+def _key(event: LogEvent) -> str:
+    return f"{event.source} {event.speaker.host} {event.speaker.pid}"
 
 
 def _claims_in_prefix(event: LogEvent) -> list[Claim]:
