@@ -1,6 +1,7 @@
 """What collectors report: immutable, timestamped (Unix seconds on the steady clock) and serialisable."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from vllm_collectors.open_enum import OpenEnum
 from vllm_collectors.text import valid_text
@@ -19,7 +20,7 @@ class Role(OpenEnum):
     OTHER = "other"
 
 
-class Runtime(OpenEnum):
+class Runtime(StrEnum):
     """What a process computes on, by the vendor's driver library that it has loaded."""
 
     CPU = "cpu"  # none
@@ -185,7 +186,7 @@ class EngineMetrics:
     asleep: bool = False
 
 
-class Route(OpenEnum):
+class Route(StrEnum):
     """vLLM's routes, by what a request to one means."""
 
     INFERENCE = "inference"
@@ -195,7 +196,7 @@ class Route(OpenEnum):
     CONTROL = "control"  # any other that may call the engine
 
 
-class Answer(OpenEnum):
+class Answer(StrEnum):
     OK = "ok"
     TIMEOUT = "timeout"  # connected, then silence
     CLOSED = "closed"
@@ -216,7 +217,7 @@ class Probe:
     port: int | None = None  # the one that answered
 
 
-class CanaryResult(OpenEnum):
+class CanaryResult(StrEnum):
     WAITING = "waiting"
     ANSWERED = "answered"
     REFUSED = "refused"  # which says nothing about the engine
@@ -258,7 +259,7 @@ class LogChunk:
         object.__setattr__(self, "source", valid_text(self.source))  # it may hold a path
 
 
-class Cause(OpenEnum):
+class Cause(StrEnum):
     """Of a problem, where a program acts on it."""
 
     NO_RIGHT_TO_TRACE = "no_right_to_trace"

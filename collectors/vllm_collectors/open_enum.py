@@ -1,4 +1,4 @@
-"""Enumerations that a peer or a bundle of a later release may have added values to."""
+"""The base of the verdict's enumerations, so that a verdict which a later release stored still opens."""
 
 from enum import StrEnum
 from typing import Self

@@ -1,15 +1,19 @@
+import json
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from tests.diagnosis.world import World
+from tests.diagnosis.world import serving as serving_world
 from tests.support.ports import HEAD, serving, silence
 from tests.support.waiting import wait_for
 from vllm_collectors.launchers.leader_worker_set import leader_worker_set_peers
 from vllm_collectors.observations import PeerPage
 from vllm_collectors.probes import peers
 from vllm_collectors.probes.peers import NamedPeers, PeerCollector
+from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.evidence.capture import NodePage
 from vllm_watchdog.live.peer_intake import PeerIntake
@@ -63,3 +67,46 @@ def test_every_address_of_a_name_is_asked_with_the_token_and_a_silent_one_is_unr
 
         assert wait_for(pages, "both addresses")
     assert b"Authorization: Bearer t" in requests[-1]
+
+
+def page_of_a_crash(**changes):
+    """A real page of 0.1.0, which names no version."""
+    stored = Path(__file__).parents[1] / "releases/format-1/group/peer-crashed.json"
+    page = json.loads(stored.read_text())
+    page["report"]["proof_age"] = 0
+    return json.dumps(page | changes).encode()
+
+
+def leader_that_reads(body):
+    intake, world = PeerIntake(), serving_world()
+    for _ in range(5):
+        world.observe(peers=(intake.read(PeerPage(at=world.now, peer="http://b:1", body=body)),))
+        world.run(1)
+    return intake, world.verdict
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (page_of_a_crash(), "runs version 0.1.0 of the watchdog"),
+        (
+            page_of_a_crash(version="9.1.0"),
+            f"runs version 9.1.0 of the watchdog, so its ranks are not judged. This node runs {__version__}.",
+        ),
+        (page_of_a_crash(version="9.1.0", report=["of another shape"]), "runs version 9.1.0"),
+        (page_of_a_crash(version="<b>\n" * 99), "runs another version"),
+        (page_of_a_crash(version=__version__, report=None), "sent a page that cannot be read"),
+        (b"<html>", "sent a page that cannot be read"),
+    ],
+    ids=["none", "later", "later shape", "odd", "damaged", "no watchdog"],
+)
+def test_a_page_of_another_version_is_a_named_gap_and_no_evidence(body, words):
+    intake, verdict = leader_that_reads(body)
+    [gap] = verdict.gaps
+    assert (gap.source, gap.problem.startswith(f"http://b:1 {words}")) == ("peers", True)
+    assert (verdict.incident, intake.environments(), intake.take_stacks(), intake.logs()) == (None, [], [], [])
+
+
+def test_the_same_page_with_this_version_is_evidence():
+    _, verdict = leader_that_reads(page_of_a_crash(version=__version__))
+    assert (verdict.incident.kind, verdict.incident.culprit.host) == ("worker_died", "node-b")

@@ -1,12 +1,8 @@
-from dataclasses import replace
-
 import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, RENDEZVOUS
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, RESET, World, raised, starting, two_nodes
 from vllm_collectors.observations import Answer, Life
-from vllm_watchdog.diagnosis.inputs import PeerAnswer
-from vllm_watchdog.verdict import Activity
 
 REMOTE = FIRST_WORKER + 1
 
@@ -145,17 +141,6 @@ def test_the_next_server_does_not_inherit_the_last_ones_peers():
     alone = World(0)
     leader.life, leader.launch, leader.actors = Life(API, 2), alone.launch, alone.actors
     assert (leader.run(20).verdict.topology.ranks, leader.verdict.gaps) == (1, ())
-
-
-def test_an_activity_from_a_later_release_is_neither_work_nor_a_wait():
-    leader, peer = two_nodes()
-    leader.run(10).show("0.32-rank1-stuck").worker(0).threads = IN_FORWARD
-    report = peer.outcome.node_report
-    views = tuple(replace(view, activity=Activity("spinning"), is_steady=True) for view in report.views)
-    leader.peers.clear()
-    for _ in range(30):
-        leader.run(1).observe(peers=(PeerAnswer(at=leader.now, peer="b", report=replace(report, views=views)),))
-    assert (leader.incident.kind, leader.named, leader.verdict.gaps) == ("engine_stall", set(), ())
 
 
 def test_a_leader_waits_for_a_peer_that_still_loads_and_names_it_when_it_stops():

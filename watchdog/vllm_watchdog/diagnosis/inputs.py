@@ -96,7 +96,8 @@ class NodeReport:
 class PeerAnswer:
     at: float
     peer: str
-    report: NodeReport | None  # None: unreachable
+    report: NodeReport | None  # None: unreachable, or see `problem`
+    problem: str = ""  # why a page that came was not read, as the rest of a sentence about the peer
     instance: str = ""  # of the watchdog that answered, which may have several addresses
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from vllm_collectors.observations import Process, Stack
 from vllm_collectors.runner import Health
 from vllm_collectors.system.environment import Environment
+from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.inputs import NodeReport, Recording
 from vllm_watchdog.verdict import State, Verdict
 
@@ -60,6 +61,7 @@ class Capture:
 class NodePage:
     """The body of /observations. Times in `stacks` are on that node's clock, which read `at`."""
 
+    version: str = __version__  # only a watchdog of the same version reads the rest
     at: float
     instance: str  # a watchdog may find itself among a DNS name's addresses
     report: NodeReport

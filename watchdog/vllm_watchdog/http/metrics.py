@@ -122,7 +122,8 @@ def _models(watcher: Watcher) -> Metric:
 
 def _itself(watcher: Watcher) -> Iterator[Metric]:
     snapshot = watcher.loop.snapshot
-    up: Samples = {(each.collector,): each.problem is None for each in snapshot.health}
+    gaps = {gap.source for gap in snapshot.verdict.gaps}  # a peer can answer and still be a gap
+    up: Samples = {(each.collector,): each.problem is None and each.collector not in gaps for each in snapshot.health}
     yield _gauge("collector_up", "1 when a source can be read.", ["collector"], up)
     yield _timestamp("loop", "When the watchdog last judged.", [], {(): snapshot.outcome.at})
     yield _counter("log_skipped_bytes", "Log bytes left unread in a flood.", [], {(): snapshot.skipped_log_bytes})

@@ -1,15 +1,25 @@
 """Reads the peers' pages: their reports go to the diagnosis, the rest to the bundle."""
 
+import re
 import uuid
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from vllm_collectors.observations import PeerPage, Stack
 from vllm_collectors.system.environment import Environment
+from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.inputs import PeerAnswer
 from vllm_watchdog.evidence.capture import LogExcerpt, NodePage
 from vllm_watchdog.plumbing.codec import from_json
 
 _FORGET_SECONDS = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Sender:
+    """The part of a page that every version can read."""
+
+    instance: str
+    version: str = "0.1.0"  # whose pages name none
 
 
 class PeerIntake:
@@ -19,11 +29,18 @@ class PeerIntake:
         self._stacks: list[tuple[str, Stack]] = []
 
     def read(self, fetched: PeerPage) -> PeerAnswer | None:
-        """None for this watchdog itself."""
+        """What a peer's page tells the diagnosis, or None if the page is this watchdog's own."""
+        unread = PeerAnswer(at=fetched.at, peer=fetched.peer, report=None)
+        if fetched.body is None:
+            return unread
         try:
-            page = from_json(NodePage, fetched.body or b"")
+            if (version := from_json(_Sender, fetched.body).version) != __version__:
+                shown = f"version {version}" if re.fullmatch(r"[\w.+-]{1,40}", version) else "another version"
+                fix = f"This node runs {__version__}. Run the same version on both."
+                return replace(unread, problem=f"runs {shown} of the watchdog, so its ranks are not judged. {fix}")
+            page = from_json(NodePage, fetched.body)
         except ValueError:
-            return PeerAnswer(at=fetched.at, peer=fetched.peer, report=None)
+            return replace(unread, problem="sent a page that cannot be read. Check that it is a watchdog's address.")
         if page.instance == self.instance:
             return None
         recent = {peer: kept for peer, kept in self._pages.items() if fetched.at - kept[0] < _FORGET_SECONDS}

@@ -10,7 +10,7 @@ from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import ended_cleanly, is_going_down, is_settling
-from vllm_watchdog.diagnosis.tracking.peers import unreachable_peers
+from vllm_watchdog.diagnosis.tracking.peers import peer_gaps
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, unreachable_views
 from vllm_watchdog.diagnosis.tracking.waits import allowance_in_force
@@ -22,16 +22,12 @@ _ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
 
 def verdict_of(state: FoldState, views: Sequence[ProcessView]) -> Verdict:
     judged, summary = _with_incident(state, state.incident) if state.incident else _without_incident(state)
-    unreachable = (
-        Gap("peers", f"{peer} is unreachable, so its ranks are not judged. Check its watchdog and the token.")
-        for peer in unreachable_peers(state)
-    )
     return Verdict(
         state=judged,
         summary=summary,
         processes=process_verdicts([*_showing_holdups(views, state), *unreachable_views(state)], state.incident),
         incident=state.incident,
-        gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *unreachable, *_unknown_size(state)),
+        gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *peer_gaps(state), *_unknown_size(state)),
         topology=state.topology if state.life else None,
         stall_after=round(allowance_in_force(state), 1),
     )

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, PEER_INTERVAL
-from vllm_watchdog.diagnosis.inputs import Observations, PeerAnswer, ProcessView
+from vllm_watchdog.diagnosis.inputs import Observations, PeerAnswer
 from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
 from vllm_watchdog.diagnosis.tracking.views import ranks_in_sight
-from vllm_watchdog.verdict import Activity
+from vllm_watchdog.verdict import Gap
 
 _FORGOTTEN_SECONDS = 60.0
 _ON_THE_WAY_SECONDS = 1.0
@@ -27,10 +27,13 @@ def absorb_peers(state: FoldState, seen: Observations) -> FoldState:
     return _without(state, {peer for peer in unasked if not _is_missed(peer, state)})
 
 
-def unreachable_peers(state: FoldState) -> list[str]:
-    """Also those that are no longer asked, because their address has left DNS."""
+def peer_gaps(state: FoldState) -> list[Gap]:
+    """A gap for each peer with no current report, such as one that is no longer asked because it has left DNS."""
+    silence = "is unreachable, so its ranks are not judged. Check its watchdog and the token."
     return [
-        peer for peer, each in state.peers.items() if each.report is None or state.clock.age(each.at) > FRESH_SECONDS
+        Gap("peers", f"{peer} {each.problem or silence}")
+        for peer, each in state.peers.items()
+        if each.report is None or state.clock.age(each.at) > FRESH_SECONDS
     ]
 
 
@@ -51,14 +54,8 @@ def _absorb_answer(state: FoldState, answer: PeerAnswer) -> FoldState:
         peer for peer, each in state.last_answers.items() if answer.instance and each.instance == answer.instance
     }
     state = _without(state, aliases - {answer.peer})
-    answer = replace(answer, report=replace(answer.report, views=tuple(map(_understood, answer.report.views))))
     latest = {answer.peer: answer}
     return replace(state, peers=state.peers | latest, last_answers=state.last_answers | latest)
-
-
-def _understood(view: ProcessView) -> ProcessView:
-    """An activity from a later release may be work or a wait, so it must count as neither."""
-    return view if view.activity.is_known else replace(view, activity=Activity.UNKNOWN, is_steady=False)
 
 
 def _is_missed(peer: str, state: FoldState) -> bool:

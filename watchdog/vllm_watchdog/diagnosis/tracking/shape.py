@@ -44,7 +44,7 @@ def merge_topology(state: FoldState) -> FoldState:
 
 
 def _stated(topology: Topology) -> dict[Axis, int]:
-    return {axis: size.count for axis, size in topology.sizes.items() if size.source in _STATED and axis.is_known}
+    return {axis: size.count for axis, size in topology.sizes.items() if size.source in _STATED}
 
 
 def _with_titles(topology: Topology, state: FoldState) -> Topology:
