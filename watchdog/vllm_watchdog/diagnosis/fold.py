@@ -2,6 +2,7 @@
 
 from dataclasses import fields, replace
 
+from vllm_collectors.intervals import BLOCKER_LASTS, PEER_IS_LOST_AFTER
 from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
@@ -10,7 +11,7 @@ from vllm_watchdog.diagnosis.policy.changes import take_changes
 from vllm_watchdog.diagnosis.policy.conclusion import outcome_of
 from vllm_watchdog.diagnosis.policy.plan import plan
 from vllm_watchdog.diagnosis.rules.order import strongest_case
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, Lasting
+from vllm_watchdog.diagnosis.state import FoldState, Lasting
 from vllm_watchdog.diagnosis.tracking import (
     departures,
     devices,
@@ -19,7 +20,6 @@ from vllm_watchdog.diagnosis.tracking import (
     in_flight,
     pace,
     peers,
-    port,
     processes,
     progress,
     shape,
@@ -29,7 +29,6 @@ from vllm_watchdog.diagnosis.tracking import (
 )
 
 _CONCLUDED_SECONDS = 4.0  # the kubelet takes this long to publish an exit
-_BLOCKER_SECONDS = 6.0  # two rounds of looking for them
 _MAX_BLOCKERS = 256
 
 
@@ -74,7 +73,7 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
     # An answer that was asked for before this life was seen may come from the previous one.
     for probe in (probe for probe in seen.probes if state.is_first_life or probe.asked_at >= state.life_seen_at):
         state = replace(
-            state, traffic=traffic.absorb_probe(state, probe), frontend=port.absorb_answer(state.frontend, probe)
+            state, traffic=traffic.absorb_probe(state, probe), frontend=traffic.absorb_answer(state.frontend, probe)
         )
         state = progress.absorb_probe(state, probe)
     for news in seen.canaries:
@@ -86,9 +85,9 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
 def _absorb_extras(state: FoldState, seen: Observations) -> FoldState:
     if not (state.blockers or seen.blockers or state.flight_records or seen.flight_records or seen.gaps is not None):
         return state
-    blockers = [each for each in (*state.blockers, *seen.blockers) if state.now - each.at <= _BLOCKER_SECONDS]
+    blockers = [each for each in (*state.blockers, *seen.blockers) if state.now - each.at <= BLOCKER_LASTS]
     # A dump describes one stall, here or on the node that asks.
-    is_stalled = state.incident is not None or state.now - state.peer_asked_at <= FRESH_SECONDS
+    is_stalled = state.incident is not None or state.now - state.peer_asked_at <= PEER_IS_LOST_AFTER
     records = {record.rank: record for record in (*state.flight_records, *seen.flight_records) if is_stalled}
     return replace(
         state,

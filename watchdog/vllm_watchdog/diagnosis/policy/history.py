@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from vllm_collectors.intervals import FIRST_LOOK, LOOP_LAG
 from vllm_watchdog.diagnosis.rules.process_exit import how_it_ended
-from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FoldState
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import CLEAN
 from vllm_watchdog.diagnosis.tracking.in_flight import in_flight
 from vllm_watchdog.diagnosis.tracking.views import name, view
@@ -14,7 +15,6 @@ from vllm_watchdog.verdict import Happening, Incident, Occurrence, State
 # Of each sort, the first few: a server of many ranks has many exits, and a culprit can come and go.
 _MAX_ALIKE = 8
 _MAX_UNSERVED = 3
-_TABLE_AGE = 3.0  # what a step sees was read a little before it
 
 
 def opened(state: FoldState, incident: Incident, inherited: Incident | None) -> Incident:
@@ -57,7 +57,7 @@ def keep_up(state: FoldState, restarts: tuple[Happening, ...]) -> FoldState:
 
 
 def resolved(state: FoldState, incident: Incident, *, is_replaced: bool) -> Incident:
-    was_seen = state.now - state.clock.running_since(state.now) > FIRST_LOOK_SECONDS
+    was_seen = state.now - state.clock.running_since(state.now) > FIRST_LOOK
     return _ended(incident, state.now, "Over: that server is gone." if is_replaced else "Over.", was_seen=was_seen)
 
 
@@ -117,9 +117,9 @@ def _finding(incident: Incident) -> str:
 def _was_start_seen(state: FoldState, incident: Incident) -> bool:
     """Not if the fault was there at the first look, or at the first after time that the watchdog lost."""
     began_at = incident.began_at or 0
-    looked_from = state.clock.running_since(began_at + _TABLE_AGE)
-    is_at_first_look = began_at <= looked_from + FIRST_LOOK_SECONDS
-    is_young = state.born_at >= looked_from - _TABLE_AGE
+    looked_from = state.clock.running_since(began_at + LOOP_LAG)
+    is_at_first_look = began_at <= looked_from + FIRST_LOOK
+    is_young = state.born_at >= looked_from - LOOP_LAG
     saw_it_well = state.delivered_at >= looked_from or (bool(state.exits()) and state.life_seen_at >= looked_from - 1)
     return not is_at_first_look or is_young or saw_it_well
 

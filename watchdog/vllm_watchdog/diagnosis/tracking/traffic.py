@@ -1,17 +1,29 @@
-"""Keeps what shows whether clients are asking: the front end's own counters, its connections, and the canary."""
+"""Keeps what vLLM's port shows: whether it answers, the front end's own counters, its connections, and the canary."""
 
 from dataclasses import replace
+from http import HTTPStatus
 
 from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_collectors.observations import Answer, Canary, CanaryResult, Probe, Route
-from vllm_watchdog.diagnosis.state import FoldState, TrackedCanary, Traffic
+from vllm_watchdog.diagnosis.state import FoldState, Frontend, TrackedCanary, Traffic
 
 # A client that has timed out may pause before it asks again.
 _BETWEEN_CLIENTS_SECONDS = 2.5 * PROBE_INTERVAL
 
 
+def absorb_answer(frontend: Frontend, probe: Probe) -> Frontend:
+    if probe.answer is Answer.OK:
+        status = probe.health_status
+        is_unhealthy = frontend.is_unhealthy if status is None else status == HTTPStatus.SERVICE_UNAVAILABLE
+        return Frontend(answered_at=probe.at, is_unhealthy=is_unhealthy)
+    if probe.answer is Answer.TIMEOUT:
+        return replace(frontend, silent_since=frontend.silent_since or probe.asked_at, timed_out_at=probe.at)
+    closed_since = frontend.closed_since or probe.at if probe.answer is Answer.CLOSED else None
+    return replace(frontend, silent_since=None, closed_since=closed_since)
+
+
 def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
-    """It must see the engines' metrics as they were before this probe."""
+    """Counts requests, pauses and clients. It must see the engines' metrics as they were before this probe."""
     traffic = state.traffic
     if probe.answer is not Answer.OK:
         return traffic
@@ -61,7 +73,7 @@ def absorb_canary(state: FoldState, news: Canary) -> TrackedCanary:
 
 
 def do_clients_wait(state: FoldState) -> bool:
-    """vLLM closes an idle connection after 5 s, so a scrape or a probe does not count for long."""
+    """Whether connections have stayed open. vLLM closes an idle one after 5 s, so a scrape does not count for long."""
     traffic = state.traffic
     if traffic.clients_since is None or state.now - traffic.clients_seen_at > _BETWEEN_CLIENTS_SECONDS:
         return False
