@@ -40,19 +40,24 @@ class ProcessIndex:
         self._scan = 0
         self._last_pids: deque[int | None] = deque([None] * 3, maxlen=3)
         self._children: dict[int, set[int]] = {}
+        self._young: dict[int, int] = {}  # the scan at which each grows old, by pid
         self.entries: dict[int, Entry] = {}
         self.raylets: set[int] = set()
         self.changes = 0  # grows whenever the entries change
 
     def refresh(self, always: Iterable[int] = (), *, in_turns: bool = True) -> None:
-        """Without `in_turns`, a process that is known and of no interest is not even visited."""
+        """Reads new processes and those of `always`. With `in_turns`, also the young ones and a share of the rest."""
         self._scan += 1
         self._last_pids.append(procfs.last_pid())
-        recent = None if in_turns else self._recent_pids()
-        if recent is None:
-            self._visit(self._list(always, in_turns=in_turns))
-        else:
-            self._visit({*filter(procfs.is_process, recent), *(pid for pid in always if pid in self.entries)})
+        self._young = {pid: old_at for pid, old_at in self._young.items() if self._scan < old_at}
+        recent = self._recent_pids()
+        new = self._list() if recent is None else filter(procfs.is_process, recent)
+        # A raylet's child takes a new title with each task, at any age.
+        due = set(always).union(*(self._children.get(raylet, ()) for raylet in self.raylets))
+        if in_turns:
+            turns = 1 if len(self.entries) < _FEW_PROCESSES else _TURNS
+            due.update(self._young, [pid for pid in self.entries if (pid - self._scan) % turns == 0])
+        self._visit({*new, *(pid for pid in due if pid in self.entries)})
 
     def entry(self, life: Life | None) -> Entry | None:
         entry = self.entries.get(life.pid) if life else None
@@ -60,7 +65,7 @@ class ProcessIndex:
 
     def young(self) -> list[int]:
         """Those that may still exec or take a title."""
-        return [entry.pid for entry in self.entries.values() if self._is_young(entry)]
+        return list(self._young)
 
     def children(self, pid: int) -> list[Entry]:
         return [self.entries[child] for child in sorted(self._children.get(pid, ()))]
@@ -92,17 +97,12 @@ class ProcessIndex:
             return None
         return range(first + 1, last + 1) if first and last and 0 <= last - first <= _MAX_NEW_PIDS else None
 
-    def _list(self, always: Iterable[int], *, in_turns: bool) -> set[int]:
-        """Forgets the processes that have gone, and returns those that are to be read."""
+    def _list(self) -> set[int]:
+        """Forgets the processes that have gone, and returns the new ones."""
         listed = set(self._list_pids())
         for pid in self.entries.keys() - listed:
             self._remove(pid)
-        due = (listed - self.entries.keys()).union(always)
-        # A raylet's child takes a new title with each task, at any age.
-        due.update(*(self._children.get(raylet, ()) for raylet in self.raylets))
-        if in_turns:
-            due.update(entry.pid for entry in self.entries.values() if self._is_due(entry))
-        return due & listed
+        return listed - self.entries.keys()
 
     def _visit(self, pids: set[int]) -> None:
         for pid in sorted(pids - {os.getpid()}):
@@ -116,6 +116,8 @@ class ProcessIndex:
         self.changes += 1
         self.entries[entry.pid] = entry
         self._children.setdefault(entry.parent, set()).add(entry.pid)
+        if entry.first_scan > 1:
+            self._young[entry.pid] = entry.first_scan + _YOUNG_SCANS
         if entry.name == RAYLET:
             self.raylets.add(entry.pid)
 
@@ -123,15 +125,10 @@ class ProcessIndex:
         if entry := self.entries.pop(pid, None):
             self.changes += 1
             self.raylets.discard(pid)
+            self._young.pop(pid, None)
             self._children[entry.parent].remove(pid)
             if not self._children[entry.parent]:
                 del self._children[entry.parent]
-
-    def _is_due(self, entry: Entry) -> bool:
-        return self._is_young(entry) or len(self.entries) < _FEW_PROCESSES or entry.pid % _TURNS == self._scan % _TURNS
-
-    def _is_young(self, entry: Entry) -> bool:
-        return entry.first_scan > 1 and self._scan - entry.first_scan < _YOUNG_SCANS
 
     def _read(self, pid: int, known: Entry | None) -> Entry | None:
         stat = procfs.stat(pid)
