@@ -4,7 +4,7 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test test-live lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-floors check-frames bench
+.PHONY: demo test test-live lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-floors check-frames bench bench-quick
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
@@ -55,6 +55,10 @@ test-floors:
 check-frames: .venv/runtime
 	$(if $(WHEEL),,$(error No wheel was given. Add WHEEL=PATH, the path of a vLLM wheel))
 	$(BIN)/python -m checks.frames "$(WHEEL)"
+
+bench-quick: .venv/dev
+	tests/real/install.sh 0.32 $(VLLM_RIG)
+	$(BIN)/python -m benchmarks.quick
 
 bench: .venv/dev
 	tests/real/install.sh 0.32 $(VLLM_RIG)

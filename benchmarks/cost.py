@@ -1,4 +1,7 @@
-"""The watchdog's CPU and memory. Usage: python -m benchmarks.cost [stand-in] [vllm]"""
+"""A sidecar's CPU and memory. Usage: python -m benchmarks.cost [stand-in] [vllm]
+
+It fails if a limit is missed beside a healthy server of two ranks, with default settings.
+"""
 
 import sys
 import tempfile
@@ -6,78 +9,91 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.usage import measure
+from benchmarks.figures import Figures
+from benchmarks.usage import COLUMNS, SECONDS, crowd, measure
 from tests.real.vllm import Vllm
-from tests.support.programs import Program, StandIn, Watchdog
+from tests.support.programs import StandIn, Watchdog
 
-SECONDS = 120  # the longest time between two routine samples
+CPU_LIMIT = 0.5  # percent of a core
+MEMORY_LIMIT = 80  # MiB of PSS
 
 
-def report(label, watchdog, state, seconds=SECONDS):
+def begin(figures):
+    figures.table("A sidecar", "Beside", *COLUMNS)
+
+
+def report(figures, label, watchdog, state, seconds=SECONDS, *, has_limits=False):
     watchdog.reaches(state, seconds=400)
     time.sleep(5)
-    print(f"{label}: {measure(watchdog, seconds)}", flush=True)
+    usage = measure(watchdog, seconds)
+    assert (watchdog.status()["incident"] is not None) == (state == "stalled"), watchdog.status()
+    figures.row(label, *usage.cells())
+    if has_limits:
+        figures.limit(f"a sidecar ({label})", usage.cpu_percent, CPU_LIMIT, "% of a core")
+        figures.limit(f"a sidecar ({label})", usage.pss_mib, MEMORY_LIMIT, "MiB")
 
 
-def report_a_hang(label, server, watchdog):
+def report_a_hang(figures, label, server, watchdog):
     (server.faults / "rank1").touch()
     watchdog.reaches("suspect")
-    print(f"{label}, while suspect: {measure(watchdog, 14)}", flush=True)
-    report(f"{label}, during an incident", watchdog, "stalled", seconds=40)
+    figures.row(f"{label}, while suspect", *measure(watchdog, 14).cells())
+    report(figures, f"{label}, during an incident", watchdog, "stalled", seconds=40)
 
 
-def on_the_stand_in(folder, ranks):
-    with StandIn(folder / "server", ranks=ranks) as server, Watchdog(folder / "dog", "--pid", server.pid) as watchdog:
-        report(f"{ranks} workers, idle", watchdog, "idle")
+def on_the_stand_in(figures, folder, ranks):
+    label = f"A stand-in of {ranks} workers"
+    with (
+        StandIn(folder / str(ranks), ranks=ranks) as server,
+        Watchdog(folder / f"dog-{ranks}", "--pid", server.pid) as dog,
+    ):
+        report(figures, f"{label}, idle", dog, "idle", has_limits=ranks == 2)
         server.generate()
-        report(f"{ranks} workers, busy", watchdog, "serving")
-        report_a_hang(f"{ranks} workers", server, watchdog)
+        report(figures, f"{label}, busy", dog, "serving", has_limits=ranks == 2)
+        report_a_hang(figures, label, server, dog)
 
 
-def crowd(folder):
-    others = Program(["sh", "-c", "for _ in $(seq 2000); do sleep 3600 & done; echo ready; wait"], folder / "crowd.log")
-    others.printed("ready")
-    return others
-
-
-def on_a_crowded_host(folder):
+def on_a_crowded_host(figures, folder):
     with (
         crowd(folder),
         StandIn(folder / "crowded", ranks=8) as server,
         Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
     ):
-        report("8 workers, idle, 2,000 other processes", watchdog, "idle")
+        report(figures, "A stand-in of 8 workers, idle, among 2,000 other processes", watchdog, "idle")
 
 
-def on_vllm(folder):
+def on_vllm(figures, folder):
     """The two watchdogs run at once, and are measured at once."""
     with (
         Vllm(folder / "vllm") as server,
-        Watchdog(folder / "dog", "--pid", server.pid) as watchdog,
+        Watchdog(folder / "default", "--pid", server.pid) as watchdog,
         Watchdog(folder / "auto", "--pid", server.pid, "--stall-after", "auto") as auto,
         ThreadPoolExecutor() as pool,
     ):
 
         def report_both(label, state):
-            list(pool.map(report, (label, f"{label}, auto"), (watchdog, auto), (state, state)))
+            other = pool.submit(report, figures, f"{label}, with `--stall-after auto`", auto, state)
+            report(figures, label, watchdog, state, has_limits=True)
+            other.result()
 
         server.wait_until_ready()
         lines = server.output().count("\n")
         report_both("vLLM, idle", "idle")
-        print(f"vLLM's log gained {server.output().count(chr(10)) - lines} lines from both in {SECONDS + 5} s")
+        lines = server.output().count("\n") - lines
         with server.load(clients=4):
             report_both("vLLM, busy", "serving")
             auto.kill()
-            report_a_hang("vLLM", server, watchdog)
+            report_a_hang(figures, "vLLM", server, watchdog)
+        print(f"\nThe idle server's log gained {lines} lines from both watchdogs in {SECONDS + 5} s.")
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["stand-in", "vllm"]
+    parts, figures = sys.argv[1:] or ["stand-in", "vllm"], Figures()
+    begin(figures)
     with tempfile.TemporaryDirectory() as name:
         if "stand-in" in parts:
-            for size in (8, 80):
-                (Path(name) / str(size)).mkdir()
-                on_the_stand_in(Path(name) / str(size), size)
-            on_a_crowded_host(Path(name))
+            for size in (2, 8, 80):
+                on_the_stand_in(figures, Path(name), size)
+            on_a_crowded_host(figures, Path(name))
         if "vllm" in parts:
-            on_vllm(Path(name))
+            on_vllm(figures, Path(name))
+    figures.exit()

@@ -15,8 +15,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.figures import Figures
 
 PHRASES = (
     *("out of memory", "illegal memory access", "device-side assert", "watchdog caught", "nccl error", "timed out"),
@@ -84,19 +87,24 @@ def storm(rng: random.Random) -> Iterator[str]:
         yield f"{header}vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.\n"
 
 
-LOGS: dict[str, Callable[[random.Random], Iterator[str]]] = {
-    "chatter": chatter,
-    "setup": setup,
-    "access": access,
-    "storm": storm,
-    "endless-traceback": lambda rng: frames(rng, ""),
-    "one-line": lambda rng: (f"{rng.getrandbits(64):x} " for _ in itertools.count()),
+class Log(NamedTuple):
+    title: str
+    rows: Callable[[random.Random], Iterator[str]]
+
+
+LOGS = {
+    "chatter": Log("`NCCL_DEBUG=INFO` chatter", chatter),
+    "setup": Log("NCCL's set-up lines, repeated", setup),
+    "access": Log("Access log", access),
+    "storm": Log("An error storm: nothing but tracebacks", storm),
+    "endless-traceback": Log("One endless traceback", lambda rng: frames(rng, "")),
+    "one-line": Log("One line", lambda rng: (f"{rng.getrandbits(64):x} " for _ in itertools.count())),
 }
 
 
 def write(path: Path, name: str, megabytes: int) -> None:
     block = bytearray()
-    rows = LOGS[name](random.Random(1))
+    rows = LOGS[name].rows(random.Random(1))
     while len(block) < 1_000_000:
         block += next(rows).encode()
     with path.open("wb") as file:
@@ -125,23 +133,26 @@ def diagnose(path: Path) -> tuple[float, float]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
+def report(figures: Figures, megabytes: int, names: Iterable[str] = LOGS, *, with_baseline: bool) -> None:
+    figures.table("Speed on logs", f"{megabytes} MB of", "CPU time", "Peak memory", *["Baseline"] * with_baseline)
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / f"{name}.log"
+            write(path, name, megabytes)
+            seconds, peak = diagnose(path)
+            cells = [LOGS[name].title, f"{seconds:.1f} s", f"{peak:.0f} MiB"]
+            if with_baseline:
+                cells.append("not run" if name == "one-line" else f"{baseline_seconds(path):.1f} s")
+            figures.row(*cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--only", choices=LOGS, action="append")
     parser.add_argument("--no-baseline", action="store_true")
     options = parser.parse_args()
-    for name in options.only or LOGS:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / f"{name}.log"
-            write(path, name, options.megabytes)
-            seconds, peak = diagnose(path)
-            size = options.megabytes
-            row = f"{name:18} {size} MB {seconds:6.2f} s {size / seconds:6.1f} MB/s {peak:4.0f} MiB"
-            if not options.no_baseline and name != "one-line":
-                plain = baseline_seconds(path)
-                row += f"   re: {plain:6.2f} s, {plain / seconds:.1f} times as long"
-            print(row, flush=True)
+    report(Figures(), options.megabytes, options.only or LOGS, with_baseline=not options.no_baseline)
 
 
 if __name__ == "__main__":

@@ -1,51 +1,90 @@
-"""The node agent's cost, by the number of servers, on a crowded host. Usage: python -m benchmarks.node [SERVERS...]"""
+"""The node agent's cost, by the number of servers, on a crowded host. Usage: python -m benchmarks.node [SERVERS...]
+
+It fails if a limit is missed. Each agent runs in namespaces of its own, where it finds only its stand-ins.
+"""
 
 import contextlib
+import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.cost import SECONDS, crowd
-from benchmarks.usage import measure
+from benchmarks.figures import Figures
+from benchmarks.naming import LIMITS, seconds_to_name
+from benchmarks.usage import COLUMNS, SECONDS, Usage, crowd, measure
 from tests.support.node import NodeAgent
 from tests.support.private import PRIVATELY
 from tests.support.programs import Program, StandIn
 from tests.support.waiting import wait_for
 
+CPU_LIMITS = {8: 2.0, 32: 6.0}  # percent of a core, by the number of servers
 _FLOOD = """while :; do yes 'ERROR ValueError: x' | head -c 20000000; sleep 1; truncate -s 0 "$0"; done"""
 
 
-def report(folder, servers):
+def report(figures, batches=((1,), (8,), (32,)), seconds=SECONDS):
+    """The agents of one batch are measured at once."""
+    figures.table("The node agent", "Servers", *COLUMNS)
+    for batch in batches:
+        with ThreadPoolExecutor(len(batch)) as pool:
+            answers = pool.map(lambda count: _privately(_usage, count, seconds), batch)
+        for count, answer in zip(batch, answers, strict=True):
+            usage = Usage(*answer)
+            figures.row(count, *usage.cells())
+            if count in CPU_LIMITS:
+                figures.limit(f"an agent of {count} servers", usage.cpu_percent, CPU_LIMITS[count], "% of a core")
+
+
+def report_a_flood(figures):
+    seconds = _privately(_seconds_beside_a_flood)
+    print(f"\nWhile one server's log is flooded, the stuck rank of another is named in {seconds:.1f} s.")
+    figures.limit("naming a stuck rank beside a flood", seconds, LIMITS["is stuck"], "s")
+
+
+def _usage(folder, count, seconds):
     """Every other server is generating."""
-    for server in servers[::2]:
-        server.generate()
-    wanted = sorted(("serving", "idle")[number % 2] for number in range(len(servers)))
-    with NodeAgent(folder) as agent:
+    with crowd(folder), contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(StandIn(folder / str(number))) for number in range(count)]
+        for server in servers[::2]:
+            server.generate()
+        wanted = sorted(("serving", "idle")[number % 2] for number in range(count))
+        agent = stack.enter_context(NodeAgent(folder / "agent"))
         wait_for(lambda: sorted(each["state"] for each in agent.servers()) == wanted, agent.servers, 200)
         time.sleep(15)
-        print(f"{len(servers)} servers: {measure(agent, SECONDS)}", flush=True)
-        assert (agent.metric("incidents_total"), len(agent.servers())) == (0, len(servers))
+        usage = measure(agent, seconds)
+        assert (agent.metric("incidents_total"), len(agent.servers())) == (0, count)
+        return usage
 
 
-def report_a_flood(folder, noisy, stuck):
-    with NodeAgent(folder) as agent, Program(["sh", "-c", _FLOOD, noisy.log], noisy.log):
+def _seconds_beside_a_flood(folder):
+    with (
+        StandIn(folder / "noisy") as noisy,
+        StandIn(folder / "stuck") as stuck,
+        NodeAgent(folder / "agent") as agent,
+        Program(["sh", "-c", _FLOOD, noisy.log], noisy.log),
+    ):
         watcher = agent.watcher_of(pid=stuck.pid, state="idle")
         (stuck.faults / "rank1").touch()
-        began = time.monotonic()
         stuck.generate(5)
-        rank = watcher.reaches("stalled")["incident"]["culprit"]["rank"]
-        print(f"beside a flood, rank {rank} is named in {time.monotonic() - began:.1f} s")
+        return seconds_to_name(watcher, rank=1)
+
+
+def _privately(function, *arguments):
+    command = [*PRIVATELY, sys.executable, "-m", "benchmarks.node", function.__name__, json.dumps(arguments)]
+    done = subprocess.run(command, env={**os.environ, "IS_PRIVATE": "1"}, stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)
 
 
 if __name__ == "__main__":
-    if not os.environ.get("IS_PRIVATE"):
-        again = [*PRIVATELY, sys.executable, "-m", "benchmarks.node", *sys.argv[1:]]
-        os.execvpe(again[0], again, {**os.environ, "IS_PRIVATE": "1"})
-    with tempfile.TemporaryDirectory() as name, crowd(Path(name)), contextlib.ExitStack() as stack:
-        started = []
-        for count in sorted(map(int, sys.argv[1:] or (1, 8, 32))):
-            started += [stack.enter_context(StandIn(Path(name) / str(each))) for each in range(len(started), count)]
-            report(Path(name) / f"agent-{count}", started)
-        report_a_flood(Path(name) / "flood", *started[:2])
+    inside = {each.__name__: each for each in (_usage, _seconds_beside_a_flood)}
+    if sys.argv[1:] and sys.argv[1] in inside:
+        with tempfile.TemporaryDirectory() as name:
+            print(json.dumps(inside[sys.argv[1]](Path(name), *json.loads(sys.argv[2]))))
+    else:
+        figures = Figures()
+        report(figures, [(int(count),) for count in sys.argv[1:] or (1, 8, 32)])
+        report_a_flood(figures)
+        figures.exit()
