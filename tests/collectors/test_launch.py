@@ -43,7 +43,10 @@ def test_options_are_read_however_they_are_spelled(words, options):
 
 @pytest.mark.parametrize(
     "before",
-    ["", "--host h", "--enable-lora", "--trust-remote", "--load-format dummy", "-cc.level 3", "-O3", "--seed=1", "--"],
+    [
+        *("", "--host h", "--enable-expert-parallel", "--trust-remote", "--load-format dummy", "-cc.level 3", "-O3"),
+        *("--seed=1", "--", "--disable-access-log-for-endpoints /health"),
+    ],
 )
 def test_the_model_may_follow_options(before):
     assert ServerArguments(f"vllm serve {before} acme/m".split()).model == "acme/m"

@@ -50,6 +50,7 @@ def test_names_are_masked_in_each_of_their_spellings(arguments, text):
 OTHER_OPTIONS = [
     *("--host 127.0.0.1", "--port=8001", "--enforce_eager", "--no-enable-lora", "-tp 2", "-O3", "--tensor 2", "-dph"),
     *("--load-format dummy", "--a-future-switch", "--a-future-list one two --grpc", "-cc.level 3", "--seed -1"),
+    *("--enable-expert-parallel", "-ep", "--disable-access-log-for-endpoints /health"),
 ]
 
 

@@ -25,7 +25,6 @@ _SHORT_FORMS = {
     "-dpa": "--data-parallel-address",
     "-dpb": "--data-parallel-backend",
     "-dpm": "--data-parallel-multi-port-external-lb",
-    "-ep": "--enable-expert-parallel",
     "-n": "--nnodes",
     "-ac": "--attention-config",
     "-asc": "--api-server-count",
@@ -43,6 +42,7 @@ _KNOWN = frozenset(
         *("--model", "--tokenizer", "--spec-model", "--hf-config-path", "--download-dir", "--config"),
         *("--host", "--port", "--uds", "--ssl-certfile", "--master-addr", "--distributed-executor-backend"),
         *("--dtype", "--max-model-len", "--gpu-memory-utilization", "--attention-backend", "--watchdog-config"),
+        "--disable-access-log-for-endpoints",  # no switch, despite its verb
     )
 )
 _OPTION = re.compile(r"(--?[A-Za-z][\w-]*)(\.[^=\s]+)?(?:=(.*))?", re.DOTALL)
