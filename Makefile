@@ -14,7 +14,7 @@ test: .venv/dev
 	$(BIN)/pytest --tier quick --hypothesis-profile ci --numprocesses 3 --dist worksteal
 
 # These tests mostly wait, so there are more workers than cores.
-LIVE_WORKERS ?= 6
+LIVE_WORKERS ?= 8
 test-live: .venv/dev
 	$(BIN)/pytest --tier live --numprocesses $(LIVE_WORKERS) --dist worksteal
 
