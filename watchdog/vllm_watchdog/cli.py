@@ -104,9 +104,12 @@ def runbook(kind: str) -> None:
 
     KIND is an incident's kind, such as engine_stall.
     """
-    from vllm_watchdog.commands.runbook import print_runbook
+    from vllm_watchdog.knowledge.runbooks import runbook_text
+    from vllm_watchdog.verdict import Kind
 
-    print_runbook(kind)
+    if not (text := runbook_text(Kind(kind.strip().lower().replace("-", "_")))):
+        raise WatchdogError(f"{kind!r} is no kind of fault. Give one of: {', '.join(sorted(Kind))}.")
+    print(text, end="")
 
 
 @app.command()

@@ -1,14 +1,15 @@
 """The options of `watch`, `run` and `node`. Each is also a variable, VLLM_WATCHDOG_<NAME>."""
 
+import json
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from vllm_watchdog.config.variables import Variables, split_values
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.redaction import Redactor
 
@@ -22,6 +23,32 @@ _MAX_PORT = 65535
 SECRET_SETTINGS = ("webhook", "notify")
 _MAY_HOLD_A_PASSWORD = ("url", "peer", *SECRET_SETTINGS)
 _PLAINER_REASONS = {"bool_parsing": "give true or false", "int_parsing": "give a whole number"}
+# Quotes are part of a pattern or a command.
+_KEEP_THEIR_QUOTES = ("redact", "on_incident")
+_QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+
+
+class _Variables(EnvSettingsSource):
+    """Reads variables without the spaces and quotes that env files and ConfigMaps leave in. A blank one is unset."""
+
+    def prepare_field_value(self, field_name: str, field: FieldInfo, value: Any, value_is_complex: bool) -> Any:
+        text = (value or "").strip()
+        if field_name not in _KEEP_THEIR_QUOTES and _QUOTED.fullmatch(text):
+            text = text[1:-1]
+        return text or None
+
+
+def _split_values(text: str, separators: str) -> list[str]:
+    """The values of a repeatable option, from a JSON list or from between any of the separators."""
+    try:
+        values = json.loads(text)
+    except ValueError:
+        if text.startswith('["'):  # as a glob or a pattern it would silently match something else
+            raise ValueError('give a whole JSON list of strings, such as ["a", "b"]') from None
+    else:
+        if isinstance(values, list) and all(isinstance(each, str) for each in values):
+            return values
+    return [part.strip() for part in re.split(f"[{separators}]", text) if part.strip()]
 
 
 def _seconds(value: object) -> float:
@@ -97,7 +124,7 @@ def _pattern(value: str) -> str:
 
 
 def _several(separators: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: split_values(value, separators) if isinstance(value, str) else value)
+    return BeforeValidator(lambda value: _split_values(value, separators) if isinstance(value, str) else value)
 
 
 def _split_at_colons(paths: tuple[Path, ...]) -> tuple[Path, ...]:
@@ -201,7 +228,7 @@ class Settings(BaseSettings):
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, Variables(settings_cls)
+        return init_settings, _Variables(settings_cls)
 
 
 class NodeSettings(Settings):
