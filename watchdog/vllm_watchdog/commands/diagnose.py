@@ -7,17 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from vllm_collectors.observations import Stack
+from vllm_watchdog.commands.saved_exports import LineInFile
 from vllm_watchdog.commands.saved_logs import STDIN, find_logs, open_log, with_lines_of_files
 from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives, judge_lives, read_lives
+from vllm_watchdog.dumps.reader import DumpReader
+from vllm_watchdog.dumps.samples import SampleStore
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.evidence.setup import Setup
+from vllm_watchdog.knowledge.situation import Trait
+from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.logs.events import in_time_order
+from vllm_watchdog.logs.reader import LogReader
+from vllm_watchdog.plumbing.codec import to_json
+from vllm_watchdog.privacy.redaction import Redactor
+from vllm_watchdog.storage.bundle_files import is_bundle
 from vllm_watchdog.verdict import Gap, Verdict
-
-if TYPE_CHECKING:
-    from vllm_watchdog.commands.saved_exports import LineInFile
-    from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives
 
 _CHUNK = 256 * 1024
 _SMALLEST_CHUNK = 16 * 1024
@@ -27,8 +35,6 @@ _Stacks = Sequence[tuple[str | None, Stack]]  # each with its host
 
 def diagnose(settings: Settings, paths: Sequence[Path], *, as_json: bool) -> int:
     """Prints the verdict, and returns the exit code."""
-    from vllm_watchdog.storage.bundle_files import is_bundle
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     if bundles := [path for path in paths if path.is_file() and is_bundle(path)]:
@@ -40,8 +46,6 @@ def diagnose(settings: Settings, paths: Sequence[Path], *, as_json: bool) -> int
     gc.freeze()  # collecting the imports' objects, while reading and again at exit, takes a fifth of a second
     verdict, stacks = diagnose_files(paths, settings.signatures, settings.redact)
     if as_json:
-        from vllm_watchdog.plumbing.codec import to_json
-
         sys.stdout.buffer.write(to_json(verdict, indent=2) + b"\n")
     else:
         from vllm_watchdog.reports.terminal import print_verdict
@@ -59,14 +63,6 @@ def diagnose_files(
     paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()
 ) -> tuple[Verdict, _Stacks]:
     """The verdict on the files, and any stacks in them. Any file can hold a log, dumps or both."""
-    from vllm_watchdog.diagnosis.from_log.verdict import judge_lives, read_lives
-    from vllm_watchdog.dumps.reader import DumpReader
-    from vllm_watchdog.dumps.samples import SampleStore
-    from vllm_watchdog.logs.catalogue import load_catalogue
-    from vllm_watchdog.logs.events import in_time_order
-    from vllm_watchdog.logs.reader import LogReader
-    from vllm_watchdog.privacy.redaction import Redactor
-
     catalogue, redactor = load_catalogue(signatures), Redactor(redact)
     files = find_logs(paths)
     gaps: list[Gap] = []
@@ -104,9 +100,7 @@ def diagnose_files(
     return replace(verdict, gaps=(*verdict.gaps, *store.gaps, *gaps)), stacks
 
 
-def _situated(verdict: Verdict, lives: "LoggedLives", *, has_stacks: bool) -> Verdict:
-    from vllm_watchdog.evidence.setup import Setup
-    from vllm_watchdog.knowledge.situation import Trait
+def _situated(verdict: Verdict, lives: LoggedLives, *, has_stacks: bool) -> Verdict:
 
     incident = verdict.incident
     # Dumps are of the last life, whatever failed before it.

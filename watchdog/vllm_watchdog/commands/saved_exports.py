@@ -1,17 +1,19 @@
 """Turns an export, or text that runs newest first, into the plain log. A plain log passes through untouched."""
 
 import io
+import re
 import sqlite3
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
-from vllm_watchdog.commands.log_spool import LogSpool, SpooledLine
 from vllm_watchdog.errors import WatchdogError
+from vllm_watchdog.logs.decoding import shorten
+from vllm_watchdog.logs.exports.columns import AmbiguousError, DamageError, ExportRecord
 from vllm_watchdog.logs.exports.forms import find_form, text_lines
 from vllm_watchdog.logs.exports.order import Order, OrderSigns, RecordOrder
-from vllm_watchdog.logs.exports.records import AmbiguousError, DamageError, ExportRecord
 from vllm_watchdog.privacy.encoding import encoding_of
 from vllm_watchdog.verdict import Gap
 
@@ -25,6 +27,16 @@ _TEXT_ORDERS = {
     Order.NEWEST_LINE_FIRST: "rowid DESC",
     Order.NEWEST_RECORD_FIRST: "record DESC, rowid",
 }
+_CACHE_KIB = 1024
+_CHUNK = 64 * 1024
+
+
+class SpooledLine(NamedTuple):
+    time: int | None
+    record: int
+    line: int  # in the file
+    source: str
+    text: str
 
 
 def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[Iterator[bytes], LineInFile | None]:
@@ -125,3 +137,44 @@ class _Stream(io.RawIOBase):
         if not (size := self._chunk.readinto(buffer)):
             self._chunk = io.BytesIO(next(self._chunks, b""))
         return size or self._chunk.readinto(buffer)
+
+
+class LogSpool:
+    """Sorts lines on disk. Its methods raise sqlite3.Error where the disk is full."""
+
+    def __init__(self, lines: Iterable[SpooledLine]) -> None:
+        self._db = sqlite3.connect("")
+        weakref.finalize(self, self._db.close)
+        self._db.executescript(
+            f"PRAGMA cache_size = -{_CACHE_KIB}; PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE;"
+            "CREATE TABLE lines (time, record, line, source, text)"
+        )
+        rows = ((*line[:3], _encoded(line.source[:200]), shorten(_encoded(line.text))) for line in lines)
+        self._db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", rows)
+        self._order = "rowid"
+
+    def chunks(self, order: str, *, names_sources: bool = False) -> Iterator[bytes]:
+        """Sorts at once, and gives the text. `order` is SQL over a line's fields and `rowid`, its place among them."""
+        self._order = order
+        return self._joined(self._db.execute(f"SELECT source, text FROM lines ORDER BY {order}"), names_sources)
+
+    def line_in_file(self, number: int) -> int | None:
+        """The file's number for a line that `chunks` gave, counted from 1."""
+        # With a LIMIT, SQLite would hold all the lines before it in memory.
+        lines = self._db.execute(f"SELECT line FROM lines ORDER BY {self._order}")
+        return next((line for count, (line,) in enumerate(lines, 1) if count == number), None)
+
+    def _joined(self, rows: Iterable[tuple[bytes, bytes]], names_sources: bool) -> Iterator[bytes]:
+        chunk = bytearray()
+        for source, text in rows:
+            if names_sources and source:
+                chunk += b"[pod/%b] " % re.sub(rb"[^\w./-]", b"-", source)  # as kubectl logs --prefix does
+            chunk += text + b"\n"
+            if len(chunk) >= _CHUNK:
+                yield bytes(chunk)
+                chunk.clear()
+        yield bytes(chunk)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")  # JSON can spell half of a surrogate pair

@@ -8,14 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import BinaryIO, cast
 
+from vllm_watchdog.commands.saved_exports import LineInFile, as_plain_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.encoding import encoding_of
 from vllm_watchdog.verdict import Gap, Verdict
-
-if TYPE_CHECKING:
-    from vllm_watchdog.commands.saved_exports import LineInFile
 
 STDIN = Path("-")
 _MAX_FILES = 200
@@ -54,7 +52,7 @@ def open_log(
     chunk_size: int,
     track: Callable[[BinaryIO], BinaryIO],
     gaps: list[Gap],
-    moved: dict[str, "LineInFile"] | None = None,
+    moved: dict[str, LineInFile] | None = None,
 ) -> Iterator[bytes]:
     """Opens a log as chunks of plain text, oldest first.
 
@@ -62,8 +60,6 @@ def open_log(
     the file as it is on disk, so that a progress bar is right for compressed files too. `moved` gets an entry if the
     lines come in another order or shape than the file's.
     """
-    from vllm_watchdog.commands.saved_exports import as_plain_log
-
     try:
         raw = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
         counted = io.BufferedReader(cast(io.RawIOBase, track(raw)))
@@ -118,7 +114,7 @@ def _refuse_unless_log(head: bytes, name: str) -> None:
         raise WatchdogError(f"{name} is a binary file, not a log. Pass vLLM's output as text or .gz.")
 
 
-def with_lines_of_files(verdict: Verdict, moved: Mapping[str, "LineInFile"]) -> Verdict:
+def with_lines_of_files(verdict: Verdict, moved: Mapping[str, LineInFile]) -> Verdict:
     """Gives evidence from a log that was put in order the line that it has in the user's file."""
     if not verdict.incident or not moved:
         return verdict

@@ -9,6 +9,7 @@ from vllm_watchdog.logs.times import ISO_STAMP, STAMP
 from vllm_watchdog.privacy.encoding import LINE_LIMIT
 from vllm_watchdog.privacy.escapes import strip_escapes
 
+JSON = json.JSONDecoder(strict=False)
 _CRI = re.compile(rf"({ISO_STAMP} (std(?:out|err)) )([FP])(?: |$)")
 _MESSAGE_KEYS = ("message", "msg", "MESSAGE", "textPayload", "log")
 _JSON_MESSAGE = re.compile(rf'"(?:{"|".join(_MESSAGE_KEYS)})": ?"')
@@ -30,7 +31,7 @@ class Envelopes:
         if cri := _CRI.match(text):
             whole = self._join(cri[2], number, text[cri.end() :], cri[3] == "P")
             return _lines(whole[0], f"{cri[1]}F {whole[1]}") if whole else []
-        if text.startswith('{"log":') and (record := _load(text)) and isinstance(part := record.get("log"), str):
+        if text.startswith('{"log":') and (record := json_object(text)) and isinstance(part := record.get("log"), str):
             stream = "stderr" if record.get("stream") == "stderr" else "stdout"
             whole = self._join(stream, number, part, not part.endswith("\n") and len(part) >= _DOCKER_PART)
             if not whole:
@@ -54,9 +55,10 @@ class Envelopes:
         return whole
 
 
-def _load(text: str) -> dict[str, Any] | None:
+def json_object(text: str) -> dict[str, Any] | None:
+    """The object that the text spells, if it is one. Raw control characters in its strings are let through."""
     try:
-        record = json.loads(text)
+        record = JSON.decode(text)
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None
@@ -66,7 +68,7 @@ def _lines(number: int, text: str) -> list[Line]:
     line = peel(number, strip_escapes(text).removesuffix("^M").rstrip("\r"))
     if line.level or not line.text.startswith("{") or not (start := _JSON_MESSAGE.search(line.text)):
         return [line]
-    record = _load(line.text) or {"message": line.text[start.end() :]}
+    record = json_object(line.text) or {"message": line.text[start.end() :]}
     message = next((record[key] for key in _MESSAGE_KEYS if isinstance(record.get(key), str)), None)
     if message is None:
         return [line]

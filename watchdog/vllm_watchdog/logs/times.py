@@ -4,11 +4,10 @@ vLLM prints neither year nor zone, so a time in a log is a number of seconds int
 are complete, and those are nanoseconds since 1970.
 """
 
-import contextlib
+import math
 import re
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from itertools import product
 
 DAY = timedelta(days=1).total_seconds()
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
@@ -29,7 +28,7 @@ _LAST_SECOND = 9e9  # later, nanoseconds outgrow 64 bits
 _LEAP_YEAR = 2000  # every date has a place in it
 _YEAR = 366 * DAY
 _ORIGIN = datetime(_LEAP_YEAR - 1, 12, 31)
-_YEARS = range(_LEAP_YEAR - 1, _LEAP_YEAR + 3)  # a leap year and a common one, each with its neighbours
+_LEAP_DAY = (datetime(_LEAP_YEAR, 2, 29) - _ORIGIN).total_seconds()
 
 
 @lru_cache(maxsize=64)
@@ -69,20 +68,12 @@ def in_year_nearest(time: float, other: float) -> float:
 
 def elapsed(start: float, end: float) -> float:
     """The seconds from `start` to `end`, at their fewest: New Year may lie between them, and 29 February may not."""
-    if abs(end - start) < DAY / 2:
-        return end - start
-    readings = ((last - first).total_seconds() for first, last in product(_in_each_year(start), _in_each_year(end)))
-    return min(readings, key=abs, default=end - start)
+    end = in_year_nearest(end, start)
+    leap_day = in_year_nearest(_LEAP_DAY, (start + end) / 2)
+    skips_it = min(start, end) < leap_day and leap_day + DAY <= max(start, end)
+    return end - start - math.copysign(DAY * skips_it, end - start)
 
 
 def as_stamp(time: float) -> str:
     """A time, as vLLM prints it."""
     return f"{_ORIGIN + timedelta(seconds=time):%m-%d %H:%M:%S}"
-
-
-def _in_each_year(time: float) -> list[datetime]:
-    dates = []
-    for year in _YEARS:
-        with contextlib.suppress(ValueError, OverflowError):  # 29 February, or a number that is no time
-            dates.append((_ORIGIN + timedelta(seconds=time)).replace(year=year))
-    return dates

@@ -1,12 +1,12 @@
-"""Tells which of an export's columns or fields hold the message, its time and its source."""
+"""Reads an export's rows into records: it tells which column or field holds the message, its time and its source."""
 
 import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from vllm_watchdog.logs.exports.records import AmbiguousError, ExportRecord, Row
+from vllm_watchdog.logs.envelopes import json_object
 from vllm_watchdog.logs.layers import peel
 from vllm_watchdog.logs.times import nanoseconds
 from vllm_watchdog.privacy.escapes import strip_escapes
@@ -20,6 +20,32 @@ _NESTING = re.compile(r"^(?:(?:jsonpayload|attributes|content|_source|message)\.
 _LABELS = re.compile(r"^(?:resource\.labels|labels|fields|stream|kubernetes)\.")
 _FORMATTER = "levelname"
 _MAX_LAYOUTS = 256
+RECORD_LIMIT = 4 << 20  # characters; the services' own limits are 1 MB or less
+
+
+class Row(NamedTuple):
+    """One record with all the service's fields, under names such as `jsonPayload.message`."""
+
+    line: int  # where it begins in the file
+    fields: dict[str, Any]
+
+
+class ExportRecord(NamedTuple):
+    """One record's message, time and source."""
+
+    line: int
+    text: str
+    time: int | None = None  # the service's, in nanoseconds
+    source: str = ""  # a pod, a stream or a host
+    continues: bool = False  # it is a further line of the record before it
+
+
+class AmbiguousError(Exception):
+    """The export can be read in more than one way. The message follows the file's name, and says what to do."""
+
+
+class DamageError(Exception):
+    """The export is cut off or malformed. The records before that are good."""
 
 
 class Columns:
@@ -107,10 +133,6 @@ def _as_formatter_wrote_it(fields: dict[str, Any], message: str) -> str | None:
 
 def _unwrapped(text: str) -> str:
     """Takes the line out of the object in which Fluent Bit ships it."""
-    if not text.startswith("{") or '"log"' not in text:
-        return text
-    try:
-        inner = json.loads(text).get("log")
-    except (ValueError, RecursionError):
-        return text
+    wrapper = json_object(text) if text.startswith("{") and '"log"' in text else None
+    inner = wrapper and wrapper.get("log")
     return inner if isinstance(inner, str) else text

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
 
-from vllm_watchdog.logs.exports.columns import MESSAGES, TIMES, has_header, is_named
-from vllm_watchdog.logs.exports.records import RECORD_LIMIT, DamageError, Row
+from vllm_watchdog.logs.exports.columns import MESSAGES, RECORD_LIMIT, TIMES, DamageError, Row, has_header, is_named
 from vllm_watchdog.logs.times import nanoseconds
 
 _TITLE_ROWS = 8

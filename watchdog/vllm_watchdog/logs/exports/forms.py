@@ -7,10 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TextIO
 
-from vllm_watchdog.logs.exports.columns import Columns, listed
+from vllm_watchdog.logs.exports.columns import (
+    RECORD_LIMIT,
+    AmbiguousError,
+    Columns,
+    DamageError,
+    ExportRecord,
+    Row,
+    listed,
+)
 from vllm_watchdog.logs.exports.csv_form import Table, find_table
 from vllm_watchdog.logs.exports.json_form import HOLDER, Documents, line_rows
-from vllm_watchdog.logs.exports.records import RECORD_LIMIT, AmbiguousError, DamageError, ExportRecord, Row
 from vllm_watchdog.logs.times import ISO_STAMP, nanoseconds
 
 Form = Callable[[TextIO], Iterator[ExportRecord]]

@@ -1,11 +1,11 @@
 """Exports as JSON: one record a line, or documents of any size, of which one record at a time is in memory."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
-from vllm_watchdog.logs.exports.records import RECORD_LIMIT, DamageError, ExportRecord, Row
+from vllm_watchdog.logs.envelopes import JSON, json_object
+from vllm_watchdog.logs.exports.columns import RECORD_LIMIT, DamageError, ExportRecord, Row
 
 # The members of an API's answer that lead to its records.
 _HOLDERS = ("events", "logEvents", "results", "data", "result", "values", "entries", "logs", "hits")
@@ -14,17 +14,12 @@ _OPENS_AN_ANSWER = re.compile(rf'\{{\s*"(?:{"|".join(_HOLDERS)}|stream)"\s*:\s*[
 _SPACE = re.compile(r"[\s,:\ufeff]*")
 _PIECE = 64 * 1024
 _DEEPEST = 6
-_DECODER = json.JSONDecoder(strict=False)
 
 
 def line_rows(lines: Iterable[str]) -> Iterator[Row | ExportRecord]:
     """Reads one JSON record a line. A line that is no JSON is a record as it stands."""
     for number, text in enumerate(lines, 1):
-        try:
-            value = _DECODER.decode(text)
-        except (ValueError, RecursionError):
-            value = None
-        if isinstance(value, dict):
+        if (value := json_object(text)) is not None:
             yield Row(number, _flat(value))
         elif text.strip():
             yield ExportRecord(number, text)
@@ -86,7 +81,7 @@ class Documents:
         self._next()
         while True:
             try:
-                value, self._position = _DECODER.raw_decode(self._text, self._position)
+                value, self._position = JSON.raw_decode(self._text, self._position)
             except (ValueError, RecursionError):
                 held = len(self._text) - self._position
                 if held > RECORD_LIMIT or not self._read(max(held, _PIECE)):

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from vllm_watchdog.logs.exports.records import AmbiguousError, ExportRecord
+from vllm_watchdog.logs.exports.columns import AmbiguousError, ExportRecord
 from vllm_watchdog.logs.times import STAMP, elapsed, seconds
 
 _WRITER = re.compile(r"pid=\d+(?:, ip=[\w.:]+)?|\[rank\d+\]|\"process\": ?\d+")
