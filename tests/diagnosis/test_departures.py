@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.diagnosis.pairs import each_pair
 from tests.diagnosis.stacks import IN_FORWARD, recorded
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, two_nodes
 from vllm_collectors.observations import Role
@@ -13,7 +14,8 @@ NEXT_ENGINE, NEXT_RANK_1 = ENGINE + 5, FIRST_WORKER + 6
 SHUTTING_DOWN = "INFO 12-25 10:00:00 [launcher.py:1] Shutting down FastAPI HTTP server.\n"
 
 # vLLM ends an engine with SIGKILL to its whole tree, even in a clean shutdown.
-each_way_out = pytest.mark.parametrize("status", [0, None, -15, -9])
+WAYS_OUT = [0, None, -15, -9]
+each_way_out = pytest.mark.parametrize("status", WAYS_OUT)
 
 
 def script():
@@ -78,9 +80,7 @@ def test_one_engines_crash_is_not_forgiven_by_anothers_progress():
     assert (world.run(120).verdict.state, world.named) == ("crashed", {RANK_1})
 
 
-@each_way_out
-@pytest.mark.parametrize("pause", [1, 3, 30])
-@pytest.mark.parametrize("logs_a_shutdown", [True, False])
+@each_pair(status=WAYS_OUT, pause=[1, 3, 30], logs_a_shutdown=[True, False])
 def test_a_script_that_builds_a_second_engine_has_not_crashed_and_is_still_watched(status, pause, logs_a_shutdown):
     world = script()
     if logs_a_shutdown:

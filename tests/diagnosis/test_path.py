@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.diagnosis.pairs import each_pair
 from tests.diagnosis.stacks import ENGINE as ENGINE_LOOP
 from tests.diagnosis.stacks import IN_FORWARD, constructed, recorded
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World
@@ -50,10 +51,7 @@ def assert_stops_at(world, stage, pid, within):
     return incident
 
 
-@SHAPES
-@THREADS
-@pytest.mark.parametrize("has_log", [True, False])
-@pytest.mark.parametrize("is_generating", [True, False])
+@each_pair(ranks=[2, 0], side=["input", "output"], has_log=[True, False], is_generating=[True, False])
 def test_a_dead_thread_is_an_incident_that_the_last_tokens_do_not_forgive(ranks, side, has_log, is_generating):
     world = after_a_request(ranks)
     if is_generating:

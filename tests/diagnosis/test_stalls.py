@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.diagnosis import stacks
+from tests.diagnosis.pairs import each_pair
 from tests.diagnosis.stacks import ENGINE_WAITS, IDLE_WORKER, IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, constructed
 from tests.diagnosis.world import API, ENGINE, FIRST_WORKER, World, stuck
 from vllm_collectors.observations import Answer, Role, Route
@@ -12,10 +13,12 @@ RANK_1 = FIRST_WORKER + 1
 PHASES = [step / 2 for step in range(8)]  # of the collectors' timers, at the moment of the fault
 
 
-@pytest.mark.parametrize("phase", PHASES)
-@pytest.mark.parametrize("has_metrics", [True, False])
-@pytest.mark.parametrize("was_busy", [True, False])
-@pytest.mark.parametrize("situation", ["0.32-rank1-stuck", "0.32-rank1-spinning"])
+@each_pair(
+    phase=PHASES,
+    has_metrics=[True, False],
+    was_busy=[True, False],
+    situation=["0.32-rank1-stuck", "0.32-rank1-spinning"],
+)
 def test_a_stuck_rank_is_named_within_25_seconds(situation, was_busy, has_metrics, phase):
     world = World(has_metrics=has_metrics).run(5)
     (world.decode() if was_busy else world).run(10 + phase).show(situation)

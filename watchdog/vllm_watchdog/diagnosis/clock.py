@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from vllm_collectors.intervals import CALM_TABLE_INTERVAL, TABLE_INTERVAL
+from vllm_collectors.intervals import LOOP_LAG, TABLE_INTERVAL
 
-# Steps that are further apart mean that the watchdog was frozen or starved.
-_LONGEST_STEP = CALM_TABLE_INTERVAL + TABLE_INTERVAL
 _MAX_STOPS = 1024
 
 
@@ -22,7 +20,7 @@ class Clock:
         """It stops only when the next look was due, so it advances even if every step is late."""
         if not self.started_at:
             return replace(self, now=now, started_at=now)
-        if now - self.now <= _LONGEST_STEP:
+        if now - self.now <= LOOP_LAG:  # otherwise the watchdog was frozen or starved
             return replace(self, now=now)
         stops = (*self.stops, (self.now + TABLE_INTERVAL, now))
         return replace(self, now=now, stops=stops[-_MAX_STOPS:])

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from vllm_collectors.intervals import FIRST_LOOK
 from vllm_watchdog.diagnosis.clock import Clock
 from vllm_watchdog.diagnosis.fold import begin, step
 from vllm_watchdog.diagnosis.inputs import Recording
-from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS
 from vllm_watchdog.verdict import HANG_KINDS, Verdict
 
 
@@ -16,7 +16,7 @@ class _JoinedLate(Clock):
     missed: float = 0.0
 
     def between(self, start: float, end: float) -> float:
-        if start > self.started_at + FIRST_LOOK_SECONDS:
+        if start > self.started_at + FIRST_LOOK:
             return self._watched(start, end)
         return self.missed + self._watched(self.started_at, end)
 

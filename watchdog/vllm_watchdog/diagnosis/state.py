@@ -1,8 +1,13 @@
 """The state of the fold. It is private to the diagnosis, and never stored. A time of 0 means never."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from vllm_collectors.intervals import CALM_TABLE_INTERVAL, IDLE_PROBE_INTERVAL, TABLE_INTERVAL
+from vllm_collectors.intervals import (
+    CALM_TABLE_LASTS,
+    IDLE_PROBE_LASTS,
+    STACK_LASTS,
+)
 from vllm_collectors.observations import (
     Blocker,
     DeviceReading,
@@ -22,11 +27,10 @@ from vllm_watchdog.diagnosis.clock import Clock
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading, Task
-from vllm_watchdog.verdict import Finding, Gap, Incident, Kind, PathStage, RequestInFlight, State
+from vllm_watchdog.verdict import Finding, Gap, Incident, PathStage, RequestInFlight, State
 
-FRESH_SECONDS = 12.0
-METRICS_LAST_SECONDS = IDLE_PROBE_INTERVAL + 5
-FIRST_LOOK_SECONDS = 6.0  # by then every source has been read once
+ENGINE_THREADS = (PathStage.INPUT_THREAD, PathStage.OUTPUT_THREAD)
+AROUND_A_FAULT = 12.0  # a report this close to a fault's start belongs to it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,14 +94,14 @@ class TrackedProcess:
 
     @property
     def is_loop_away(self) -> bool:
-        """A busy loop is often away for one table, and only a second shows whether it writes."""
+        """Whether its event loop neither waits nor writes. A busy one often does neither for one table."""
         return self.tables_without_its_loop >= 2
 
     def thread(self, stage: PathStage) -> TrackedThread | None:
         return next((each for each in self.threads if each.last.stage is stage), None)
 
     def reading(self, now: float) -> StackReading | None:
-        return self.readings[-1] if self.readings and now - self.readings[-1].at <= FRESH_SECONDS else None
+        return self.readings[-1] if self.readings and now - self.readings[-1].at <= STACK_LASTS else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,8 +124,8 @@ class Pace:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Unheard:
-    """What an engine has done since the front end's metrics last showed any news of it."""
+class UnhandledOutput:
+    """What an engine has sent since the front end's metrics last changed."""
 
     since: float | None = None  # its first output
     writes: int = 0
@@ -132,30 +136,32 @@ class Unheard:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EngineProgress:
+    """When one engine was last seen at each point of a request, which passes them in this order.
+
+    idle -> pending (it has work) -> wrote (a step ended) -> sent (by its output thread) -> delivered (to a client)
+    """
+
     metrics: EngineMetrics | None = None
     metrics_at: float = 0.0
+    idle_at: float = 0.0
     pending_since: float | None = None
     pending_seen_at: float = 0.0
-    idle_at: float = 0.0
-    # Output for clients. It is known to have come between these two times.
-    delivered_after: float = 0.0
-    delivered_at: float = 0.0
-    # The loop went round, with or without output.
-    turning_since: float = 0.0
-    turned_at: float = 0.0
     wrote_at: float = 0.0
     writing_since: float = 0.0  # in every table
-    # Its output thread wrote, which may be no more than statistics.
-    sent_at: float = 0.0
-    output_streak_began: float | None = None
-    # It was idle at the first of these times, and then sent output. At the second, that output also got out.
-    woke_after: float = 0.0
-    passed_after: float = 0.0
-    unheard: Unheard = Unheard()
+    turned_at: float = 0.0  # its loop went round: it wrote twice in a row, or its stack moved on
+    turning_since: float = 0.0
+    sent_at: float = 0.0  # that may have been no more than statistics
+    sending_after: float | None = None  # the table before the latest, if it sent between the two
+    delivered_after: float = 0.0  # the latest output came between this and `delivered_at`
+    delivered_at: float = 0.0
+    # It was idle then, so what it sent or delivered next was for a request that passed every earlier stage.
+    idle_before_sent: float = 0.0
+    idle_before_delivered: float = 0.0
+    unhandled: UnhandledOutput = UnhandledOutput()
     # Requests have waited and none has run, though their clients may have given up and asked again.
-    starved_since: float | None = None
-    starved_at: float = 0.0
-    neglected_since: float | None = None  # requests wait, and it sleeps on its input queue
+    queued_since: float | None = None
+    queued_seen_at: float = 0.0
+    asleep_since: float | None = None  # on its input queue, while requests wait
     pace: Pace = Pace()
 
     @property
@@ -164,39 +170,54 @@ class EngineProgress:
 
     def demand(self, now: float) -> float | None:
         """The requests that its gauges count. None without current metrics."""
-        if self.metrics is None or now - self.metrics_at > METRICS_LAST_SECONDS:
+        if self.metrics is None or now - self.metrics_at > IDLE_PROBE_LASTS:
             return None
         return self.metrics.running + self.metrics.waiting
 
     @property
     def is_ahead_of_its_metrics(self) -> bool:
-        """It has sent output that they do not show, or is idle while they count requests."""
-        counts_running = self.metrics is not None and self.metrics.running > 0 and self.unheard.idle_at is not None
-        return counts_running or self.unheard.since is not None or self.neglected_since is not None
+        """Whether it has sent output that its metrics do not show, or is idle while they count requests."""
+        counts_running = self.metrics is not None and self.metrics.running > 0 and self.unhandled.idle_at is not None
+        return counts_running or self.unhandled.since is not None or self.asleep_since is not None
 
 
-@dataclass(frozen=True, slots=True)
-class Wait:
-    """An engine has work, and has not advanced since."""
+class Sign(Enum):
+    """What the evidence shows of a stage that is held up."""
 
-    since: float
-    allowance: float
-    kind: Kind = Kind.ENGINE_STALL
-    is_turning: bool = False  # the loop goes round, but delivers nothing
-    is_a_step: bool = False  # and not something that is slow by nature
-    is_a_standstill: bool = False  # nothing computes
+    UNPROVEN = auto()  # no client is known to be affected
+    BLOCKED = auto()
+    SILENT = auto()  # probes time out
+    COMPUTING = auto()  # its process computes or downloads, or a GPU moves memory
+    UNSEEN = auto()  # healthy work would show no progress either
+    STEP = auto()
+    STANDSTILL = auto()  # a step in which nothing computes
+    COMPILING = auto()
+    UTILITY_CALL = auto()  # such as a sleep or a weight update
+    ASLEEP = auto()  # on its input queue, though requests wait
+    TURNING = auto()  # its loop goes round, and delivers nothing
+    MAY_PREFILL = auto()  # the same, but it may be prefilling for a model whose cache does not grow
+    REMOTE_CACHE = auto()  # the same, while requests wait for another server's KV cache
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Holdup:
-    """A stage of a request's path, outside the engine's steps, that is not waiting for work."""
+    """A stage of a request's path that has work, and has not been seen to pass any on."""
 
     stage: PathStage | None  # None: a canary went missing somewhere
+    sign: Sign
     since: float
-    allowance: float | None  # None: no client is known to be affected, so it is only a doubt
+    until: float  # when it was last known to go on
+    allowance: float
     member: TrackedProcess | None = None
     thread: PathThread | None = None
-    is_missing: bool = False  # the stage has no thread
+
+    @property
+    def is_turning(self) -> bool:
+        return self.sign in (Sign.TURNING, Sign.MAY_PREFILL, Sign.REMOTE_CACHE)
+
+    @property
+    def lacks_its_thread(self) -> bool:
+        return self.stage in ENGINE_THREADS and self.thread is None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -205,7 +226,7 @@ class Traffic:
 
     requests_ended: dict[Route, int] = field(default_factory=dict)
     ended_at: dict[Route, float] = field(default_factory=dict)
-    heard_at: float = 0.0  # any engine's series changed, or it was paused or resumed
+    changed_at: float = 0.0  # any engine's series changed, or it was paused or resumed
     latest_calls: int = 0  # on the control routes, between the two probes that last showed any
     paused_at: float | None = None
     is_pause_presumed: bool = False  # the counters do not say whether a pause or its end came last
@@ -215,7 +236,7 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Work:
-    """For an incident's record alone: no rule reads it."""
+    """The requests that a fault would catch, for its incident's record. No rule reads it."""
 
     connections: int | None = None
     counted_at: float = 0.0
@@ -317,8 +338,8 @@ class FoldState(Lasting):
     work: Work = field(default_factory=Work)
     canary: TrackedCanary = field(default_factory=TrackedCanary)
     startup: Startup = field(default_factory=Startup)
-    waits: dict[int, Wait] = field(default_factory=dict)  # by engine, as of this step
-    holdups: tuple[Holdup, ...] = ()  # the same, the most telling first
+    waits: dict[int, Holdup] = field(default_factory=dict)  # of each engine that has work, as of this step
+    holdups: tuple[Holdup, ...] = ()  # outside the engines' steps, the most telling first
     suspect_since: float | None = None
     blockers: tuple[Blocker, ...] = ()
     blockers_asked_at: float = 0.0
@@ -344,7 +365,7 @@ class FoldState(Lasting):
     @property
     def is_table_overdue(self) -> bool:
         """Listing the server's processes is blocked, so neither its progress nor a lack of it can be seen."""
-        return self.life is not None and self.clock.age(self.table_at) > 2 * CALM_TABLE_INTERVAL + TABLE_INTERVAL
+        return self.life is not None and self.clock.age(self.table_at) > CALM_TABLE_LASTS
 
     def living(self, *roles: Role) -> list[TrackedProcess]:
         return [each for each in self.members.values() if each.exit is None and (not roles or each.role in roles)]
@@ -364,7 +385,7 @@ class FoldState(Lasting):
 
     @property
     def resumed_at(self) -> float:
-        """A stopped process last went on."""
+        """When a stopped process last went on."""
         return max((member.resumed_at for member in self.living() if not member.stopped_since), default=0.0)
 
     @property
@@ -372,6 +393,9 @@ class FoldState(Lasting):
         """Paused or asleep on purpose. Requests then wait, or are refused."""
         is_asleep = any(engine.metrics and engine.metrics.asleep for engine in self.engines.values())
         return is_asleep or self.traffic.paused_at is not None
+
+    def held_for(self, holdup: Holdup) -> float:
+        return self.clock.between(holdup.since, holdup.until)
 
     def lasted(self, since: float) -> float:
         """The duration to show people: wall time, from the incident's start if that is earlier."""

@@ -3,7 +3,7 @@
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import FoldState, Holdup
+from vllm_watchdog.diagnosis.state import FoldState, Holdup, Sign
 from vllm_watchdog.diagnosis.tracking.views import name, view
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
@@ -27,6 +27,9 @@ def sentence_for(holdup: Holdup, state: FoldState) -> str:
     seconds, stage, owner = state.lasted(holdup.since), holdup.stage, _owner(holdup, state)
     if stage is None:
         return f"A canary request has had no answer for {seconds:.0f} s, and no engine is seen at work on it."
+    if holdup.sign is Sign.SILENT:
+        where = f"; its event loop is in {holdup.thread.frame.name}" if holdup.thread else ""
+        return f"The API server has not answered for {seconds:.0f} s{where}."
     if stage is PathStage.OUTPUT_HANDLER:
         return f"The engine has sent output, but for {seconds:.0f} s the output handler of {owner} has passed none on."
     if stage is PathStage.SCHEDULER:
@@ -46,10 +49,11 @@ def sentence_for(holdup: Holdup, state: FoldState) -> str:
 def finding_for(holdup: Holdup, state: FoldState) -> Finding:
     stage, thread = holdup.stage, holdup.thread
     kind = Kind.FRONTEND_STALL if stage in _IN_THE_FRONT_END else Kind.ENGINE_STALL
+    is_placed = stage and (thread or holdup.sign is not Sign.SILENT)
     finding = Finding(
         kind=kind,
         phase=Phase.SERVING,
-        confidence=Confidence.LIKELY if stage else Confidence.POSSIBLE,
+        confidence=Confidence.LIKELY if is_placed else Confidence.POSSIBLE,
         summary=sentence_for(holdup, state),
         evidence=tuple(_evidence(holdup, state)),
         cause=thread.frame.name if thread else stage or "canary",
@@ -60,13 +64,17 @@ def finding_for(holdup: Holdup, state: FoldState) -> Finding:
 
 def _blamed_on_its_process(finding: Finding, holdup: Holdup, state: FoldState) -> Finding:
     """No rank is named, even where that process also runs the model: the fault is outside it."""
-    member = holdup.member
+    member, culprit = holdup.member, None
     alike = {each.member.pid for each in state.holdups if each.stage is holdup.stage and each.member}
     if member is None or len(alike) > 1:
         reason = f"{len(alike)} processes are held up alike." if alike else "No stack shows where requests stop."
-        return with_blame(finding, None, "request_path", reason)
-    culprit = Culprit(pid=member.pid, host=state.host, engine=member.engine if member.role is Role.ENGINE else None)
-    return with_blame(finding, culprit, "request_path", "The stage at which requests stop is in this process.")
+    else:
+        culprit = Culprit(pid=member.pid, host=state.host, engine=member.engine if member.role is Role.ENGINE else None)
+        reason = "The stage at which requests stop is in this process."
+    if holdup.sign is Sign.SILENT:
+        only = f"It is the only API server {'whose loop is blocked' if holdup.thread else 'in sight'}."
+        return with_blame(finding, culprit, "api_stacks", only if culprit else reason)
+    return with_blame(finding, culprit, "request_path", reason)
 
 
 def _owner(holdup: Holdup, state: FoldState) -> str:
@@ -88,10 +96,14 @@ def _evidence(holdup: Holdup, state: FoldState) -> list[Evidence]:
         found.append(
             Evidence("stack", f"Thread {holdup.thread.name} of process {pid} is in {describe(holdup.thread.frame)}")
         )
-    elif holdup.is_missing and holdup.stage:
+    elif holdup.lacks_its_thread and holdup.stage:
         found.append(Evidence("stack", f"Process {pid} is still in its loop, and has no {_PARTS[holdup.stage]}"))
-    elif holdup.stage:
+    elif holdup.stage and holdup.sign is not Sign.SILENT:
         found += gauges(state, tuple(state.engines), state.lasted(holdup.since))
+    if holdup.sign is Sign.SILENT:
+        found.append(
+            Evidence("http", f"Every request for /metrics has timed out for {state.lasted(holdup.since):.0f} s")
+        )
     if state.canary.waiting_since is not None:
         found.append(Evidence("http", f"A canary has had no answer for {state.now - state.canary.waiting_since:.0f} s"))
     return found

@@ -55,7 +55,7 @@ def _has_not_moved_yet(state: FoldState) -> bool:
 
 
 def _node_report(state: FoldState, verdict: Verdict, views: tuple[ProcessView, ...]) -> NodeReport:
-    """Only this node's own evidence, so that two nodes that ask each other echo nothing."""
+    """What the peers are told. It holds only this node's own evidence, so that two nodes echo nothing."""
     case = state.case if state.case and rule_of(state.case) in PROOFS else None
     return NodeReport(
         host=state.host or "",

@@ -6,9 +6,8 @@ stuck, while the server is still held up.
 
 from dataclasses import replace
 
+from vllm_collectors.intervals import STACK_INTERVAL
 from vllm_watchdog.diagnosis.inputs import ProcessView
-from vllm_watchdog.diagnosis.policy.sampling import KNOWN_INCIDENT_SECONDS
-from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
@@ -16,7 +15,7 @@ from vllm_watchdog.diagnosis.tracking.views import all_views, name
 from vllm_watchdog.diagnosis.tracking.waits import held_up
 from vllm_watchdog.verdict import HANG_KINDS, Confidence
 
-_CLEARED_FOR = KNOWN_INCIDENT_SECONDS + 1.0  # so that one odd sample withdraws nothing
+_CLEARED_FOR = STACK_INTERVAL + 1.0  # so that one odd sample withdraws nothing
 
 
 def with_suspect(found: Case, state: FoldState) -> Case:
@@ -37,7 +36,10 @@ def reviewed(case: Case, state: FoldState, *, does_a_rule_fire: bool) -> Case:
         return replace(case, cleared_since=since)
     reason = f"It was {name(case.suspect)} at first, but that is no longer where the server is held up."
     finding = replace(
-        with_blame(case.finding, None, "rank_stacks", reason),
+        case.finding,
+        culprit=None,
+        culprit_reason=reason,
+        witnesses=(),
         confidence=Confidence.POSSIBLE,
         summary=f"Nothing has advanced for {state.lasted(case.began_at):.0f} s. {reason}",
         evidence=(),

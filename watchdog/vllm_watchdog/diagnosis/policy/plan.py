@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
+from vllm_collectors.intervals import BLOCKER_INTERVAL, PEER_LASTS
 from vllm_collectors.observations import Route
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.policy import probing, sampling
 from vllm_watchdog.diagnosis.state import FoldState
-from vllm_watchdog.diagnosis.tracking import peers, threads
+from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.verdict import PathStage, State
-
-_BLOCKER_INTERVAL = 3.0
 
 
 def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
@@ -18,10 +17,10 @@ def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
         state = replace(state, suspect_since=None if state.suspect_since else now)
     quiet_start = not state.startup.is_ready and now - state.startup.advanced_at >= state.limits.suspect_after
     is_worried = judged in (State.SUSPECT, State.STALLED, State.CRASHED)
-    is_alarmed = is_worried or now - state.peer_asked_at <= peers.ASKS_FOR_SECONDS
+    is_alarmed = is_worried or now - state.peer_asked_at <= PEER_LASTS
     is_urgent = (is_alarmed and sampling.is_alarm_young(state)) or state.failed_at is not None
     due = sampling.due(state, is_alarmed=is_alarmed, quiet_start=quiet_start)
-    wants_blockers = quiet_start and state.startup.was_seen and now - state.blockers_asked_at >= _BLOCKER_INTERVAL
+    wants_blockers = quiet_start and state.startup.was_seen and now - state.blockers_asked_at >= BLOCKER_INTERVAL
     outputs = ((member.pid, member.thread(PathStage.OUTPUT_THREAD)) for member in living)
     wanted = Wanted(
         stacks=tuple(member.process.life for member in due),

@@ -2,14 +2,16 @@
 
 from vllm_collectors.intervals import (
     CALM_TABLE_INTERVAL,
+    FIRST_LOOK,
     FLOWING_PROBE_INTERVAL,
     IDLE_PROBE_INTERVAL,
     PROBE_INTERVAL,
     TABLE_INTERVAL,
+    TABLE_LASTS,
     URGENT_INTERVAL,
 )
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, EngineProgress, FoldState
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 from vllm_watchdog.verdict import State
 
@@ -18,9 +20,9 @@ _AFTER_A_REFUSAL_SECONDS = 60.0
 
 
 def table_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float:
-    """A second lost is nothing beside a long allowance."""
+    """How often to list the processes: seldom while all is steady and the allowance is long."""
     has_time = not state.limits.learns_pace and state.limits.stall_after >= 5 * CALM_TABLE_INTERVAL
-    is_settled = state.now - max(state.life_seen_at, state.startup.ready_at) >= FIRST_LOOK_SECONDS
+    is_settled = state.now - max(state.life_seen_at, state.startup.ready_at) >= FIRST_LOOK
     # One that has just written, and is not known to have work, may have begun a step that never ends.
     is_steady = all(
         _sends(each, state) if each.pending_since else each.wrote_at < state.table_at for each in state.engines.values()
@@ -31,12 +33,12 @@ def table_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float
 
 
 def probe_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float:
-    """Seldom only while the process table would soon show whatever a probe could."""
+    """How often to ask the port: seldom only while the process table would soon show whatever a probe could."""
     if is_urgent:
         return URGENT_INTERVAL
     front_ends = state.living(Role.API)
     are_loops_shown = bool(front_ends) and all(each.has_shown_epoll for each in front_ends)
-    if not (are_loops_shown and _is_healthy(state, judged) and state.now - state.table_at <= 2 * CALM_TABLE_INTERVAL):
+    if not (are_loops_shown and _is_healthy(state, judged) and state.now - state.table_at <= TABLE_LASTS):
         return PROBE_INTERVAL
     engines = state.engines.values()
     are_metrics_behind = not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in engines)

@@ -24,7 +24,7 @@ def calls_for_restart(state: FoldState) -> bool:
 
 
 def calls_for_withdrawal(state: FoldState) -> bool:
-    """Not for a remote cache: every replica waits for the same one."""
+    """Whether to take the replica out of service. Not for a remote cache: every replica waits for the same one."""
     case = state.case
     if case is None or case.finding.kind is Kind.KV_TRANSFER_STALL:
         return False

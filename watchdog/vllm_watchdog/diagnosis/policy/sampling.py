@@ -1,24 +1,28 @@
 """Decides whose stack to read next: seldom while all is well, everyone on suspicion."""
 
-from vllm_collectors.intervals import CALM_TABLE_INTERVAL, TABLE_INTERVAL
+from vllm_collectors.intervals import (
+    CALM_TABLE_INTERVAL,
+    FIRST_LOOK,
+    LOOP_LAG,
+    ONE_TABLE,
+    STACK_INTERVAL,
+    STACK_LASTS,
+    TABLE_INTERVAL,
+)
 from vllm_collectors.observations import Role, Route
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import FIRST_LOOK_SECONDS, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import threads
+from vllm_watchdog.diagnosis.tracking.allowances import shortest_allowance
 from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
-from vllm_watchdog.diagnosis.tracking.waits import shortest_allowance
 
 _ROUTINE_SECONDS = 120.0
 _QUIET_ENGINE_SECONDS = 3.0
-_STARTING_SECONDS = 5.0
-_UNVOUCHED_SECONDS = 9.0  # of a rank whose engine is on another node, so that a sample is always fresh
+_BEFORE_IT_IS_STALE = STACK_LASTS - LOOP_LAG
 _SUSPECT_SECONDS = 1.5
 _SECONDS_PER_PROCESS = 0.05  # py-spy then takes under half a core, however many ranks there are
-KNOWN_INCIDENT_SECONDS = 5.0
 _INCIDENT_IS_KNOWN_AFTER = 10.0
 _SUSPICION_IS_OLD_AFTER = 30.0
-_SEEN_AT_WORK_SECONDS = 9.0  # evidence of pending work goes stale soon after that
-_JUST_NOW_SECONDS = 1.5 * TABLE_INTERVAL
 # However short an allowance is, this many samples fit in it.
 _SAMPLES_ON_SUSPICION = 8
 _SAMPLES_OF_A_QUIET_ENGINE = 4
@@ -40,7 +44,7 @@ def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start
         min(_SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
     )
     if is_alarmed:
-        return affordable if is_alarm_young(state) else max(affordable, KNOWN_INCIDENT_SECONDS)
+        return affordable if is_alarm_young(state) else max(affordable, STACK_INTERVAL)
     if quiet_start:
         return max(affordable, min(_QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
     return _ROUTINE_SECONDS
@@ -56,9 +60,9 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
     quiet = min(_QUIET_ENGINE_SECONDS, shortest_allowance(state) / _SAMPLES_OF_A_QUIET_ENGINE)
     if (lost := threads.ended(member)) and member.asked_at < lost.ran_at:
         return 0.0
-    held = (each.member.pid for each in state.holdups if each.member and (each.thread or each.is_missing))
+    held = (each.member.pid for each in state.holdups if each.member and (each.thread or each.lacks_its_thread))
     if member.pid in held:
-        return quiet / 2 if state.now - member.met_at < FIRST_LOOK_SECONDS else quiet
+        return quiet / 2 if state.now - member.met_at < FIRST_LOOK else quiet
     if member.role is Role.ENGINE:
         if _needs_no_look(member, state):
             return _ROUTINE_SECONDS
@@ -66,11 +70,11 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
         is_thought_idle = member.engine_key not in state.waits and member.still_since is not None
         return min(quiet, 0.75 * TABLE_INTERVAL) if is_thought_idle else quiet
     if not member.readings or not state.startup.is_ready:
-        return _STARTING_SECONDS
+        return STACK_INTERVAL
     if member.asked_at < state.startup.ready_at:  # so that a crash never finds only a start-up stack
         return 0.0
     if member.role is Role.WORKER and not state.engines:
-        return _ROUTINE_SECONDS if _is_vouched_for(member, state) else _UNVOUCHED_SECONDS
+        return _ROUTINE_SECONDS if _is_vouched_for(member, state) else _BEFORE_IT_IS_STALE
     may_hold_up = _may_hold_requests(member, state) if member.role is Role.API else _outlasts_its_step(member, state)
     return quiet if may_hold_up else _ROUTINE_SECONDS
 
@@ -81,9 +85,9 @@ def _is_vouched_for(rank: TrackedProcess, state: FoldState) -> bool:
 
 
 def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
-    """It is known to be where it was, or its output flows."""
+    """Whether a sample of the engine can be saved: it is known to be where it was, or its output flows."""
     read_at = engine.readings[-1].at if engine.readings else 0.0
-    fresh_for = min(_JUST_NOW_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
+    fresh_for = min(ONE_TABLE, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
     if state.table_at - read_at < fresh_for and (engine.still_since or 0) <= read_at:
         return True
     progress = state.engines.get(engine.engine_key)
@@ -92,26 +96,28 @@ def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
     if progress is None or was_starting:
         return False
     if engine.process.output_writes is None:
-        return state.table_at - progress.moved_at < _JUST_NOW_SECONDS
+        return state.table_at - progress.moved_at < ONE_TABLE
     # An engine whose output thread writes is not held up there, whether or not anything is delivered.
     seen_at_work = max(progress.pending_seen_at, progress.delivered_at)
-    return progress.sent_at == state.table_at and state.now - seen_at_work < _SEEN_AT_WORK_SECONDS
+    return progress.sent_at == state.table_at and state.now - seen_at_work < _BEFORE_IT_IS_STALE
 
 
 def _may_hold_requests(front_end: TrackedProcess, state: FoldState) -> bool:
-    """Its loop is away, or its tokenizer has run since a request last passed through an idle server."""
-    passed_at = max((engine.passed_after + 2 * CALM_TABLE_INTERVAL for engine in state.engines.values()), default=0.0)
+    """Whether its loop is away, or its tokenizer has run since a request last passed through an idle server."""
+    passed_at = max(
+        (engine.idle_before_delivered + 2 * CALM_TABLE_INTERVAL for engine in state.engines.values()), default=0.0
+    )
     accounted_for = max(passed_at, state.traffic.ended_at.get(Route.TOKENIZE, 0.0), front_end.asked_at)
     ran_at = max((each.ran_at for each in front_end.threads), default=0.0)
     active_at = max([state.delivered_at, *(each.wrote_at for each in state.engines.values())])
-    has_settled = state.now - active_at > _JUST_NOW_SECONDS
+    has_settled = state.now - active_at > ONE_TABLE
     # Or a later job in the same frame would pass for the one that was seen, and be excused with it.
     was_busy = front_end.asked_at < state.delivered_at and any(each.busy_since for each in front_end.threads)
     return front_end.is_loop_away or ((ran_at > accounted_for or was_busy) and has_settled and not state.waits)
 
 
 def _outlasts_its_step(rank: TrackedProcess, state: FoldState) -> bool:
-    """It was last seen inside a step, and its engine has gone idle."""
+    """Whether it was last seen inside a step, and its engine has gone idle."""
     engine = state.engines.get(rank.engine_key)
     is_idle = engine is not None and engine.pending_since is None and engine.idle_at > engine.moved_at + TABLE_INTERVAL
     return is_idle and rank.readings[-1].task is Task.STEP

@@ -1,22 +1,21 @@
 """The state of a server that is ready and has no incident. Healthy needs evidence."""
 
-from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, TABLE_INTERVAL
+from vllm_collectors.intervals import (
+    FIRST_LOOK,
+    FLOWING_PROBE_INTERVAL,
+    IDLE_PROBE_LASTS,
+    STACK_LASTS,
+    TABLE_INTERVAL,
+    TABLE_LASTS,
+)
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.path import sentence_for
 from vllm_watchdog.diagnosis.policy.incidents import is_inherited_fault_unrefuted
-from vllm_watchdog.diagnosis.state import (
-    FIRST_LOOK_SECONDS,
-    FRESH_SECONDS,
-    METRICS_LAST_SECONDS,
-    EngineProgress,
-    FoldState,
-)
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
 from vllm_watchdog.diagnosis.tracking.views import view
 from vllm_watchdog.diagnosis.tracking.waits import held_up, undelivered_since
 from vllm_watchdog.verdict import Activity, State
-
-_RECENT_SECONDS = 4.0
 
 
 def state_while_serving(state: FoldState) -> tuple[State, str]:
@@ -27,9 +26,7 @@ def state_while_serving(state: FoldState) -> tuple[State, str]:
         return State.SERVING, "vLLM is serving."
     if state.waits and all(_steps_for_nobody(state.engines[key], state) for key in state.waits):
         return State.IDLE, "vLLM has no request. Its engine keeps stepping, as it does beside other engines."
-    if state.waits or any(
-        now - each.turned_at <= _RECENT_SECONDS and each.idle_at < each.turned_at for each in engines
-    ):
+    if state.waits or any(now - each.turned_at <= TABLE_LASTS and each.idle_at < each.turned_at for each in engines):
         return State.SERVING, "vLLM is at work on a request."
     if engines and all(_is_idle(key, state) for key in state.engines):
         if all(each.metrics and each.metrics.asleep for each in engines):
@@ -38,13 +35,13 @@ def state_while_serving(state: FoldState) -> tuple[State, str]:
         return State.IDLE, paused if state.traffic.paused_at else "vLLM is idle and ready."
     if not engines and (judged := _state_of_workers(state)):
         return judged, "This node runs workers only. The watchdog beside the engine judges their progress."
-    if now - state.canary.answered_at <= METRICS_LAST_SECONDS:
+    if now - state.canary.answered_at <= IDLE_PROBE_LASTS:
         return State.SERVING, "vLLM answers the canary."
     return State.UNKNOWN, "vLLM is running, but its progress cannot be seen."
 
 
 def _state_of_workers(state: FoldState) -> State | None:
-    """A rank at work looks the same whether or not it is stuck, so only news of output shows that it serves."""
+    """Judges a node with no engine. A rank at work may be stuck, so only news of output shows that it serves."""
     ranks = state.living(Role.WORKER)
     if not ranks:
         return None
@@ -56,8 +53,8 @@ def _state_of_workers(state: FoldState) -> State | None:
 
 
 def _doubt(state: FoldState) -> str | None:
-    """A request gets a few seconds for its first output, but only from a server that was seen healthy before it."""
-    is_first_look = state.now - state.life_seen_at < FIRST_LOOK_SECONDS and not state.delivered_at
+    """Why the server is suspect, if it is. Only one that was seen healthy gets a few seconds for its first output."""
+    is_first_look = state.now - state.life_seen_at < FIRST_LOOK and not state.delivered_at
     patience = TABLE_INTERVAL if is_first_look else state.limits.suspect_after
     holdup = next((each for each in state.holdups if state.clock.since(each.since) >= patience), None)
     if holdup and holdup.stage:
@@ -81,13 +78,13 @@ def _doubt(state: FoldState) -> str | None:
 
 
 def _fruitless_for(state: FoldState) -> float:
-    """Up to the last look at the metrics. Without them, a step beside an engine that delivers may be a dummy batch."""
+    """How long requests have had no output. Without metrics, a step beside an engine that delivers may be a dummy."""
     seconds = [
         0.0,
         *(
-            state.clock.between(each.starved_since, each.starved_at)
+            state.clock.between(each.queued_since, each.queued_seen_at)
             for each in state.engines.values()
-            if each.starved_since
+            if each.queued_since
         ),
     ]
     for engine in (state.engines[key] for key in state.waits):
@@ -100,9 +97,9 @@ def _fruitless_for(state: FoldState) -> float:
 
 
 def _delivers(engine: EngineProgress, state: FoldState) -> bool:
-    """The canary's own token does not count, or an idle server would seem to serve half of the time."""
+    """Whether its output has just got out. The canary's does not count, or an idle server would seem to serve."""
     still_sends = engine.sent_at == state.table_at
-    is_recent = state.now - engine.delivered_at <= (2 * FLOWING_PROBE_INTERVAL if still_sends else _RECENT_SECONDS)
+    is_recent = state.now - engine.delivered_at <= (2 * FLOWING_PROBE_INTERVAL if still_sends else TABLE_LASTS)
     is_the_canary = engine.delivered_after < state.canary.answered_at + TABLE_INTERVAL and engine.pending_since is None
     return is_recent and not is_the_canary
 
@@ -113,9 +110,9 @@ def _steps_for_nobody(engine: EngineProgress, state: FoldState) -> bool:
 
 
 def _is_idle(key: int, state: FoldState) -> bool:
-    """The gauges also read zero in a hang that began on an idle server, so they do not stand in for lost stacks."""
+    """Whether the engine waits for work. Gauges do not stand in for lost stacks: a hang can leave them at zero."""
     engine, process = state.engines[key], state.engine_process(key)
-    if process and process.readings and state.clock.age(max(process.readings[-1].at, engine.moved_at)) > FRESH_SECONDS:
+    if process and process.readings and state.clock.age(max(process.readings[-1].at, engine.moved_at)) > STACK_LASTS:
         return False
-    lasts = METRICS_LAST_SECONDS if engine.idle_at == engine.metrics_at else FRESH_SECONDS
+    lasts = IDLE_PROBE_LASTS if engine.idle_at == engine.metrics_at else STACK_LASTS
     return engine.pending_since is None and state.now - engine.idle_at <= lasts

@@ -118,7 +118,7 @@ def _answers_after_its_exits(state: FoldState) -> bool:
 
 
 def _showing_holdups(views: Sequence[ProcessView], state: FoldState) -> list[ProcessView]:
-    """A process whose main thread is idle is not, while another of its threads holds requests up."""
+    """Shows a process as working, though its main thread is idle, while another thread holds requests up."""
     frames = {each.member.pid: each.thread.frame for each in reversed(state.holdups) if each.member and each.thread}
     return [
         replace(each, activity=Activity.WORKING, frame=frames[each.pid])

@@ -2,21 +2,23 @@
 
 from dataclasses import replace
 
+from vllm_collectors.intervals import STACK_LASTS
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.path import gauges
 from vllm_watchdog.diagnosis.blame.scene import scene_of
 from vllm_watchdog.diagnosis.blame.witnesses import find_blame
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState, Wait
+from vllm_watchdog.diagnosis.state import AROUND_A_FAULT, Case, FoldState, Holdup, Sign
+from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
 from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, views_of_engines
 from vllm_watchdog.diagnosis.tracking.waits import advancing_despite, has_recovered, held_up
 from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
 
 _UNDELIVERED = "undelivered"
+_KINDS = {Sign.COMPILING: Kind.COMPILE_HANG, Sign.REMOTE_CACHE: Kind.KV_TRANSFER_STALL}
 
 
 class EngineStall(Rule):
@@ -25,7 +27,7 @@ class EngineStall(Rule):
 
     def find(self, state: FoldState) -> Case | None:
         pending = {key: wait for key, wait in state.waits.items() if not _is_hidden(key, wait, state)}
-        overdue = {key: wait for key, wait in pending.items() if state.clock.since(wait.since) >= wait.allowance}
+        overdue = {key: wait for key, wait in pending.items() if state.held_for(wait) >= wait.allowance}
         if not overdue:
             return None
         wait = min(overdue.values(), key=lambda each: each.since)
@@ -39,7 +41,7 @@ class EngineStall(Rule):
             if wait.is_turning
             else _stuck(state, keys, advancing, wait, seconds)
         )
-        xids = xids_since(state, wait.since - FRESH_SECONDS)
+        xids = xids_since(state, wait.since - AROUND_A_FAULT)
         finding = replace(finding, evidence=(*finding.evidence, *xids, *gauges(state, keys, seconds)))
         return Case(
             finding=explained_by_earlier_lines(finding, state), rule=self.name, began_at=wait.since, engines=keys
@@ -48,27 +50,27 @@ class EngineStall(Rule):
     def is_over(self, case: Case, state: FoldState) -> bool:
         engines = [state.engines[key] for key in case.engines if key in state.engines]
         turning_counts = case.finding.cause != _UNDELIVERED
-        if not turning_counts and any(each.starved_since for each in engines):  # idle only between two clients
+        if not turning_counts and any(each.queued_since for each in engines):  # idle only between two clients
             return False
         return all(has_recovered(each, last_seen_faulty(state), turning_counts=turning_counts) for each in engines)
 
 
-def _is_hidden(key: int, wait: Wait, state: FoldState) -> bool:
-    """Behind a stage that lets no output through, an engine's progress cannot be seen. That stage is the fault."""
-    for holdup in (each for each in state.holdups if each.allowance or each.is_missing):
+def _is_hidden(key: int, wait: Holdup, state: FoldState) -> bool:
+    """Whether a later stage lets no output through. The engine's progress cannot be seen then, and is not judged."""
+    for holdup in (each for each in state.holdups if each.sign is not Sign.UNPROVEN or each.lacks_its_thread):
         is_its_own = holdup.member is not None and holdup.member.engine_key == key
         if holdup.stage is PathStage.OUTPUT_THREAD and is_its_own:
-            return holdup.since <= wait.since + FRESH_SECONDS
+            return holdup.since <= wait.since + STACK_LASTS
         if holdup.stage in (PathStage.OUTPUT_HANDLER, PathStage.FRONT_END) and wait.is_turning:
             return True
     return False
 
 
-def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: Wait, seconds: float) -> Finding:
+def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: Holdup, seconds: float) -> Finding:
     is_one_of_several = len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1
     subject = f"Engine {keys[0]}" if is_one_of_several else "The engine"
     finding = Finding(
-        kind=wait.kind,
+        kind=_KINDS.get(wait.sign, Kind.ENGINE_STALL),
         phase=Phase.SERVING,
         confidence=Confidence.POSSIBLE,
         summary=f"{subject} has had requests and made no progress for {seconds:.0f} s.",
@@ -89,7 +91,7 @@ def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: W
 
 
 def _at_work_on_peers(state: FoldState) -> set[int]:
-    """Under external or hybrid load balancing, this node's metrics leave out the engines that its own may wait for."""
+    """Busy engines that this node's metrics leave out, as under external load balancing. Its own may wait for them."""
     return {
         view.engine
         for report in peer_reports(state)
@@ -108,8 +110,8 @@ def _ranks_involved(state: FoldState, keys: tuple[int, ...]) -> int | None:
     return ranks_per_engine * (len(keys) + unseen_engines)
 
 
-def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: float) -> Finding:
-    is_remote = wait.kind is Kind.KV_TRANSFER_STALL
+def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Holdup, seconds: float) -> Finding:
+    is_remote = wait.sign is Sign.REMOTE_CACHE
     stage = None if is_remote else PathStage.SCHEDULER
     engines = [member for key in keys if (member := state.engine_process(key))]
     pools = (each.last for member in engines for each in member.threads if each.last.stage is stage)
@@ -120,7 +122,7 @@ def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Wait, seconds: f
         else f"Requests have waited for {seconds:.0f} s and nothing is delivered, though the scheduler keeps running."
     )
     finding = Finding(
-        kind=wait.kind,
+        kind=_KINDS.get(wait.sign, Kind.ENGINE_STALL),
         phase=Phase.SERVING,
         confidence=Confidence.LIKELY,
         summary=f"{summary} A job that it may wait for, such as a grammar, is in {job.frame.name}." if job else summary,

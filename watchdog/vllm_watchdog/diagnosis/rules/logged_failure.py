@@ -1,15 +1,12 @@
 """A fatal line in the log, or a fault that the driver or the kernel reports, with no progress after it."""
 
-from vllm_collectors.intervals import PEER_INTERVAL, URGENT_INTERVAL
 from vllm_watchdog.diagnosis.from_log.cause import only_consequences
 from vllm_watchdog.diagnosis.rules.rule import Rule
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, Case, FoldState
+from vllm_watchdog.diagnosis.state import Case, FoldState
+from vllm_watchdog.diagnosis.tracking import allowances
 from vllm_watchdog.diagnosis.tracking.failures import engines_concerned, reported_failure
+from vllm_watchdog.diagnosis.tracking.peers import is_engines_node_heard
 from vllm_watchdog.diagnosis.tracking.platform_faults import platform_fault
-
-# Two looks at the metrics fit in this, so a server that carries on is seen to.
-_PROOF_SECONDS = 2.5 * URGENT_INTERVAL
-_PROOF_SECONDS_FOR_WORKERS = 4.5 * PEER_INTERVAL  # a node of workers learns of progress from the engine's node
 
 
 class LoggedFailure(Rule):
@@ -17,8 +14,8 @@ class LoggedFailure(Rule):
 
     def find(self, state: FoldState) -> Case | None:
         case = reported_case(state)
-        hears_of_progress = not state.engines and state.now - state.group_heard_at <= FRESH_SECONDS
-        seconds = _PROOF_SECONDS_FOR_WORKERS if hears_of_progress else _PROOF_SECONDS
+        hears_of_progress = not state.engines and is_engines_node_heard(state)
+        seconds = allowances.LOGGED_FAILURE_OF_WORKERS if hears_of_progress else allowances.LOGGED_FAILURE
         if case is None or state.clock.since(case.began_at) < seconds:
             return None
         # An engine that still turns is about to be seen to have survived, or to stop.
@@ -30,7 +27,7 @@ class LoggedFailure(Rule):
 
 
 def reported_case(state: FoldState) -> Case | None:
-    """Without waiting to see whether the server carries on."""
+    """The failure that has been reported, without waiting to see whether the server carries on."""
     if state.failed_at is None or (finding := reported_failure(state)) is None:
         return None
     if state.stop_at is not None and state.stop_at < state.failed_at:  # shutting down is noisy

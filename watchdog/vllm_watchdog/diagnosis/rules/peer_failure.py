@@ -25,7 +25,7 @@ class PeerFailure(Rule):
         self._own_proof = own_proof
 
     def find(self, state: FoldState) -> Case | None:
-        """A cause beats a consequence, and an earlier fault a later one."""
+        """The first fault in the group: a cause beats a consequence, and an earlier fault a later one."""
         remote = list(self._reported(state))
         if not remote or is_settling(state):
             return None
@@ -43,7 +43,7 @@ class PeerFailure(Rule):
         return None if first is own else first
 
     def is_over(self, case: Case, state: FoldState) -> bool:
-        """A node that has gone silent has not recovered, unless another has taken its place."""
+        """Whether that node, or one in its place, reports no fault any more. Silence is no recovery."""
         rank = case.finding.culprit.rank if case.finding.culprit else None
 
         def stands_for_it(report: NodeReport) -> bool:

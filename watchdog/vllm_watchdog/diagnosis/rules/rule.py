@@ -23,13 +23,13 @@ class Rule(ABC):
 
     @abstractmethod
     def is_over(self, case: Case, state: FoldState) -> bool:
-        """Asked once no rule fires. That may be for lack of evidence, so this needs evidence of its own."""
+        """Whether the fault has ended. A rule may stop firing for lack of evidence, so this needs some of its own."""
 
     def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         """Whether the server is stuck enough to act on. A report of a failure alone never is."""
-        return any(state.clock.since(wait.since) >= min(wait.allowance, seconds) for wait in state.waits.values())
+        return any(state.held_for(wait) >= min(wait.allowance, seconds) for wait in state.waits.values())
 
 
 def last_seen_faulty(state: FoldState) -> float:
-    """A rule fires on counters that are up to one reading old, so progress just before it counts."""
+    """The time after which progress ends a fault. A rule fires on counters that are up to one reading old."""
     return state.found_at - TABLE_INTERVAL

@@ -7,10 +7,10 @@ from vllm_collectors.observations import Blocker
 from vllm_watchdog.diagnosis.blame.scene import scene_of
 from vllm_watchdog.diagnosis.blame.witnesses import find_blame
 from vllm_watchdog.diagnosis.inputs import ProcessView
-from vllm_watchdog.diagnosis.rules.earlier_lines import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import Case, FoldState
+from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, name
 from vllm_watchdog.knowledge.stages import Stage, hang_kind

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 
-from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import Case, FoldState
+from vllm_watchdog.diagnosis.tracking import allowances
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, names, view
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Hint, Kind, Phase
-
-_STOPPED_SECONDS = 1.9 * TABLE_INTERVAL  # three tables in a row
 
 
 class StoppedProcess(Rule):
@@ -24,7 +22,7 @@ class StoppedProcess(Rule):
     def find(self, state: FoldState) -> Case | None:
         stopped = state.stopped()
         since = min((member.stopped_since for member in stopped if member.stopped_since), default=None)
-        if since is None or state.clock.between(since, state.table_at) < _STOPPED_SECONDS:
+        if since is None or state.clock.between(since, state.table_at) < allowances.STOPPED_PROCESS:
             return None
         views = [view(member, state) for member in stopped]
         # A stop can come in the middle of a hang, so only one whose start was not seen is as old as the incident.

@@ -17,7 +17,7 @@ CLEAN = (0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.
 
 
 def is_settling(state: FoldState) -> bool:
-    """The last lines, the other exits and the peers' reports are still on their way."""
+    """Whether the first exit is so recent that the last lines, other exits and peers' reports are on their way."""
     seconds = 2 * SETTLE_SECONDS if state.peers else SETTLE_SECONDS
     return any(state.now - ended.at < seconds for _, ended in state.exits()[:1])
 
@@ -27,7 +27,7 @@ def fatal_exits(state: FoldState) -> list[tuple[TrackedProcess, Exit]]:
 
 
 def ended_cleanly(state: FoldState) -> bool:
-    """Asked only when no exit is fatal."""
+    """Whether anything shows a shutdown. It is asked only when no exit is fatal."""
     exits = state.exits()
     closed_since = state.frontend.closed_since
     closed_first = bool(exits and state.startup.is_ready and closed_since and closed_since < exits[0][1].at)
@@ -37,7 +37,7 @@ def ended_cleanly(state: FoldState) -> bool:
 
 
 def is_going_down(state: FoldState) -> bool:
-    """Then silence proves nothing. An engine that leaves in good order does not take the others along."""
+    """Whether the whole server is ending. An engine that leaves in good order does not take the others along."""
     exits = state.exits()
     if not exits:
         return False
@@ -66,7 +66,7 @@ def _is_fatal(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
 
 
 def _is_missed(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
-    """It left quietly, but the rest of the server carries on and needs it."""
+    """Whether the rest of the server carries on and needs a process that left quietly."""
     if _left_with_its_engine(member, ended, state) and state.living(Role.ENGINE):
         return False
     still_answers = state.frontend.answered_at - ended.at >= _CARRIED_ON_SECONDS

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.from_log.cause import root_cause
+from vllm_watchdog.diagnosis.from_log.cause import only_consequences, root_cause
 from vllm_watchdog.diagnosis.from_log.story import absorb, forget_failures
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.reasons import with_blame_of
@@ -12,7 +12,7 @@ from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.diagnosis.tracking.platform_faults import absorb_reports, platform_fault
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
-from vllm_watchdog.verdict import Culprit, Finding, Kind, Phase
+from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Kind, Phase
 
 # A server that still answers this long after a request to stop was not stopping.
 _LONGEST_DRAIN = 900.0
@@ -34,6 +34,8 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
     has_failed = state.log_cause is not None or platform_fault(state) is not None
     is_announced = seen.stop_announced or bool(seen.restarts)
     is_stopping = is_announced or state.story.stop_requested
+    if not (has_failed or is_stopping or state.failed_at):
+        return state
     return replace(
         state,
         failed_at=state.failed_at or now if has_failed else None,
@@ -64,6 +66,18 @@ def reported_failure(state: FoldState) -> Finding | None:
     finding = _combined(platform, logged) if platform and logged else platform or logged
     is_logged = finding is not None and logged is not None and finding.culprit == logged.culprit
     return finding and placed(finding, state, is_logged=is_logged)
+
+
+def explained_by_earlier_lines(hang: Finding, state: FoldState) -> Finding:
+    """A line from before watching began opens nothing. It can explain a hang, if one of this life's pids wrote it."""
+    if hang.culprit is not None or not state.backlog.fatal or state.backlog.stop_requested:
+        return hang
+    cause = root_cause(state.backlog)
+    if cause is None or cause.kind in HANG_KINDS or cause.culprit is None or only_consequences(state.backlog):
+        return hang
+    if not any(each.pid == each.process.own_pid == cause.culprit.pid for each in state.living()):
+        return hang
+    return replace(placed(cause, state, is_logged=True), evidence=(*cause.evidence, *hang.evidence))
 
 
 def engines_concerned(state: FoldState, finding: Finding | None) -> list[EngineProgress]:

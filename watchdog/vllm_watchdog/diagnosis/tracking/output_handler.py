@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from vllm_collectors.intervals import PROBE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import EngineMetrics, Probe, Role, Route
-from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Holdup, Unheard
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Holdup, Sign, UnhandledOutput
+from vllm_watchdog.diagnosis.tracking.allowances import holdup
 from vllm_watchdog.diagnosis.tracking.traffic import do_clients_wait
 from vllm_watchdog.verdict import PathStage
 
@@ -19,38 +20,41 @@ _CLIENTS_GIVING_UP = 3
 
 
 def after_probe(engine: EngineProgress, probe: Probe, state: FoldState) -> EngineProgress:
-    traffic, unheard = state.traffic, engine.unheard
-    if traffic.heard_at == probe.at:
-        return replace(engine, unheard=Unheard())
+    traffic, unhandled = state.traffic, engine.unhandled
+    if traffic.changed_at == probe.at:
+        return replace(engine, unhandled=UnhandledOutput())
     if traffic.ended_at.get(Route.CONTROL) != probe.at:
         return engine
-    writes = unheard.writes - _WRITES_OF_A_CALL * traffic.latest_calls
-    return replace(engine, unheard=replace(unheard, writes=writes) if writes > 0 else Unheard(idle_at=unheard.idle_at))
+    writes = unhandled.writes - _WRITES_OF_A_CALL * traffic.latest_calls
+    return replace(
+        engine,
+        unhandled=replace(unhandled, writes=writes) if writes > 0 else UnhandledOutput(idle_at=unhandled.idle_at),
+    )
 
 
 def after_output(engine: EngineProgress, writes: int, written_after: float, state: FoldState) -> EngineProgress:
-    """A probe can be quicker than the table, so its news may have been of these very writes."""
-    traffic, unheard = state.traffic, engine.unheard
+    """Counts an engine's writes as unhandled, unless a probe that was quicker than the table has shown them."""
+    traffic, unhandled = state.traffic, engine.unhandled
     if written_after <= traffic.ended_at.get(Route.CONTROL, 0.0) + TABLE_INTERVAL:
         writes -= _WRITES_OF_A_CALL * traffic.latest_calls
-    if writes <= 0 or written_after <= traffic.heard_at + TABLE_INTERVAL:
+    if writes <= 0 or written_after <= traffic.changed_at + TABLE_INTERVAL:
         return engine
-    if unheard.since is None or state.now - (unheard.idle_at or state.now) > 2 * state.limits.stall_after:
-        unheard = Unheard(since=state.table_at, requests_ended=traffic.requests_ended.get(Route.INFERENCE, 0))
-    bursts = unheard.bursts + (not unheard.bursts or unheard.idle_at is not None)
-    return replace(engine, unheard=replace(unheard, writes=unheard.writes + writes, bursts=bursts, idle_at=None))
+    if unhandled.since is None or state.now - (unhandled.idle_at or state.now) > 2 * state.limits.stall_after:
+        unhandled = UnhandledOutput(since=state.table_at, requests_ended=traffic.requests_ended.get(Route.INFERENCE, 0))
+    bursts = unhandled.bursts + (not unhandled.bursts or unhandled.idle_at is not None)
+    return replace(engine, unhandled=replace(unhandled, writes=unhandled.writes + writes, bursts=bursts, idle_at=None))
 
 
 def while_idle(engine: EngineProgress, state: FoldState) -> EngineProgress:
-    unheard = engine.unheard
-    if unheard.idle_at is None:
+    unhandled = engine.unhandled
+    if unhandled.idle_at is None:
         has_finished = engine.idle_at > engine.sent_at
-        return replace(engine, unheard=replace(unheard, idle_at=state.now)) if has_finished else engine
+        return replace(engine, unhandled=replace(unhandled, idle_at=state.now)) if has_finished else engine
     # Without a prefix cache, a request that is cancelled before its first token moves no series.
     has_no_prefix_cache = engine.metrics is not None and not engine.metrics.cache_lookups
-    was_cancelled = unheard.bursts == 1 and has_no_prefix_cache and _requests_ended(unheard, state) > 0
-    is_forgotten = was_cancelled and state.now - unheard.idle_at > state.limits.stall_after
-    return replace(engine, unheard=Unheard(idle_at=unheard.idle_at)) if is_forgotten else engine
+    was_cancelled = unhandled.bursts == 1 and has_no_prefix_cache and _requests_ended(unhandled, state) > 0
+    is_forgotten = was_cancelled and state.now - unhandled.idle_at > state.limits.stall_after
+    return replace(engine, unhandled=UnhandledOutput(idle_at=unhandled.idle_at)) if is_forgotten else engine
 
 
 def find_holdups(state: FoldState) -> Iterator[Holdup]:
@@ -59,38 +63,35 @@ def find_holdups(state: FoldState) -> Iterator[Holdup]:
     for key, engine in state.engines.items():
         if engine.metrics is None or engine.demand(state.now) is None or not state.engine_process(key):
             continue
-        if found := _unhandled(engine, engine.metrics, state):
+        if found := _unhandled_since(engine, engine.metrics, state):
             since, is_shown = found
             is_awaited = state.canary.waiting_since is not None or (is_shown and do_clients_wait(state))
             front_ends = state.living(Role.API)
-            yield Holdup(
-                stage=PathStage.OUTPUT_HANDLER,
-                since=max(since, state.resumed_at),
-                allowance=state.limits.stall_after if is_awaited else None,
-                member=front_ends[0] if len(front_ends) == 1 else None,
-            )
+            member = front_ends[0] if len(front_ends) == 1 else None
+            sign = Sign.BLOCKED if is_awaited else Sign.UNPROVEN
+            yield holdup(state, PathStage.OUTPUT_HANDLER, sign, max(since, state.resumed_at), member)
 
 
-def _unhandled(engine: EngineProgress, metrics: EngineMetrics, state: FoldState) -> tuple[float, bool] | None:
-    """Since when, and whether nothing healthy looks the same."""
-    unheard = engine.unheard
-    has_caught_up = unheard.idle_at is not None and engine.metrics_at >= unheard.idle_at + PROBE_INTERVAL
-    has_been_idle = has_caught_up or unheard.bursts > 1
+def _unhandled_since(engine: EngineProgress, metrics: EngineMetrics, state: FoldState) -> tuple[float, bool] | None:
+    """Since when output has gone unhandled, and whether nothing healthy looks the same."""
+    unhandled = engine.unhandled
+    has_caught_up = unhandled.idle_at is not None and engine.metrics_at >= unhandled.idle_at + PROBE_INTERVAL
+    has_been_idle = has_caught_up or unhandled.bursts > 1
     if metrics.running and has_been_idle:  # an engine with a running request is never idle
-        return state.traffic.heard_at, True
-    if unheard.since is None or engine.metrics_at < unheard.since + PROBE_INTERVAL:
+        return state.traffic.changed_at, True
+    if unhandled.since is None or engine.metrics_at < unhandled.since + PROBE_INTERVAL:
         return None
     if not has_been_idle:
-        return (unheard.since, True) if _sends_on_in_vain(engine, metrics, state) else None
-    if not _was_for_a_request(unheard, state) or metrics.waiting or _may_step_for_others(state):
+        return (unhandled.since, True) if _sends_on_in_vain(engine, metrics, state) else None
+    if not _was_for_a_request(unhandled, state) or metrics.waiting or _may_step_for_others(state):
         return None
-    return unheard.since, unheard.bursts > 1 or not _requests_ended(unheard, state)
+    return unhandled.since, unhandled.bursts > 1 or not _requests_ended(unhandled, state)
 
 
-def _was_for_a_request(unheard: Unheard, state: FoldState) -> bool:
+def _was_for_a_request(unhandled: UnhandledOutput, state: FoldState) -> bool:
     """ZeroMQ can signal two quick outputs with one write. That looks like a stray, unless it follows a canary."""
-    follows_a_canary = (unheard.since or 0.0) >= (state.canary.waiting_since or math.inf)
-    return unheard.writes >= _WRITES_OF_A_REQUEST or follows_a_canary
+    follows_a_canary = (unhandled.since or 0.0) >= (state.canary.waiting_since or math.inf)
+    return unhandled.writes >= _WRITES_OF_A_REQUEST or follows_a_canary
 
 
 def _sends_on_in_vain(engine: EngineProgress, metrics: EngineMetrics, state: FoldState) -> bool:
@@ -98,7 +99,7 @@ def _sends_on_in_vain(engine: EngineProgress, metrics: EngineMetrics, state: Fol
     if engine.sent_at != state.table_at:
         return False
     if metrics.running:
-        return _requests_ended(engine.unheard, state) >= _CLIENTS_GIVING_UP
+        return _requests_ended(engine.unhandled, state) >= _CLIENTS_GIVING_UP
     return not (metrics.waiting or metrics.cache_usage or state.topology.has_several_engines)
 
 
@@ -108,5 +109,5 @@ def _may_step_for_others(state: FoldState) -> bool:
     return state.topology.has_several_engines and with_metrics != state.topology.engines
 
 
-def _requests_ended(unheard: Unheard, state: FoldState) -> int:
-    return state.traffic.requests_ended.get(Route.INFERENCE, 0) - unheard.requests_ended
+def _requests_ended(unhandled: UnhandledOutput, state: FoldState) -> int:
+    return state.traffic.requests_ended.get(Route.INFERENCE, 0) - unhandled.requests_ended

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_watchdog.diagnosis.inputs import Limits
-from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Pace, Pause, Wait
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Holdup, Pace, Pause, Sign
 
 SHORTEST_ALLOWANCE = 4.0
 ENOUGH_STEPS = 500
 _MARGIN = 2.0
 _REMEMBERED_SECONDS = 24 * 3600.0
 _PAUSES_KEPT = 32
+_STEPS = (Sign.STEP, Sign.STANDSTILL, Sign.COMPUTING, Sign.UNSEEN)  # the rest is slow by nature
 
 
 def standstill_allowance(pace: Pace, limits: Limits) -> float | None:
-    """For when nothing computes. None until enough is learned."""
+    """The allowance of a step in which nothing computes. None until enough is learned."""
     if not limits.learns_pace or pace.steps < ENOUGH_STEPS:
         return None
     longest = max((pause.standstill for pause in pace.pauses if not pause.was_an_incident), default=0.0)
@@ -22,14 +23,16 @@ def standstill_allowance(pace: Pace, limits: Limits) -> float | None:
 
 
 def step_allowance(pace: Pace, limits: Limits) -> float:
-    """A step that outlasted its allowance may have been a hang that cleared, so only a second one teaches."""
+    """The allowance of any other step. One that was an incident may have been a hang, so only a second teaches."""
+    if not pace.pauses:
+        return limits.stall_after
     healthy = [pause.seconds for pause in pace.pauses if not pause.was_an_incident]
     overdue = sorted(pause.seconds for pause in pace.pauses if pause.was_an_incident)
     return min(max(limits.stall_after, _MARGIN * max((*healthy, *overdue[:-1]), default=0.0)), limits.slow)
 
 
 def learn(state: FoldState) -> FoldState:
-    """By the waits of the step before this one."""
+    """Updates each engine's pace from the waits of the step before this one."""
     if not state.limits.learns_pace:
         return state
     engines = {
@@ -39,16 +42,16 @@ def learn(state: FoldState) -> FoldState:
     return replace(state, engines=engines)
 
 
-def _learned(engine: EngineProgress, wait: Wait | None, key: int, state: FoldState) -> Pace:
+def _learned(engine: EngineProgress, wait: Holdup | None, key: int, state: FoldState) -> Pace:
     pace = engine.pace
     pauses = tuple(pause for pause in pace.pauses if state.now - pause.ended_at <= _REMEMBERED_SECONDS)
-    if wait is None or not wait.is_a_step or state.stopped():
+    if wait is None or wait.sign not in _STEPS or state.stopped():
         return replace(pace, pauses=pauses, current=Pause())
     seconds = state.clock.since(wait.since) - TABLE_INTERVAL  # each end is known only to one table
     pause = Pause(
         ended_at=state.now,
         seconds=seconds,
-        standstill=seconds if wait.is_a_standstill else pace.current.standstill,
+        standstill=seconds if wait.sign is Sign.STANDSTILL else pace.current.standstill,
         was_an_incident=pace.current.was_an_incident or (state.case is not None and key in state.case.engines),
     )
     if engine.moved_at <= wait.since:

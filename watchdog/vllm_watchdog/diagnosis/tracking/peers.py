@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, PEER_INTERVAL
+from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, PEER_INTERVAL, PEER_IS_LOST_AFTER, PEER_LASTS
 from vllm_watchdog.diagnosis.inputs import Observations, PeerAnswer
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import ranks_in_sight
 from vllm_watchdog.verdict import Gap
 
 _FORGOTTEN_SECONDS = 60.0
 _ON_THE_WAY_SECONDS = 1.0
-ASKS_FOR_SECONDS = 2.5 * PEER_INTERVAL  # a peer that wants samples says so in each request
 # Output is dated by the probe before the one that showed it, and the news then waits for a request.
 _NEWS_OF_OUTPUT_LASTS = 3 * FLOWING_PROBE_INTERVAL + 2 * PEER_INTERVAL
 
@@ -33,13 +32,17 @@ def peer_gaps(state: FoldState) -> list[Gap]:
     return [
         Gap("peers", f"{peer} {each.problem or silence}")
         for peer, each in state.peers.items()
-        if each.report is None or state.clock.age(each.at) > FRESH_SECONDS
+        if each.report is None or state.clock.age(each.at) > PEER_IS_LOST_AFTER
     ]
+
+
+def is_engines_node_heard(state: FoldState) -> bool:
+    return state.now - state.group_heard_at <= PEER_IS_LOST_AFTER
 
 
 def is_group_untroubled(state: FoldState) -> bool:
     """For a node of workers: the watchdog beside the engine is heard from, and no node asks for samples."""
-    return state.now - state.group_heard_at <= FRESH_SECONDS and state.now - state.peer_asked_at > ASKS_FOR_SECONDS
+    return is_engines_node_heard(state) and state.now - state.peer_asked_at > PEER_LASTS
 
 
 def does_group_deliver(state: FoldState) -> bool:

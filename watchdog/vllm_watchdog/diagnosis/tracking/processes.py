@@ -8,7 +8,7 @@ from vllm_collectors.ranks import Claim, Scope, by_start_order, resolve
 from vllm_collectors.topology import Axis, Source
 from vllm_collectors.vllm.title_parts import claims_in
 from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
-from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.state import ENGINE_THREADS, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.diagnosis.tracking.startup import ENOUGH_BYTES, growth
 from vllm_watchdog.verdict import Activity
@@ -133,7 +133,7 @@ def _updated(known: TrackedProcess | None, process: Process, at: float) -> Track
     is_still = not has_main_run and all(each.ran_at < at for each in path_threads)
     still_since = member.still_since or at if is_still else at
     readings = member.readings
-    all_wait = all(each.last.is_waiting for each in path_threads if each.last.stage in threads.ENGINE_THREADS)
+    all_wait = all(each.last.is_waiting for each in path_threads if each.last.stage in ENGINE_THREADS)
     if readings and readings[-1].task is Task.IDLE and all_wait and is_still and still_since <= readings[-1].at:
         # A thread that has not run is where it was, so an idle engine costs no sample.
         readings = (*readings[:-1], replace(readings[-1], at=max(at, readings[-1].at)))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm_collectors.intervals import TABLE_INTERVAL
+from vllm_collectors.intervals import ONE_TABLE
 from vllm_collectors.observations import EngineMetrics, Probe, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
@@ -42,17 +42,17 @@ def count_writes(before: FoldState, state: FoldState) -> FoldState:
                 engine = _turned(engine, state.table_at, gap)
             began = engine.writing_since if engine.wrote_at == before.table_at else state.table_at
             engine = replace(engine, wrote_at=state.table_at, writing_since=began)
-        engines[key] = replace(engine, output_streak_began=before.table_at if has_output else None)
+        engines[key] = replace(engine, sending_after=before.table_at if has_output else None)
     return replace(state, engines=engines)
 
 
 def _sent(engine: EngineProgress, writes: int, before: FoldState, state: FoldState) -> EngineProgress:
-    """With metrics on, every step sends statistics, so only the front end's counters show that output got out."""
+    """Notes writes of the output thread. With metrics on they may be only statistics, and so are no delivery."""
     if engine.idle_at > engine.sent_at:
-        engine = replace(engine, woke_after=engine.idle_at)
+        engine = replace(engine, idle_before_sent=engine.idle_at)
     engine = replace(engine, sent_at=state.table_at, pace=replace(engine.pace, steps=engine.pace.steps + writes))
     if engine.demand(state.now) is None or state.frontend.silent_since is not None:
-        began = engine.output_streak_began
+        began = engine.sending_after
         is_an_answer = state.is_at_rest and engine.pending_since is None
         return engine if began is None or is_an_answer else _delivered(engine, after=began, at=state.table_at)
     return output_handler.after_output(engine, writes, before.table_at, state)
@@ -89,21 +89,23 @@ def _judged(engine: EngineProgress, process: TrackedProcess | None, state: FoldS
         engine = output_handler.while_idle(engine, state)
     metrics = engine.metrics if engine.demand(state.now) else None
     do_all_wait = metrics is not None and metrics.waiting > 0 and not metrics.running
-    engine = _with_starvation(engine, state, do_all_wait=do_all_wait)
+    engine = _with_queue(engine, state, do_all_wait=do_all_wait)
     is_neglected = metrics is not None and do_all_wait and metrics.waiting > metrics.deferred
-    if not is_neglected or state.is_at_rest or engine.delivered_at > (engine.neglected_since or state.now):
-        return engine if engine.neglected_since is None else replace(engine, neglected_since=None)
-    return replace(engine, neglected_since=state.now) if is_idle and not engine.neglected_since else engine
+    if not is_neglected or state.is_at_rest or engine.delivered_at > (engine.asleep_since or state.now):
+        return engine if engine.asleep_since is None else replace(engine, asleep_since=None)
+    return replace(engine, asleep_since=state.now) if is_idle and not engine.asleep_since else engine
 
 
-def _with_starvation(engine: EngineProgress, state: FoldState, *, do_all_wait: bool) -> EngineProgress:
-    since = engine.starved_since
+def _with_queue(engine: EngineProgress, state: FoldState, *, do_all_wait: bool) -> EngineProgress:
+    since = engine.queued_since
     if since and (
-        engine.delivered_at > since or state.is_at_rest or state.clock.age(engine.starved_at) > state.limits.stall_after
+        engine.delivered_at > since
+        or state.is_at_rest
+        or state.clock.age(engine.queued_seen_at) > state.limits.stall_after
     ):
-        return replace(engine, starved_since=None)
+        return replace(engine, queued_since=None)
     if do_all_wait and engine.pending_since and engine.delivered_at < engine.metrics_at:
-        return replace(engine, starved_since=since or engine.metrics_at, starved_at=engine.metrics_at)
+        return replace(engine, queued_since=since or engine.metrics_at, queued_seen_at=engine.metrics_at)
     return engine
 
 
@@ -115,7 +117,7 @@ def _with_pending(engine: EngineProgress, process: TrackedProcess | None, now: f
     # The stack outranks the gauges, which freeze in a hang and may count paused requests.
     if reading and reading.task in (Task.STEP, Task.UTILITY):
         # A write just before the sample began this step, or ended the one before it.
-        began = engine.wrote_at if 0 < reading.at - engine.wrote_at <= 1.5 * TABLE_INTERVAL else reading.at
+        began = engine.wrote_at if 0 < reading.at - engine.wrote_at <= ONE_TABLE else reading.at
         return _pending(replace(engine, pending_since=engine.pending_since or max(began, engine.idle_at)), reading.at)
     if reading and (reading.task is Task.IDLE or requests is None):
         return replace(engine, pending_since=None, idle_at=reading.at)
@@ -138,7 +140,7 @@ def _delivered(engine: EngineProgress, *, after: float, at: float) -> EngineProg
         delivered_after=max(after, engine.delivered_after),
         delivered_at=max(at, engine.delivered_at),
         # The probe can be quicker than the table that shows the engine to have woken.
-        passed_after=max(engine.woke_after, min(engine.idle_at, after)),
+        idle_before_delivered=max(engine.idle_before_sent, min(engine.idle_at, after)),
     )
 
 
@@ -152,7 +154,7 @@ def _moved(old: EngineMetrics, new: EngineMetrics) -> bool:
 
 
 def _only_logged(old: TrackedProcess, new: TrackedProcess) -> bool:
-    """At DEBUG a waiting engine logs a line every 5 s. That is text in one or two writes, and no answer woke it."""
+    """Whether its writes were one line of text, with no answer read. At DEBUG a waiting engine logs one every 5 s."""
     was, now = old.process, new.process
     writes = (now.main_writes or 0) - (was.main_writes or 0)
     is_text = (now.main_bytes_written or 0) - (was.main_bytes_written or 0) > writes * _NOTIFICATION_BYTES

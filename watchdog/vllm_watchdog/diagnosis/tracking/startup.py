@@ -2,26 +2,27 @@
 
 from dataclasses import replace
 
+from vllm_collectors.intervals import STACK_LASTS
 from vllm_collectors.observations import Process, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, Startup, TrackedProcess
+from vllm_watchdog.diagnosis.state import FoldState, Startup, TrackedProcess
+from vllm_watchdog.diagnosis.tracking.allowances import VERY_SLOW
 from vllm_watchdog.diagnosis.tracking.views import all_views, dated_peer_reports, local_views, ranks_in_sight
 from vllm_watchdog.verdict import Activity, State
 
 # Polling and "Waiting for..." lines move a few kilobytes. Loading moves far more than this in a window.
-_WINDOW_SECONDS = 10.0
+_GROWTH_SECONDS = 10.0
 ENOUGH_BYTES = 256 << 10
 _BYTES_PER_FAULT = 128 << 10  # what the kernel reads ahead
 _BUSY_CPU_SECONDS = 0.05
 _PORT_OPENS_WITHIN = 30.0
-_STILL_ALLOWANCES = 5
 _RUNS_KERNELS = (Activity.WORKING, Activity.WAITING_FOR_DEVICE)
 _OWN_WORK = (Activity.LOADING, Activity.COMPILING, Activity.WAITING_FOR_LOCK)
 
 
 def measure_growth(before: FoldState, state: FoldState) -> FoldState:
     startup, at = state.startup, state.table_at
-    if at - startup.window_began > _WINDOW_SECONDS:
+    if at - startup.window_began > _GROWTH_SECONDS:
         startup = replace(startup, window_began=at, window_bytes=0)
     pairs = [(before.members.get(member.pid), member) for member in state.living()]
     # A front end that serves moves bytes all the time, if only for the watchdog's own probes.
@@ -53,7 +54,7 @@ def judge_readiness(state: FoldState) -> FoldState:
 
 
 def start_over(state: FoldState) -> FoldState:
-    """For a program that builds another engine."""
+    """Returns to start-up, for a program that builds another engine."""
     story = replace(state.story, stop_requested=False, ready=False, stage=None)
     return replace(state, startup=Startup(advanced_at=state.now), story=story, stop_at=None, is_stop_announced=False)
 
@@ -86,7 +87,7 @@ def _compiled(old: TrackedProcess | None, new: TrackedProcess, state: FoldState)
 
 
 def _is_in_slow_work(member: TrackedProcess, state: FoldState) -> bool:
-    """A host that waits for a stuck device spins, so CPU time under a stack that stands still counts only so long."""
+    """Whether it compiles, tunes or warms up. A wait for a stuck device spins too, so it must move on."""
     reading = member.reading(state.table_at)
     engine = state.engines.get(member.engine_key)
     # Ranks are seldom sampled while all is well, so the last sample may show work that has ended since.
@@ -94,25 +95,25 @@ def _is_in_slow_work(member: TrackedProcess, state: FoldState) -> bool:
         return False
     still_for, allowance = state.table_at - member.moved_at, state.limits.startup_stall_after
     if reading.activity is Activity.COMPILING:
-        return still_for <= _STILL_ALLOWANCES * allowance
+        return still_for <= VERY_SLOW * allowance
     if reading.activity not in _RUNS_KERNELS:
         return False
     if reading.is_tuning:  # a healthy tuner is found in the same wait nearly every time
         if not state.startup.is_ready:
-            return still_for <= _STILL_ALLOWANCES * allowance
+            return still_for <= VERY_SLOW * allowance
         served = (max(each.pending_since or state.now, each.delivered_at) for each in state.engines.values())
-        return still_for <= allowance and state.now - min(served, default=state.now) <= _STILL_ALLOWANCES * allowance
-    return reading.is_warming_up and still_for <= FRESH_SECONDS
+        return still_for <= allowance and state.now - min(served, default=state.now) <= VERY_SLOW * allowance
+    return reading.is_warming_up and still_for <= STACK_LASTS
 
 
 def advanced_at(state: FoldState) -> float:
-    """On this node or a peer."""
+    """When start-up last advanced, on this node or a peer."""
     peers = (at - report.quiet_for for report, at in dated_peer_reports(state) if report.state is not State.ABSENT)
     return max([state.startup.advanced_at, *peers])
 
 
 def waits_for_another_node(state: FoldState) -> bool:
-    """Unless every rank is in sight, one that is late or still loading may be what this node waits for."""
+    """Whether this node may be waiting for a rank that is out of sight, and late or still loading."""
     topology = state.topology
     engines = sum(view.role is Role.ENGINE for view in all_views(state))
     is_spread = topology.may_span_nodes or 0 < engines < (topology.engines or 0)

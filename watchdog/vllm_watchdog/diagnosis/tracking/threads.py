@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
+from vllm_collectors.intervals import STACK_LASTS
 from vllm_collectors.observations import Process, Role, Stack
 from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, TrackedProcess, TrackedThread
+from vllm_watchdog.diagnosis.state import ENGINE_THREADS, TrackedProcess, TrackedThread
 from vllm_watchdog.verdict import Activity, PathStage
 
-ENGINE_THREADS = (PathStage.INPUT_THREAD, PathStage.OUTPUT_THREAD)
 _STAGES = {Role.API: (PathStage.TOKENIZER,), Role.ENGINE: (*ENGINE_THREADS, PathStage.SCHEDULER)}
 _MAX_THREADS = 16
 
 
 def after_sample(member: TrackedProcess, stack: Stack, reading: StackReading) -> tuple[TrackedThread, ...]:
-    """A sample leaves out a thread that changed while it was read, so one that is absent is kept as it was."""
+    """Updates them from a sample. That leaves out a thread that changed meanwhile, so an absent one is kept."""
     seen = [each for each in reading.path if each.stage in _STAGES.get(member.role, ())]
     if member.role is Role.API and reading.frame:
         main, is_idle = stack.threads[0], reading.activity is Activity.IDLE
@@ -42,7 +42,7 @@ def worth_listing(member: TrackedProcess) -> tuple[int, ...]:
 
 
 def ended(member: TrackedProcess) -> TrackedThread | None:
-    """One of an engine's own threads, which last as long as it does."""
+    """The engine's input or output thread, if one has ended. They should last as long as it does."""
     return next((each for each in member.threads if each.ended_at and each.last.stage in ENGINE_THREADS), None)
 
 
@@ -53,7 +53,7 @@ def _identity(thread: PathThread) -> tuple[PathStage, object]:
 def _seen(known: TrackedThread | None, thread: PathThread, at: float) -> TrackedThread:
     if known is None or known.last.tid != thread.tid:
         known = TrackedThread(last=thread, seen_at=at)
-    is_same_job = at - known.seen_at <= FRESH_SECONDS or known.last.frame.name == thread.frame.name
+    is_same_job = at - known.seen_at <= STACK_LASTS or known.last.frame.name == thread.frame.name
     goes_on = known.busy_since is not None and is_same_job
     return replace(
         known,
@@ -65,7 +65,7 @@ def _seen(known: TrackedThread | None, thread: PathThread, at: float) -> Tracked
 
 
 def _listed(thread: TrackedThread, runtime: int | None, at: float) -> TrackedThread:
-    """An id that no table ever listed proves nothing: py-spy may have read it in another pid namespace."""
+    """Notes that it has run or ended. An id that no table ever listed may be of another pid namespace."""
     if runtime is None:
         return thread if thread.runtime is None or thread.ended_at else replace(thread, ended_at=at, ran_at=at)
     if runtime == thread.runtime and not thread.ended_at:

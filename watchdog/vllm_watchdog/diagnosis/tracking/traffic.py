@@ -42,7 +42,7 @@ def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
         traffic,
         requests_ended=traffic.requests_ended | dict(probe.requests_ended),
         ended_at=traffic.ended_at | dict.fromkeys(risen, probe.at),
-        heard_at=probe.at if has_news else traffic.heard_at,
+        changed_at=probe.at if has_news else traffic.changed_at,
         latest_calls=rises[Route.CONTROL] if Route.CONTROL in risen else traffic.latest_calls,
     )
     if not (probe.clients and state.holdups):

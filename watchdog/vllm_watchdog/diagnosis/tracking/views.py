@@ -3,24 +3,23 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from vllm_collectors.intervals import PEER_INTERVAL
+from vllm_collectors.intervals import PEER_LASTS, STACK_LASTS
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, ProcessView
-from vllm_watchdog.diagnosis.state import FRESH_SECONDS, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import devices
 from vllm_watchdog.diagnosis.tracking.standstill import is_at_a_standstill
 from vllm_watchdog.plumbing.wording import ranges
 from vllm_watchdog.verdict import Activity, Culprit
 
 # Long enough to cover the slow sampling of a healthy server.
-_SHOWN_SECONDS = 150.0
-_ONE_MISSED_ANSWER_SECONDS = 3 * PEER_INTERVAL
+_LAST_ACTIVITY_SECONDS = 150.0
 
 
 def view(member: TrackedProcess, state: FoldState) -> ProcessView:
-    fresh = [reading for reading in member.readings if state.now - reading.at <= FRESH_SECONDS]
+    fresh = [reading for reading in member.readings if state.now - reading.at <= STACK_LASTS]
     last = member.readings[-1] if member.readings else None
-    activity = last.activity if last and state.now - last.at <= _SHOWN_SECONDS else Activity.UNKNOWN
+    activity = last.activity if last and state.now - last.at <= _LAST_ACTIVITY_SECONDS else Activity.UNKNOWN
     if member.exit or member.stopped_since is not None:
         activity = Activity.DEAD if member.exit else Activity.STOPPED
     return ProcessView(
@@ -38,7 +37,7 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
         host_work=fresh[-1].host_work if fresh and all(reading.host_work for reading in fresh) else None,
         may_wait_for_peers=any(reading.may_wait_for_peers for reading in fresh),
         is_asleep=any(reading.is_asleep for reading in fresh),
-        device=devices.latest_device(member, state.now, FRESH_SECONDS),
+        device=devices.latest_device(member, state.now),
         is_device_busy=devices.is_device_busy(member, state.now),
         is_device_computing=devices.is_device_computing(member, state.now),
         is_at_a_standstill=is_at_a_standstill(member, state),
@@ -56,19 +55,19 @@ def peer_reports(state: FoldState) -> list[NodeReport]:
 
 
 def dated_peer_reports(state: FoldState) -> list[tuple[NodeReport, float]]:
-    """A report's ages count back from the time that it was received."""
+    """The current reports, each with when it was received. Its ages count back from then."""
     return [(each.report, each.at) for each in state.last_answers.values() if each.report and _is_current(each, state)]
 
 
 def unreachable_views(state: FoldState) -> list[ProcessView]:
-    """For people only: the rules treat these ranks as out of sight."""
+    """The processes of peers that have gone silent, for people. The rules treat them as out of sight."""
     reports = (each.report for each in state.last_answers.values() if each.report and not _is_current(each, state))
     lost = (each for report in reports for each in report.views)
     return [each if each.activity is Activity.DEAD else replace(each, activity=Activity.UNKNOWN) for each in lost]
 
 
 def _is_current(answer: PeerAnswer, state: FoldState) -> bool:
-    return state.now - answer.at <= _ONE_MISSED_ANSWER_SECONDS
+    return state.now - answer.at <= PEER_LASTS
 
 
 def all_views(state: FoldState) -> list[ProcessView]:
