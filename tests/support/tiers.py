@@ -4,6 +4,7 @@ A test is live if it starts a server, a watchdog or a browser. Its folder, or th
 usually show that. Otherwise give it the mark `live`. The few with the mark `smoke` run in the quick tier instead.
 """
 
+import inspect
 import shlex
 import sys
 
@@ -40,8 +41,13 @@ def pytest_xdist_setupnodes(specs):
 
 
 def is_live(item):
-    fixtures, helpers = set(item.fixturenames), set(item.function.__code__.co_names)
+    fixtures, helpers = set(item.fixturenames), names_in(item.function.__code__)
     return item.nodeid.startswith(LIVE_FOLDERS) or fixtures & LIVE_FIXTURES or helpers & LIVE_HELPERS
+
+
+def names_in(code):
+    """The global names that a function uses, its inner functions included."""
+    return set(code.co_names).union(*(names_in(each) for each in code.co_consts if inspect.iscode(each)))
 
 
 def tier_of(item):
