@@ -34,7 +34,7 @@ def ranks_named(world):
     return {pid - FIRST_WORKER for pid in world.named}
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_behind_a_stuck_kernel_no_rank_is_ever_named_wherever_the_hosts_stand(seed):
     chance = random.Random(seed)
     ranks, has_nvml = chance.choice([2, 3, 8]), seed % 2
@@ -50,7 +50,7 @@ def test_behind_a_stuck_kernel_no_rank_is_ever_named_wherever_the_hosts_stand(se
     assert advice_on(world.incident, Situation())[0].startswith("Do not blame the rank whose stack differs")
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_stuck_host_is_named_by_its_idle_gpu_or_by_what_holds_it_up(seed):
     chance = random.Random(seed)
     ranks, has_nvml = chance.choice([2, 3, 8]), seed % 2

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.diagnosis.soak import live_healthily
 from tests.diagnosis.stacks import IN_ALL_REDUCE, recorded
 from tests.diagnosis.world import API, World, serving, starting, two_nodes
 from vllm_collectors.observations import Answer
@@ -48,6 +49,14 @@ def test_a_starved_watchdog_still_reports_a_hang(awake, frozen):
         world.now += frozen
         world.run(awake)
     assert (world.incident.kind, world.incident.culprit.rank) == ("engine_stall", 1)
+
+
+@pytest.mark.parametrize(("awake", "frozen", "has_metrics"), [(10, 4, True), (3, 25, False), (1, 7, True)])
+def test_a_starved_watchdog_invents_no_hang(awake, frozen, has_metrics):
+    world = World(has_metrics=has_metrics).run(5)
+    world.is_frozen = lambda: world.now % (awake + frozen) >= awake
+    live_healthily(world, random.Random(awake), 600)
+    assert not world.incidents
 
 
 @pytest.mark.parametrize("has_metrics", [True, False])

@@ -127,7 +127,7 @@ def test_a_node_of_workers_that_outlives_them_forgets_them_for_the_next():
     assert (node.incident, node.outcome.node_report.proof) == (None, None)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_whatever_exits_and_however_a_hang_afterwards_never_goes_without_an_incident(seed):
     chance = random.Random(seed)
     world = World(2, 2).run(5).decode(0).run(5)

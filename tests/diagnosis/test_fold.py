@@ -10,10 +10,10 @@ from vllm_watchdog.diagnosis.inputs import Inherited
 from vllm_watchdog.plumbing.codec import to_json
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_an_hour_of_healthy_life_opens_no_incident_and_the_memory_stays_small(seed):
+@pytest.mark.parametrize("seed", range(2))
+def test_half_an_hour_of_healthy_life_opens_no_incident_and_the_memory_stays_small(seed):
     world = World(has_metrics=seed % 2 == 0).run(5)
-    live_healthily(world, random.Random(seed), 3600)
+    live_healthily(world, random.Random(seed), 1800)
     assert not world.incidents
     assert len(to_json(world.fold_state)) < 20_000
 

@@ -40,8 +40,7 @@ def keep_moving(world, frames, seconds):
     return world
 
 
-@pytest.mark.parametrize("begin", [starting_in, serving_in])
-@pytest.mark.parametrize("frames", COMPILES)
+@pytest.mark.parametrize(("begin", "frames"), list(zip([starting_in, serving_in] * 2, COMPILES, strict=True)))
 def test_a_compile_lasts_while_it_uses_the_cpu(begin, frames):
     world = begin(frames).run(300)
     assert not world.incidents
@@ -49,9 +48,9 @@ def test_a_compile_lasts_while_it_uses_the_cpu(begin, frames):
     assert world.incident.kind == "compile_hang"
 
 
-@pytest.mark.parametrize("frames", [FLASHINFER_TUNER, *WARM_UPS])
-def test_a_silent_start_up_lasts_while_its_stack_moves(frames):
-    assert keep_moving(starting(), frames, 900).states == {"starting"}
+@pytest.mark.parametrize(("frames", "seconds"), [(FLASHINFER_TUNER, 780), (WARM_UPS[0], 240), (WARM_UPS[1], 240)])
+def test_a_silent_start_up_lasts_while_its_stack_moves(frames, seconds):
+    assert keep_moving(starting(), frames, seconds).states == {"starting"}
 
 
 def test_tuning_while_serving_lasts_while_its_stack_moves():

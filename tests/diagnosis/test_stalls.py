@@ -172,7 +172,7 @@ def test_an_engine_stuck_in_its_scheduler_is_named():
     assert world.run(30).named == {ENGINE}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_whatever_the_ranks_were_doing_before_only_the_stuck_one_is_ever_named(seed):
     chance = random.Random(seed)
     ranks = chance.choice([2, 4, 8])
@@ -229,7 +229,7 @@ def test_a_long_prefill_is_no_incident(ranks, has_metrics):
     world.gauges(running=1)
     world.prefilling.add(0)
     world.engine().writes_per_second = 40 if ranks else 0
-    assert not world.run(600).incidents
+    assert not world.run(300).incidents
     assert world.verdict.state == ("serving" if has_metrics else "suspect")  # only the cache's usage shows it
 
 

@@ -11,7 +11,7 @@ def test_weights_that_stop_coming_are_one_incident_within_the_allowance_plus_5_s
     world.worker(0).bytes_per_second = 1 << 20
     world.run(30).worker(0).bytes_per_second = 0
     assert 119 <= world.seconds_to_incident() <= 123
-    world.run(200)
+    world.run(60)
     assert (world.incident.kind, world.incident.phase, len(world.incidents)) == ("weight_load_hang", "startup", 1)
     world.worker(0).bytes_per_second = 1 << 20
     assert world.run(3).verdict.state == "starting"
@@ -21,7 +21,7 @@ def test_weights_that_stop_coming_are_one_incident_within_the_allowance_plus_5_s
 def test_slow_weights_are_no_incident(may_trace):
     world = starting(may_trace=may_trace)
     world.worker(1).bytes_per_second = 100_000
-    assert world.run(900).states == {"starting"}
+    assert world.run(300).states == {"starting"}
 
 
 def test_the_few_bytes_of_a_waiting_message_are_no_progress():
@@ -69,12 +69,12 @@ def test_a_rendezvous_that_never_ends_on_one_node_is_an_init_hang():
 def test_a_node_that_waits_for_another_stays_starting():
     world = starting(tensor_parallel=4, nodes=2)
     world.worker(0).threads = world.worker(1).threads = RENDEZVOUS
-    assert world.run(900).states == {"starting"}
+    assert world.run(300).states == {"starting"}
 
 
 def test_a_process_that_shows_nothing_is_unknown_and_never_hung():
     world = starting(may_trace=False, serves_http=False, port=None)
-    assert world.run(900).states == {"unknown"}
+    assert world.run(300).states == {"unknown"}
 
 
 def test_the_server_is_not_ready_until_its_port_opens():

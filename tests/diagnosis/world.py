@@ -106,6 +106,10 @@ class World:
         self._reader = LogReader(CATALOGUE, "log")
         self.show("0.32-idle")
 
+    def is_frozen(self):
+        """Whether the watchdog is, while the server goes on. Tests replace it."""
+        return False
+
     def restart_watcher(self, inherited=None):
         self.fold_state, self.outcome = begin(self.limits, inherited)
 
@@ -192,6 +196,9 @@ class World:
         self._ticks += 1
         if self._is_due(TABLE_INTERVAL, phase=1):
             self._advance_a_second()
+        if self.is_frozen():
+            return self.verdict
+        if self._is_due(TABLE_INTERVAL, phase=1):
             self._list_processes()
         self._probe()
         self._send_canary()

@@ -115,7 +115,7 @@ def advanced_at(state: FoldState) -> float:
 def waits_for_another_node(state: FoldState) -> bool:
     """Whether this node may be waiting for a rank that is out of sight, and late or still loading."""
     topology = state.topology
-    engines = sum(view.role is Role.ENGINE for view in all_views(state))
+    engines = sum(view.role is Role.ENGINE for view in all_views(state)) if topology.has_several_engines else 0
     is_spread = topology.may_span_nodes or 0 < engines < (topology.engines or 0)
     if not is_spread or any(view.activity in _OWN_WORK for view in local_views(state)):
         return False
