@@ -1,12 +1,14 @@
 """Replays runs on real vLLM through today's diagnosis, and holds it to what their tests knew to be true."""
 
 import lzma
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.recordings.recording import Saved
 from tests.recordings.truth import Fault, Period, Said, Truth
+from vllm_watchdog.diagnosis import fold
 
 RECORDINGS = {path.name.partition(".")[0]: path for path in sorted(Path(__file__).parent.glob("runs/*.jsonl.xz"))}
 
@@ -28,6 +30,20 @@ def test_the_recordings_are_small_and_hold_no_path_of_the_machine_that_made_them
 def test_a_diagnosis_that_is_too_patient_fails_its_replay():
     saved = Saved(RECORDINGS["main-watch"])
     assert "is not reported within 25.0 s" in saved.truth.errors(saved.replay(stall_after=30))[0]
+
+
+def test_a_diagnosis_that_asks_for_no_stack_gets_none(monkeypatch):
+    given, step = [], fold.step
+
+    def incurious_step(state, seen, now):
+        given.extend(seen.stacks)
+        state, outcome, wanted = step(state, seen, now)
+        return state, outcome, replace(wanted, stacks=())
+
+    monkeypatch.setattr(fold, "step", incurious_step)
+    saved = Saved(RECORDINGS["main-watch"])
+    assert saved.truth.errors(saved.replay())
+    assert given == []
 
 
 STUCK = Fault(injected_at=2, within=3, expected={"rank": 1}, lasts_until=6, over_by=8)
