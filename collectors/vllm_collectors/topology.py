@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from math import prod
 
 from vllm_collectors.open_enum import OpenEnum
@@ -80,9 +81,10 @@ class Topology:
         larger = {axis: Size(count, source) for axis, count in counts.items() if count > (self.size(axis) or 0)}
         return replace(self, sizes=self.sizes | larger) if larger else self
 
-    def with_titles(self, engines: Iterable[int], ranks: Iterable[Sequence[str]]) -> "Topology":
-        """Takes the engines' numbers, and for each engine the titles of its ranks, on one node."""
-        at_least, exactly = _shown_by_titles(engines, ranks, counts_workers=self.ranks_per_engine is None)
+    def with_titles(self, engines: Iterable[int], ranks: Iterable[tuple[int, str]]) -> "Topology":
+        """Adds what one node shows: its engines' numbers, and each rank's title with any key of its engine."""
+        by_engine = ([title for _, title in group] for _, group in groupby(sorted(ranks), key=lambda rank: rank[0]))
+        at_least, exactly = _shown_by_titles(engines, by_engine, counts_workers=self.ranks_per_engine is None)
         if self.may_span_nodes:  # then they can correct a size, but the rest of an unknown one may be elsewhere
             at_least = {axis: count for axis, count in at_least.items() if axis in self.sizes}
         return self.with_sizes(exactly | at_least, Source.TITLES)
@@ -99,7 +101,7 @@ def _shown_by_titles(
     """The least that each size can be, and the sizes that are proven to be 1."""
     at_least = {Axis.DATA: count} if (count := max(engines, default=-1) + 1) else {}
     exactly: dict[Axis, int] = {}
-    for titles in filter(None, ranks):
+    for titles in ranks:
         placed = [indexes for title in titles if (indexes := indexes_in(title))]
         shown = [(axis, index + 1) for indexes in placed for axis, index in indexes.items()]
         if placed:

@@ -23,7 +23,11 @@ def titles_in_order(sizes):
 @given(shapes)
 def test_on_one_node_the_titles_alone_give_every_size_and_rank(sizes):
     titles = titles_in_order(sizes)
-    topology = Topology().with_sizes({Axis.NODES: 1}, Source.ASSUMED).with_titles(range(sizes[0]), [titles])
+    topology = (
+        Topology()
+        .with_sizes({Axis.NODES: 1}, Source.ASSUMED)
+        .with_titles(range(sizes[0]), [(0, title) for title in titles])
+    )
     assert topology.ranks == len(titles)
     assert [resolve(claims_in(title), topology).rank for title in titles] == list(range(len(titles)))
 
@@ -33,6 +37,6 @@ def test_on_one_node_the_titles_alone_give_every_size_and_rank(sizes):
 def test_from_one_nodes_titles_a_rank_is_right_or_unknown(sizes, first, count):
     titles = titles_in_order(sizes)
     here = list(enumerate(titles))[first % len(titles) :][:count]
-    topology = Topology().with_titles([], [[title for _, title in here]])
+    topology = Topology().with_titles([], [(0, title) for _, title in here])
     assert topology.ranks is None
     assert all(resolve(claims_in(title), topology).rank in (rank, None) for rank, title in here)

@@ -98,3 +98,14 @@ def test_a_scripts_next_engine_may_be_smaller():
     assert world.run(2).verdict.topology.ranks == 4
     world.log(engine_start(2, pid=111))
     assert world.run(2).verdict.topology.ranks == 2
+
+
+@pytest.mark.parametrize(("title", "named"), [("VLLM::Worker_TP{1}", None), ("VLLM::Worker_DP{0}_TP{1}", 1)])
+def test_watching_begun_late_reads_torchs_number_by_the_titles(title, named):
+    """The log no longer says that there are two engines. Only workers that share a world have DP in their titles."""
+    world = World(2, engines=2)
+    for rank in range(4):
+        world.change(FIRST_WORKER + rank, title=title.format(*divmod(rank, 2)))
+    world.run(2).log("[rank1]: RuntimeError: CUDA error: an illegal memory access was encountered\n")
+    culprit = world.run(10).incident.culprit
+    assert (culprit and culprit.rank) == named

@@ -9,9 +9,8 @@ from vllm_watchdog.knowledge.advice import Advice, runbook_for
 from vllm_watchdog.knowledge.data_files import FOLDER, load, load_table
 from vllm_watchdog.knowledge.frame_patterns import FramePatterns
 from vllm_watchdog.knowledge.frames import Folded, InStack, InTraceback
-from vllm_watchdog.knowledge.names import Group, Note, SignatureId
+from vllm_watchdog.knowledge.names import Group, Note, SignatureId, Stage, hang_kind, words_for
 from vllm_watchdog.knowledge.signature_files import check_names, load_signatures
-from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
 from vllm_watchdog.knowledge.xids import XidTable
 from vllm_watchdog.verdict import Kind
 

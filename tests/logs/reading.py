@@ -10,7 +10,7 @@ import pytest
 
 from vllm_watchdog.cli import main
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
-from vllm_watchdog.diagnosis.from_log.verdict import judge_log
+from vllm_watchdog.diagnosis.from_log.verdict import judge_lives, read_lives
 from vllm_watchdog.evidence.setup import Setup
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader
@@ -58,6 +58,10 @@ def run(*arguments, stdin=b""):
 
 def story_of(log):
     return absorb(LogStory(), events_of(log))
+
+
+def judge_log(events):
+    return judge_lives(read_lives(events))
 
 
 def verdict_of(log):

@@ -6,13 +6,13 @@ import pytest
 from tests.logs import savings
 from tests.logs.reading import (
     events_of,
+    judge_log,
     started,
     worker_raises,
 )
-from vllm_watchdog.diagnosis.from_log.verdict import judge_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.knowledge.advice import runbook_for
-from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES
+from vllm_watchdog.knowledge.names import FAILURE_ROLES
 from vllm_watchdog.logs.anchors import Anchors
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.reader import LogReader

@@ -20,7 +20,7 @@ from tests.logs.reading import (
     worker_raises,
 )
 from vllm_watchdog.diagnosis.from_log.cause import root_cause
-from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES
+from vllm_watchdog.knowledge.names import FAILURE_ROLES
 from vllm_watchdog.logs.catalogue import load_catalogue
 
 WAIT = "No available shared memory broadcast block found in 60 seconds."

@@ -26,7 +26,7 @@ from tests.logs.reading import (
     worker_raises,
 )
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
-from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import LineRole
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.decoding import Decoder
 from vllm_watchdog.logs.events import LogEvent

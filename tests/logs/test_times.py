@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.logs import savings
 from tests.logs.reading import record, started, stats, verdict_of, worker_raises
 from vllm_watchdog.commands.diagnose import diagnose_logs
-from vllm_watchdog.knowledge.line_roles import LineRole
+from vllm_watchdog.knowledge.names import LineRole
 from vllm_watchdog.logs.events import LogEvent, in_time_order
 from vllm_watchdog.logs.times import DAY, elapsed, nanoseconds, seconds
 

@@ -9,7 +9,7 @@ from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_engine
 from vllm_collectors.observations import Launch, Role
 from vllm_collectors.processes.index import Entry
 from vllm_collectors.ranks import Claim, Scope, resolve
-from vllm_collectors.topology import Axis, Source, Topology, indexes_in
+from vllm_collectors.topology import Axis, Source, indexes_in
 from vllm_collectors.vllm.arguments import is_python, is_server
 from vllm_collectors.vllm.title_parts import claims_in, engine_number_in, role_in
 
@@ -45,7 +45,8 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
     engine_parents = {entry.parent for entry in tree if roles[entry.pid] is Role.ENGINE}
     has_titled_api = Role.API in roles.values()
     engines = {entry.pid: _engine_number(entry, workers) for entry in tree if roles[entry.pid] is Role.ENGINE}
-    topology = _with_titles(launch, engines, workers)
+    numbers = (number for number in engines.values() if number is not None)
+    topology = launch.topology().with_titles(numbers, ((worker.parent, worker.title) for worker in workers))
     placed: dict[int, Placement] = {}
     for entry in tree:
         parent = placed.get(entry.parent)
@@ -91,11 +92,3 @@ def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placem
         may_be_vllm=runs_python and not is_below_worker and not any(helper in command for helper in _HELPERS),
         is_compiler=_COMPILER.fullmatch(entry.name) is not None or "compile_worker" in command,
     )
-
-
-def _with_titles(launch: Launch, engines: dict[int, int | None], workers: Sequence[Entry]) -> Topology:
-    by_parent: dict[int, list[str]] = {}
-    for worker in workers:
-        by_parent.setdefault(worker.parent, []).append(worker.title)
-    numbers = (number for number in engines.values() if number is not None)
-    return launch.topology().with_titles(numbers, by_parent.values())

@@ -4,7 +4,7 @@ from collections import deque
 
 from vllm_collectors.observations import Life
 from vllm_watchdog.diagnosis.inputs import Observations, Tick
-from vllm_watchdog.knowledge.line_roles import ROUTINE_ROLES
+from vllm_watchdog.knowledge.names import ROUTINE_ROLES
 from vllm_watchdog.logs.events import LogEvent
 
 _MAX_TICKS = 120

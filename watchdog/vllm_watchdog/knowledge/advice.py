@@ -1,14 +1,21 @@
 """What to try for each kind of fault, and where to read more."""
 
+import re
 from functools import cache
 from typing import Self
 
 from pydantic import Field, TypeAdapter, model_validator
 
-from vllm_watchdog.knowledge.advice_terms import reworded
-from vllm_watchdog.knowledge.data_files import FOLDER, TomlTable, load_table
-from vllm_watchdog.knowledge.situation import Conditions, Situation
+from vllm_watchdog.knowledge.data_files import FOLDER, TomlTable, load, load_table
+from vllm_watchdog.knowledge.situation import Conditions, Platform, Situation
 from vllm_watchdog.verdict import Finding, Kind, Side
+
+
+class _Term(Conditions):
+    """An option, variable or tool that applies only somewhere. advice_terms.toml describes the fields."""
+
+    instead: dict[Platform, str] = Field(default_factory=dict)
+    otherwise: str | None = None
 
 
 class _Phrase(Conditions):
@@ -20,7 +27,7 @@ class _Phrase(Conditions):
         return {"say": value} if isinstance(value, str) else value
 
     def text_in(self, situation: Situation) -> str | None:
-        return reworded(self.say, situation) if self.hold_in(situation) else None
+        return _reworded(self.say, situation) if self.hold_in(situation) else None
 
 
 class _Sentence(_Phrase):
@@ -51,7 +58,7 @@ class Advice(TomlTable):
 
 def advice_on(finding: Finding, situation: Situation) -> tuple[str, ...]:
     """The finding's own hints, as far as they apply in the situation, and then the advice for its kind."""
-    texts = {hint: hint.text if hint.is_verbatim else reworded(hint.text, situation) for hint in finding.hints}
+    texts = {hint: hint.text if hint.is_verbatim else _reworded(hint.text, situation) for hint in finding.hints}
     own = {hint: text for hint, text in texts.items() if text}
     limit = min((hint.followed_by for hint in own if hint.followed_by is not None), default=None)
     general = [text for sentence in _sentences_for(finding) if (text := sentence.text_in(situation))]
@@ -69,15 +76,41 @@ def _sentences_for(finding: Finding) -> tuple[_Sentence, ...]:
 
 
 def page_for(kind: Kind) -> str | None:
-    """The name of its runbook."""
+    """The name of a kind's runbook."""
     entry = _entries().get(kind)
     return entry.page if entry else None
 
 
 def runbook_for(kind: Kind) -> str:
-    """A path below docs/, with its anchor."""
+    """Where a kind's runbook is: a path below docs/, with its anchor."""
     page = page_for(kind)
     return f"runbooks/{page}.md#{kind}" if page else "runbooks/"
+
+
+def _reworded(text: str, situation: Situation) -> str | None:
+    """The sentence with stand-ins for the terms that do not apply, or None if one of those has no stand-in."""
+    parts = _any_term().split(text)
+    words = [_stand_in(part, situation) if index % 2 else part for index, part in enumerate(parts)]
+    return None if None in words else "".join(filter(None, words))
+
+
+def _stand_in(name: str, situation: Situation) -> str | None:
+    term = _terms()[name]
+    if term.hold_in(situation):
+        return name
+    other = next((text for platform, text in term.instead.items() if platform == situation.platform), term.otherwise)
+    return other and _reworded(other, situation)
+
+
+@cache
+def _any_term() -> re.Pattern[str]:
+    longest_first = sorted(_terms(), key=len, reverse=True)
+    return re.compile(rf"(?<![\w-])({'|'.join(map(re.escape, longest_first))})(?![\w-])")
+
+
+@cache
+def _terms() -> dict[str, _Term]:
+    return load(FOLDER / "advice_terms.toml", TypeAdapter(dict[str, _Term]))
 
 
 @cache

@@ -8,8 +8,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from vllm_watchdog.knowledge.data_files import TomlTable, known_only
-from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
-from vllm_watchdog.knowledge.stages import Stage
+from vllm_watchdog.knowledge.names import FAILURE_ROLES, LineRole, Stage
 from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
 from vllm_watchdog.verdict import Kind

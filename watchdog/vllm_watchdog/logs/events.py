@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.stages import Stage
+from vllm_watchdog.knowledge.names import LineRole, Stage
 from vllm_watchdog.logs.times import in_year_nearest
 from vllm_watchdog.verdict import Evidence, Kind
 

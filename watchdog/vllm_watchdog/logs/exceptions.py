@@ -3,8 +3,7 @@
 import re
 
 from vllm_watchdog.knowledge.frames import InTraceback
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Note, SignatureId
+from vllm_watchdog.knowledge.names import LineRole, Note, SignatureId
 from vllm_watchdog.logs.client_text import without_quotations
 from vllm_watchdog.logs.meanings import LineMeaning, strongest
 from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN

@@ -4,8 +4,7 @@ import re
 from collections import deque
 from dataclasses import dataclass, replace
 
-from vllm_watchdog.knowledge.line_roles import FAILURE_ROLES, LineRole
-from vllm_watchdog.knowledge.names import Group, Marker, Note
+from vllm_watchdog.knowledge.names import FAILURE_ROLES, Group, LineRole, Marker, Note
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText
 from vllm_watchdog.logs.clock import Clock, LineTime

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from vllm_collectors.topology import SETTING_NAMES
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group, Note, SignatureId
-from vllm_watchdog.knowledge.stages import Stage
+from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Stage
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.clock import LineTime
 from vllm_watchdog.logs.events import LogEvent, Speaker

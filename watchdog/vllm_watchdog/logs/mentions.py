@@ -2,8 +2,7 @@
 
 import re
 
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import SignatureId
+from vllm_watchdog.knowledge.names import LineRole, SignatureId
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.tracebacks import EXCEPTION

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from enum import StrEnum
 
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group
+from vllm_watchdog.knowledge.names import Group, LineRole
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.layers import Line
 

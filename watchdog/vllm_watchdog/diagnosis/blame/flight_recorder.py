@@ -19,7 +19,7 @@ def flight_recorder(scene: Scene) -> Statement:
     if not process:
         return Statement(Stance.ABSTAINS, f"{text}, but it is not in sight.", evidence=evidence)
     # A rank that is late for one group may only be waiting in another.
-    is_everyone = is_whole_world and len(scene.flight_records) == scene.server_ranks
+    is_everyone = is_whole_world and len(scene.flight_records) == scene.topology.ranks
     # Behind a full launch queue, a victim's host is late too.
     is_enough = is_everyone and not scene.is_on_accelerators
     return Statement(Stance.NAMES, f"{text}.", process, is_enough_alone=is_enough, evidence=evidence)

@@ -1,7 +1,7 @@
 """What the witnesses of a hang look at."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vllm_collectors.observations import FlightRecord, Role
 from vllm_collectors.topology import Topology
@@ -17,7 +17,6 @@ class Scene:
     ranks: tuple[ProcessView, ...]
     engines: tuple[ProcessView, ...] = ()  # those that run no rank themselves
     expected_ranks: int | None  # None: unknown
-    server_ranks: int | None = None  # with those of the engines that do advance
     flight_records: tuple[FlightRecord, ...] = ()
     topology: Topology = field(default_factory=Topology)
     do_others_advance: bool = False
@@ -39,7 +38,7 @@ class Scene:
     @property
     def lone_rank(self) -> ProcessView | None:
         """The only rank, if it can be waiting for no other."""
-        may_be_in_lockstep = self.is_on_accelerators and (self.server_ranks or 1) > 1 and not self.do_others_advance
+        may_be_in_lockstep = self.is_on_accelerators and (self.topology.ranks or 1) > 1 and not self.do_others_advance
         return self.ranks[0] if len(self.ranks) == 1 and not may_be_in_lockstep else None
 
     @property
@@ -51,13 +50,13 @@ class Scene:
         return f"{unseen} of {self.expected_ranks} ranks cannot be seen from here" if unseen > 0 else None
 
 
+def scene_among(views: Sequence[ProcessView], topology: Topology, expected_ranks: int | None) -> Scene:
+    ranks = tuple(each for each in views if each.runs_model)
+    engines = tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model)
+    return Scene(ranks=ranks, engines=engines, expected_ranks=expected_ranks, topology=topology)
+
+
 def scene_of(state: FoldState, views: Sequence[ProcessView], expected_ranks: int | None) -> Scene:
     remote = (record for report in peer_reports(state) for record in report.flight_records)
-    return Scene(
-        ranks=tuple(each for each in views if each.runs_model),
-        engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
-        expected_ranks=expected_ranks,
-        server_ranks=state.topology.ranks,
-        topology=state.topology,
-        flight_records=tuple({record.rank: record for record in (*state.flight_records, *remote)}.values()),
-    )
+    records = {record.rank: record for record in (*state.flight_records, *remote)}
+    return replace(scene_among(views, state.topology, expected_ranks), flight_records=tuple(records.values()))

@@ -7,7 +7,7 @@ from vllm_watchdog.diagnosis.blame.accelerators import cleared_hosts, host_work,
 from vllm_watchdog.diagnosis.blame.flight_recorder import flight_recorder
 from vllm_watchdog.diagnosis.blame.scene import Scene
 from vllm_watchdog.diagnosis.blame.stacks import collective_waits, engine_stack, rank_stacks
-from vllm_watchdog.diagnosis.blame.wording import account_of, nothing_advances
+from vllm_watchdog.diagnosis.blame.wording import described, nothing_advances
 from vllm_watchdog.diagnosis.reasons import Statement
 from vllm_watchdog.diagnosis.tracking.views import culprit_of
 from vllm_watchdog.verdict import Confidence, Finding, Side, Stance
@@ -35,13 +35,10 @@ def find_blame(hang: Finding, scene: Scene, seconds: float | None) -> Finding:
     by_its_stack = next((each for each in (*scene.ranks, *scene.engines) if culprit_of(each) == named), None)
     is_the_engine = decisive is heard["engine_stack"] and scene.is_on_accelerators
     side = Side.HOST if is_the_engine else side_of(scene)
-    if account := account_of(scene, by_its_stack, side, seconds):
-        hang = replace(
-            hang, confidence=Confidence.LIKELY, summary=account.summary, evidence=account.evidence, cause=account.cause
-        )
+    hang = described(replace(hang, side=side), scene, by_its_stack, seconds)
     asides = tuple(item for each in heard.values() if each is not decisive for item in each.evidence)
     witnesses = tuple(statement.testimony(name) for name, statement in heard.items())
-    hang = replace(hang, evidence=(*hang.evidence, *asides), witnesses=witnesses, side=side)
+    hang = replace(hang, evidence=(*hang.evidence, *asides), witnesses=witnesses)
     if decisive is None:
         return replace(hang, culprit_reason=heard["rank_stacks"].reason)
     if decisive.evidence:

@@ -1,7 +1,7 @@
 """Puts into words where each process of a hang stands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from vllm_watchdog.diagnosis.blame.accelerators import is_host_cleared
 from vllm_watchdog.diagnosis.blame.scene import Scene
@@ -9,26 +9,14 @@ from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.tracking.views import name, names
 from vllm_watchdog.plumbing.wording import capitalised
-from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity, Evidence, Side
+from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity, Confidence, Evidence, Finding, Side
 
 _MAX_GROUPS = 6
-_ON_ITS_SIDE = {
-    Side.HOST: ", held up on its host",
-    Side.DEVICE: ", waiting for its device",
-    Side.LIKELY_DEVICE: "",
-    None: "",
-}
+_ON_ITS_SIDE = {Side.HOST: ", held up on its host", Side.DEVICE: ", waiting for its device"}
 
 
-@dataclass(frozen=True, slots=True)
-class Account:
-    summary: str
-    evidence: tuple[Evidence, ...]
-    cause: str
-
-
-def account_of(scene: Scene, culprit: ProcessView | None, side: Side | None, seconds: float | None) -> Account | None:
-    """The summary, evidence and cause that the stacks give, or None when no stack was read."""
+def described(hang: Finding, scene: Scene, culprit: ProcessView | None, seconds: float | None) -> Finding:
+    """The hang with the summary, evidence and cause that the stacks give. It stays as it is when none was read."""
     sampled = [each for each in (*scene.ranks, *scene.engines) if each.frame and each.activity is not Activity.UNKNOWN]
     others = _alike([process for process in sampled if process is not culprit])
     evidence = tuple(_evidence(alike) for alike in ([[culprit]] if culprit else []) + others)[:_MAX_GROUPS]
@@ -41,13 +29,16 @@ def account_of(scene: Scene, culprit: ProcessView | None, side: Side | None, sec
             if seconds is None
             else f"has been in {culprit.frame.name} for {seconds:.0f} s"
         )
-        summary = f"{capitalised(name(culprit))} {where}{_ON_ITS_SIDE[side] if culprit.runs_model else ''}{waiting}."
-        return Account(summary, evidence, culprit.frame.name)
-    if not others:
-        return None
-    doing = "; ".join(_clause(alike, for_it=False) for alike in ranks_alike or others[:1])
-    summary = f"{nothing_advances(seconds)}: {doing}. {_why_none_is_named(scene, side)}"
-    return Account(summary, evidence, ",".join(sorted({alike[0].activity for alike in others})))
+        why = _ON_ITS_SIDE.get(hang.side, "") if hang.side and culprit.runs_model else ""
+        summary = f"{capitalised(name(culprit))} {where}{why}{waiting}."
+        cause = culprit.frame.name
+    elif others:
+        doing = "; ".join(_clause(alike, for_it=False) for alike in ranks_alike or others[:1])
+        summary = f"{nothing_advances(seconds)}: {doing}. {_why_none_is_named(scene, hang.side)}"
+        cause = ",".join(sorted({alike[0].activity for alike in others}))
+    else:
+        return hang
+    return replace(hang, confidence=Confidence.LIKELY, summary=summary, evidence=evidence, cause=cause)
 
 
 def nothing_advances(seconds: float | None) -> str:

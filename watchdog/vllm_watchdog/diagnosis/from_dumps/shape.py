@@ -6,7 +6,7 @@ from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Role
 from vllm_collectors.topology import ENGINE_AXES, Axis, Source, Topology, indexes_in
 from vllm_collectors.vllm.title_parts import engine_number_in
-from vllm_watchdog.diagnosis.from_dumps.roles import IdentifiedProcess
+from vllm_watchdog.diagnosis.from_dumps.views import IdentifiedProcess
 
 _ONE_PROCESS_EXECUTOR = "uniproc_executor.py"
 _LOOP_WITHOUT_PEERS = "EngineCoreProc.run_busy_loop"  # that of engines in lockstep is DPEngineCoreProc's

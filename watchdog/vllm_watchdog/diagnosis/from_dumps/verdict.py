@@ -1,16 +1,15 @@
 """The verdict on dumps, alone or beside a log. A dump shows one moment, so a hang in it is only ever possible."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from vllm_collectors.observations import Role, Stack
 from vllm_collectors.topology import Topology
-from vllm_watchdog.diagnosis.blame.scene import Scene
+from vllm_watchdog.diagnosis.blame.scene import scene_among
 from vllm_watchdog.diagnosis.blame.witnesses import find_blame
-from vllm_watchdog.diagnosis.from_dumps.roles import IdentifiedProcess, identify
 from vllm_watchdog.diagnosis.from_dumps.shape import topology_of
-from vllm_watchdog.diagnosis.from_dumps.views import views_of, without_shared_ranks
-from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives, judge_lives
+from vllm_watchdog.diagnosis.from_dumps.views import IdentifiedProcess, identify, views_of, without_shared_ranks
+from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives, as_incident, judge_lives
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.policy.summary import process_verdicts
 from vllm_watchdog.diagnosis.rules.startup_hang import kind_of_startup_hang
@@ -111,14 +110,7 @@ def _hang(views: Sequence[ProcessView], topology: Topology, expected_ranks: int 
     kind = kind_of_startup_hang(views, None) if phase is Phase.STARTUP else Kind.ENGINE_STALL
     summary = "Start-up is under way." if phase is Phase.STARTUP else "A step is under way."
     hang = Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary)
-    scene = Scene(
-        ranks=tuple(each for each in views if each.runs_model),
-        engines=tuple(each for each in views if each.role is Role.ENGINE and not each.runs_model),
-        expected_ranks=expected_ranks,
-        server_ranks=expected_ranks,
-        topology=topology,
-    )
-    hang = find_blame(hang, scene, None)
+    hang = find_blame(hang, scene_among(views, topology, expected_ranks), None)
     return replace(
         hang,
         rule=_RULE,
@@ -133,8 +125,7 @@ def _incident(hang: Finding, logged_stall: Incident | None) -> Incident:
     if logged_stall:
         summary = hang.summary.replace(_ONE_MOMENT, "The log, too, shows that progress stopped.")
         hang = replace(hang, summary=summary, evidence=(*hang.evidence, *logged_stall.evidence))
-    parts = {part.name: getattr(hang, part.name) for part in fields(hang)}
-    return Incident(id=f"dump-{hang.digest()}", fingerprint=hang.digest(), **parts)
+    return as_incident(hang, "dump")
 
 
 def _without_work(members: Sequence[IdentifiedProcess], logged: Verdict) -> tuple[State, str]:

@@ -7,8 +7,7 @@ from vllm_collectors.topology import Axis
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.reasons import Statement, abstains, accuses
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Dumped, Group, Note, SignatureId
+from vllm_watchdog.knowledge.names import Dumped, Group, LineRole, Note, SignatureId
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind
 

@@ -7,9 +7,7 @@ from vllm_watchdog.diagnosis.from_log.blame import DEVICE_KINDS, WAITING_KINDS, 
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.from_log.wording import dated, evidence_for, hints_in, summary_of
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group, Note
-from vllm_watchdog.knowledge.stages import hang_kind
+from vllm_watchdog.knowledge.names import Group, LineRole, Note, hang_kind
 from vllm_watchdog.knowledge.xids import meaning_of
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import Confidence, Culprit, Finding, Kind, Phase

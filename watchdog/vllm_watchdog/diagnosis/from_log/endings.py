@@ -9,9 +9,7 @@ from vllm_watchdog.diagnosis.from_log.cause import root_cause, worst_xid
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.from_log.wording import dated, hints_in
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Group, Note, SignatureId
-from vllm_watchdog.knowledge.stages import Stage, hang_kind, words_for
+from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Stage, hang_kind, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.times import as_stamp, elapsed, in_year_nearest
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase

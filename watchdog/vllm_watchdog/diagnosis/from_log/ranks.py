@@ -26,7 +26,7 @@ class RankMap:
     engine_at: tuple[str, int | None] | None = None  # the source and pid of the engine that last gave its sizes
     world: int | None = None
     highest_in_world: int = 0
-    shows_second_engine: bool = False  # a prefix does, whatever sizes were logged
+    shows_second_engine: bool = False  # a prefix or the live server does, whatever sizes were logged
     shows_shared_world: bool = False  # only workers that share one have their engine in their prefix
     driver_is_rank_zero: bool = False  # the V0 engine runs rank 0 itself, with no prefix
     processes: dict[str, LoggedProcess] = field(default_factory=dict)  # by source, node and pid

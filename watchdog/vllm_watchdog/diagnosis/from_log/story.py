@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap, learn_numbering, learn_ranks
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import OPENING_LINES, Group, Marker, Note, SignatureId
-from vllm_watchdog.knowledge.stages import Stage, furthest
+from vllm_watchdog.knowledge.names import OPENING_LINES, Group, LineRole, Marker, Note, SignatureId, Stage, furthest
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.server_facts import remember
 from vllm_watchdog.logs.times import elapsed

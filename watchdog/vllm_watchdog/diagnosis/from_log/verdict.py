@@ -14,11 +14,10 @@ from vllm_watchdog.diagnosis.from_log.endings import (
     silence_before_the_stop,
 )
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, opens_a_new_life
-from vllm_watchdog.knowledge.names import Group, Note
-from vllm_watchdog.knowledge.stages import Stage, words_for
+from vllm_watchdog.knowledge.names import Group, Note, Stage, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.requests import dumped_in
-from vllm_watchdog.verdict import HANG_KINDS, Hint, Incident, InFlight, Kind, ProcessVerdict, State, Verdict
+from vllm_watchdog.verdict import HANG_KINDS, Finding, Hint, Incident, InFlight, Kind, ProcessVerdict, State, Verdict
 
 _TAKE_STACKS = Hint("A log has no stacks: while it hangs, take them with vllm-watchdog dump.")
 
@@ -34,10 +33,6 @@ class LoggedLives:
     def reported(self) -> LogStory:
         """The last life that failed, or else the last."""
         return self.earlier if self.earlier and not has_failed(self.last) else self.last
-
-
-def judge_log(events: Iterable[LogEvent]) -> Verdict:
-    return judge_lives(read_lives(events))
 
 
 def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
@@ -58,6 +53,11 @@ def judge_lives(lives: LoggedLives) -> Verdict:
     return replace(verdict, summary=f"{verdict.summary} vLLM was started again afterwards.")
 
 
+def as_incident(finding: Finding, origin: str) -> Incident:
+    parts = {part.name: getattr(finding, part.name) for part in fields(Finding)}
+    return Incident(**parts, id=f"{origin}-{finding.digest()}", fingerprint=finding.digest())
+
+
 def _judge(story: LogStory) -> Verdict:
     if not story.recognised:
         return Verdict(
@@ -74,17 +74,13 @@ def _judge(story: LogStory) -> Verdict:
         if other := story.other_programs_error:
             summary += f" The {other.fields[Note.OTHER_PROGRAM]} in the log is another program's."
         return Verdict(state=state, summary=summary, processes=processes)
-    parts = {part.name: getattr(finding, part.name) for part in fields(finding)}
+    incident = as_incident(finding, "log")
     if finding.kind is Kind.ENGINE_STALL:
-        parts["hints"] = (_TAKE_STACKS, *finding.hints)
+        incident = replace(incident, hints=(_TAKE_STACKS, *finding.hints))
     if story.dumped_requests and (requests := dumped_in(story.dumped_requests)):
-        parts["in_flight"] = InFlight(requests=tuple(requests))
-    return Verdict(
-        state=State.STALLED if finding.kind in HANG_KINDS else State.CRASHED,
-        summary=finding.summary,
-        processes=processes,
-        incident=Incident(id=f"log-{finding.digest()}", fingerprint=finding.digest(), **parts),
-    )
+        incident = replace(incident, in_flight=InFlight(requests=tuple(requests)))
+    state = State.STALLED if finding.kind in HANG_KINDS else State.CRASHED
+    return Verdict(state=state, summary=finding.summary, processes=processes, incident=incident)
 
 
 def _without_fault(story: LogStory) -> tuple[State, str]:

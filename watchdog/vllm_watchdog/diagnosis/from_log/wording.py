@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.knowledge.line_roles import LineRole
-from vllm_watchdog.knowledge.names import Dumped, Group, Note
+from vllm_watchdog.knowledge.names import Dumped, Group, LineRole, Note
 from vllm_watchdog.knowledge.signature_files import shipped_advice
 from vllm_watchdog.logs.events import LogEvent, with_label
 from vllm_watchdog.logs.times import as_stamp

@@ -13,7 +13,7 @@ from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, name
-from vllm_watchdog.knowledge.stages import Stage, hang_kind
+from vllm_watchdog.knowledge.names import Stage, hang_kind
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
 

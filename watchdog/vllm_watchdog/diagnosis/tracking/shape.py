@@ -37,8 +37,10 @@ def merge_topology(state: FoldState) -> FoldState:
             view.engine for view in all_views(state) if view.role is Role.ENGINE and view.activity is not Activity.DEAD
         }
     topology = replace(topology, departed_engines=tuple(sorted(departed)))
-    # The log's numbers are read by what the titles show too: watching may have begun after its opening lines.
+    # The log's numbers are read by what is seen live too: watching may have begun after its opening lines.
     rank_map = reduce(learn_numbering, (each.process.title for each in state.members.values()), state.story.rank_map)
+    if topology.has_several_engines and not rank_map.shows_second_engine:
+        rank_map = replace(rank_map, shows_second_engine=True)
     story = state.story if rank_map is state.story.rank_map else replace(state.story, rank_map=rank_map)
     return replace(state, story=story, topology=topology, departed_engines=frozenset(departed))
 
@@ -49,12 +51,8 @@ def _stated(topology: Topology) -> dict[Axis, int]:
 
 def _with_titles(topology: Topology, state: FoldState) -> Topology:
     """The dead count too: a rank that has crashed makes the server no smaller."""
-    engines: list[int] = []
-    ranks: dict[int, list[str]] = {}
-    for member in state.members.values():
-        if member.role is Role.ENGINE:
-            engines.append(member.engine or 0)
-        if member.is_rank:
-            title = member.process.title if member.role is Role.WORKER else ""
-            ranks.setdefault(member.engine_key, []).append(title)
-    return topology.with_titles(engines, ranks.values())
+    members = state.members.values()
+    engines = (each.engine or 0 for each in members if each.role is Role.ENGINE)
+    ranks = [each for each in members if each.is_rank]
+    titles = ((each.engine_key, each.process.title if each.role is Role.WORKER else "") for each in ranks)
+    return topology.with_titles(engines, titles)
