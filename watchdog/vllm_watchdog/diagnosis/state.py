@@ -235,7 +235,7 @@ class Traffic:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Work:
+class CaughtRequests:
     """The requests that a fault would catch, for its incident's record. No rule reads it."""
 
     connections: int | None = None
@@ -335,7 +335,7 @@ class FoldState(Lasting):
     engines: dict[int, EngineProgress] = field(default_factory=dict)
     frontend: Frontend = field(default_factory=Frontend)
     traffic: Traffic = field(default_factory=Traffic)
-    work: Work = field(default_factory=Work)
+    caught: CaughtRequests = field(default_factory=CaughtRequests)
     canary: TrackedCanary = field(default_factory=TrackedCanary)
     startup: Startup = field(default_factory=Startup)
     waits: dict[int, Holdup] = field(default_factory=dict)  # of each engine that has work, as of this step

@@ -1,15 +1,19 @@
-"""A fatal line in the log, or a fault that the driver or the kernel reports, with no progress after it."""
+"""The rules for failures that are reported, by vLLM or its platform."""
 
 from vllm_watchdog.diagnosis.from_log.cause import only_consequences
+from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking import allowances
 from vllm_watchdog.diagnosis.tracking.failures import engines_concerned, reported_failure
 from vllm_watchdog.diagnosis.tracking.peers import is_engines_node_heard
 from vllm_watchdog.diagnosis.tracking.platform_faults import platform_fault
+from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
 
 
 class LoggedFailure(Rule):
+    """A fatal line in the log, or a fault that the driver or the kernel reports, with no progress after it."""
+
     name = "logged_failure"
 
     def find(self, state: FoldState) -> Case | None:
@@ -24,6 +28,32 @@ class LoggedFailure(Rule):
 
     def is_over(self, case: Case, state: FoldState) -> bool:
         return state.failed_at is None
+
+
+class DeadEngine(Rule):
+    """With no process in sight, /health is all that shows a dead engine."""
+
+    name = "dead_engine"
+
+    def find(self, state: FoldState) -> Case | None:
+        if state.life is not None or not state.frontend.is_unhealthy:
+            return None
+        finding = Finding(
+            kind=Kind.WORKER_DIED,
+            phase=Phase.SERVING,
+            confidence=Confidence.POSSIBLE,
+            summary="vLLM's /health says that its engine is dead.",
+            evidence=(Evidence("http", "GET /health answered 503"),),
+            cause="health",
+        )
+        finding = with_blame(finding, None, "health", "None of the server's processes can be seen.")
+        return Case(finding=finding, rule=self.name, began_at=state.frontend.answered_at, is_consequence=True)
+
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        return state.frontend.silent_since is None and not state.frontend.is_unhealthy
+
+    def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
+        return False
 
 
 def reported_case(state: FoldState) -> Case | None:

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.rules.dead_engine import DeadEngine
 from vllm_watchdog.diagnosis.rules.engine_stall import EngineStall
-from vllm_watchdog.diagnosis.rules.logged_failure import LoggedFailure
+from vllm_watchdog.diagnosis.rules.logged_failure import DeadEngine, LoggedFailure
 from vllm_watchdog.diagnosis.rules.path_stall import DeadThread, FrontendStall, PathStall
 from vllm_watchdog.diagnosis.rules.peer_failure import PeerFailure
 from vllm_watchdog.diagnosis.rules.process_exit import ProcessExit

@@ -1,7 +1,6 @@
 """How long, in watched time, each thing may go on before it is an incident."""
 
 import math
-from enum import Enum, auto
 
 from vllm_collectors.intervals import PEER_INTERVAL, TABLE_INTERVAL, URGENT_INTERVAL
 from vllm_watchdog.diagnosis.inputs import Limits
@@ -19,39 +18,32 @@ LOGGED_FAILURE_OF_WORKERS = 4.5 * PEER_INTERVAL  # their node learns of progress
 VERY_SLOW = 5  # times --startup-stall-after
 
 
-class _Limit(Enum):
-    LEARNED_STANDSTILL = auto()
-    LEARNED_STEP = auto()  # --stall-after, unless that is auto
-    STALL = auto()  # --stall-after
-    SLOW = auto()  # --startup-stall-after
-    VERY_SLOW = auto()
-    NONE = auto()  # it is only ever a doubt
-
-
-_THREAD = {Sign.BLOCKED: _Limit.STALL, Sign.UNPROVEN: _Limit.NONE}
-_TABLE: dict[PathStage | None, dict[Sign, _Limit]] = {
-    PathStage.FRONT_END: {**_THREAD, Sign.SILENT: _Limit.STALL},
-    PathStage.TOKENIZER: {**_THREAD, Sign.COMPUTING: _Limit.SLOW},
-    PathStage.INPUT_THREAD: _THREAD,
-    PathStage.SCHEDULER: {
-        Sign.ASLEEP: _Limit.SLOW,
-        Sign.TURNING: _Limit.SLOW,
-        Sign.REMOTE_CACHE: _Limit.SLOW,
-        Sign.MAY_PREFILL: _Limit.VERY_SLOW,
-    },
-    PathStage.RANKS: {
-        Sign.STANDSTILL: _Limit.LEARNED_STANDSTILL,
-        Sign.STEP: _Limit.LEARNED_STEP,
-        Sign.COMPUTING: _Limit.SLOW,
-        Sign.COMPILING: _Limit.SLOW,
-        Sign.UNSEEN: _Limit.SLOW,
-        Sign.UTILITY_CALL: _Limit.VERY_SLOW,
-        Sign.UNPROVEN: _Limit.NONE,
-    },
-    PathStage.OUTPUT_THREAD: _THREAD,
-    PathStage.OUTPUT_HANDLER: _THREAD,
-    None: {**_THREAD, Sign.UNSEEN: _Limit.SLOW},
-}
+def _allowance(stage: PathStage | None, sign: Sign, pace: Pace, limits: Limits) -> float:
+    """The table, by stage and by what the evidence shows. An unproven holdup is only ever a doubt."""
+    stall, slow, step = limits.stall_after, limits.slow, step_allowance(pace, limits)
+    table: dict[PathStage | None, dict[Sign, float]] = {
+        PathStage.FRONT_END: {Sign.BLOCKED: stall, Sign.SILENT: stall},
+        PathStage.TOKENIZER: {Sign.BLOCKED: stall, Sign.COMPUTING: slow},
+        PathStage.INPUT_THREAD: {Sign.BLOCKED: stall},
+        PathStage.SCHEDULER: {
+            Sign.ASLEEP: slow,
+            Sign.TURNING: slow,
+            Sign.REMOTE_CACHE: slow,
+            Sign.MAY_PREFILL: VERY_SLOW * slow,
+        },
+        PathStage.RANKS: {
+            Sign.STANDSTILL: standstill_allowance(pace, limits) or step,
+            Sign.STEP: step,
+            Sign.COMPUTING: slow,
+            Sign.COMPILING: slow,
+            Sign.UNSEEN: slow,
+            Sign.UTILITY_CALL: VERY_SLOW * slow,
+        },
+        PathStage.OUTPUT_THREAD: {Sign.BLOCKED: stall},
+        PathStage.OUTPUT_HANDLER: {Sign.BLOCKED: stall},
+        None: {Sign.BLOCKED: stall, Sign.UNSEEN: slow},
+    }
+    return math.inf if sign is Sign.UNPROVEN else table[stage][sign]
 
 
 def holdup(
@@ -65,30 +57,16 @@ def holdup(
     pace: Pace | None = None,
 ) -> Holdup:
     """One that goes on now, with the allowance that the table gives it."""
-    allowance = _seconds(_TABLE[stage][sign], pace or Pace(), state.limits)
+    allowance = _allowance(stage, sign, pace or Pace(), state.limits)
     return Holdup(
         stage=stage, sign=sign, since=since, until=state.now, allowance=allowance, member=member, thread=thread
     )
 
 
-def _seconds(limit: _Limit, pace: Pace, limits: Limits) -> float:
-    match limit:
-        case _Limit.LEARNED_STANDSTILL:
-            return standstill_allowance(pace, limits) or step_allowance(pace, limits)
-        case _Limit.LEARNED_STEP:
-            return step_allowance(pace, limits)
-        case _Limit.STALL:
-            return limits.stall_after
-        case _Limit.SLOW:
-            return limits.slow
-        case _Limit.VERY_SLOW:
-            return VERY_SLOW * limits.slow
-    return math.inf
-
-
 def shortest_allowance(state: FoldState) -> float:
-    allowances = (_seconds(_Limit.LEARNED_STANDSTILL, each.pace, state.limits) for each in state.engines.values())
-    return min(allowances, default=state.limits.stall_after)
+    limits, paces = state.limits, [engine.pace for engine in state.engines.values()]
+    allowances = (standstill_allowance(pace, limits) or step_allowance(pace, limits) for pace in paces)
+    return min(allowances, default=limits.stall_after)
 
 
 def suspect_after(state: FoldState, key: int) -> float:

@@ -12,7 +12,7 @@ _MAX_ARRIVALS = 1024
 
 
 def absorb_work(state: FoldState, seen: Observations) -> FoldState:
-    work = state.work
+    work = state.caught
     for probe in seen.probes:
         if probe.clients is not None:
             work = replace(work, connections=probe.clients, counted_at=probe.at)
@@ -25,13 +25,13 @@ def absorb_work(state: FoldState, seen: Observations) -> FoldState:
             if state.now - work.dumped_at > AROUND_A_FAULT and (dumped := dumped_in(event)):
                 work = replace(work, dumped=tuple(dumped), dumped_at=state.now)
         work = replace(work, arrivals=dict(list(arrivals.items())[-_MAX_ARRIVALS:]))
-    return state if work is state.work else replace(state, work=work)
+    return state if work is state.caught else replace(state, caught=work)
 
 
 def in_flight(state: FoldState, incident: Incident) -> InFlight | None:
     """The work that the fault caught. What was seen first stands, since clients leave, and vLLM's dump adds to it."""
     known, opened_at = incident.in_flight, incident.opened_at or state.now
-    work, first = state.work, known or InFlight()
+    work, first = state.caught, known or InFlight()
     requests = {each.id: each for each in (first.requests if known else _unanswered(state))}
     is_dump_its_own = work.dumped_at >= (incident.began_at or opened_at) - AROUND_A_FAULT
     for each in work.dumped if is_dump_its_own else ():
@@ -60,7 +60,7 @@ def _by_gauges(state: FoldState) -> InFlight:
 def _unanswered(state: FoldState) -> list[RequestInFlight]:
     """The requests that came after the last output. vLLM does not log that one is done, so no others are sure."""
     since = state.delivered_at + LOOP_LAG
-    arrivals = state.work.arrivals.items() if state.engines else ()
+    arrivals = state.caught.arrivals.items() if state.engines else ()
     return [RequestInFlight(id=identity, age=_age(at, state.now)) for identity, at in arrivals if at > since]
 
 
