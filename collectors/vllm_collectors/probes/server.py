@@ -21,8 +21,8 @@ from vllm_collectors.system import clock
 from vllm_collectors.system.http import ConnectError, Connection, HttpError, SilenceError
 from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 
-_HEALTH_INTERVAL = 60.0
-_HEALTH_INTERVAL_ALONE = 10.0  # with no process in sight, nothing else shows a dead engine
+HEALTH_INTERVAL = 60.0
+HEALTH_INTERVAL_ALONE = 10.0  # with no process in sight, nothing else shows a dead engine
 _MAX_BYTES = 16 << 20
 _BY_COUNTERS = "progress is read from process counters"
 
@@ -102,7 +102,7 @@ class ProbeCollector:
 
     def _health(self, table: ProcessTable) -> int | None:
         is_urgent = not table.processes or self._was_unhealthy
-        if clock.now() - self._health_asked_at < (_HEALTH_INTERVAL_ALONE if is_urgent else _HEALTH_INTERVAL):
+        if clock.now() - self._health_asked_at < (HEALTH_INTERVAL_ALONE if is_urgent else HEALTH_INTERVAL):
             return None
         self._health_asked_at = clock.now()
         worst = max(status for status, _ in self._get("/health"))

@@ -15,7 +15,7 @@ from vllm_collectors.system.commands import CommandError, Commands
 
 _ATTEMPTS = 3
 _SECONDS = 2.0
-_NATIVE_SECONDS = 10.0
+NATIVE_SECONDS = 10.0
 _NO_RIGHT = (
     "Stacks cannot be read: no right to trace. Run as vLLM's user and group, and where kernel.yama.ptrace_scope "
     "is 1 or vLLM is more privileged, add the SYS_PTRACE capability. `vllm-watchdog doctor` says which applies."
@@ -57,7 +57,7 @@ class PySpy:
         stat = procfs.stat(pid)
         if stat is None or stat.state in "Tt" or procfs.has_thread_in_disk_sleep(pid):
             return None
-        printed = self._run(pid, ["--native"], _NATIVE_SECONDS)
+        printed = self._run(pid, ["--native"], NATIVE_SECONDS)
         # The header repeats the command line, credentials included.
         return printed[max(0, printed.find(b"\nThread ")) :].decode(errors="replace") if printed else None
 

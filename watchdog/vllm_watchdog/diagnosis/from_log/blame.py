@@ -70,7 +70,7 @@ def deciding_witness(story: LogStory, root: LogEvent, *, complete: bool) -> tupl
     `complete` says that no more lines will come, so that a rank's silence means something.
     """
     case = _Case(story, root, complete)
-    answers = ((witness, statement) for witness, ask in _WITNESSES if (statement := ask(case)))
+    answers = ((witness, statement) for witness, ask in WITNESSES if (statement := ask(case)))
     return next(answers, ("log_printers", abstains("The log does not show that the error came from a rank.")))
 
 
@@ -165,7 +165,7 @@ def _is_an_anonymous_crash(death: LogEvent) -> bool:
 
 
 # In the order in which they are asked. Their names are public, in `incident.witnesses`.
-_WITNESSES = (
+WITNESSES = (
     ("log_deaths", _only_consequences),
     ("log_collectives", _late_for_a_collective),
     ("log_waits", _was_waiting),

@@ -31,7 +31,7 @@ _NO_STACKS = "The log shows that progress stopped, but not what each rank was do
 def by_its_ending(story: LogStory) -> Finding | None:
     if is_a_loaded_follower(story):
         return None
-    for rule, find, why_no_name in _ENDINGS:
+    for rule, find, why_no_name in ENDINGS:
         if finding := find(story):
             finding = replace(finding, rule=rule)
             return with_blame(finding, None, _WITNESS, why_no_name) if why_no_name else finding
@@ -236,7 +236,7 @@ def _in_words(seconds: float) -> str:
 
 
 # With no logged failure, the first of these rules that finds a fault decides.
-_ENDINGS = (
+ENDINGS = (
     ("lost_head", _lost_head, _STORE_IS_GONE),
     ("log_standstill", _stall, _NO_STACKS),
     ("lone_error", _lone_clue, None),  # the witnesses of a logged failure are asked

@@ -16,10 +16,10 @@ from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.diagnosis.tracking.allowances import shortest_allowance
 from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
 
-_ROUTINE_SECONDS = 120.0
-_QUIET_ENGINE_SECONDS = 3.0
+ROUTINE_SECONDS = 120.0
+QUIET_ENGINE_SECONDS = 3.0
 _BEFORE_IT_IS_STALE = STACK_LASTS - LOOP_LAG
-_SUSPECT_SECONDS = 1.5
+SUSPECT_SECONDS = 1.5
 _SECONDS_PER_PROCESS = 0.05  # py-spy then takes under half a core, however many ranks there are
 _INCIDENT_IS_KNOWN_AFTER = 10.0
 _SUSPICION_IS_OLD_AFTER = 30.0
@@ -41,13 +41,13 @@ def due(state: FoldState, *, is_alarmed: bool, quiet_start: bool) -> list[Tracke
 
 def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start: bool) -> float:
     affordable = max(
-        min(_SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
+        min(SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION), processes * _SECONDS_PER_PROCESS
     )
     if is_alarmed:
         return affordable if is_alarm_young(state) else max(affordable, STACK_INTERVAL)
     if quiet_start:
-        return max(affordable, min(_QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
-    return _ROUTINE_SECONDS
+        return max(affordable, min(QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
+    return ROUTINE_SECONDS
 
 
 def is_alarm_young(state: FoldState) -> bool:
@@ -57,7 +57,7 @@ def is_alarm_young(state: FoldState) -> bool:
 
 
 def _own_interval(member: TrackedProcess, state: FoldState) -> float:
-    quiet = min(_QUIET_ENGINE_SECONDS, shortest_allowance(state) / _SAMPLES_OF_A_QUIET_ENGINE)
+    quiet = min(QUIET_ENGINE_SECONDS, shortest_allowance(state) / _SAMPLES_OF_A_QUIET_ENGINE)
     if (lost := threads.ended(member)) and member.asked_at < lost.ran_at:
         return 0.0
     held = (each.member.pid for each in state.holdups if each.member and (each.thread or each.lacks_its_thread))
@@ -65,7 +65,7 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
         return quiet / 2 if state.now - member.met_at < FIRST_LOOK else quiet
     if member.role is Role.ENGINE:
         if _needs_no_look(member, state):
-            return _ROUTINE_SECONDS
+            return ROUTINE_SECONDS
         # A stall counts from the sample that shows its step to have begun.
         is_thought_idle = member.engine_key not in state.waits and member.still_since is not None
         return min(quiet, 0.75 * TABLE_INTERVAL) if is_thought_idle else quiet
@@ -74,9 +74,9 @@ def _own_interval(member: TrackedProcess, state: FoldState) -> float:
     if member.asked_at < state.startup.ready_at:  # so that a crash never finds only a start-up stack
         return 0.0
     if member.role is Role.WORKER and not state.engines:
-        return _ROUTINE_SECONDS if _is_vouched_for(member, state) else _BEFORE_IT_IS_STALE
+        return ROUTINE_SECONDS if _is_vouched_for(member, state) else _BEFORE_IT_IS_STALE
     may_hold_up = _may_hold_requests(member, state) if member.role is Role.API else _outlasts_its_step(member, state)
-    return quiet if may_hold_up else _ROUTINE_SECONDS
+    return quiet if may_hold_up else ROUTINE_SECONDS
 
 
 def _is_vouched_for(rank: TrackedProcess, state: FoldState) -> bool:

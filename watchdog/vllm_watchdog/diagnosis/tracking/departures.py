@@ -8,13 +8,13 @@ from vllm_watchdog.diagnosis.tracking.exits import fatal_exits, only_whole_engin
 from vllm_watchdog.diagnosis.tracking.failures import without_failures
 from vllm_watchdog.diagnosis.tracking.startup import start_over
 
-_GOES_ON_SECONDS = 10.0
-_GOES_ON_WITH_NO_PORT_SECONDS = 60.0  # nothing else tells that from a slow shutdown
+GOES_ON_SECONDS = 10.0
+GOES_ON_WITH_NO_PORT_SECONDS = 60.0  # nothing else tells that from a slow shutdown
 
 
 def forget_departures(state: FoldState) -> FoldState:
     exits = state.exits()
-    if not exits or state.now - exits[-1][1].at < _GOES_ON_SECONDS or not only_whole_engines_left(state):
+    if not exits or state.now - exits[-1][1].at < GOES_ON_SECONDS or not only_whole_engines_left(state):
         return state
     left_at = exits[-1][1].at
     if _has_been_replaced(state, left_at):
@@ -50,8 +50,8 @@ def _others_serve_on(state: FoldState, left_at: float) -> bool:
     if any((engine.pending_since or left_at) < left_at for key, engine in state.engines.items() if key in gone):
         return False
     if state.frontend.answered_at:
-        return state.frontend.answered_at - left_at >= _GOES_ON_SECONDS
-    return state.now - left_at >= _GOES_ON_WITH_NO_PORT_SECONDS
+        return state.frontend.answered_at - left_at >= GOES_ON_SECONDS
+    return state.now - left_at >= GOES_ON_WITH_NO_PORT_SECONDS
 
 
 def _without_the_dead(state: FoldState) -> FoldState:

@@ -11,7 +11,7 @@ from vllm_watchdog.diagnosis.tracking.views import all_views, dated_peer_reports
 from vllm_watchdog.verdict import Activity, State
 
 # Polling and "Waiting for..." lines move a few kilobytes. Loading moves far more than this in a window.
-_GROWTH_SECONDS = 10.0
+GROWTH_SECONDS = 10.0
 ENOUGH_BYTES = 256 << 10
 _BYTES_PER_FAULT = 128 << 10  # what the kernel reads ahead
 _BUSY_CPU_SECONDS = 0.05
@@ -22,7 +22,7 @@ _OWN_WORK = (Activity.LOADING, Activity.COMPILING, Activity.WAITING_FOR_LOCK)
 
 def measure_growth(before: FoldState, state: FoldState) -> FoldState:
     startup, at = state.startup, state.table_at
-    if at - startup.window_began > _GROWTH_SECONDS:
+    if at - startup.window_began > GROWTH_SECONDS:
         startup = replace(startup, window_began=at, window_bytes=0)
     pairs = [(before.members.get(member.pid), member) for member in state.living()]
     # A front end that serves moves bytes all the time, if only for the watchdog's own probes.
