@@ -9,10 +9,10 @@ from tests.evidence.captures import NOW, environment, everywhere, hang
 from tests.reports.pages import at_work, eventful, probed
 from tests.support.programs import bundle_files
 from vllm_watchdog.evidence.capture import Capture, LogExcerpt
-from vllm_watchdog.reports import timeline
-from vllm_watchdog.reports.log_context import log_context
+from vllm_watchdog.reports import page_parts
 from vllm_watchdog.reports.names import ServerName, server_name
 from vllm_watchdog.reports.page import render_gone_page, render_node_page, render_page, render_past_page
+from vllm_watchdog.reports.page_parts import log_context
 from vllm_watchdog.storage.bundle import build_bundle
 from vllm_watchdog.verdict import Kind, NodeStatus, ServerSummary, State, Verdict
 
@@ -197,11 +197,11 @@ def test_a_tile_gives_the_age_of_an_old_sample(browser, show):
 
 def test_the_token_chart_reaches_the_present_and_shows_where_nothing_was_read(browser, show):
     capture = replace(hang(), recording=probed({-60: 0, -58: 100, -56: None, -54: 200, -52: 250, -50: 250, -2: None}))
-    assert [each.share for each in timeline.paces(capture)] == [1, None, None, 0.5, 0, None, None]
+    assert [each.share for each in page_parts.paces(capture)] == [1, None, None, 0.5, 0, None, None]
     show(capture)
     assert "last read at 07:59:10, 50 s earlier" in browser.texts("#progress")[0]
     assert browser.texts(".paces + .axis span") == ["07:59:00", "08:00:00"]
-    assert timeline.paces(replace(capture, recording=probed({-4: None, -2: None}))) == []
+    assert page_parts.paces(replace(capture, recording=probed({-4: None, -2: None}))) == []
 
 
 def test_the_logs_end_is_the_latest_that_was_read_and_gives_its_age(browser, show):

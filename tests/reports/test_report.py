@@ -10,10 +10,9 @@ from rich.console import Console
 from tests.evidence.captures import MODEL, NOW, STUCK, WAITING, environment, everywhere, hang, idle, incident, stack
 from vllm_collectors.observations import Frame, Thread
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt
-from vllm_watchdog.reports.log_context import log_context
-from vllm_watchdog.reports.markdown import prose
 from vllm_watchdog.reports.merged_stacks import merge_stacks
-from vllm_watchdog.reports.report import render_report
+from vllm_watchdog.reports.page_parts import log_context
+from vllm_watchdog.reports.report import prose, render_report
 from vllm_watchdog.reports.terminal import print_verdict
 from vllm_watchdog.verdict import (
     Circumstances,

@@ -1,14 +1,19 @@
 """The command line. Each command imports its own code, so that `diagnose` runs on any system."""
 
+import functools
+import io
 import sys
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any, get_origin
 
 import click
 
 from vllm_watchdog import __version__
-from vllm_watchdog.config.options import with_settings
-from vllm_watchdog.config.settings import OF_ONE_SERVER, NodeSettings, Settings
+from vllm_watchdog.config.settings import OF_ONE_SERVER, NodeSettings, Settings, load_settings
 from vllm_watchdog.errors import WatchdogError
+
+Command = Callable[..., int | None]
 
 _ALL = tuple(Settings.model_fields)
 _DUMP_OPTIONS = (
@@ -31,6 +36,34 @@ _anonymize = click.option("--anonymize", is_flag=True, help="Also mask hosts, ad
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 
+def _with_settings(
+    names: Collection[str], *, reads_other_variables: bool = False, shape: type[Settings] = Settings
+) -> Callable[[Command], Command]:
+    """Adds an option for each named field of `Settings`, and passes them, checked, as the command's first argument."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def checked(**arguments: Any) -> int | None:
+            given = {name: arguments.pop(name) for name in names}
+            options = {name: value for name, value in given.items() if value not in (None, (), False)}
+            if not reads_other_variables:
+                options |= {name: default for name, default in shape.model_construct() if name not in names}
+            return command(load_settings(options, shape), **arguments)
+
+        for name in reversed(list(names)):  # click lists the innermost decorator's option last
+            field = shape.model_fields[name]
+            click.option(
+                f"--{name.replace('_', '-')}",
+                is_flag=field.annotation is bool,
+                multiple=get_origin(field.annotation) is tuple,
+                metavar=field.title,
+                help=field.description,
+            )(checked)
+        return checked
+
+    return decorate
+
+
 @click.group(context_settings={"max_content_width": 120})
 @click.version_option(__version__, message="vllm-watchdog %(version)s", help="Print the version.")
 def app() -> None:
@@ -38,39 +71,29 @@ def app() -> None:
 
 
 @app.command()
-@with_settings(_ALL)
+@_with_settings(_ALL)
 def watch(settings: Settings) -> None:
     """Watch a vLLM server from beside it, and serve verdicts, metrics and bundles."""
-    _require_linux()
-    from vllm_watchdog.commands.watch import become_supervisor
-
-    become_supervisor(settings, [])
+    _supervise(settings)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
-@with_settings([name for name in _ALL if name != "pid"])
+@_with_settings([name for name in _ALL if name != "pid"])
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 def run(settings: Settings, command: tuple[str, ...]) -> None:
     """Start vLLM and watch it as its parent, which also shows its output and exit code."""
-    _require_linux()
-    from vllm_watchdog.commands.watch import become_supervisor
-
-    become_supervisor(settings.model_copy(update={"pid": None}), list(command))
+    _supervise(settings, command)
 
 
 @app.command()
-@with_settings([name for name in NodeSettings.model_fields if name not in OF_ONE_SERVER], shape=NodeSettings)
+@_with_settings([name for name in NodeSettings.model_fields if name not in OF_ONE_SERVER], shape=NodeSettings)
 def node(settings: Settings) -> None:
     """Watch every vLLM server on this host, in containers or not, as they come and go."""
-    _require_linux()
-    from vllm_watchdog.commands.watch import become_supervisor
-
-    unset = {name: NodeSettings.model_fields[name].default for name in OF_ONE_SERVER}
-    become_supervisor(settings.model_copy(update=unset), [])
+    _supervise(settings)
 
 
 @app.command()
-@with_settings(("signatures", "redact"), reads_other_variables=False)
+@_with_settings(("signatures", "redact"))
 @click.argument("paths", nargs=-1, required=True, type=_PATH)
 @_json
 def diagnose(settings: Settings, paths: tuple[Path, ...], as_json: bool) -> int:
@@ -94,7 +117,7 @@ def incidents(paths: tuple[Path, ...], as_json: bool) -> int:
     """
     from vllm_watchdog.commands.incidents.show import show_incidents
 
-    return show_incidents(list(paths), as_json=as_json)
+    return show_incidents(paths, as_json=as_json)
 
 
 @app.command()
@@ -113,7 +136,7 @@ def runbook(kind: str) -> None:
 
 
 @app.command()
-@with_settings(_DUMP_OPTIONS)
+@_with_settings(_DUMP_OPTIONS, reads_other_variables=True)
 @_output
 @click.option("--wait/--no-wait", help="Give a server that looks stuck until --stall-after to move.")
 @_anonymize
@@ -130,13 +153,13 @@ def dump(settings: Settings, output: Path, wait: bool, anonymize: bool) -> None:
 @_output
 def anonymize(bundle: Path, output: Path) -> None:
     """Copy a saved bundle, masking its hosts, addresses and model names."""
-    from vllm_watchdog.commands.anonymize import save_anonymized_copy
+    from vllm_watchdog.commands.dump import save_anonymized_copy
 
     save_anonymized_copy(bundle, output)
 
 
 @app.command()
-@with_settings(("listen", "token_file"))
+@_with_settings(("listen", "token_file"))
 @_json
 @_anonymize
 @click.option("--server", metavar="ID", help="One server of a node agent.")
@@ -148,11 +171,11 @@ def status(settings: Settings, as_json: bool, anonymize: bool, server: str | Non
 
 
 @app.command()
-@with_settings(_ALL)
+@_with_settings(_ALL)
 def doctor(settings: Settings) -> int:
     """Try each source, with the options that `watch` would get, and say how to fix each gap. Exits 1 for a gap."""
     _require_linux()
-    from vllm_watchdog.commands.doctor.show import run_doctor
+    from vllm_watchdog.commands.doctor.checks import run_doctor
 
     return run_doctor(settings)
 
@@ -166,6 +189,13 @@ def demo() -> None:
     run_demo()
 
 
+def _supervise(settings: Settings, command: tuple[str, ...] = ()) -> None:
+    _require_linux()
+    from vllm_watchdog.commands.watch import become_supervisor
+
+    become_supervisor(settings, list(command))
+
+
 def _require_linux() -> None:
     if sys.platform != "linux":
         raise WatchdogError(
@@ -175,6 +205,8 @@ def _require_linux() -> None:
 
 def main() -> None:
     """Runs a command. An error is one line on stderr, and the status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # logs can hold characters that the terminal's encoding lacks
     try:
         sys.exit(app(prog_name="vllm-watchdog", standalone_mode=False))
     except click.Abort:

@@ -1,7 +1,6 @@
 """The `diagnose` command: prints the verdict on logs, py-spy dumps or a bundle."""
 
 import gc
-import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -35,8 +34,6 @@ _Stacks = Sequence[tuple[str | None, Stack]]  # each with its host
 
 def diagnose(settings: Settings, paths: Sequence[Path], *, as_json: bool) -> int:
     """Prints the verdict, and returns the exit code."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     if bundles := [path for path in paths if path.is_file() and is_bundle(path)]:
         if len(paths) > 1:
             raise WatchdogError(f"{bundles[0]} is a bundle, which is diagnosed alone. Pass it without other paths.")
@@ -101,7 +98,6 @@ def diagnose_files(
 
 
 def _situated(verdict: Verdict, lives: LoggedLives, *, has_stacks: bool) -> Verdict:
-
     incident = verdict.incident
     # Dumps are of the last life, whatever failed before it.
     story = lives.last if has_stacks and (incident is None or incident.id.startswith("dump-")) else lives.reported

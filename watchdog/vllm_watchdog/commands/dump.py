@@ -1,23 +1,27 @@
-"""The `dump` command: one bundle, with no watchdog running."""
+"""`dump` and `anonymize`: write one bundle where --output says, of a running server or of a saved one."""
 
+import sys
 from pathlib import Path
 
 from rich.console import Console
 
-from vllm_watchdog.commands.anonymize import refuse_a_terminal, write_bundle
-from vllm_watchdog.commands.look_once import look_once
-from vllm_watchdog.commands.preflight import check_settings
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized
+from vllm_watchdog.plumbing.whole_files import write_whole
 from vllm_watchdog.reports.terminal import print_verdict
-from vllm_watchdog.storage.bundle import build_bundle
+from vllm_watchdog.storage.bundle import Bundle, build_bundle
+from vllm_watchdog.storage.saved_bundle import read_capture
 from vllm_watchdog.verdict import State
 
 
 def save_bundle(settings: Settings, output: Path, *, until_judged: bool, anonymize: bool) -> None:
+    # Imported here, since they read /proc and `anonymize` runs on any system.
+    from vllm_watchdog.commands.look_once import look_once
+    from vllm_watchdog.commands.preflight import check_settings
+
     check_settings(settings)
-    refuse_a_terminal(output)
+    _refuse_a_terminal(output)
     capture = look_once(settings, until_judged=until_judged)
     verdict = capture.verdict
     if verdict.state is State.ABSENT:
@@ -25,4 +29,31 @@ def save_bundle(settings: Settings, output: Path, *, until_judged: bool, anonymi
     if verdict.state is State.UNKNOWN and not capture.processes:
         raise WatchdogError(verdict.summary)
     print_verdict(verdict, Console(stderr=True))
-    write_bundle(build_bundle(anonymized(capture) if anonymize else capture), output)
+    _write(build_bundle(anonymized(capture) if anonymize else capture), output)
+
+
+def save_anonymized_copy(path: Path, output: Path) -> None:
+    _refuse_a_terminal(output)
+    _write(build_bundle(anonymized(read_capture(path))), output)
+
+
+def _refuse_a_terminal(output: Path) -> None:
+    if str(output) == "-" and sys.stdout.isatty():
+        raise WatchdogError("A bundle is binary. Redirect stdout to a file, or give --output FILE.")
+
+
+def _write(bundle: Bundle, output: Path) -> None:
+    if str(output) == "-":
+        sys.stdout.buffer.write(bundle.data)
+        return
+    path = output / bundle.name if output.is_dir() else output
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+            path.write_bytes(bundle.data)
+        else:
+            write_whole(path, bundle.data)
+    except OSError as error:
+        raise WatchdogError(
+            f"{path} cannot be written: {error.strerror}. Choose another place with --output."
+        ) from None
+    print(path)

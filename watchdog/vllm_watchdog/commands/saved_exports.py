@@ -7,18 +7,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.decoding import shorten
-from vllm_watchdog.logs.exports.columns import AmbiguousError, DamageError, ExportRecord
-from vllm_watchdog.logs.exports.forms import find_form, text_lines
+from vllm_watchdog.logs.exports.columns import AmbiguousError, DamageError, ExportRecord, text_lines
+from vllm_watchdog.logs.exports.forms import read_export
 from vllm_watchdog.logs.exports.order import Order, OrderSigns, RecordOrder
 from vllm_watchdog.privacy.encoding import encoding_of
 from vllm_watchdog.verdict import Gap
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 LineInFile = Callable[[int], int | None]
 _SAMPLE = 128 * 1024
@@ -31,14 +28,6 @@ _CACHE_KIB = 1024
 _CHUNK = 64 * 1024
 
 
-class SpooledLine(NamedTuple):
-    time: int | None
-    record: int
-    line: int  # in the file
-    source: str
-    text: str
-
-
 def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[Iterator[bytes], LineInFile | None]:
     """The plain log, oldest first, and where its lines have moved, the way from their numbers to the file's."""
     start = b""
@@ -47,12 +36,14 @@ def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[I
     encoding = encoding_of(start)
     head = start[:_SAMPLE].decode(encoding, errors="replace")
     chunks = chain([start], chunks)
+    file = io.TextIOWrapper(io.BufferedReader(_Stream(chunks)), encoding, errors="replace", newline="\n")
     try:
-        form, signs = find_form(head), _signs(head)
-        if not form and signs.clock.direction >= 0 and signs.shape.direction >= 0:
-            return (chunks if signs.direction or len(start) < _SAMPLE else _checked(chunks, name, encoding)), None
-        file = io.TextIOWrapper(io.BufferedReader(_Stream(chunks)), encoding, errors="replace", newline="\n")
-        return _sorted_records(_until_damage(form(file), name, gaps)) if form else _sorted_text(file)
+        if records := read_export(head, file):
+            return _sorted_records(records, name, gaps)
+        signs = _signs(head)
+        if signs.clock.direction < 0 or signs.shape.direction < 0:
+            return _sorted_text(file)
+        return (chunks if signs.direction or len(start) < _SAMPLE else _checked(chunks, name, encoding)), None
     except AmbiguousError as error:
         raise WatchdogError(f"{name} {error}") from None
     except sqlite3.Error as error:
@@ -61,31 +52,25 @@ def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[I
         ) from None
 
 
-def _sorted_records(records: Iterable[ExportRecord]) -> tuple[Iterator[bytes], LineInFile]:
-    order = RecordOrder()
-
-    def lines() -> Iterator[SpooledLine]:
+def _sorted_records(records: Iterator[ExportRecord], name: str, gaps: list[Gap]) -> tuple[Iterator[bytes], LineInFile]:
+    order, spool = RecordOrder(), _Spool()
+    try:
         for record in records:
             order.see(record)
             for text in record.text.split("\n"):
-                yield SpooledLine(order.time, order.count, record.line, record.source, text)
-
-    spool = LogSpool(lines())
+                spool.add(text, record.line, order.count, order.time, record.source)
+    except DamageError as error:
+        gaps.append(Gap(name, f"Only its beginning could be read ({error}). Export it again for the rest."))
     within_a_time = "record" if order.direction_of_ties() > 0 else "record DESC"
-    return spool.chunks(f"time, {within_a_time}, rowid", names_sources=order.has_many_sources), spool.line_in_file
+    return spool.sorted_by(f"time, {within_a_time}, rowid", names_sources=order.has_many_sources)
 
 
 def _sorted_text(file: TextIO) -> tuple[Iterator[bytes], LineInFile]:
-    signs = OrderSigns()
-
-    def lines() -> Iterator[SpooledLine]:
-        record = 0
-        for number, text in enumerate(text_lines(file), 1):
-            record += signs.see(text)
-            yield SpooledLine(None, record, number, "", text)
-
-    spool = LogSpool(lines())
-    return spool.chunks(_TEXT_ORDERS[signs.text_order()]), spool.line_in_file
+    signs, spool, record = OrderSigns(), _Spool(), 0
+    for number, text in enumerate(text_lines(file), 1):
+        record += signs.see(text)
+        spool.add(text, number, record)
+    return spool.sorted_by(_TEXT_ORDERS[signs.text_order()])
 
 
 def _signs(text: str) -> OrderSigns:
@@ -118,13 +103,6 @@ def _checked(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[byte
         )
 
 
-def _until_damage(records: Iterator[ExportRecord], name: str, gaps: list[Gap]) -> Iterator[ExportRecord]:
-    try:
-        yield from records
-    except DamageError as error:
-        gaps.append(Gap(name, f"Only its beginning could be read ({error}). Export it again for the rest."))
-
-
 class _Stream(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = filter(None, chunks)
@@ -133,36 +111,38 @@ class _Stream(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Any) -> int:
         if not (size := self._chunk.readinto(buffer)):
             self._chunk = io.BytesIO(next(self._chunks, b""))
         return size or self._chunk.readinto(buffer)
 
 
-class LogSpool:
+class _Spool:
     """Sorts lines on disk. Its methods raise sqlite3.Error where the disk is full."""
 
-    def __init__(self, lines: Iterable[SpooledLine]) -> None:
+    def __init__(self) -> None:
         self._db = sqlite3.connect("")
         weakref.finalize(self, self._db.close)
-        self._db.executescript(
+        self._writer = self._db.executescript(
             f"PRAGMA cache_size = -{_CACHE_KIB}; PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE;"
-            "CREATE TABLE lines (time, record, line, source, text)"
+            "CREATE TABLE lines (text, line, record, time, source)"
         )
-        rows = ((*line[:3], _encoded(line.source[:200]), shorten(_encoded(line.text))) for line in lines)
-        self._db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", rows)
-        self._order = "rowid"
 
-    def chunks(self, order: str, *, names_sources: bool = False) -> Iterator[bytes]:
-        """Sorts at once, and gives the text. `order` is SQL over a line's fields and `rowid`, its place among them."""
-        self._order = order
-        return self._joined(self._db.execute(f"SELECT source, text FROM lines ORDER BY {order}"), names_sources)
+    def add(self, text: str, line: int, record: int, time: int | None = None, source: str = "") -> None:
+        # JSON can spell half of a surrogate pair.
+        row = shorten(text.encode(errors="replace")), line, record, time, source[:200].encode(errors="replace")
+        self._writer.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", row)
 
-    def line_in_file(self, number: int) -> int | None:
-        """The file's number for a line that `chunks` gave, counted from 1."""
-        # With a LIMIT, SQLite would hold all the lines before it in memory.
-        lines = self._db.execute(f"SELECT line FROM lines ORDER BY {self._order}")
-        return next((line for count, (line,) in enumerate(lines, 1) if count == number), None)
+    def sorted_by(self, order: str, *, names_sources: bool = False) -> tuple[Iterator[bytes], LineInFile]:
+        """Sorts at once. `order` is SQL over a line's fields and `rowid`, its place among them."""
+
+        def line_in_file(number: int) -> int | None:
+            # With a LIMIT, SQLite would hold all the lines before it in memory.
+            lines = self._db.execute(f"SELECT line FROM lines ORDER BY {order}")
+            return next((line for count, (line,) in enumerate(lines, 1) if count == number), None)
+
+        rows = self._db.execute(f"SELECT source, text FROM lines ORDER BY {order}")
+        return self._joined(rows, names_sources), line_in_file
 
     def _joined(self, rows: Iterable[tuple[bytes, bytes]], names_sources: bool) -> Iterator[bytes]:
         chunk = bytearray()
@@ -174,7 +154,3 @@ class LogSpool:
                 yield bytes(chunk)
                 chunk.clear()
         yield bytes(chunk)
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="replace")  # JSON can spell half of a surrogate pair

@@ -10,8 +10,8 @@ from vllm_watchdog.logs.events import Speaker
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.tracebacks import EXCEPTION
 from vllm_watchdog.privacy.client_text import RECORD_ANCHORS, REMOVED
+from vllm_watchdog.privacy.named_values import SecretBlocks
 from vllm_watchdog.privacy.redaction import Redactor
-from vllm_watchdog.privacy.secret_blocks import SecretBlocks
 
 
 class LogTail:

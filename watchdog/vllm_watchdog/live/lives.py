@@ -7,8 +7,7 @@ from typing import Any
 from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import Life, ProcessTable
 from vllm_watchdog.diagnosis.outcome import Outcome
-from vllm_watchdog.evidence.platforms import OF_DRIVER
-from vllm_watchdog.evidence.setup import Setup
+from vllm_watchdog.evidence.setup import OF_DRIVER, Setup
 from vllm_watchdog.knowledge.names import OPENING_LINES
 from vllm_watchdog.knowledge.situation import Trait
 from vllm_watchdog.logs.events import LogEvent

@@ -10,15 +10,15 @@ from pathlib import Path
 from posixpath import basename
 from typing import TYPE_CHECKING
 
+from markupsafe import Markup
+
 from vllm_watchdog import __version__
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.knowledge.runbooks import runbook_text
-from vllm_watchdog.reports import names, phrases, record, timeline
+from vllm_watchdog.reports import names, page_parts, phrases, record
 from vllm_watchdog.reports.differences import find_differences
-from vllm_watchdog.reports.log_context import log_context
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
 from vllm_watchdog.reports.record import context_line, place_line
-from vllm_watchdog.reports.tiles import tiles_by_host
 from vllm_watchdog.verdict import Incident, Kind, NodeStatus, State
 
 if TYPE_CHECKING:
@@ -29,17 +29,48 @@ _LEAF_FRAMES = 6
 _SHARED_FRAMES = 3
 
 
-def render_page(capture: Capture, incidents: Sequence[Incident] | None = None, up: str = "") -> str:
+def render_page(
+    capture: Capture, incidents: Sequence[Incident] | None = None, up: str = "", is_past: bool = False
+) -> str:
     """A server's page. Given a list of incidents, even an empty one, it has downloads and refreshes itself.
 
     `up` leads to the node's list of servers. Every link is relative, so that a proxy may add a prefix.
     """
-    return _server_page(capture, incidents, up, is_past=False)
+    verdict, incident = capture.verdict, capture.verdict.incident
+    name = names.server_name(verdict, next(iter(capture.environments), None), capture.port)
+    headline = names.past_headline(verdict.state) if is_past else phrases.headline(verdict.state)
+    circumstances = verdict.circumstances or (incident.circumstances if incident else None)
+    if circumstances:  # the line above these has the model and the host
+        name = replace(name, model=circumstances.model or name.model)
+        node = None if circumstances.node == name.host else circumstances.node
+        circumstances = replace(circumstances, model=None, node=node)
+    return _render(
+        "page.html",
+        title=names.server_title(headline, name),
+        tone=verdict.state,
+        is_live=incidents is not None,
+        is_past=is_past,
+        headline=headline,
+        name=name,
+        context="; ".join(filter(None, (context_line(circumstances), place_line(circumstances)))),
+        up=up,
+        capture=capture,
+        verdict=verdict,
+        incident=incident,
+        incidents=incidents,
+        hosts=page_parts.tiles_by_host(capture),
+        differences=find_differences(capture.environments),
+        log=page_parts.log_context(capture),
+        branches=merge_stacks(capture),
+        spans=page_parts.spans(capture),
+        paces=page_parts.paces(capture),
+        runbook=_runbook(incident.kind) if incident else "",
+    )
 
 
 def render_past_page(capture: Capture) -> str:
     """The page of a saved incident, for /incidents/ID/."""
-    return _server_page(capture, None, "../../", is_past=True)
+    return render_page(capture, up="../../", is_past=True)
 
 
 def render_node_page(
@@ -78,39 +109,6 @@ def render_error_page(status: int, problem: str, home: str) -> str:
     return _render("error.html", title=title, tone=State.UNKNOWN, is_live=False, problem=problem, home=home)
 
 
-def _server_page(capture: Capture, incidents: Sequence[Incident] | None, up: str, *, is_past: bool) -> str:
-    verdict, incident = capture.verdict, capture.verdict.incident
-    name = names.server_name(verdict, next(iter(capture.environments), None), capture.port)
-    headline = names.past_headline(verdict.state) if is_past else phrases.headline(verdict.state)
-    circumstances = verdict.circumstances or (incident.circumstances if incident else None)
-    if circumstances:  # the line above these has the model and the host
-        name = replace(name, model=circumstances.model or name.model)
-        node = None if circumstances.node == name.host else circumstances.node
-        circumstances = replace(circumstances, model=None, node=node)
-    return _render(
-        "page.html",
-        title=names.server_title(headline, name),
-        tone=verdict.state,
-        is_live=incidents is not None,
-        is_past=is_past,
-        headline=headline,
-        name=name,
-        context="; ".join(filter(None, (context_line(circumstances), place_line(circumstances)))),
-        up=up,
-        capture=capture,
-        verdict=verdict,
-        incident=incident,
-        incidents=incidents,
-        hosts=tiles_by_host(capture),
-        differences=find_differences(capture.environments),
-        log=log_context(capture),
-        branches=merge_stacks(capture),
-        spans=timeline.spans(capture),
-        paces=timeline.paces(capture),
-        runbook=_runbook(incident.kind) if incident else "",
-    )
-
-
 def _render(template: str, **values: object) -> str:
     return _templates().get_template(template).render(values)
 
@@ -119,7 +117,6 @@ def _render(template: str, **values: object) -> str:
 def _templates() -> "Environment":
     # Imported here, so that a watchdog that never shows a page never pays for it.
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
-    from markupsafe import Markup
 
     def inert(value: object) -> object:
         return phrases.one_line(value, 4000) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -156,7 +153,6 @@ def _templates() -> "Environment":
 def _runbook(kind: Kind) -> str:
     """A kind's runbook as HTML. It is put in the page, since in a bundle the page can fetch nothing."""
     from markdown_it import MarkdownIt
-    from markupsafe import Markup
 
     markdown = MarkdownIt("js-default")  # with tables, and without raw HTML
     tokens = markdown.parse(runbook_text(kind))
@@ -172,8 +168,7 @@ def _key(*parts: object) -> str:
 
 
 def _process_keys(branch: Branch) -> str:
-    from markupsafe import Markup  # or a long list would be cut like outside text
-
+    """The ids of a branch's processes. As markup, a long list is not cut like outside text."""
     return Markup(" ".join(sorted(_key(each.host, each.pid) for each in branch.processes)))
 
 

@@ -21,7 +21,6 @@ _HEADLINES = {
     State.UNKNOWN: "vLLM's state is unknown",
 }
 _ROLES = {"api": "API server", "engine": "engine", "worker": "worker"}
-_MAX_NAMES = 4
 
 
 def one_line(text: str, limit: int = 1000) -> str:
@@ -58,9 +57,9 @@ def doing(activity: str, is_blamed: bool) -> str:
     return "stuck" if is_blamed and activity == Activity.WORKING else spaced(activity)
 
 
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
+def listed(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def who(processes: Sequence[ProcessVerdict]) -> str:

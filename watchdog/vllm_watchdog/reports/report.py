@@ -1,13 +1,13 @@
 """The report: what is stuck, who, why and what to do, as Markdown that reads well in a terminal."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
 from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.reports import phrases, record
 from vllm_watchdog.reports.differences import find_differences
-from vllm_watchdog.reports.markdown import block, prose
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
 from vllm_watchdog.reports.record import context_line, place_line, short_history, short_in_flight
 from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
@@ -19,6 +19,10 @@ _MAX_STACK_LINES = 40
 _CULPRIT_FRAMES = 6
 _LEAF_FRAMES = 4
 _SHARED_FRAMES = 2
+
+_CODE_OR_WORD = re.compile(r"(?P<code>\(?`[^`]+`[.,;:)]*(?!\S))|\S+")
+# Markup, and what GitHub turns into links, mentions, formulas and pictures.
+_ACTIVE = re.compile(r"[<>\[\]*`~&\\@#|$]|(?<![^\W_])_|_(?![^\W_])|://|www\.|:[a-z+-][\w+-]*:")
 
 
 def render_report(capture: Capture) -> str:
@@ -153,3 +157,27 @@ def _environment(capture: Capture) -> Iterator[str]:
         yield from (f"{name + ':':11}{text}" for name, text in facts.items() if text)
     masked = "; hosts, addresses and model names are masked" if capture.is_anonymized else ""
     yield f"{'Report:':11}vllm-watchdog {__version__}, {phrases.date(capture.at)}{masked}"
+
+
+def prose(text: str) -> str:
+    """One line of outside text. A word that Markdown would act on becomes code, since backslashes read badly."""
+
+    def inert(word: re.Match[str]) -> str:
+        starts_a_block = word.start() == 0 and not re.match(r"[^\W\d_]|\d+$", word[0])
+        if word["code"] or not (starts_a_block or _ACTIVE.search(word[0])):
+            return word[0]
+        body = word[0].rstrip(".,;") or word[0]
+        ticks, pad = _more_ticks_than_in(body, 1), " " * ("`" in body)
+        return f"{ticks}{pad}{body}{pad}{ticks}{word[0][len(body) :]}"
+
+    return _CODE_OR_WORD.sub(inert, phrases.one_line(text).strip())
+
+
+def block(lines: Iterable[str], width: int = 300) -> list[str]:
+    shown = [phrases.one_line(line, width).rstrip() for line in lines]
+    fence = _more_ticks_than_in("\n".join(shown), 3)
+    return [f"{fence}text", *shown, fence] if shown else []
+
+
+def _more_ticks_than_in(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])

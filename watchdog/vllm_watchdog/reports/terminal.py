@@ -7,9 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_watchdog.privacy.escapes import strip_escapes
-from vllm_watchdog.reports import record
+from vllm_watchdog.reports import phrases, record
 from vllm_watchdog.reports.record import context_line, place_line, short_history, short_in_flight
-from vllm_watchdog.verdict import Culprit, Evidence, Incident, State, Verdict
+from vllm_watchdog.verdict import Evidence, Incident, State, Verdict
 
 _COLOURS = {
     State.CRASHED: "red",
@@ -60,7 +60,7 @@ def _labelled(label: str, texts: list[Text]) -> list[tuple[str, Text]]:
 
 def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
     rows = [] if incident.summary in said else [("Incident", _plain(incident.summary))]
-    rows.append(("Culprit", _plain(_name(incident.culprit))))
+    rows.append(("Culprit", _plain(phrases.culprit_name(incident.culprit) or "not proven")))
     facts = {
         "Why": incident.culprit_reason,
         "Rule": incident.rule,
@@ -75,11 +75,6 @@ def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
         rows.append(("Runbook", _plain(f"vllm-watchdog runbook {incident.kind}", "dim")))
     rows += _labelled("History", list(map(_plain, short_history(incident))))
     return rows + _labelled("In flight", list(map(_plain, short_in_flight(incident))))
-
-
-def _name(culprit: Culprit | None) -> str:
-    parts = {name: getattr(culprit, name, None) for name in ("rank", "engine", "pid", "host", "device", "device_uuid")}
-    return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None) or "not proven"
 
 
 def _quote(evidence: Evidence, *, first: bool) -> Text:
@@ -98,8 +93,4 @@ def _process_lines(verdict: Verdict) -> list[Text]:
         if process.activity != "unknown" or process.frame:
             doing = f"{process.activity} in {process.frame}" if process.frame else process.activity
             groups.setdefault(doing, []).append(process.role if process.rank is None else f"rank {process.rank}")
-    lines = []
-    for doing, names in groups.items():
-        more = f" and {len(names) - _MAX_PROCESSES} more" if len(names) > _MAX_PROCESSES else ""
-        lines.append(_plain(f"{', '.join(names[:_MAX_PROCESSES])}{more}: {doing}"))
-    return lines
+    return [_plain(f"{phrases.listed(names, _MAX_PROCESSES)}: {doing}") for doing, names in groups.items()]

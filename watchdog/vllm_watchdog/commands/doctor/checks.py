@@ -1,16 +1,22 @@
-"""Turns one real look at the server into a line for each source."""
+"""Takes one real look at the server, and prints a line for each source."""
 
 import os
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from vllm_collectors.observations import Cause, Process, ProcessTable
+from vllm_collectors.observations import Cause, Process
 from vllm_collectors.runner import Health
 from vllm_collectors.stacks.pyspy import find_py_spy
 from vllm_collectors.system import procfs
 from vllm_watchdog.commands.doctor import rights
+from vllm_watchdog.commands.look_once import look_once
+from vllm_watchdog.commands.preflight import check_settings
 from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.reports import phrases
@@ -38,10 +44,25 @@ class Check:
     text: str
 
 
-def run_checks(settings: Settings, capture: Capture) -> list[Check]:
+def run_doctor(settings: Settings) -> int:
+    """Prints a line for each source, and returns 1 if there is something to fix."""
+    check_settings(settings)
+    checks = _checks(settings, look_once(settings))
+    width = max(60, shutil.get_terminal_size().columns) if sys.stdout.isatty() else sys.maxsize
+    for check in checks:
+        label = f"{check.result:5}{check.source:14}"
+        wrapper = textwrap.TextWrapper(width, label, " " * len(label), break_on_hyphens=False, break_long_words=False)
+        print(wrapper.fill(phrases.one_line(check.text)))
+    gaps = sum(check.result is Result.GAP for check in checks)
+    print(f"\n{gaps} to fix." if gaps else "\nNothing to fix.")
+    return 1 if gaps else 0
+
+
+def _checks(settings: Settings, capture: Capture) -> list[Check]:
     problems = {each.collector: each.problem for each in capture.collectors}
+    seen = [tick.seen for tick in capture.recording.ticks] if capture.recording else []
     health = {each.collector: each for each in capture.collectors}
-    host = next((table.host for table in _tables(capture)), None)
+    host = next((table.host for each in seen for table in each.tables), None)
     living = [each for each in capture.verdict.processes if each.activity != "dead" and each.host == host]
     own = [each for each in capture.processes if any(each.pid == process.pid for process in living)]
     problem = problems.get("processes") or (None if own else _NO_SERVER)
@@ -53,7 +74,7 @@ def run_checks(settings: Settings, capture: Capture) -> list[Check]:
     return [
         *checks,
         _log(settings, capture, problems.get("log")),
-        _metrics(settings, capture, problems.get("metrics")),
+        _metrics(settings, seen, problems.get("metrics")),
         *_environment(capture, problems.get("versions")),
         _devices(capture, health["nvml"]),
         *(_from_health(each) for each in capture.collectors if each.collector not in _CHECKED_BELOW),
@@ -65,10 +86,6 @@ def run_checks(settings: Settings, capture: Capture) -> list[Check]:
 
 def _judged(source: str, problem: str | None, success: str) -> Check:
     return Check(source, Result.GAP, problem) if problem else Check(source, Result.OK, success)
-
-
-def _tables(capture: Capture) -> Iterator[ProcessTable]:
-    return (table for tick in (capture.recording.ticks if capture.recording else ()) for table in tick.seen.tables)
 
 
 def _rights(settings: Settings, capture: Capture, own: list[Process], stacks: Health) -> Iterator[Check]:
@@ -120,10 +137,10 @@ def _log(settings: Settings, capture: Capture, problem: str | None) -> Check:
     return _judged("log", problem, f"Read {phrases.listed([log.source for log in capture.logs])}.")
 
 
-def _metrics(settings: Settings, capture: Capture, problem: str | None) -> Check:
-    ticks = capture.recording.ticks if capture.recording else ()
-    has_port = settings.url or any(table.launch.serves_http or table.launch.metrics_port for table in _tables(capture))
-    if any(probe.engines for tick in ticks for probe in tick.seen.probes):
+def _metrics(settings: Settings, seen: list[Observations], problem: str | None) -> Check:
+    launches = (table.launch for each in seen for table in each.tables)
+    has_port = settings.url or any(launch.serves_http or launch.metrics_port for launch in launches)
+    if any(probe.engines for each in seen for probe in each.probes):
         return _judged("metrics", problem, "vLLM's /metrics has the engine's counters.")
     if not has_port:
         return Check("metrics", Result.NOT_TRIED, "No process here serves HTTP. If one should, give --url.")

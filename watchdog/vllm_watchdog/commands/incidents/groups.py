@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from vllm_collectors.text import valid_text
-from vllm_watchdog.commands.incidents.merging import MergedIncident
+from vllm_watchdog.commands.incidents.reading import MergedIncident
 from vllm_watchdog.verdict import Culprit, Kind
 
 Counts = dict[str, int]  # incidents by value, the commonest first; those without one are left out

@@ -1,6 +1,5 @@
 """Prints the groups, so that what all of a group's incidents share stands out."""
 
-import io
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,8 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from vllm_watchdog.commands.incidents.groups import Counts, Group, grouped
-from vllm_watchdog.commands.incidents.merging import merged
-from vllm_watchdog.commands.incidents.reading import Reader
+from vllm_watchdog.commands.incidents.reading import Reader, merged
 from vllm_watchdog.reports import phrases
 
 _MAX_CHARACTERS = 300
@@ -20,17 +18,11 @@ _MAX_CHARACTERS = 300
 
 def show_incidents(paths: Sequence[Path], *, as_json: bool) -> int:
     """Prints the groups. Returns 2 if there were problems and nothing else could be read, and else 0."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    problems = []
-
-    def report(problem: str) -> None:
-        problems.append(problem)
-        print(f"vllm-watchdog: {phrases.one_line(problem)}", file=sys.stderr)
-
-    reader = Reader(report)
+    reader = Reader()
     groups = grouped(merged(reader.read(paths)))
-    if problems and not reader.usable_paths:
+    for problem in reader.problems:
+        print(f"vllm-watchdog: {phrases.one_line(problem)}", file=sys.stderr)
+    if reader.problems and not reader.usable_paths:
         return 2
     if as_json:
         print(json.dumps([asdict(group) for group in groups], indent=2))
@@ -47,24 +39,15 @@ def _lines(groups: Sequence[Group]) -> Iterator[Text]:
         return
     total = sum(group.count for group in groups)
     yield Text(f"{total} incident{'s' * (total > 1)}, {len(groups)} cause{'s' * (len(groups) > 1)}")
-    versions = _all_versions(groups)
     for group in groups:
         yield Text()
         cause = f": {group.cause}" if group.cause else ""
         yield Text(phrases.one_line(f"{group.count} x {group.kind}{cause}", _MAX_CHARACTERS), "bold")
-        for label, text in _rows(group, versions):
+        for label, text in _rows(group, groups):
             yield Text.assemble(f"  {label:<10} ", text)
 
 
-def _all_versions(groups: Sequence[Group]) -> dict[str, set[str]]:
-    seen: dict[str, set[str]] = {}
-    for group in groups:
-        for name, counts in group.versions.items():
-            seen.setdefault(name, set()).update(counts)
-    return seen
-
-
-def _rows(group: Group, versions: dict[str, set[str]]) -> Iterator[tuple[str, Text]]:
+def _rows(group: Group, groups: Sequence[Group]) -> Iterator[tuple[str, Text]]:
     yield "Latest", Text(phrases.one_line(group.summary, _MAX_CHARACTERS))
     if times := [phrases.date(at) for at in (group.first_seen, group.last_seen) if at is not None]:
         yield "Seen", Text(" to ".join(dict.fromkeys(times)))
@@ -77,15 +60,14 @@ def _rows(group: Group, versions: dict[str, set[str]]) -> Iterator[tuple[str, Te
         "Images": group.images,
     }
     yield from ((label, _counted(counts, group.count)) for label, counts in facets.items() if counts)
-    yield from (("" if index else "Versions", text) for index, text in enumerate(_versions(group, versions)))
+    yield from (("" if index else "Versions", text) for index, text in enumerate(_versions(group, groups)))
     yield "Oldest", Text(phrases.one_line(group.incidents[0].files[0]), "dim")
 
 
-def _versions(group: Group, everywhere: dict[str, set[str]]) -> Iterator[Text]:
+def _versions(group: Group, groups: Sequence[Group]) -> Iterator[Text]:
     """The versions to show: vLLM's, or any other that sets a repeated fault apart where vLLM's does not."""
-    spared = {
-        name: sorted(everywhere[name] - counts.keys()) * (group.count > 1) for name, counts in group.versions.items()
-    }
+    seen = {name: {version for each in groups for version in each.versions.get(name, ())} for name in group.versions}
+    spared = {name: sorted(seen[name] - counts.keys()) * (group.count > 1) for name, counts in group.versions.items()}
     for name, counts in group.versions.items():
         if counts and (name == "vllm" or (spared[name] and not spared.get("vllm"))):
             others = f"; not seen with {phrases.listed(spared[name])}" if spared[name] else ""

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from vllm_watchdog.logs.envelopes import json_object
 from vllm_watchdog.logs.layers import peel
@@ -69,7 +69,10 @@ class Columns:
         self.has_headers = bool(logged)
         self.messages = sum(map(self._has, sample))
 
-    def record(self, row: Row) -> ExportRecord | None:
+    def records(self, rows: Iterable[Row | ExportRecord]) -> Iterator[ExportRecord]:
+        return filter(None, (self._record(row) if isinstance(row, Row) else row for row in rows))
+
+    def _record(self, row: Row) -> ExportRecord | None:
         """A row's message, time and source. None for what is no output of a program, such as an audit record."""
         fields = row.fields
         messages, times, sources, is_formatted = self._layout(tuple(fields))
@@ -91,6 +94,15 @@ class Columns:
         messages += [name for name in _named(names, MESSAGES) if name not in self._rivals]
         sources = _named(names, _SOURCES, also_labels=True)
         return messages, _named(names, TIMES), sources, bool(_named(names, (_FORMATTER,)))
+
+
+def text_lines(file: TextIO) -> Iterator[str]:
+    """The file's lines. One that is too long for a record loses its end."""
+    while text := file.readline(RECORD_LIMIT):
+        rest = text
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(RECORD_LIMIT)
+        yield text.removesuffix("\n").removesuffix("\r")
 
 
 def has_header(text: str) -> bool:

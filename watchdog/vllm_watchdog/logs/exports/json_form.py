@@ -1,11 +1,11 @@
 """Exports as JSON: one record a line, or documents of any size, of which one record at a time is in memory."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from vllm_watchdog.logs.envelopes import JSON, json_object
-from vllm_watchdog.logs.exports.columns import RECORD_LIMIT, DamageError, ExportRecord, Row
+from vllm_watchdog.logs.exports.columns import RECORD_LIMIT, DamageError, ExportRecord, Row, text_lines
 
 # The members of an API's answer that lead to its records.
 _HOLDERS = ("events", "logEvents", "results", "data", "result", "values", "entries", "logs", "hits")
@@ -16,9 +16,9 @@ _PIECE = 64 * 1024
 _DEEPEST = 6
 
 
-def line_rows(lines: Iterable[str]) -> Iterator[Row | ExportRecord]:
+def line_rows(file: TextIO) -> Iterator[Row | ExportRecord]:
     """Reads one JSON record a line. A line that is no JSON is a record as it stands."""
-    for number, text in enumerate(lines, 1):
+    for number, text in enumerate(text_lines(file), 1):
         if (value := json_object(text)) is not None:
             yield Row(number, _flat(value))
         elif text.strip():
