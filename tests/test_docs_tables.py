@@ -37,5 +37,6 @@ def test_a_pages_waits_are_those_of_the_code(page):
 
 
 def test_the_rules_and_witnesses_for_logs_are_documented_in_order():
-    assert first_column("logs.md", "## How it decides") == ["rule", "logged_failure", *dict(ENDINGS)]
+    endings = [name for name, *_ in ENDINGS]
+    assert first_column("logs.md", "## How it decides") == ["rule", "logged_failure", *endings]
     assert first_column("logs.md", "### Who is named") == list(dict(WITNESSES))
