@@ -5,8 +5,7 @@ import contextlib
 
 import yaml
 
-from tests.cluster.pods import CHART, Pod
-from tests.cluster.servers import image
+from tests.cluster.pods import CHART, Pod, with_tap
 from tests.support.node import NodeRoutes
 from tests.support.waiting import wait_for
 
@@ -39,14 +38,14 @@ class PlainPod(Pod):
         return self
 
 
-class Agent(NodeRoutes, Pod):
+class Agent(Pod, NodeRoutes):
     """It watches only the given namespace, so that it meets no server but the test's."""
 
     def __init__(self, namespace, tenant, **values):
         super().__init__(namespace, None, None)
         self._tenant = tenant
         node = {"enabled": True, "namespaces": [tenant.name], "stateDir": f"/var/lib/{namespace.name}"}
-        self._values = {**values, "node": node, "watchdog": {"image": image()}}
+        self._values = with_tap(namespace, {**values, "node": node}, "node")
 
     def __enter__(self):
         self.upgrade()
@@ -60,6 +59,8 @@ class Agent(NodeRoutes, Pod):
             self.namespace.run("helm", "uninstall", "agent")
 
     def upgrade(self, *options):
+        if self.name:
+            self.tapped()
         values = yaml.safe_dump(self._values)
         self.namespace.run("helm", "upgrade", "--install", "agent", CHART, "--values", "-", *options, stdin=values)
         before = self.name

@@ -1,6 +1,8 @@
 """A pod with a server and the sidecar, reached as an operator would: through kubectl."""
 
+import base64
 import contextlib
+import os
 import threading
 import time
 from pathlib import Path
@@ -9,7 +11,9 @@ import httpx
 import yaml
 
 from tests.cluster.servers import image
-from tests.support.programs import Watchdog
+from tests.recordings.recorded import TAP, Recorded, current_test
+from tests.recordings.truth import Fault
+from tests.support.programs import Watchdog, bundle_files
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -18,20 +22,33 @@ SIDECAR = "vllm-watchdog"
 SELECTOR = "vllm-watchdog/workload=vllm"
 
 
-def install(namespace, server, **values):
+def with_tap(namespace, values, owner):
+    """The chart's values, with a ConfigMap that brings the tap into the pod of `owner`: vllm or node."""
+    script = {"sitecustomize.py": (TAP / "sitecustomize.py").read_text()}
+    namespace.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "tap"}, "data": script})
+    variables = {"PYTHONPATH": "/tap", "TAP_FOLDER": "/tmp/tap", "DENSE": os.environ.get("DENSE", "")}
     watchdog = {"image": image(), **values.get("watchdog", {})}
-    values = {**values, "vllm": {**server.values(), **values.get("vllm", {})}, "watchdog": watchdog}
+    watchdog["env"] = [*watchdog.get("env", ()), *({"name": name, "value": variables[name]} for name in variables)]
+    watchdog["volumeMounts"] = [*watchdog.get("volumeMounts", ()), {"name": "tap", "mountPath": "/tap"}]
+    volumes = [*values[owner].get("volumes", ()), {"name": "tap", "configMap": {"name": "tap"}}]
+    return {**values, "watchdog": watchdog, owner: {**values[owner], "volumes": volumes}}
+
+
+def install(namespace, server, title=None, **values):
+    values = with_tap(namespace, {**values, "vllm": {**server.values(), **values.get("vllm", {})}}, "vllm")
     namespace.run("helm", "install", "vllm", CHART, "--values", "-", stdin=yaml.safe_dump(values))
-    return Pod(namespace, namespace.first_pod(SELECTOR), server)
+    return Pod(namespace, namespace.first_pod(SELECTOR), server, title)
 
 
-class Pod(Watchdog):
+class Pod(Recorded, Watchdog):
     """It has a local watchdog's methods, through a forwarded port."""
 
     container = "vllm"
 
-    def __init__(self, namespace, name, server):
+    def __init__(self, namespace, name, server, title=None):
         self.namespace, self.name, self._server = namespace, name, server
+        self.begin_recording(title or f"cluster-{current_test()}", namespace.folder)
+        self._tapped = {}
         self.headers = {}
         self._client = httpx.Client(trust_env=False, timeout=30)
         self._forwards = contextlib.ExitStack()
@@ -44,6 +61,18 @@ class Pod(Watchdog):
 
     def __exit__(self, *_):
         self._forwards.close()
+        self.save()
+
+    def tapped(self):
+        """With what it read before. The files go with their pod, so call it before deleting one."""
+        with contextlib.suppress(AssertionError):  # the pod has gone, or has no tap
+            archive = self.shell("cd /tmp/tap && tar --create --gzip * | base64", SIDECAR)
+            self._tapped.update(bundle_files(base64.b64decode(archive)))
+        return [self._tapped[name] for name in sorted(self._tapped)]
+
+    def expect(self, kind, *, within, **culprit):
+        """Notes, for a replay, a fault that the test is about to inject."""
+        self.truth.faults.append(Fault(time.time(), within, {"kind": kind, **culprit}, lasts_until=time.time()))
 
     def wait_until_serving(self):
         wait_for(self.is_ready, lambda: f"a ready pod:\n{self.describe()}\n{self.log(self.container)[-3000:]}", 600)
@@ -96,8 +125,9 @@ class Pod(Watchdog):
     def hang(self, order="sleep"):
         """Returns when the stuck request was sent."""
         self.shell(f"echo {order} >/faults/rank1")
+        since = time.time()
         threading.Thread(target=self.ask, daemon=True).start()
-        return time.monotonic()
+        return since
 
     def ask(self):
         try:

@@ -1,9 +1,8 @@
-"""One install and one hang of rank 1, seen from every side."""
+"""One install and one hang of rank 1, named within 25 seconds and seen from every side."""
 
 import base64
 import json
 import subprocess
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from tests.cluster.pods import SIDECAR, install
 from tests.cluster.prometheus import firing_alerts
 from tests.cluster.servers import chosen_server, image
+from tests.real.judging import caught
 from tests.support.programs import bundle_files
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -25,24 +25,21 @@ for path, headers in ("/metrics", {}), ("/dump", {}), ("/dump", {"Authorization"
 
 @pytest.fixture(scope="module")
 def hung(new_namespace):
-    with new_namespace() as namespace, install(namespace, chosen_server(), token={"create": True}) as pod:
+    with (
+        new_namespace() as namespace,
+        install(namespace, chosen_server(), "cluster-hang", token={"create": True}) as pod,
+    ):
         token = base64.b64decode(namespace.get("secret", "vllm-watchdog")["data"]["token"]).decode()
         pod.headers = {"Authorization": f"Bearer {token}"}
         before = pod.reaches("idle")
         assert pod.incidents() == []
         began = pod.hang()
-        incident = pod.reaches("stalled")["incident"]
-        yield SimpleNamespace(pod=pod, token=token, before=before, incident=incident, took=time.monotonic() - began)
+        incident = caught(pod, "engine_stall", rank=1, within=25, since=began)
+        yield SimpleNamespace(pod=pod, token=token, before=before, incident=incident)
 
 
 def test_the_chart_gives_the_sidecar_every_source(hung):
     assert hung.before["gaps"] == []
-
-
-def test_rank_1_is_named_within_25_seconds(hung):
-    print(f"named after {hung.took:.1f} s")
-    assert (hung.incident["kind"], hung.incident["culprit"]["rank"]) == ("engine_stall", 1)
-    assert hung.took <= 25
 
 
 def test_the_incident_is_an_event_on_the_pod_and_one_json_line(hung):

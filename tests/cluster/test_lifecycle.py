@@ -7,6 +7,7 @@ import pytest
 
 from tests.cluster.pods import SIDECAR, install
 from tests.cluster.servers import chosen_server
+from tests.real.judging import caught
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
@@ -29,6 +30,7 @@ def test_a_killed_workers_evidence_outlives_the_restart_and_the_new_server_is_wa
     pod = cleanup(install(namespace, chosen_server()))
     pod.reaches("idle")
     api, worker = pod.pid_of("api"), pod.pid_of("worker", 1)
+    pod.expect("worker_died", rank=1, pid=worker, within=5)
     pod.shell(f"echo 'just before the kill' >/proc/{api}/fd/1; kill -KILL {worker}")
     wait_for(lambda: pod.restarts()["vllm"] == 1, "the container to restart", 120)
     last_lines = pod.log("vllm", "--previous").splitlines()[-3:]
@@ -44,9 +46,7 @@ def test_a_killed_workers_evidence_outlives_the_restart_and_the_new_server_is_wa
     assert any(str(worker) in name and b"worker_busy_loop" in data for name, data in files.items())
     assert "Rank 1" in pod.shows_event("VllmCrashed")
 
-    pod.hang()
-    culprit = pod.reaches("stalled")["incident"]["culprit"]
-    assert culprit["rank"] == 1
+    culprit = caught(pod, "engine_stall", rank=1, within=25, since=pod.hang())["culprit"]
     assert culprit["pid"] != worker
     assert pod.restarts() == {"vllm": 1, SIDECAR: 0}
 
@@ -80,12 +80,13 @@ class TestWithRecoveryAndReadiness:
         assert pod.restarts() == {"vllm": 0, SIDECAR: 0}
 
     def test_a_hang_ends_in_one_restart_and_a_serving_pod(self, pod):
+        pod.expect("engine_stall", rank=1, within=26)
         began = pod.hang()
         wait_for(lambda: not pod.is_ready(), "the stalled pod to be unready")
-        unready_after = time.monotonic() - began
+        unready_after = time.time() - began
         assert pod.metric("restarts_total") == 0
         wait_for(lambda: pod.restarts()["vllm"] == 1, "the container to restart", 120)
-        print(f"unready after {unready_after:.0f} s, restarted after {time.monotonic() - began:.0f} s")
+        print(f"unready after {unready_after:.0f} s, restarted after {time.time() - began:.0f} s")
         pod.shell("rm /faults/rank1")
         pod.wait_until_serving()
         pod.reaches("idle")
@@ -117,6 +118,7 @@ class TestUnderLoad:
         follower.printed("listening on")
         with pod.load():
             pod.reaches("serving")
+            pod.tapped()
             pod.namespace.kubectl("scale", "deployment/vllm", "--replicas=0")
             pod.namespace.kubectl("wait", f"pod/{pod.name}", "--for=delete", "--timeout=120s")
         follower.process.wait(60)

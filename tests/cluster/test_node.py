@@ -1,7 +1,6 @@
 """The DaemonSet, in a cluster of one node. The tests of a class follow one pod, in order."""
 
 import json
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +9,7 @@ from tests.cluster.agents import Agent, PlainPod
 from tests.cluster.pods import SIDECAR, install
 from tests.cluster.prometheus import firing_alerts
 from tests.cluster.servers import StandIn, chosen_server
+from tests.real.judging import caught
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
@@ -42,15 +42,7 @@ class TestAPodThatWasThereFirst:
 
     def test_a_hang_is_named_posted_alerted_and_bundled_with_the_pods_log(self, scene, tmp_path):
         watcher, pod = scene.watcher(), scene.pod
-        began = pod.hang()
-        incident = watcher.reaches("stalled")["incident"]
-        print(f"named after {time.monotonic() - began:.1f} s")
-        assert time.monotonic() - began <= 25
-        assert (incident["kind"], incident["culprit"]["rank"], incident["culprit"]["host"]) == (
-            "engine_stall",
-            1,
-            pod.name,
-        )
+        incident = caught(watcher, "engine_stall", rank=1, host=pod.name, within=25, since=pod.hang())
         assert f"/servers/{watcher.id}/incidents/{incident['id']}/dump" in pod.shows_event("VllmStalled")
         [alert] = firing_alerts(scene.agent, tmp_path)
         assert alert["annotations"]["summary"] == "vLLM on chat-0 is stalled: engine_stall, rank 1."
@@ -71,6 +63,7 @@ class TestAPodThatWasThereFirst:
     def test_a_killed_worker_is_named_and_the_restarted_container_is_the_same_server(self, scene):
         watcher, pod = scene.watcher(), scene.pod
         [on_the_node] = [each["pid"] for each in watcher.status()["processes"] if each["rank"] == 1]
+        watcher.expect("worker_died", rank=1, pid=on_the_node, within=5)
         in_the_pod = int(pod.shell(_KILL_RANK_1))
         incident = watcher.reaches("crashed")["incident"]
         assert (incident["kind"], incident["culprit"]["rank"]) == ("worker_died", 1)
@@ -82,6 +75,7 @@ class TestAPodThatWasThereFirst:
     def test_an_error_is_tied_to_its_rank_by_the_pid_in_the_new_containers_log(self, scene):
         watcher, pod = scene.watcher(), scene.pod
         [on_the_node] = [each["pid"] for each in watcher.status()["processes"] if each["rank"] == 1]
+        watcher.expect("engine_exception", pid=on_the_node, within=6)
         pod.hang("raise")
         incident = watcher.reaches("stalled", "crashed")["incident"]
         assert (incident["kind"], incident["culprit"]["pid"]) == ("engine_exception", on_the_node)

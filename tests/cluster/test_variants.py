@@ -30,6 +30,7 @@ def test_the_restricted_level_admits_the_restricted_profile(new_namespace, clean
     namespace = cleanup(new_namespace(level="restricted"))
     pod = cleanup(install(namespace, StandIn(), watchdog={**QUICK, "profile": "restricted"}))
     assert pod.reaches("idle")["gaps"] == []
+    pod.expect("engine_stall", rank=1, within=12)
     pod.hang()
     assert pod.reaches("stalled")["incident"]["culprit"]["rank"] == 1
     assert pod.shows_event("VllmStalled")
@@ -46,6 +47,7 @@ def test_without_rights_it_says_so_and_reads_a_teed_log(namespace, cleanup):
     gaps = {gap["source"]: gap["problem"] for gap in pod.reaches("idle")["gaps"]}
     assert "may not get pods/log" in gaps["pod_log"]
     assert "may not watch pods" in gaps["pod_status"]
+    pod.expect("engine_exception", rank=1, within=6)
     pod.shell("echo raise >/faults/rank1")
     pod.ask()
     incident = pod.reaches("stalled")["incident"]
@@ -56,6 +58,7 @@ def test_without_rights_it_says_so_and_reads_a_teed_log(namespace, cleanup):
 def test_a_fatal_line_reaches_the_verdict_through_the_api(namespace, cleanup):
     pod = cleanup(install(namespace, StandIn()))
     pod.reaches("idle")
+    pod.expect("engine_exception", rank=1, within=6)
     pod.shell("echo raise >/faults/rank1")
     pod.ask()
     incident = pod.reaches("stalled", seconds=15)["incident"]
@@ -71,6 +74,7 @@ def test_a_container_that_passes_its_memory_limit_is_a_host_oom(namespace, clean
     values = {**server.values(hog), "resources": {"limits": {"memory": "200Mi"}}}
     pod = cleanup(install(namespace, server, vllm=values))
     pod.reaches("idle")
+    pod.expect("host_oom", within=15)
     pod.shell("touch /faults/hog")
     wait_for(lambda: [each["kind"] for each in pod.incidents()] == ["host_oom"], pod.incidents)
     assert "OOMKilled" in pod.incidents()[0]["evidence"][0]["text"]
@@ -80,8 +84,10 @@ def test_deleting_a_hung_pod_prints_its_report_and_leaves_the_bundle_with_the_ho
     watchdog = {**QUICK, "onIncident": "sh -c 'echo shipped; tar -tzf \"$0\"'"}
     pod = cleanup(install(namespace, StandIn(), watchdog=watchdog))
     follower = cleanup(namespace.background("logs", "--follow", pod.name, "--container", SIDECAR))
+    pod.expect("engine_stall", rank=1, within=12)
     pod.hang()
     follower.printed(r"shipped\n(.*\n)*verdict.json")
+    pod.tapped()
     namespace.kubectl("scale", "deployment/vllm", "--replicas=0")
     assert follower.printed(r"(?s)shipped.*Rank 1.*Bundle: /var/lib/vllm-watchdog/incidents/")
 
@@ -89,6 +95,7 @@ def test_deleting_a_hung_pod_prints_its_report_and_leaves_the_bundle_with_the_ho
 def test_a_configmap_holds_restarts_until_it_is_deleted(namespace, cleanup):
     namespace.kubectl("create", "configmap", "vllm-watchdog-hold", "--from-literal=hold=yes")
     pod = cleanup(install(namespace, StandIn(), watchdog=QUICK, recovery={"restartAfter": "6s"}))
+    pod.expect("engine_stall", rank=1, within=12)
     pod.hang()
     assert "hold exists" in pod.shows_event("VllmNotRestarted")
     assert pod.restarts()["vllm"] == 0

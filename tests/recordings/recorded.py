@@ -29,9 +29,12 @@ def current_test():
 
 
 class Recorded:
-    """Added to anything that has a watchdog's methods, a `truth`, and `tapped()`: the contents of the tap's files."""
+    """Added to anything that has a watchdog's methods, and `tapped()`: the contents of the tap's files."""
 
-    server_pid = None  # under `node`, whose steps these are
+    server_pids = None  # under `node`: one for each life of the server that this is a view of
+
+    def begin_recording(self, title, scratch):
+        self.truth, self._title, self._scratch, self._views = Truth(), title, scratch, {}
 
     def reaches(self, *states, **options):
         since = time.time()
@@ -39,10 +42,20 @@ class Recorded:
         self.truth.periods.append(Period(since, time.time() + STATE_SLACK, shows=list(states)))
         return status
 
+    def watcher_of(self, **fields):
+        """A node agent saves a recording for each server that the test asks about."""
+        view = super().watcher_of(**fields)
+        earlier = self._views.get(view.id)
+        view.truth = earlier.truth if earlier else Truth()
+        view.server_pids = {self.listed(**fields)["pid"], *(earlier.server_pids if earlier else ())}
+        self._views[view.id] = view
+        return view
+
     def streams(self):
         # The last line may be half written.
         streams = [[json.loads(line) for line in data.split(b"\n")[:-1]] for data in self.tapped()]
-        return [each for each in streams if any(self.server_pid in (None, step["server"]) for step in each[1:])]
+        pids = self.server_pids
+        return [each for each in streams if any(pids is None or step["server"] in pids for step in each[1:])]
 
     def seconds_until(self, fields, since):
         """How long it watched before it reported such an incident, by its own steps and not by the test's polling."""
@@ -53,46 +66,31 @@ class Recorded:
         times = [since, *(step.at for step in steps if since < step.at <= named.at)]
         return sum(min(later - earlier, LONGEST_STEP) for earlier, later in pairwise(times))
 
-    def save(self, title, scratch):
-        paths = {scratch: "/run/test", FAULT_CODE: "/opt/faults", ROOT: "/opt/checkout", RIG: "/opt/rig"}
+    def save(self):
+        paths = {self._scratch: "/run/test", FAULT_CODE: "/opt/faults", ROOT: "/opt/checkout", RIG: "/opt/rig"}
         paths[sys.base_prefix] = "/usr/local"
         short_paths = {str(long): short for long, short in paths.items()}
-        recording.save(FOLDER / f"{title}.jsonl.xz", self.truth, self.streams(), short_paths)
+        servers = {f"{self._title}-{number}": view for number, view in enumerate(self._views.values(), 1)}
+        for title, each in (servers or {self._title: self}).items():
+            if streams := each.streams():
+                recording.save(FOLDER / f"{title}.jsonl.xz", each.truth, streams, short_paths)
 
 
 class RecordedWatchdog(Recorded, Watchdog):
     def __init__(self, folder, *options, title=None, env=None, **arguments):
-        self.truth, self._tap_folder = Truth(), folder / f"tap-{time.time_ns()}"
-        self._title = title or f"{current_test()}-{folder.name}".removesuffix("-watchdog")
-        self._tap_folder.mkdir(parents=True)
+        self.begin_recording(title or f"{current_test()}-{folder.name}".removesuffix("-watchdog"), folder.parent)
+        self._tap_folder = folder / f"tap-{time.time_ns()}"
         path = os.pathsep.join(filter(None, [str(TAP), {**os.environ, **(env or {})}.get("PYTHONPATH")]))
         env = {**(env or {}), "PYTHONPATH": path, "TAP_FOLDER": str(self._tap_folder)}
         super().__init__(folder, *options, env=env, **arguments)
 
     def __exit__(self, *_):
         super().__exit__()
-        for title, watcher in self.watchers().items():
-            watcher.save(title, scratch=self._tap_folder.parents[1])
-
-    def watchers(self):
-        return {self._title: self}
+        self.save()
 
     def tapped(self):
-        return [path.read_bytes() for path in sorted(self._tap_folder.iterdir())]
+        return [path.read_bytes() for path in sorted(self._tap_folder.glob("*"))]
 
 
 class RecordedAgent(RecordedWatchdog, NodeAgent):
-    """Saves a recording for each server that the test asks about."""
-
-    def __init__(self, *arguments, **options):
-        self._views = []
-        super().__init__(*arguments, **options)
-
-    def watcher_of(self, **fields):
-        view = super().watcher_of(**fields)
-        view.truth, view.server_pid = Truth(), self.listed(**fields)["pid"]
-        self._views.append(view)
-        return view
-
-    def watchers(self):
-        return {f"{self._title}-{number}": view for number, view in enumerate(self._views, 1)}
+    pass

@@ -17,6 +17,7 @@ class Tap:
     def __init__(self, limits):
         self.processes = ()
         self._spares = []
+        os.makedirs(os.environ["TAP_FOLDER"], exist_ok=True)
         self._path = os.path.join(os.environ["TAP_FOLDER"], f"{time.time_ns()}.jsonl")
         self._write(limits=to_json(limits))
         if os.environ.get("DENSE"):
