@@ -1,5 +1,6 @@
 """Holds a recorded watchdog to its word, by reading /status ten times a second, and notes the truth for replays."""
 
+import contextlib
 import time
 
 from tests.real.vllm import REMOVALS
@@ -18,7 +19,7 @@ def caught(watchdog, kind, *, within, rank=None, pid=None, since=None, **more):
     return found
 
 
-def reported(watchdog, *, since, within, may_have=None, **expected):
+def reported(watchdog, *, since, within, may_have=None, is_last_word=True, **expected):
     """Waits for the one new incident to have these values, which are its own or its culprit's."""
 
     def incident():
@@ -34,9 +35,18 @@ def reported(watchdog, *, since, within, may_have=None, **expected):
     watchdog.truth.faults.append(fault)
     assert seconds <= within
     assert [each["id"] for each in watchdog.incidents() if each["opened_at"] >= since] == [found["id"]]
-    if IS_DENSE:  # so that a later diagnosis may take all of the time that it is allowed
+    if IS_DENSE and is_last_word:  # so that a later diagnosis may take all of the time that it is allowed
         time.sleep(max(0, since + within - time.time()))
     return found
+
+
+@contextlib.contextmanager
+def standing_by(*watchdogs):
+    """They see faults that are meant for another watchdog, so their incidents meanwhile are no false alarms."""
+    since = time.time()
+    yield
+    for watchdog in watchdogs:
+        watchdog.truth.periods.append(Period(since, time.time(), may_open=True))
 
 
 def stays(watchdog, incident, seconds):

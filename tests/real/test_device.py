@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.judging import reported, resolves, stays, stays_quiet
+from tests.real.judging import reported, resolves, standing_by, stays, stays_quiet
 from tests.real.vllm import FAULT_CODE, Vllm
 from tests.recordings.recorded import RecordedWatchdog
 from tests.support.blame import blaming_only, readings
@@ -146,7 +146,7 @@ def check_auto(rig, watch):
     watchdog = watch(rig.server, "--stall-after", "auto", env=rig.board.nvml_environ)
     watchdog.reaches("idle")
     rig.server.complete(tokens=1000).raise_for_status()
-    with blaming_only(1, watchdog):
+    with blaming_only(1, watchdog), standing_by(*rig.watchdogs):
         for slow_work in (rig.board.long_kernel(1), rig.server.fault("rank1", "compute")):
             with slow_work:
                 rig.ask()
@@ -169,10 +169,10 @@ def check_fallen_gpu(rig, rank):
         return watchdog.metric("restarts_total", outcome="dry_run")
 
     before = [dry_runs(watchdog) for watchdog in rig.watchdogs]
-    with blaming_only(rank, *rig.watchdogs), rig.board.endless_kernel(rank):
+    with blaming_only(rank, *rig.watchdogs), standing_by(rig.without_nvml), rig.board.endless_kernel(rank):
         since = rig.ask()
         rig.board.report_xid(rank, 13)
-        reported(rig.with_nvml, since=since, within=WITHIN, cause="xid 13")
+        reported(rig.with_nvml, since=since, within=WITHIN, cause="xid 13", is_last_word=False)
         rig.board.report_xid(rank, 79)
         incident = reported(rig.with_nvml, since=since, within=WITHIN, kind="hardware_fault", **rig.culprit(rank))
         # The watchdog that cannot see the Xid shows when a restart would be due.
@@ -205,14 +205,15 @@ class TestTwoRanks:
     def test_a_stuck_host_is_named_with_default_settings(self, rig, watch):
         watchdog = watch(rig.server, env=rig.board.nvml_environ)
         watchdog.reaches("idle")
-        with blaming_only(1, watchdog, *rig.watchdogs):
+        with blaming_only(1, watchdog, *rig.watchdogs), standing_by(*rig.watchdogs):
             with rig.server.fault("rank1", "sleep"):
                 stall = {"since": rig.ask(), "within": 25, "kind": "engine_stall"}
                 incident = reported(watchdog, **stall, side="host", **rig.culprit(1))
             resolves(watchdog, incident)
 
     def test_a_long_kernel_with_memory_traffic_is_no_incident(self, rig):
-        with blaming_only(1, rig.without_nvml), rig.board.long_kernel(1):
+        # Without NVML it cannot be told from an endless one.
+        with blaming_only(1, rig.without_nvml), standing_by(rig.without_nvml), rig.board.long_kernel(1):
             rig.ask()
             stays_quiet(rig.with_nvml, WITHIN)
             assert rig.board.queued(1)
@@ -251,7 +252,7 @@ class TestThreeRanks:
         watchdog = watch(rig.server, env=rig.board.nvml_environ)
         watchdog.reaches("idle")
         for rank in (1, 2, 0):
-            with rig.server.fault(f"rank{rank}", "sleep"):
+            with standing_by(*rig.watchdogs), rig.server.fault(f"rank{rank}", "sleep"):
                 incident = reported(watchdog, since=rig.ask(), within=25, kind="engine_stall", rank=rank)
             resolves(watchdog, incident)
 

@@ -41,6 +41,7 @@ class Period:
     shows: list[str] = field(default_factory=list)  # one of these states, at some step
     only: list[str] = field(default_factory=list)  # one of these states, at every step
     may_have: dict[str, list] = field(default_factory=dict)  # the values allowed for these fields of an incident
+    may_open: bool = False  # any incident: there are faults that are not listed
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Truth:
         unclaimed = {fault.injected_at: fault.within for fault in self.faults}
         for step in sorted(openings.values(), key=lambda step: step.at):
             cause = max((at for at in unclaimed if at <= step.at), default=None)
+            if any(each.may_open and each.since <= step.at <= each.until for each in self.periods):
+                continue
             if cause is None:
                 yield step.at, f"an incident with no fault of its own: {step.incident['summary']}"
             unclaimed.pop(cause, None)
