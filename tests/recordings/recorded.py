@@ -68,7 +68,7 @@ class Recorded:
 
     def save(self):
         paths = {self._scratch: "/run/test", FAULT_CODE: "/opt/faults", ROOT: "/opt/checkout", RIG: "/opt/rig"}
-        paths[sys.base_prefix] = "/usr/local"
+        paths |= {self._scratch.parent: "/run/tests", sys.base_prefix: "/usr/local"}  # a server may serve many tests
         short_paths = {str(long): short for long, short in paths.items()}
         servers = {f"{self._title}-{number}": view for number, view in enumerate(self._views.values(), 1)}
         for title, each in (servers or {self._title: self}).items():
