@@ -13,8 +13,7 @@ from tests.logs.reading import (
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.knowledge.advice import runbook_for
 from vllm_watchdog.knowledge.names import FAILURE_ROLES
-from vllm_watchdog.logs.anchors import Anchors
-from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.logs.catalogue import Anchors, load_catalogue
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.verdict import Kind
 
@@ -43,7 +42,7 @@ def test_each_sample_is_read_as_its_own_signature(signature):
 
 def test_no_sample_is_skipped_deep_in_a_log_even_as_json():
     for signature in SIGNATURES:
-        assert signature.incidental or load_catalogue().anchors_in(savings.docker([signature.sample])), signature.id
+        assert signature.incidental or load_catalogue().anchors.find(savings.docker([signature.sample])), signature.id
 
 
 def test_ids_are_unique_across_the_files():

@@ -33,7 +33,7 @@ from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.logs.tracebacks import FRAME_LIMIT
 from vllm_watchdog.plumbing.codec import from_json, to_json
-from vllm_watchdog.privacy.encoding import LINE_LIMIT
+from vllm_watchdog.privacy.plain_text import LINE_LIMIT
 
 CHATTER = [f"node-a:9:9 [0] NCCL INFO Channel {n % 24:02}/0 : 0[0] -> 1[1] via P2P/IPC" for n in range(2500)]
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)

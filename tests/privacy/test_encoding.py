@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_watchdog.privacy.encoding import BYTES_TO_TELL, encoding_of
+from vllm_watchdog.privacy.plain_text import BYTES_TO_TELL, encoding_of
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])

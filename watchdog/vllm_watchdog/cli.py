@@ -46,9 +46,7 @@ def _with_settings(
         def checked(**arguments: Any) -> int | None:
             given = {name: arguments.pop(name) for name in names}
             options = {name: value for name, value in given.items() if value not in (None, (), False)}
-            if not reads_other_variables:
-                options |= {name: default for name, default in shape.model_construct() if name not in names}
-            return command(load_settings(options, shape), **arguments)
+            return command(load_settings(options, shape, only=() if reads_other_variables else names), **arguments)
 
         for name in reversed(list(names)):  # click lists the innermost decorator's option last
             field = shape.model_fields[name]

@@ -14,7 +14,7 @@ from vllm_watchdog.logs.decoding import shorten
 from vllm_watchdog.logs.exports.columns import AmbiguousError, DamageError, ExportRecord, text_lines
 from vllm_watchdog.logs.exports.forms import read_export
 from vllm_watchdog.logs.exports.order import Order, OrderSigns, RecordOrder
-from vllm_watchdog.privacy.encoding import encoding_of
+from vllm_watchdog.privacy.plain_text import encoding_of
 from vllm_watchdog.verdict import Gap
 
 LineInFile = Callable[[int], int | None]

@@ -12,7 +12,7 @@ from typing import BinaryIO, cast
 
 from vllm_watchdog.commands.saved_exports import LineInFile, as_plain_log
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.privacy.encoding import encoding_of
+from vllm_watchdog.privacy.plain_text import encoding_of
 from vllm_watchdog.verdict import Gap, Verdict
 
 STDIN = Path("-")

@@ -12,7 +12,7 @@ from vllm_watchdog.config.settings import Settings, split_address
 from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.plumbing.codec import from_json
-from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.plain_text import strip_escapes
 from vllm_watchdog.verdict import NodeStatus, Verdict
 
 _SECONDS = 15.0

@@ -3,12 +3,11 @@
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
-from pydantic.fields import FieldInfo
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.redaction import Redactor
@@ -26,16 +25,6 @@ _PLAINER_REASONS = {"bool_parsing": "give true or false", "int_parsing": "give a
 # Quotes are part of a pattern or a command.
 _KEEP_THEIR_QUOTES = ("redact", "on_incident")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
-
-
-class _Variables(EnvSettingsSource):
-    """Reads variables without the spaces and quotes that env files and ConfigMaps leave in. A blank one is unset."""
-
-    def prepare_field_value(self, field_name: str, field: FieldInfo, value: Any, value_is_complex: bool) -> Any:
-        text = (value or "").strip()
-        if field_name not in _KEEP_THEIR_QUOTES and _QUOTED.fullmatch(text):
-            text = text[1:-1]
-        return text or None
 
 
 def _split_values(text: str, separators: str) -> list[str]:
@@ -84,38 +73,21 @@ def _address(value: str) -> str:
     return address
 
 
-def _is_location(pattern: str, value: str) -> bool:
-    match = re.fullmatch(pattern, value)
-    return match is not None and int(match["port"] or 0) <= _MAX_PORT
+def _matching(pattern: str, wanted: str) -> AfterValidator:
+    """Refuses a value that does not match, or whose `port` is too high. `wanted` says what to give instead."""
 
+    def check(value: str) -> str:
+        match = re.fullmatch(pattern, value)
+        if match is None or int(match.groupdict().get("port") or 0) > _MAX_PORT:
+            raise ValueError(f"give {wanted}")
+        return value
 
-def _url(value: str) -> str:
-    if not _is_location(rf"https?://{_HOST_AND_PORT}(/\S*)?|unix:/.+", value):
-        raise ValueError("give a URL such as http://127.0.0.1:8000 or unix:/run/vllm.sock, without credentials")
-    return value
-
-
-def _webhook(value: str) -> str:
-    if not _is_location(rf"https?://([^/@\s]+@)?{_HOST_AND_PORT}([/?]\S*)?", value):
-        raise ValueError("give a URL that begins with https:// or http://")
-    return value
-
-
-def _peer(value: str) -> str:
-    if not _is_location(rf"(https?://)?{_HOST_AND_PORT}/?", value):
-        raise ValueError(f"give a URL or a DNS name, such as http://node-b:{DEFAULT_PORT}, without credentials")
-    return value
+    return AfterValidator(check)
 
 
 def _path(value: object) -> object:
     # A shell leaves the ~ in --state-dir=~/state, and systemd and Docker leave every one.
     return os.path.expanduser(value) if isinstance(value, str) else value
-
-
-def _pod(value: str) -> str:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", value):
-        raise ValueError("give this pod's name, from the downward API's metadata.name")
-    return value
 
 
 def _pattern(value: str) -> str:
@@ -140,23 +112,32 @@ def _option(default: object, metavar: str, description: str) -> Any:
     return Field(default, title=metavar, description=description)
 
 
+_URL = _matching(
+    rf"https?://{_HOST_AND_PORT}(/\S*)?|unix:/.+",
+    "a URL such as http://127.0.0.1:8000 or unix:/run/vllm.sock, without credentials",
+)
+_PEER = _matching(
+    rf"(https?://)?{_HOST_AND_PORT}/?",
+    f"a URL or a DNS name, such as http://node-b:{DEFAULT_PORT}, without credentials",
+)
+_WEBHOOK = _matching(rf"https?://([^/@\s]+@)?{_HOST_AND_PORT}([/?]\S*)?", "a URL that begins with https:// or http://")
+_POD = _matching(r"[a-z0-9][a-z0-9.-]{0,252}", "this pod's name, from the downward API's metadata.name")
+
 Seconds = Annotated[float, BeforeValidator(_seconds)]
 UserPath = Annotated[Path, BeforeValidator(_path)]
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="VLLM_WATCHDOG_", extra="ignore", frozen=True)
-
+class Settings(BaseModel, frozen=True):
     pid: Annotated[int, Field(gt=0, lt=2**31)] | None = _option(
         None, "PID", "The server's process, whatever its command line. Default: find it."
     )
-    log: Annotated[tuple[Annotated[str, BeforeValidator(_path)], ...], NoDecode, _several(",\n")] = _option(
+    log: Annotated[tuple[Annotated[str, BeforeValidator(_path)], ...], _several(",\n")] = _option(
         (), "PATH", "A log file or glob; repeatable. Default: the server's output, when that is a file."
     )
-    url: Annotated[str, AfterValidator(_url)] | None = _option(
+    url: Annotated[str, _URL] | None = _option(
         None, "URL", "vLLM's address, or unix:PATH. Default: the port that the server listens on."
     )
-    peer: Annotated[tuple[Annotated[str, AfterValidator(_peer)], ...], NoDecode, _several(",\n")] = _option(
+    peer: Annotated[tuple[Annotated[str, _PEER], ...], _several(",\n")] = _option(
         (), "URL", "Another node's watchdog, or a DNS name for many; repeatable."
     )
     listen: Annotated[str, AfterValidator(_address)] = _option(
@@ -176,10 +157,10 @@ class Settings(BaseSettings):
     startup_stall_after: Seconds = _option(120.0, "TIME", "The same for start-up and compiles. Default: 120s.")
     canary: bool = _option(False, "", "Send a request of one token when nothing has been delivered for 10 s.")
     node_name: str | None = _option(None, "NAME", "This node's name in verdicts. Default: its host name.")
-    signatures: Annotated[tuple[UserPath, ...], NoDecode, _several(",\n"), AfterValidator(_split_at_colons)] = _option(
+    signatures: Annotated[tuple[UserPath, ...], _several(",\n"), AfterValidator(_split_at_colons)] = _option(
         (), "FILE", "A TOML file of your own log signatures; repeatable."
     )
-    redact: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], NoDecode, _several("\n")] = _option(
+    redact: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], _several("\n")] = _option(
         (), "PATTERN", "A regular expression for more text to remove; repeatable."
     )
     native: bool = _option(False, "", "Add native stacks once a stall is confirmed. It pauses a rank, 10 s at most.")
@@ -188,10 +169,10 @@ class Settings(BaseSettings):
     )
     on_incident: str | None = _option(None, "COMMAND", "Run this with each incident's bundle as its last argument.")
     on_incident_timeout: Seconds = _option(60.0, "TIME", "The deadline of that command. Default: 60s.")
-    webhook: Annotated[tuple[Annotated[str, AfterValidator(_webhook)], ...], NoDecode, _several("\n ")] = _option(
+    webhook: Annotated[tuple[Annotated[str, _WEBHOOK], ...], _several("\n ")] = _option(
         (), "URL", "POST each change of an incident here, as JSON that Slack takes too; repeatable."
     )
-    notify: Annotated[tuple[str, ...], NoDecode, _several("\n")] = _option(
+    notify: Annotated[tuple[str, ...], _several("\n")] = _option(
         (), "URL", "Tell a chat or paging service of each change, by its Apprise URL; repeatable."
     )
     restart_after: Seconds | None = _option(None, "TIME", "End a server that has stalled this long. Default: never.")
@@ -201,7 +182,7 @@ class Settings(BaseSettings):
     hold_file: UserPath | None = _option(
         None, "FILE", "No restart while it exists. Default: `hold` in the state folder."
     )
-    pod: Annotated[str, AfterValidator(_pod)] | None = _option(
+    pod: Annotated[str, _POD] | None = _option(
         None, "NAME", "This pod, to follow its log and status and to post Events."
     )
     container: str | None = _option(None, "NAME", "The pod's vLLM container. Default: the one that it runs in.")
@@ -224,18 +205,12 @@ class Settings(BaseSettings):
             raise ValueError("give text in UTF-8")
         return value
 
-    @classmethod
-    def settings_customise_sources(
-        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, _Variables(settings_cls)
 
-
-class NodeSettings(Settings):
+class NodeSettings(Settings, frozen=True):
     kubernetes_node: str | None = _option(
         None, "NAME", "This node in Kubernetes, to learn each server's pod, read its log and post Events on it."
     )
-    namespace: Annotated[tuple[str, ...], NoDecode, _several(",\n")] = _option(
+    namespace: Annotated[tuple[str, ...], _several(",\n")] = _option(
         (), "NAME", "Watch only pods in this namespace; repeatable."
     )
     selector: str | None = _option(None, "LABELS", "Watch only pods that match this label selector.")
@@ -252,16 +227,25 @@ class NodeSettings(Settings):
 OF_ONE_SERVER = ("pid", "log", "url", "peer", "pod", "container", "ready_file")
 
 
-def load_settings(options: dict[str, Any], shape: type[Settings] = Settings) -> Settings:
-    """Checks the options and the variables. The error for a bad value names the one that gave it."""
+def load_settings(options: dict[str, Any], shape: type[Settings] = Settings, only: Iterable[str] = ()) -> Settings:
+    """Checks the options, and the variables of all fields or of `only` some. An error names where its value is from."""
     try:
-        return shape(**options)
+        return shape.model_validate(dict(_variables(only or shape.model_fields)) | options)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
         origin = f"--{name.replace('_', '-')}" if name in options else f"VLLM_WATCHDOG_{name.upper()}"
         shown = "" if name in _MAY_HOLD_A_PASSWORD else f" {str(first['input'])[:80]!r}"
         raise WatchdogError(f"{origin}{shown} is not valid: {reason_of(error)}.") from None
+
+
+def _variables(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Reads variables without the spaces and quotes that env files and ConfigMaps leave in. A blank one is unset."""
+    environ = {name.lower(): value.strip() for name, value in os.environ.items()}
+    for name in names:
+        text = environ.get(f"vllm_watchdog_{name}", "")
+        if text := text[1:-1] if name not in _KEEP_THEIR_QUOTES and _QUOTED.fullmatch(text) else text:
+            yield name, text
 
 
 def reason_of(error: ValidationError) -> str:

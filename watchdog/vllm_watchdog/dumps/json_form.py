@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from vllm_watchdog.dumps.samples import Sample
 from vllm_watchdog.dumps.threads import ThreadBuilder
-from vllm_watchdog.privacy.encoding import LINE_LIMIT
+from vllm_watchdog.privacy.plain_text import LINE_LIMIT
 
 MARK = '"owns_gil"'
 _STRING = r'"(?:[^"\\]|\\.)*+"?'  # one that is never closed must not be searched again from each of its quotes

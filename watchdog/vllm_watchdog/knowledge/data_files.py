@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from vllm_collectors.open_enum import OpenEnum
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.privacy.encoding import encoding_of
+from vllm_watchdog.privacy.plain_text import encoding_of
 
 FOLDER = Path(__file__).parent
 _FILE_LIMIT = 1024 * 1024

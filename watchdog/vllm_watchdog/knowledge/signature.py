@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_v
 
 from vllm_watchdog.knowledge.data_files import TomlTable, known_only
 from vllm_watchdog.knowledge.names import FAILURE_ROLES, LineRole, Stage
-from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
+from vllm_watchdog.privacy.plain_text import strip_escapes
 from vllm_watchdog.verdict import Kind
 
 SHIPPED = "shipped"  # as the context of validation: the pattern is trusted, and needs no time limit

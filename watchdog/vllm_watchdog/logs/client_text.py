@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from vllm_watchdog.logs.events import Speaker
 from vllm_watchdog.logs.layers import Line
@@ -45,6 +46,14 @@ _ANOTHER_MESSAGE = re.compile(
     r"^(?:[\w.]+(?:Error|Exception): |Process |Exception in |Fatal Python|terminate called|\[)"
     r"|Segmentation fault|core dumped|Killed|Aborted|Bus error"
 )
+
+# Nothing else may stand on the line, and only these words are kept, so no client's text is.
+_SHELLS_REPORT = re.compile(
+    r"(?:\S{1,200}: line \d{1,6}: {1,8}\d{1,9} |\[\d{1,3}\][+-]? {1,8}(?:\d{1,9} )?|zsh: |(?=\w[\w ]{4,24}(?:\(|$)))"
+    r"(?P<signal>(?i:segmentation fault|abort(?:ed)?|bus error|illegal instruction|floating point exception|killed))"
+    r"(?P<core> {0,24}\(core dumped\))?(?: {0,40}$| {2}|(?(core) |(?!)))"
+)
+_LINES_AFTER_A_REPORT = 8  # a prompt, or Python's warning about leaked semaphores
 
 
 def _unfinished(text: str) -> bool:
@@ -181,3 +190,25 @@ def _continues_a_rejection(opener: Line, line: Line) -> bool:
     if line.level:
         return bool(line.origin) and (line.origin, line.stamp) == (opener.origin, opener.stamp)
     return not line.native_pid and not _ANOTHER_MESSAGE.search(line.text)
+
+
+class LastWords:
+    """Holds a shell's report of a signal that was seen inside a logged request.
+
+    It counts only if the request's record never ends. One that does end was all the client's, whatever it quoted.
+    """
+
+    def __init__(self) -> None:
+        self._report: Line | None = None
+
+    def see(self, line: Line) -> None:
+        """Looks at a line of an open request's record, before the client's text is removed."""
+        if line.bare and (found := _SHELLS_REPORT.match(line.text)):
+            words = found["signal"].capitalize().replace("Aborted", "Abort").replace("Abort", "Aborted")
+            self._report = replace(line, text=words + (" (core dumped)" if found["core"] else ""))
+        elif self._report and line.number - self._report.number > _LINES_AFTER_A_REPORT:
+            self._report = None
+
+    def take(self) -> Line | None:
+        report, self._report = self._report, None
+        return report

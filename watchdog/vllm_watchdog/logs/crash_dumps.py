@@ -8,8 +8,7 @@ from vllm_watchdog.knowledge.names import Dumped, Note
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.meanings import LineMeaning, read_line
-from vllm_watchdog.logs.places import meanings_of, place_of
-from vllm_watchdog.logs.tracebacks import FRAME, FRAME_LIMIT, TracebackFrame
+from vllm_watchdog.logs.tracebacks import FRAME, FRAME_LIMIT, TracebackFrame, meanings_of, place_of
 
 BANNER = "Fatal Python error: "
 

@@ -2,7 +2,7 @@
 
 import codecs
 
-from vllm_watchdog.privacy.encoding import BYTES_TO_TELL, LINE_LIMIT, encoding_of
+from vllm_watchdog.privacy.plain_text import BYTES_TO_TELL, LINE_LIMIT, encoding_of
 
 # The end of an overlong line is kept too: a crash often prints at the end of a long progress bar.
 _LINE_END = 8 * 1024

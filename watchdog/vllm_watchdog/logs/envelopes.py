@@ -6,8 +6,7 @@ from typing import Any
 
 from vllm_watchdog.logs.layers import LEVELS, Line, peel
 from vllm_watchdog.logs.times import ISO_STAMP, STAMP
-from vllm_watchdog.privacy.encoding import LINE_LIMIT
-from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.plain_text import LINE_LIMIT, strip_escapes
 
 JSON = json.JSONDecoder(strict=False)
 _CRI = re.compile(rf"({ISO_STAMP} (std(?:out|err)) )([FP])(?: |$)")

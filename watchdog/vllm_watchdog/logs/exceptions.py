@@ -1,15 +1,24 @@
-"""Decides what a finished traceback means: whether it was fatal, and which exception of its chain matters."""
+"""Decides what a finished traceback means: whose it is, whether it was fatal, and which exception matters."""
 
 import re
+from enum import Enum, auto
 
 from vllm_watchdog.knowledge.frames import InTraceback
 from vllm_watchdog.knowledge.names import LineRole, Note, SignatureId
 from vllm_watchdog.logs.client_text import without_quotations
-from vllm_watchdog.logs.meanings import LineMeaning, strongest
-from vllm_watchdog.logs.mentions import QUIET_LEVELS, REQUEST_ORIGIN
-from vllm_watchdog.logs.owners import ENTRY_POINTS, Owner, VllmProcesses
-from vllm_watchdog.logs.places import Meanings, is_in_vllm, meanings_of, place_of
-from vllm_watchdog.logs.tracebacks import Found, Raised, Traceback, TracebackFrame
+from vllm_watchdog.logs.layers import Line
+from vllm_watchdog.logs.meanings import QUIET_LEVELS, LineMeaning, strongest
+from vllm_watchdog.logs.tracebacks import (
+    Found,
+    Meanings,
+    Raised,
+    Traceback,
+    TracebackFrame,
+    is_in_vllm,
+    is_installed,
+    meanings_of,
+    place_of,
+)
 from vllm_watchdog.verdict import Kind, Phase
 
 _SWALLOWED = ("Exception ignored", "--- Logging error", "Invocation of ", "Unexpected error pre-processing request")
@@ -29,6 +38,52 @@ _REFUSAL = re.compile(
 _PHASES = {InTraceback.STARTUP: Phase.STARTUP, InTraceback.SERVING: Phase.SERVING}
 # Anchored, because a client's text can stand later in a message.
 _DEVICE_SPEAKS = re.compile(r"(?:RuntimeError|torch\.AcceleratorError): (?:CUDA|HIP) error: ")
+
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap")
+
+_VLLM_PROCESS = re.compile(r"A(?:PI|pi)Server|Worker(?:$|_[A-Z]|Proc)|VllmWorker|RayWorker|DPCoordinator|\w*EngineCore")
+_NAMED_FOR_VLLM = re.compile(r"(?i)llm|engine")
+_LOGGED = re.compile(r"\b(?:ERROR|WARN(?:ING)?|CRITICAL)\b")
+_MAX_NAMES = 64
+
+
+class Owner(Enum):
+    """Whose traceback it is. vLLM often shares a log with a trainer or a wrapper, which has exceptions of its own."""
+
+    VLLM = auto()
+    UNKNOWN = auto()  # nothing in it is vLLM's, but a paste may have lost that part
+    OTHER = auto()  # another program, which caught it
+
+
+class VllmProcesses:
+    """The processes, by name, that have logged in vLLM's format. For a Ray actor, the name is its class."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+
+    def see(self, line: Line) -> None:
+        if line.origin and len(self._names) < _MAX_NAMES:
+            self._names.add(line.speaker.name)
+
+    def owner_of(self, traceback: Traceback, stack: Meanings, *, is_known_fault: bool) -> Owner:
+        first, frames = traceback.first, traceback.all_frames()
+        name = first.speaker.name
+        if traceback.announcement or any(map(is_in_vllm, frames)):
+            return Owner.VLLM
+        if _VLLM_PROCESS.match(name):
+            # Many programs name a Ray actor just so.
+            is_a_namesake = name == "Worker" and name not in self._names and any(self._names) and not is_known_fault
+            is_its_own = is_a_namesake and frames and not is_installed(frames[0])
+            return Owner.OTHER if is_its_own and _was_caught_outside(traceback, frames) else Owner.VLLM
+        if name:
+            if name in self._names or _NAMED_FOR_VLLM.search(name):
+                # Ray drops lines that another worker has printed, so frames can be missing.
+                runs_elsewhere = name not in self._names and any(self._names)
+                return Owner.VLLM if is_known_fault or not (frames or runs_elsewhere) else Owner.OTHER
+            return Owner.OTHER if frames or self._names else Owner.UNKNOWN
+        if first.origin or InTraceback.FATAL in stack or not frames:
+            return Owner.VLLM
+        return Owner.OTHER if _was_caught_outside(traceback, frames) else Owner.UNKNOWN
 
 
 def read_traceback(traceback: Traceback, processes: VllmProcesses) -> LineMeaning | None:
@@ -50,7 +105,7 @@ def read_traceback(traceback: Traceback, processes: VllmProcesses) -> LineMeanin
     is_known_fault = found is not None and not found.match.signature.vague
     owner = processes.owner_of(traceback, stack, is_known_fault=is_known_fault)
     if owner is Owner.OTHER and not _concerns_everyone(raised, found) and not _is_about_a_request(traceback, stack):
-        return LineMeaning(role=LineRole.FACT, line=raised.line, text="", fields={Note.OTHER_PROGRAM: raised.type})
+        return LineMeaning(role=LineRole.FACT, line=raised.line, fields={Note.OTHER_PROGRAM: raised.type})
     fatal = traceback.announcement is not None or InTraceback.FATAL in stack or uncaught
     if not fatal and _is_about_a_request(traceback, stack):
         if not (dead := _dead_engine(traceback)):
@@ -72,7 +127,7 @@ def _was_survived(traceback: Traceback, stack: Meanings, uncaught: bool) -> bool
 
 
 def _is_about_a_request(traceback: Traceback, stack: Meanings) -> bool:
-    return InTraceback.REQUEST in stack or bool(REQUEST_ORIGIN.search(traceback.first.origin))
+    return InTraceback.REQUEST in stack or traceback.first.may_quote_a_client
 
 
 def _dead_engine(traceback: Traceback) -> Raised | None:
@@ -122,14 +177,14 @@ def _lost_device(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
 def _failed_call(traceback: Traceback) -> LineMeaning | None:
     if not traceback.lead_in.startswith("Invocation of collective_rpc "):
         return None
-    return LineMeaning(role=LineRole.FACT, line=traceback.first, text="", fields={Note.CALL_FAILED: "1"})
+    return LineMeaning(role=LineRole.FACT, line=traceback.first, fields={Note.CALL_FAILED: "1"})
 
 
 def _one_request(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
     """Reads a failed request as a sign of a running server. Nothing of its text is kept."""
     if InTraceback.BACKGROUND in stack:
         return None
-    return LineMeaning(role=LineRole.ACTIVITY, line=traceback.first, text="", fields={Note.REFUSED: "1"})
+    return LineMeaning(role=LineRole.ACTIVITY, line=traceback.first, fields={Note.REFUSED: "1"})
 
 
 def _uncaught(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
@@ -144,7 +199,7 @@ def _begin_the_program(frames: list[TracebackFrame]) -> bool:
         return False
     first = frames[0]
     library = first.file.endswith("threading.py") or (first.function == "<module>" and "-packages" in first.file)
-    return first.function in ENTRY_POINTS and not library
+    return first.function in _ENTRY_POINTS and not library
 
 
 def _asked_to_end(traceback: Traceback, found: Found | None) -> Raised | None:
@@ -211,11 +266,8 @@ def _cut_short(traceback: Traceback, stack: Meanings) -> LineMeaning | None:
     if found := strongest(traceback.announced):
         line, match = found
         role, kind = match.signature.role, match.signature.kind
-        if not (match.signature.announces and frames):
-            return LineMeaning(role=role, line=line, text=line.text, match=match, kind=kind, place=place)
-        return LineMeaning(
-            role=role, line=line, text=line.text, match=match, kind=_kind_by(stack), place=place, fields=_phase(stack)
-        )
+        kind, fields = (_kind_by(stack), _phase(stack)) if match.signature.announces and frames else (kind, {})
+        return LineMeaning(role=role, line=line, text=line.text, match=match, kind=kind, place=place, fields=fields)
     ends_the_process = InTraceback.FATAL in stack or (not traceback.first.origin and _begin_the_program(frames))
     if not (traceback.has_heading and place.vllm_frame and ends_the_process):
         return None
@@ -244,3 +296,13 @@ def _kind_by(stack: Meanings) -> Kind:
 
 def _phase(stack: Meanings) -> dict[str, str]:
     return next(({Note.PHASE: phase} for meaning, phase in _PHASES.items() if meaning in stack), {})
+
+
+def _was_caught_outside(traceback: Traceback, frames: list[TracebackFrame]) -> bool:
+    """Whether another program caught it. Such a traceback begins where it was caught, not where the program began."""
+    if not traceback.has_heading:
+        return False
+    if any(_LOGGED.search(line.prefix + line.text[:200]) for line in (traceback.first, traceback.lead) if line):
+        return True
+    outermost = next((frame for frame in frames if not frame.file.endswith(("threading.py", "/thread.py"))), frames[0])
+    return outermost.function not in _ENTRY_POINTS and not is_installed(outermost)

@@ -6,23 +6,21 @@ from dataclasses import dataclass, replace
 
 from vllm_watchdog.knowledge.names import FAILURE_ROLES, Group, LineRole, Marker, Note
 from vllm_watchdog.logs.catalogue import Catalogue, Match
-from vllm_watchdog.logs.client_text import ClientText
+from vllm_watchdog.logs.client_text import ClientText, LastWords
 from vllm_watchdog.logs.clock import Clock, LineTime
 from vllm_watchdog.logs.crash_dumps import BANNER, CrashDump
-from vllm_watchdog.logs.events import LogEvent, Speaker
-from vllm_watchdog.logs.exceptions import read_traceback
-from vllm_watchdog.logs.glued import split_glued
-from vllm_watchdog.logs.last_words import LastWords
-from vllm_watchdog.logs.layers import HEADING, Line
-from vllm_watchdog.logs.meanings import LineMeaning, read_line, strongest
-from vllm_watchdog.logs.mentions import (
-    REQUEST_ORIGIN,
+from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.logs.exceptions import VllmProcesses, read_traceback
+from vllm_watchdog.logs.layers import HEADING, Line, Writer, split_glued
+from vllm_watchdog.logs.meanings import (
+    LineMeaning,
     announces_traceback,
     in_quotes,
+    read_line,
     reports_a_signal,
     reports_failure,
+    strongest,
 )
-from vllm_watchdog.logs.owners import VllmProcesses
 from vllm_watchdog.logs.times import seconds
 from vllm_watchdog.logs.tracebacks import EXCEPTION, FRAME, Found, Traceback
 from vllm_watchdog.privacy.redaction import Redactor
@@ -37,14 +35,12 @@ _LIBRARY = re.compile(
     r"|GPU|NPU|UR_RESULT|ZE_RESULT|EngineCore|EngineDead|WorkerProc|Engine core|KV cache|c10d|NIXL"
 )
 
-_Key = tuple[Speaker, str]  # a writer: the process, and its logging call or level
-
 
 @dataclass(slots=True)
 class _Pending:
     """Holds the place, in the order of events, of a message whose lines are still coming."""
 
-    key: _Key
+    writer: Writer
     traceback: Traceback | CrashDump
     when: LineTime
     closed: bool = False
@@ -57,7 +53,7 @@ class Interpreter:
         self._source = source
         self._redactor = redactor
         self._client = ClientText()
-        self._open: dict[_Key, _Pending] = {}
+        self._open: dict[Writer, _Pending] = {}
         self._queue: deque[LogEvent | _Pending] = deque()
         self._previous: Line | None = None
         self._latest: tuple[str, Traceback, _Pending] | None = None  # what took the last line, and its prefix
@@ -96,13 +92,10 @@ class Interpreter:
         if self._latest is None or self._client.open or not self._recognised:
             return False
         prefix, traceback, pending = self._latest
-        if (
-            not text.startswith(prefix + "  ")
-            or pending.closed
-            or not traceback.take_indented(number, text[len(prefix) :])
-        ):
+        is_indented = text.startswith(prefix + "  ")
+        if pending.closed or not (is_indented and traceback.take_indented(number, text[len(prefix) :])):
             return False
-        self._client.grammars.see_frame(pending.key[0], text)
+        self._client.grammars.see_frame(pending.writer[0], text)
         return True
 
     def close(self, *, everything: bool) -> None:
@@ -159,7 +152,7 @@ class Interpreter:
 
     def _close(self, pending: _Pending) -> None:
         pending.closed = True
-        del self._open[pending.key]
+        del self._open[pending.writer]
         held = pending.traceback
         if isinstance(held, CrashDump):
             pending.event = self._event(held.meaning(), pending.when, held.first.repeated)
@@ -186,7 +179,7 @@ class Interpreter:
             self._read_failure(line, failures, previous)
 
     def _joins_dump(self, line: Line) -> bool:
-        pending = self._open.get((line.speaker, line.origin or line.level))
+        pending = self._open.get(line.writer)
         if not pending or not isinstance(pending.traceback, CrashDump):
             return False
         if pending.traceback.take(line):
@@ -195,12 +188,12 @@ class Interpreter:
         return False
 
     def _joins_traceback(self, line: Line, failures: list[Match], previous: Line | None) -> bool:
-        key = line.speaker, line.origin or line.level
+        found = [Found(line, match) for match in failures]
         announcement = next((match for match in failures if announces_traceback(line, match)), None)
-        pending = self._open.get(key) or self._continue_without_header(key, line, previous)
+        pending = self._open.get(line.writer) or self._continue_without_header(line, previous)
         if pending and isinstance(pending.traceback, Traceback):
             is_news = announcement or any(reports_a_signal(line, match) for match in failures)
-            if not is_news and pending.traceback.take(line, failures):
+            if not is_news and pending.traceback.take(line, found):
                 self._latest = line.prefix + pending.traceback.margin, pending.traceback, pending
                 return True
             self._close(pending)
@@ -208,26 +201,25 @@ class Interpreter:
         if not (announcement or heading or FRAME.match(line.text) or EXCEPTION.match(line.text)):
             return False
         traceback = Traceback.beginning_at(line, previous, announcement)
-        traceback.take(line, failures)
+        traceback.take(line, found)
         self._latest = line.prefix + traceback.margin, traceback, self._begin(line, traceback)
         self.last_trouble = line.number
         return True
 
     def _begin(self, line: Line, message: Traceback | CrashDump) -> _Pending:
-        key = line.speaker, line.origin or line.level
-        self._open[key] = pending = _Pending(key, message, self._clock.now())
+        self._open[line.writer] = pending = _Pending(line.writer, message, self._clock.now())
         self._queue.append(pending)
         return pending
 
-    def _continue_without_header(self, key: _Key, line: Line, previous: Line | None) -> _Pending | None:
+    def _continue_without_header(self, line: Line, previous: Line | None) -> _Pending | None:
         """Finds the message that a bare traceback belongs to: custom formatters do not repeat a record's header."""
         if not (line.bare and previous and previous.origin and HEADING in line.text) or FRAME.match(line.text):
             return None
-        pending = self._open.get((previous.speaker, previous.origin))
+        pending = self._open.get(previous.writer)
         if not pending or not isinstance(pending.traceback, Traceback) or pending.traceback.raised:
             return None
-        self._open[key] = self._open.pop(pending.key)
-        pending.key = key
+        self._open[line.writer] = self._open.pop(pending.writer)
+        pending.writer = line.writer
         return pending
 
     def _read_failure(self, line: Line, failures: list[Match], previous: Line | None) -> None:
@@ -235,10 +227,10 @@ class Interpreter:
             failures = [match for match in failures if not in_quotes(line, match)]
         elif line.bare and previous and previous.level == "ERROR" and previous.number == line.number - 1:
             self._read_wrapped(previous, line)
-        if REQUEST_ORIGIN.search(line.origin):
+        if line.may_quote_a_client:
             return
         if found := strongest(Found(line, match) for match in failures):
-            if BANNER in line.text and (line.speaker, line.origin or line.level) not in self._open:
+            if BANNER in line.text and line.writer not in self._open:
                 self._begin(line, CrashDump(line, found.match, line.number))
             else:
                 self._emit(line, found.match)

@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 from vllm_watchdog.logs.events import Speaker
 from vllm_watchdog.logs.times import ISO_STAMP, SYSLOG_STAMP, TIME_OF_DAY, VLLM_STAMP
 
 HEADING = "Traceback (most recent call last)"
 LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+
+Writer = tuple[Speaker, str]  # the process, and its logging call or level
 
 _LEVEL = "|".join(LEVELS)
 _MAX_LAYERS = 10
@@ -41,9 +44,19 @@ _LAYER = re.compile(
 _INNER = re.compile(rf"\([\w =-]{{1,60}} pid=\d|(?:{_LEVEL}) \d\d-\d\d \d\d:|\[rank\d{{1,6}}\]:")
 _REPEATED = re.compile(r" ?\[repeated \d{1,9}x across cluster\].*")
 _GLOG_LEVELS = {"I": "INFO", "W": "WARNING", "E": "ERROR", "F": "CRITICAL"}
+_REQUEST_ORIGIN = re.compile(
+    r"serving|tool_?parser|reasoning|chat_utils|api_router|protocol|_error\.py|exception_handl|backend_|structured"
+)
 _NOBODY = Speaker()
 _MAX_LESSONS = 16
 _NUMBER = re.compile(r"\d+")
+
+_SEAM = re.compile(
+    r"\r|\^M|(?:(?<=it/s\])|(?<=s/it\])|(?<=B/s\])|(?<=toks/s\]))(?=.)"
+    r"|(?<=\S)(?=\([A-Z]\w{1,40}(?: rank=\d{1,6})? pid=\d{1,9}\) [A-Z]{4,8} \d|\[rank\d{1,6}\]:\[E)"
+)
+_MAY_HOLD_A_SEAM = ("\r", "^M", "/s]", "/it]", " pid=", "]:[E")
+_BAR = re.compile(r"\d%[| ]")
 
 
 @dataclass(slots=True)
@@ -66,6 +79,15 @@ class Line:
     def bare(self) -> bool:
         """Whether it has no prefix that shows a program wrote it."""
         return not (self.level or self.speaker.pid or self.native_pid or self.speaker.rank is not None)
+
+    @property
+    def writer(self) -> Writer:
+        return self.speaker, self.origin or self.level
+
+    @property
+    def may_quote_a_client(self) -> bool:
+        """Whether a module that handles single requests logged it."""
+        return _REQUEST_ORIGIN.search(self.origin) is not None
 
 
 def outermost_layer(text: str) -> str | None:
@@ -157,3 +179,20 @@ class UnknownPrefix:
         if _NUMBER.sub("0", text[:400]).startswith(_NUMBER.sub("0", self._candidate)):
             self._shape = re.compile(r"\d{1,20}+".join(map(re.escape, _NUMBER.split(self._candidate))))
             self._lessons += 1
+
+
+def split_glued(line: Line) -> list[Line]:
+    """Separates messages that share a line: a progress bar ends in no newline, and processes write at the same time."""
+    if not any(mark in line.text for mark in _MAY_HOLD_A_SEAM) or line.may_quote_a_client:
+        return [line]
+    first, *rest = _SEAM.split(line.text)
+    messages = [replace(line, text=first)]
+    # Of a bar's many redraws only the last matters; what is glued to it has its own prefix, or none.
+    parts = [part for part in rest if part.strip()]
+    for part, following in zip_longest(parts, parts[1:], fillvalue=""):
+        if _BAR.search(part) and part[:8] == following[:8]:
+            continue
+        glued = peel(line.number, part)
+        glued.speaker = replace(glued.speaker, host=glued.speaker.host or line.speaker.host)
+        messages.append(glued)
+    return messages

@@ -1,4 +1,4 @@
-"""What a line or a traceback was found to mean, and the bounded, redacted event that is made of it."""
+"""Decides what one line means, and makes a bounded, redacted event of a line's or a traceback's meaning."""
 
 import re
 from collections.abc import Iterable
@@ -10,10 +10,9 @@ from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.clock import LineTime
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.logs.layers import Line
-from vllm_watchdog.logs.places import Place
 from vllm_watchdog.logs.requests import request_fields
 from vllm_watchdog.logs.server_facts import facts_in
-from vllm_watchdog.logs.tracebacks import Found
+from vllm_watchdog.logs.tracebacks import EXCEPTION, Found, Place
 from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.verdict import Kind
 
@@ -24,12 +23,21 @@ _NOWHERE = Place()
 _RECOVERABLE = (Kind.CONFIG_ERROR, Kind.WEIGHT_LOAD_ERROR, Kind.NETWORK_CONFIG, Kind.DEVICE_ERROR)
 _PARALLEL_SIZE = re.compile(rf"\b({'|'.join(SETTING_NAMES.values())})'?[=:] ?(\d{{1,5}})\b")
 
+QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
+_PROSE = re.compile(
+    r"^#{1,6} |^[-*] |\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Ii]t|saw|seen?|gets?|says?|said|no|any)\b|[`\"\u201c]$"
+)
+# Other libraries' loggers, whose headers have no fixed form. NCCL has no level above WARN.
+_QUIET_HEADER = re.compile(r"\b(?:INFO|DEBUG|WARNING|(?<!NCCL )WARN|CCL_WARN|CCL_INFO|[Ww]arning)\b|[a-z]Warning: ")
+_OTHER_SIGNALS = (SignatureId.BUS_ERROR, SignatureId.SHELL_KILLED)
+_REPR = re.compile(r"""\w{1,60}Error\(['"]""")  # the V0 engine and its client log a fatal exception this way
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LineMeaning:
     role: LineRole
     line: Line
-    text: str
+    text: str = ""
     match: Match | None = None
     kind: Kind | None = None
     exception: str = ""
@@ -98,3 +106,33 @@ def strongest(matches: Iterable[Found]) -> Found | None:
         return order[signature.role] + 2 * signature.vague
 
     return min((found for found in matches if found.match.signature.role in order), key=weakness, default=None)
+
+
+def reports_failure(line: Line, match: Match) -> bool:
+    """Tells a failure from a mere mention of one: in a warning, or in the prose of a bug report."""
+    if match.signature.any_level or match.signature.role is LineRole.WARNING:
+        return True
+    if line.level:
+        return line.level not in QUIET_LEVELS
+    before = line.text[: match.start]
+    prose = line.bare and _PROSE.search(before[-300:]) and not EXCEPTION.match(line.text)
+    return not prose and not _QUIET_HEADER.search(before[:200])
+
+
+def announces_traceback(line: Line, match: Match) -> bool:
+    if not match.signature.announces:
+        return False
+    return not (line.may_quote_a_client or EXCEPTION.match(line.text) or in_quotes(line, match))
+
+
+def reports_a_signal(line: Line, match: Match) -> bool:
+    """Whether a dying process or its shell printed this, so that it is no part of the exception before it."""
+    is_a_signal = match.signature.kind is Kind.NATIVE_CRASH or match.signature.id in _OTHER_SIGNALS
+    return is_a_signal and not line.origin and not EXCEPTION.match(line.text) and not line.text.startswith("    ")
+
+
+def in_quotes(line: Line, match: Match) -> bool:
+    before = line.text[: match.start]
+    if _REPR.fullmatch(before):
+        return False
+    return before.count('"') % 2 == 1 or len(re.findall(r"(?<![a-z])'|'(?![a-z])", before)) % 2 == 1

@@ -85,7 +85,7 @@ class LogReader:
         )
 
     def _scan(self, block: bytes) -> None:
-        anchors = self._catalogue.anchors_in(block)
+        anchors = self._catalogue.anchors.find(block)
         position = 0
         while position < len(block):
             if not self._attentive():

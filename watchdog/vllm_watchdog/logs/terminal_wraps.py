@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 
 from vllm_watchdog.logs.layers import outermost_layer
-from vllm_watchdog.privacy.encoding import LINE_LIMIT
-from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.plain_text import LINE_LIMIT, strip_escapes
 
 Numbered = tuple[int, str]
 

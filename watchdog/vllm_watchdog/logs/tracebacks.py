@@ -1,9 +1,11 @@
-"""Reassembles one process's Python traceback, with its chained exceptions, from lines among other processes'."""
+"""Reassembles one process's Python traceback from lines among other processes', and says where its frames are."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from vllm_watchdog.knowledge.frames import Folded, InTraceback, folded_frames, traceback_frames
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.layers import HEADING, Line
 
@@ -23,6 +25,14 @@ _ANY_EXCEPTION = re.compile(rf"(?P<type>{_TYPE}(?:_?[A-Z]\w{{0,60}}[a-z]\w{{0,60
 _WRAPPER = re.compile(r"failed in the TorchScript interpreter|CompilationError: at \d|(?:raised|following error):$")
 _WRAPPED = re.compile(rf"{_TYPE}\w{{0,60}}(?:Error|Exception)(?:: |$|\(['\"])")
 _CHAIN = ("The above exception was the direct cause", "During handling of the above exception")
+
+Meanings = frozenset[InTraceback]
+
+# The start of a path says where things are installed, which may be in a folder of any name, such as envs/vllm.
+_INSTALLED = re.compile(r".*(?:-packages|/lib(?:64)?/python[\d.]{1,5}t?|/Lib)/")
+# Trainers keep their own glue in folders that are named like plugins.
+_CHECKED_OUT = re.compile(r"(?:.*/)?(?=vllm(?!_rollout|_utils)(?:_[a-z]{2,12})?/)")
+_PATH_PARTS = 8
 
 
 class TracebackFrame(NamedTuple):
@@ -46,7 +56,7 @@ class Raised:
     line: Line
     frames: list[TracebackFrame]
     matches: list[Found]
-    message: list[str] = field(default_factory=list)
+    message: list[str]
 
 
 @dataclass(slots=True)
@@ -90,7 +100,7 @@ class Traceback:
     def all_frames(self) -> list[TracebackFrame]:
         return [frame for raised in self.raised for frame in raised.frames] + self.frames
 
-    def take(self, line: Line, matches: list[Match]) -> bool:
+    def take(self, line: Line, matches: list[Found]) -> bool:
         """Adds a line. Returns False if it is no part of this traceback."""
         self._since_frame += 1
         if len(self.raised) > _CHAIN_LIMIT or self._since_frame > 2 * _MESSAGE_LIMIT:
@@ -117,7 +127,7 @@ class Traceback:
         self.frames.append(TracebackFrame(*frame.groups()))
         self._in_frames, self._chained, self._since_frame = True, False, 0
 
-    def _take(self, line: Line, matches: list[Match]) -> bool:
+    def _take(self, line: Line, matches: list[Found]) -> bool:
         text = line.text.removeprefix(self.margin)
         if text.startswith(("  |", "    |", "  +")):
             text = text.lstrip(" |+")  # an exception group's frame
@@ -128,7 +138,7 @@ class Traceback:
         elif HEADING in text:
             if self.frames or (self.complete and (self._message_over or "RayTask" not in self.raised[-1].type)):
                 return False
-            self.announced += [Found(line, match) for match in matches]
+            self.announced += matches
             self.has_heading |= not self.raised
             self._in_frames, self._chained = True, False
         elif text.startswith(_CHAIN):
@@ -138,40 +148,80 @@ class Traceback:
         elif self.complete:
             return self._take_message(line, matches)
         elif found := EXCEPTION.match(text) or (self.frames and _ANY_EXCEPTION.match(text)):
-            self.raised.append(
-                Raised(found["type"], line, self.frames, [Found(line, match) for match in matches], [text])
-            )
+            self.raised.append(Raised(found["type"], line, self.frames, list(matches), [text]))
             self.frames, self._in_frames, self._chained, self._message_over = [], False, False, False
             self._wrapped_lines_left = _WRAPPED_LIMIT if _WRAPPER.search(text) else 0
         elif not self._in_frames:
-            self.announced += [Found(line, match) for match in matches]
+            self.announced += matches
         elif matches and not text.startswith((" ", "\t")):
             # Either source code that lost its indentation, or another writer on the same stream.
             return text.startswith(("raise ", "assert ", "return ", "logger."))
         return True
 
-    def _take_wrapped(self, line: Line, matches: list[Match]) -> bool:
+    def _take_wrapped(self, line: Line, matches: list[Found]) -> bool:
         text = line.text.removeprefix(self.margin)
-        wrapper, found = self.raised[-1], [Found(line, match) for match in matches]
+        wrapper = self.raised[-1]
         if HEADING in text or text.startswith(_CHAIN) or (line.origin and line.stamp != wrapper.line.stamp):
             self._wrapped_lines_left = 0
             return False
         self._wrapped_lines_left, self._since_frame = self._wrapped_lines_left - 1, 0
         if _WRAPPED.match(text):
             # It keeps the wrapper's type, which is part of the fingerprint.
-            self.raised[-1] = Raised(wrapper.type, line, wrapper.frames, found + wrapper.matches, [text])
+            self.raised[-1] = Raised(wrapper.type, line, wrapper.frames, matches + wrapper.matches, [text])
             self._wrapped_lines_left = _WRAPPED_LIMIT if _WRAPPER.search(text) else 0
-        elif found and not text.startswith(" "):
-            wrapper.matches += found
+        elif matches and not text.startswith(" "):
+            wrapper.matches += matches
             self._wrapped_lines_left = 0
         return True
 
-    def _take_message(self, line: Line, matches: list[Match]) -> bool:
+    def _take_message(self, line: Line, matches: list[Found]) -> bool:
         last = self.raised[-1]
         if len(last.message) >= _MESSAGE_LIMIT or (line.origin and line.stamp != last.line.stamp):
             return False
         if not line.origin and (self._message_over or EXCEPTION.match(line.text)):
             return False
         last.message.append(line.text[:1000])
-        last.matches += [Found(line, match) for match in matches]
+        last.matches += matches
         return True
+
+
+class Place(NamedTuple):
+    frame: str | None = None  # the innermost that is worth naming
+    vllm_frame: str | None = None
+
+
+def meanings_of(frames: Iterable[TracebackFrame]) -> Meanings:
+    return traceback_frames().of_stack([_key(frame) for frame in frames])
+
+
+def is_installed(frame: TracebackFrame) -> bool:
+    """Whether it is part of Python or of a package, as against someone's own script."""
+    return frame.file.startswith("<") or _INSTALLED.match(frame.file.replace("\\", "/")) is not None
+
+
+def is_in_vllm(frame: TracebackFrame) -> bool:
+    """Whether it is in vLLM, one of its plugins or its command."""
+    return "vllm" in frame.file and _short_path(frame).startswith("vllm")
+
+
+def place_of(frames: Sequence[TracebackFrame]) -> Place:
+    """The frames to name, of a stack whose outermost frame comes first."""
+    worth_naming = (frame for frame in reversed(frames) if Folded.WRAPPER not in folded_frames().of_frame(*_key(frame)))
+    own = (frame for frame in reversed(frames) if is_in_vllm(frame))
+    return Place(next(map(_named, worth_naming), None), next(map(_named, own), None))
+
+
+def _key(frame: TracebackFrame) -> tuple[str, str]:
+    return frame.function, frame.file[-100:].replace("\\", "/")
+
+
+def _named(frame: TracebackFrame) -> str:
+    return f"{frame.function} ({_short_path(frame)}:{frame.line})"
+
+
+def _short_path(frame: TracebackFrame) -> str:
+    """The path from its package on. Of any other file only the name, since its folders may be private."""
+    path = frame.file.replace("\\", "/")
+    if root := _INSTALLED.match(path) or _CHECKED_OUT.match(path):
+        return "/".join(path[root.end() :].split("/")[:-1][:_PATH_PARTS] + path.split("/")[-1:])
+    return path.rpartition("/")[2]

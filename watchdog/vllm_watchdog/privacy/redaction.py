@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from vllm_collectors.text import valid_text
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.client_text import REMOVED, cut_client_text
-from vllm_watchdog.privacy.encoding import LINE_LIMIT
-from vllm_watchdog.privacy.escapes import strip_escapes
 from vllm_watchdog.privacy.named_values import SecretBlocks, named_values
 from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
+from vllm_watchdog.privacy.plain_text import LINE_LIMIT, strip_escapes
 from vllm_watchdog.privacy.secret_names import is_secret
 from vllm_watchdog.privacy.secret_shapes import without_shaped_secrets
 

@@ -10,7 +10,7 @@ from vllm_collectors.system.environment import Environment
 from vllm_collectors.topology import Topology
 from vllm_collectors.vllm.arguments import is_server
 from vllm_watchdog.plumbing.wording import ranges
-from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.plain_text import strip_escapes
 from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
 
 _HEADLINES = {

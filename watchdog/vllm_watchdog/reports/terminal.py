@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.plain_text import strip_escapes
 from vllm_watchdog.reports import phrases, record
 from vllm_watchdog.reports.record import context_line, place_line, short_history, short_in_flight
 from vllm_watchdog.verdict import Evidence, Incident, State, Verdict

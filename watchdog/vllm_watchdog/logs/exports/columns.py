@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 from vllm_watchdog.logs.envelopes import json_object
 from vllm_watchdog.logs.layers import peel
 from vllm_watchdog.logs.times import nanoseconds
-from vllm_watchdog.privacy.escapes import strip_escapes
+from vllm_watchdog.privacy.plain_text import strip_escapes
 
 # Names are compared as `_plain` spells them, and the first that a record has is used.
 MESSAGES = ("line", "message", "textpayload", "content", "log", "msg", "body", "text", "_raw")
