@@ -1,9 +1,10 @@
 """Watched time, in which every allowance is counted."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 
 from vllm_collectors.intervals import LOOP_LAG, TABLE_INTERVAL
+from vllm_watchdog.plumbing.frozen import replace
 
 _MAX_STOPS = 1024
 

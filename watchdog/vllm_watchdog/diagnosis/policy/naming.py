@@ -4,8 +4,6 @@ A name outlasts samples that are missed. It is withdrawn once the process is see
 stuck, while the server is still held up.
 """
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import STACK_INTERVAL
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.rules.order import rule_of
@@ -13,6 +11,7 @@ from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 from vllm_watchdog.diagnosis.tracking.views import all_views, name
 from vllm_watchdog.diagnosis.tracking.waits import held_up
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Confidence
 
 _CLEARED_FOR = STACK_INTERVAL + 1.0  # so that one odd sample withdraws nothing

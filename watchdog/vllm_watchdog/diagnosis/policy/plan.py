@@ -1,13 +1,12 @@
 """Puts together what the collectors should do next."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import BLOCKER_INTERVAL, PEER_LASTS
 from vllm_collectors.observations import Route
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.policy import probing, sampling
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking import threads
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import PathStage, State
 
 

@@ -1,12 +1,11 @@
 """Forgets engines that have left a server which goes on without them."""
 
-from dataclasses import replace
-
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import fatal_exits, only_whole_engines_left
 from vllm_watchdog.diagnosis.tracking.failures import without_failures
 from vllm_watchdog.diagnosis.tracking.startup import start_over
+from vllm_watchdog.plumbing.frozen import replace
 
 GOES_ON_SECONDS = 10.0
 GOES_ON_WITH_NO_PORT_SECONDS = 60.0  # nothing else tells that from a slow shutdown

@@ -1,10 +1,9 @@
 """Keeps the last few readings of each rank's GPU, and says what they show."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import DEVICE_LASTS
 from vllm_collectors.observations import DeviceReading, DeviceReadings, Runtime
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
+from vllm_watchdog.plumbing.frozen import replace
 
 _READINGS_KEPT = 3
 _SHOWN_SECONDS = 12.0  # a healthy server's GPUs are read every 10 s

@@ -1,11 +1,10 @@
 """Keeps what shows which work a fault has caught: connections, gauges, and the requests that the log names."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import LOOP_LAG
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.state import AROUND_A_FAULT, FoldState
 from vllm_watchdog.logs.requests import MAX_REQUESTS, added_in, dumped_in, ended_in
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Incident, InFlight, RequestInFlight
 
 _MAX_ARRIVALS = 1024

@@ -5,13 +5,13 @@ No stack shows a task. But it also keeps vLLM's metrics, so output that leaves t
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from vllm_collectors.intervals import PROBE_INTERVAL, TABLE_INTERVAL
 from vllm_collectors.observations import EngineMetrics, Probe, Role, Route
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Holdup, Sign, UnhandledOutput
 from vllm_watchdog.diagnosis.tracking.allowances import holdup
 from vllm_watchdog.diagnosis.tracking.traffic import do_clients_wait
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import PathStage
 
 _WRITES_OF_A_REQUEST = 2  # its token, and the statistics of the step that frees it

@@ -1,10 +1,9 @@
 """Learns how long each engine's healthy steps can keep it from advancing. It serves --stall-after auto."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_watchdog.diagnosis.inputs import Limits
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, Holdup, Pace, Pause, Sign
+from vllm_watchdog.plumbing.frozen import replace
 
 SHORTEST_ALLOWANCE = 4.0
 ENOUGH_STEPS = 500

@@ -1,11 +1,10 @@
 """Keeps each peer's latest answer, and remembers one that is missed."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import FLOWING_PROBE_INTERVAL, PEER_INTERVAL, PEER_IS_LOST_AFTER, PEER_LASTS
 from vllm_watchdog.diagnosis.inputs import Observations, PeerAnswer
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import ranks_in_sight
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Gap
 
 _FORGOTTEN_SECONDS = 60.0

@@ -1,12 +1,12 @@
 """What the reports of the kernel, the kubelet and the driver mean."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from vllm_collectors.observations import OomKill, Xid
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.knowledge.xids import XidMeaning, meaning_of
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Hint, Kind
 
 _MAX_REPORTS = 64

@@ -1,7 +1,5 @@
 """Keeps the list of the server's processes: who they are, what their stacks said, and how they ended."""
 
-from dataclasses import replace
-
 from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Exit, Process, ProcessTable, Role, Stack
 from vllm_collectors.ranks import Claim, Scope, by_start_order, resolve
@@ -11,6 +9,7 @@ from vllm_watchdog.diagnosis.stack_reading import Task, read_stack
 from vllm_watchdog.diagnosis.state import ENGINE_THREADS, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.diagnosis.tracking.startup import ENOUGH_BYTES, growth
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Activity
 
 _PLACES_KEPT = 3

@@ -1,12 +1,11 @@
 """Tracks the two halves of a stall for each engine: is work pending, and is anything advancing?"""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import ONE_TABLE
 from vllm_collectors.observations import EngineMetrics, Probe, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import output_handler
+from vllm_watchdog.plumbing.frozen import replace
 
 # Writes further apart than this are strays, such as vLLM's warning each minute.
 _MAX_WRITE_GAP = 30.0

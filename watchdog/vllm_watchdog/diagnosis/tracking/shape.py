@@ -1,6 +1,5 @@
 """Merges what the command line, the log, the peers and the titles say about the server's shape."""
 
-from dataclasses import replace
 from functools import reduce
 
 from vllm_collectors.observations import Role
@@ -8,6 +7,7 @@ from vllm_collectors.topology import Axis, Source, Topology
 from vllm_watchdog.diagnosis.from_log.ranks import learn_numbering
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import all_views
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Activity, State
 
 # A peer's titles show only its own part of the server.

@@ -1,13 +1,12 @@
 """Tracks whether the server is still starting, and whether a start-up or a compile is getting anywhere."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import STACK_LASTS
 from vllm_collectors.observations import Process, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import FoldState, Startup, TrackedProcess
 from vllm_watchdog.diagnosis.tracking.allowances import VERY_SLOW
 from vllm_watchdog.diagnosis.tracking.views import all_views, dated_peer_reports, local_views, ranks_in_sight
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Activity, State
 
 # Polling and "Waiting for..." lines move a few kilobytes. Loading moves far more than this in a window.

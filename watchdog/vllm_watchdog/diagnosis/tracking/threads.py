@@ -1,11 +1,10 @@
 """Keeps the threads that a request passes through outside the engine's steps, and the front ends' event loops."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import STACK_LASTS
 from vllm_collectors.observations import Process, Role, Stack
 from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading
 from vllm_watchdog.diagnosis.state import ENGINE_THREADS, TrackedProcess, TrackedThread
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Activity, PathStage
 
 _STAGES = {Role.API: (PathStage.TOKENIZER,), Role.ENGINE: (*ENGINE_THREADS, PathStage.SCHEDULER)}

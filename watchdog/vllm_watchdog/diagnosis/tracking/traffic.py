@@ -1,11 +1,11 @@
 """Keeps what vLLM's port shows: whether it answers, the front end's own counters, its connections, and the canary."""
 
-from dataclasses import replace
 from http import HTTPStatus
 
 from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_collectors.observations import Answer, Canary, CanaryResult, Probe, Route
 from vllm_watchdog.diagnosis.state import FoldState, Frontend, TrackedCanary, Traffic
+from vllm_watchdog.plumbing.frozen import replace
 
 # A client that has timed out may pause before it asks again.
 _BETWEEN_CLIENTS_SECONDS = 2.5 * PROBE_INTERVAL

@@ -1,7 +1,6 @@
 """Sums up each process, on this node and its peers, and names it for people."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from vllm_collectors.intervals import PEER_LASTS, STACK_LASTS
 from vllm_collectors.observations import Role
@@ -9,6 +8,7 @@ from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import devices
 from vllm_watchdog.diagnosis.tracking.standstill import is_at_a_standstill
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.plumbing.wording import ranges
 from vllm_watchdog.verdict import Activity, Culprit
 
