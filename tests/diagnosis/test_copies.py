@@ -9,7 +9,12 @@ from vllm_watchdog.plumbing.frozen import replace
 def test_a_copy_equals_the_standard_librarys_and_leaves_the_original_alone():
     state = World().run(5).fold_state
     before = dataclasses.replace(state)
-    assert replace(state, now=1.0, life=None) == dataclasses.replace(state, now=1.0, life=None) != state == before
+    assert (
+        replace(state, table_at=1.0, life=None)
+        == dataclasses.replace(state, table_at=1.0, life=None)
+        != state
+        == before
+    )
     with pytest.raises(KeyError, match="no_such_field"):
         replace(state, no_such_field=1)
 
