@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.logs.reading import ILLEGAL, RECORDED, record, story_of, worker_dies, worker_raises
+from tests.logs.reading import ILLEGAL, RECORDED, diagnose_logs, record, story_of, worker_dies, worker_raises
 from tests.support.programs import cli
-from vllm_watchdog.commands.diagnose import diagnose_logs
 from vllm_watchdog.evidence.setup import Setup
 from vllm_watchdog.reports.record import context_line
 

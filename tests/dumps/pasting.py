@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from vllm_watchdog.commands.diagnose import diagnose_logs
+from tests.logs.reading import diagnose_logs
 from vllm_watchdog.dumps.reader import DumpReader
 from vllm_watchdog.dumps.samples import SampleStore
 from vllm_watchdog.privacy.redaction import Redactor

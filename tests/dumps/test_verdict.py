@@ -15,8 +15,7 @@ from tests.dumps.pasting import (
     launcher,
     verdict_on,
 )
-from tests.logs.reading import record, recorded, started, stats
-from vllm_watchdog.commands.diagnose import diagnose_logs
+from tests.logs.reading import diagnose_logs, record, recorded, started, stats
 
 LABELS = json.loads((WRITTEN / "labels.json").read_text())
 TWO_RANKS = as_text(10, "VLLM::Worker_TP0", WAITING) + as_text(11, "VLLM::Worker_TP1", COMPILING)

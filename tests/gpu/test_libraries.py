@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.logs.reading import diagnose_logs
 from tests.support.programs import Program
 from vllm_collectors.devices.flight_recorder import flight_records
 from vllm_collectors.observations import FlightRecord, Life
 from vllm_collectors.system import procfs
 from vllm_collectors.system.commands import Commands
 from vllm_collectors.system.server_files import ServerFiles
-from vllm_watchdog.commands.diagnose import diagnose_logs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("real_gpu")]
 

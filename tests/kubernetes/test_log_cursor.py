@@ -19,28 +19,28 @@ def test_however_connections_are_cut_each_line_comes_once(steps, cuts):
     for cut in [*cuts, None]:
         since = (cursor.since_time() or "").removesuffix("Z").encode()
         answer = b"".join(line for each in log if (line := stamped(*each)) >= since)
-        reading = cursor.reading()
-        got += reading.feed(answer[:cut])
-        got += reading.finish(is_whole=False)
+        cursor.begin_answer()
+        got += cursor.feed(answer[:cut])
+        got += cursor.finish(is_whole=False)
     assert [int(line.text) for line in got] == list(range(len(log)))
 
 
 def test_a_stamp_may_have_an_offset_and_no_fraction():
-    first, second = LogCursor().reading().feed(b"2026-01-01T02:00:00+02:00 a\n2026-01-01T00:00:00.5Z b\n")
+    first, second = LogCursor().feed(b"2026-01-01T02:00:00+02:00 a\n2026-01-01T00:00:00.5Z b\n")
     assert (second.at - first.at, first.text) == (0.5, b"a\n")
 
 
 def test_an_endless_line_is_cut_and_the_next_is_whole():
-    reading = LogCursor().reading()
+    cursor = LogCursor()
     for piece in (stamped(1, "x")[:-1], *[b"x" * MAX_LINE_BYTES] * 4):
-        assert reading.feed(piece) == []
-    long, short = reading.feed(b"\n" + stamped(2, "next"))
+        assert cursor.feed(piece) == []
+    long, short = cursor.feed(b"\n" + stamped(2, "next"))
     assert len(long.text) <= MAX_LINE_BYTES
     assert short.text == b"next\n"
 
 
 def test_the_kubelets_own_error_is_not_a_line_of_the_log():
-    reading = LogCursor().reading()
-    assert reading.feed(b"failed to create fsnotify watcher: too many open files") == []
-    assert reading.finish(is_whole=True) == []
-    assert "too many open files" in reading.complaint
+    cursor = LogCursor()
+    assert cursor.feed(b"failed to create fsnotify watcher: too many open files") == []
+    assert cursor.finish(is_whole=True) == []
+    assert "too many open files" in cursor.complaint

@@ -9,6 +9,7 @@ from subprocess import CompletedProcess
 import pytest
 
 from vllm_watchdog.cli import main
+from vllm_watchdog.commands.diagnose import diagnose_files
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.diagnosis.from_log.verdict import judge_lives, read_lives
 from vllm_watchdog.evidence.setup import Setup
@@ -131,3 +132,7 @@ def times_out(rank, completed, group=3):
         f"{header} [PG ID 2 PG GUID {group} Rank 0]  failure detected by watchdog at work sequence id: {completed + 1} "
         f"PG status: last enqueued work: 99, last completed work: {completed}",
     ]
+
+
+def diagnose_logs(paths, signatures=(), redact=()):
+    return diagnose_files(paths, signatures, redact)[0]

@@ -14,13 +14,13 @@ from tests.logs.reading import (
     EXPECTED,
     ILLEGAL,
     RECORDED,
+    diagnose_logs,
     lines_of,
     recorded,
     run,
     started,
     worker_raises,
 )
-from vllm_watchdog.commands.diagnose import diagnose_logs
 from vllm_watchdog.commands.saved_logs import open_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.reports.terminal import print_verdict
@@ -147,6 +147,6 @@ def test_the_progress_bar_counts_the_bytes_on_disk(tmp_path):
     bar = Progress(disable=True)
     task = bar.add_task("Reading", total=path.stat().st_size)
     with ExitStack() as stack:
-        chunks = open_log(path, "a", stack, 4096, lambda file: bar.wrap_file(file, task_id=task), [])
+        chunks, _ = open_log(path, "a", stack, 4096, lambda file: bar.wrap_file(file, task_id=task), [])
         assert b"".join(chunks) == recorded("rank-raises")
     assert bar.tasks[0].completed == path.stat().st_size

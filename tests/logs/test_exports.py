@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from tests.logs import savings
 from tests.logs.exporting import FORMS, START, document, event, google, iso, table, timed
-from tests.logs.reading import EXPECTED, ILLEGAL, lines_of, record, recorded, run, started, worker_raises
-from vllm_watchdog.commands.diagnose import diagnose_logs
+from tests.logs.reading import EXPECTED, ILLEGAL, diagnose_logs, lines_of, record, recorded, run, started, worker_raises
 from vllm_watchdog.commands.saved_exports import as_plain_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.logs.exports import json_form

@@ -4,8 +4,7 @@ import tomllib
 
 import pytest
 
-from tests.logs.reading import EXPECTED, RECORDED
-from vllm_watchdog.commands.diagnose import diagnose_logs
+from tests.logs.reading import EXPECTED, RECORDED, diagnose_logs
 
 WRITTEN = RECORDED.with_name("written")
 LABELS = tomllib.loads((WRITTEN / "labels.toml").read_text()) | {

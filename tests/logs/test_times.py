@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.logs import savings
-from tests.logs.reading import record, started, stats, verdict_of, worker_raises
-from vllm_watchdog.commands.diagnose import diagnose_logs
+from tests.logs.reading import diagnose_logs, record, started, stats, verdict_of, worker_raises
 from vllm_watchdog.knowledge.names import LineRole
 from vllm_watchdog.logs.events import LogEvent, in_time_order
 from vllm_watchdog.logs.times import DAY, elapsed, nanoseconds, seconds

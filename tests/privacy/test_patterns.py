@@ -6,8 +6,7 @@ import time
 import pytest
 
 from tests.logs import savings
-from tests.logs.reading import started, worker_raises
-from vllm_watchdog.commands.diagnose import diagnose_logs
+from tests.logs.reading import diagnose_logs, started, worker_raises
 from vllm_watchdog.privacy.redaction import Redactor
 
 SLOW = "(?:a|aa)+$"

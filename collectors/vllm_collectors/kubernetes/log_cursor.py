@@ -19,40 +19,26 @@ class StampedLine(NamedTuple):
 
 
 class LogCursor:
+    """Splits each answer into the lines that no earlier one had."""
+
     def __init__(self) -> None:
-        # Stdout's and stderr's stamps can be slightly out of order, and many lines can share one.
-        self._newest = 0
-        self._lines_from_newest = 0
+        # The newest stamp, and the lines since it came: stdout's and stderr's can be out of order, and many share one.
+        self.place = (0, 0)
+        self.begin_answer()
 
-    def since_time(self) -> str | None:
-        return rfc3339(self._newest // _BILLION) if self._newest else None
-
-    def reading(self) -> "LogAnswer":
-        return LogAnswer(self)
-
-    def place(self) -> tuple[int, int]:
-        return self._newest, self._lines_from_newest
-
-    def advance(self, stamp: int) -> None:
-        if stamp > self._newest:
-            self._newest, self._lines_from_newest = stamp, 0
-        self._lines_from_newest += 1
-
-    def has_seen(self, first_bytes: bytes) -> bool:
-        parsed = _parse(first_bytes)
-        return parsed is not None and parsed[0] <= self._newest
-
-
-class LogAnswer:
-    """Splits one answer into the lines that the cursor has not passed."""
-
-    def __init__(self, cursor: LogCursor) -> None:
-        self._cursor = cursor
-        self._resume_at, self._repeats = cursor.place()
+    def begin_answer(self) -> None:
+        self._resume_at, self._repeats = self.place
         self._has_reached_newest = False
         self._is_first = True
         self._unfinished = b""
         self.complaint: str | None = None  # the kubelet writes its own errors into the answer, without a stamp
+
+    def since_time(self) -> str | None:
+        return rfc3339(self.place[0] // _BILLION) if self.place[0] else None
+
+    def has_seen(self, first_bytes: bytes) -> bool:
+        parsed = _parse(first_bytes)
+        return parsed is not None and parsed[0] <= self.place[0]
 
     def feed(self, data: bytes) -> list[StampedLine]:
         *whole, unfinished = (self._unfinished + data).split(b"\n")
@@ -75,7 +61,8 @@ class LogAnswer:
             self._repeats -= self._has_reached_newest
             return None
         self._repeats = 0
-        self._cursor.advance(stamp)
+        newest, lines = self.place
+        self.place = (stamp, 1) if stamp > newest else (newest, lines + 1)
         return StampedLine(stamp / _BILLION, raw[start:MAX_LINE_BYTES] + b"\n", is_first)
 
 

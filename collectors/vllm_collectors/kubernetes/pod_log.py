@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
-from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError
+from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError, Stream
 from vllm_collectors.kubernetes.lifetimes import UNSEEN_SECONDS, Lifetimes
 from vllm_collectors.kubernetes.log_cursor import LogCursor, StampedLine
-from vllm_collectors.kubernetes.stream import Stream
 from vllm_collectors.observations import Life, LogChunk, Problem, ProcessTable
 from vllm_collectors.retries import BackOff
 from vllm_collectors.system.clock import rfc3339
@@ -72,7 +71,7 @@ class PodLogCollector:
             yield Problem(text=self._problem)
 
     def _connect(self) -> _Steps:
-        place, least_pause = self._cursor.place(), 0.0
+        place, least_pause = self._cursor.place, 0.0
         try:
             yield from self._follow()
         except KubeError as error:
@@ -82,7 +81,7 @@ class PodLogCollector:
             self._problem = None if is_early else f"{error} Until then, causes that only the log names are missed."
         yield from self._go_quiet()
         ended, pids = time.monotonic(), self._pids()
-        is_idle = place == self._cursor.place() and not pids
+        is_idle = place == self._cursor.place and not pids
         pause = _IDLE_RETRY_SECONDS if is_idle else _RETRY_SECONDS
         while time.monotonic() - ended < max(least_pause, pause if self._pids() == pids else 0.0):
             time.sleep(_QUIET_SECONDS / 2)
@@ -116,10 +115,10 @@ class PodLogCollector:
         return Stream(self._api.read(f"pods/{self._api.pod}/log", "get pods/log", query, self._silence))
 
     def _read(self, stream: Stream, data: bytes, *, is_followed: bool) -> _Steps:
-        reading = self._cursor.reading()
+        self._cursor.begin_answer()
         had_processes = False
         while True:
-            yield from self._deliver(reading.feed(data), is_flood=len(data) >= _FLOOD_BYTES)
+            yield from self._deliver(self._cursor.feed(data), is_flood=len(data) >= _FLOOD_BYTES)
             if stream.has_ended:
                 break
             yield None
@@ -128,9 +127,9 @@ class PodLogCollector:
                 if is_followed and had_processes and not self._pids():
                     return  # a container's exit does not always end the answer
             had_processes = had_processes or bool(self._pids())
-        yield from self._deliver(reading.finish(is_whole=stream.is_whole), is_flood=False)
-        if reading.complaint and is_followed and self._pids():
-            self._problem = f"The kubelet says: {reading.complaint}. Check `kubectl logs --follow` on this pod."
+        yield from self._deliver(self._cursor.finish(is_whole=stream.is_whole), is_flood=False)
+        if self._cursor.complaint and is_followed and self._pids():
+            self._problem = f"The kubelet says: {self._cursor.complaint}. Check `kubectl logs --follow` on this pod."
 
     def _deliver(self, lines: list[StampedLine], *, is_flood: bool) -> _Steps:
         if not lines:

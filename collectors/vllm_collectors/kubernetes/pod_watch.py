@@ -3,9 +3,8 @@
 import time
 from collections.abc import Iterator, Mapping
 
-from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError, parse_answer
+from vllm_collectors.kubernetes.api import LONGEST_PAUSE, KubeApi, KubeError, Stream, parse_answer
 from vllm_collectors.kubernetes.pods import Pod, read_pod
-from vllm_collectors.kubernetes.stream import Stream
 from vllm_collectors.retries import BackOff
 
 WATCH_SECONDS = 120

@@ -52,18 +52,12 @@ def diagnose(settings: Settings, paths: Sequence[Path], *, as_json: bool) -> int
     return verdict.exit_code()
 
 
-def diagnose_logs(paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()) -> Verdict:
-    return diagnose_files(paths, signatures, redact)[0]
-
-
-def diagnose_files(
-    paths: Sequence[Path], signatures: Sequence[Path] = (), redact: Sequence[str] = ()
-) -> tuple[Verdict, _Stacks]:
+def diagnose_files(paths: Sequence[Path], signatures: Sequence[Path], redact: Sequence[str]) -> tuple[Verdict, _Stacks]:
     """The verdict on the files, and any stacks in them. Any file can hold a log, dumps or both."""
     catalogue, redactor = load_catalogue(signatures), Redactor(redact)
     files = find_logs(paths)
     gaps: list[Gap] = []
-    moved: dict[str, LineInFile] = {}
+    moved: dict[str | None, LineInFile | None] = {}
     store = SampleStore(redactor)
     with ExitStack() as stack:
         track = stack.enter_context(_progress(files))
@@ -72,7 +66,7 @@ def diagnose_files(
         for path in files:
             name = "stdin" if path == STDIN else redactor.line(str(path))
             try:
-                chunks = open_log(path, name, stack, chunk_size, track, gaps, moved)
+                chunks, moved[name] = open_log(path, name, stack, chunk_size, track, gaps)
             except WatchdogError as error:
                 # One unusable file among several must not cost the verdict on the others.
                 if len(files) == 1:

@@ -18,6 +18,8 @@ from vllm_watchdog.privacy.plain_text import encoding_of
 from vllm_watchdog.verdict import Gap
 
 LineInFile = Callable[[int], int | None]
+# Its chunks and, where its lines have moved, the way from their numbers to the file's.
+PlainLog = tuple[Iterator[bytes], LineInFile | None]
 _SAMPLE = 128 * 1024
 _TEXT_ORDERS = {
     Order.OLDEST_FIRST: "rowid",
@@ -28,8 +30,8 @@ _CACHE_KIB = 1024
 _CHUNK = 64 * 1024
 
 
-def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[Iterator[bytes], LineInFile | None]:
-    """The plain log, oldest first, and where its lines have moved, the way from their numbers to the file's."""
+def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> PlainLog:
+    """The plain log, oldest first."""
     start = b""
     while len(start) < _SAMPLE and (chunk := next(chunks, None)) is not None:
         start += chunk
@@ -52,7 +54,7 @@ def as_plain_log(chunks: Iterator[bytes], name: str, gaps: list[Gap]) -> tuple[I
         ) from None
 
 
-def _sorted_records(records: Iterator[ExportRecord], name: str, gaps: list[Gap]) -> tuple[Iterator[bytes], LineInFile]:
+def _sorted_records(records: Iterator[ExportRecord], name: str, gaps: list[Gap]) -> PlainLog:
     order, spool = RecordOrder(), _Spool()
     try:
         for record in records:
@@ -65,7 +67,7 @@ def _sorted_records(records: Iterator[ExportRecord], name: str, gaps: list[Gap])
     return spool.sorted_by(f"time, {within_a_time}, rowid", names_sources=order.has_many_sources)
 
 
-def _sorted_text(file: TextIO) -> tuple[Iterator[bytes], LineInFile]:
+def _sorted_text(file: TextIO) -> PlainLog:
     signs, spool, record = OrderSigns(), _Spool(), 0
     for number, text in enumerate(text_lines(file), 1):
         record += signs.see(text)
@@ -133,7 +135,7 @@ class _Spool:
         row = shorten(text.encode(errors="replace")), line, record, time, source[:200].encode(errors="replace")
         self._writer.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?)", row)
 
-    def sorted_by(self, order: str, *, names_sources: bool = False) -> tuple[Iterator[bytes], LineInFile]:
+    def sorted_by(self, order: str, *, names_sources: bool = False) -> PlainLog:
         """Sorts at once. `order` is SQL over a line's fields and `rowid`, its place among them."""
 
         def line_in_file(number: int) -> int | None:

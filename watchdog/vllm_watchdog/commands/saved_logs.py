@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from vllm_watchdog.commands.saved_exports import LineInFile, as_plain_log
+from vllm_watchdog.commands.saved_exports import LineInFile, PlainLog, as_plain_log
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.privacy.plain_text import encoding_of
 from vllm_watchdog.verdict import Gap, Verdict
@@ -46,19 +46,12 @@ def find_logs(paths: Sequence[Path]) -> list[Path]:
 
 
 def open_log(
-    path: Path,
-    name: str,
-    stack: ExitStack,
-    chunk_size: int,
-    track: Callable[[BinaryIO], BinaryIO],
-    gaps: list[Gap],
-    moved: dict[str, LineInFile] | None = None,
-) -> Iterator[bytes]:
+    path: Path, name: str, stack: ExitStack, chunk_size: int, track: Callable[[BinaryIO], BinaryIO], gaps: list[Gap]
+) -> PlainLog:
     """Opens a log as chunks of plain text, oldest first.
 
     It raises at once for a file that is unusable from its start. Damage further on is added to `gaps`. `track` wraps
-    the file as it is on disk, so that a progress bar is right for compressed files too. `moved` gets an entry if the
-    lines come in another order or shape than the file's.
+    the file as it is on disk, so that a progress bar is right for compressed files too.
     """
     try:
         raw = sys.stdin.buffer if path == STDIN else stack.enter_context(path.open("rb"))
@@ -82,10 +75,7 @@ def open_log(
     # Lines that end in CR alone, unless they are one progress bar's redraws.
     only_returns = b"\r" in head and not any(mark in head for mark in (b"\n", b"\0", b"%|"))
     lines = (chunk.replace(b"\r", b"\n") for chunk in chunks()) if only_returns else chunks()
-    log, line_in_file = as_plain_log(lines, name, gaps)
-    if line_in_file and moved is not None:
-        moved[name] = line_in_file
-    return log
+    return as_plain_log(lines, name, gaps)
 
 
 def _read_head(stream: io.BufferedIOBase) -> bytes:
@@ -114,12 +104,12 @@ def _refuse_unless_log(head: bytes, name: str) -> None:
         raise WatchdogError(f"{name} is a binary file, not a log. Pass vLLM's output as text or .gz.")
 
 
-def with_lines_of_files(verdict: Verdict, moved: Mapping[str, LineInFile]) -> Verdict:
+def with_lines_of_files(verdict: Verdict, moved: Mapping[str | None, LineInFile | None]) -> Verdict:
     """Gives evidence from a log that was put in order the line that it has in the user's file."""
-    if not verdict.incident or not moved:
+    if not verdict.incident:
         return verdict
     evidence = tuple(
-        replace(each, line=moved[each.file](each.line)) if each.line and each.file and each.file in moved else each
+        replace(each, line=in_file(each.line)) if each.line and (in_file := moved.get(each.file)) else each
         for each in verdict.incident.evidence
     )
     return replace(verdict, incident=replace(verdict.incident, evidence=evidence))

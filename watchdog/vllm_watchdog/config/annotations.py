@@ -1,7 +1,7 @@
 """Reads what a pod asks of the node agent in its vllm-watchdog/ annotations."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -28,8 +28,11 @@ def settings_for_pod(node: Settings, annotations: Mapping[str, str]) -> tuple[Se
     problems = []
     for name, text in annotations.items():
         try:
-            if name in (*_OPTIONS, ENABLED, RESTART):
-                asked[name.replace("-", "_")] = _adapter(name).validate_python(text.strip())
+            if name in _OPTIONS:
+                field = name.replace("-", "_")
+                asked[field] = getattr(Settings.model_validate({field: text.strip()}), field)
+            elif name in (ENABLED, RESTART):
+                asked[name] = _SWITCH.validate_python(text.strip())
             elif name != "workload":
                 problems.append(f"{_ignored(name)}: use one of {', '.join((*_OPTIONS, RESTART, ENABLED))}.")
         except ValidationError as error:
@@ -41,14 +44,6 @@ def settings_for_pod(node: Settings, annotations: Mapping[str, str]) -> tuple[Se
     if not (consents and node.restart_after):
         asked["restart_after"] = None
     return node.model_copy(update=asked), problems
-
-
-def _adapter(name: str) -> TypeAdapter[Any]:
-    if name not in _OPTIONS:
-        return _SWITCH
-    field = Settings.model_fields[name.replace("-", "_")]
-    shape: Any = Annotated[field.annotation, field]
-    return TypeAdapter(shape)
 
 
 def _ignored(name: str) -> str:

@@ -11,32 +11,22 @@ _MAX_IN_FLIGHT = 4
 
 def context_line(circumstances: Circumstances | None) -> str:
     """Says what was running. A fact that was not seen is left out, so the line may be empty."""
-    if circumstances is None:
-        return ""
-    return _joined(
-        {
-            "vLLM {}": circumstances.versions.get("vllm"),
-            "model {}": circumstances.model,
-            "platform {}": circumstances.platform,
-            "{}": circumstances.parallelism,
-            "attention {}": circumstances.attention_backend,
-            "speculative decoding {}": circumstances.speculative_decoding,
-        }
-    )
+    known = circumstances or Circumstances()
+    facts = {
+        "vLLM {}": known.versions.get("vllm"),
+        "model {}": known.model,
+        "platform {}": known.platform,
+        "{}": known.parallelism,
+        "attention {}": known.attention_backend,
+        "speculative decoding {}": known.speculative_decoding,
+    }
+    return _joined(facts)
 
 
 def place_line(circumstances: Circumstances | None) -> str:
     """Says where it ran. This line may be empty too."""
-    if circumstances is None:
-        return ""
-    return _joined(
-        {
-            "node {}": circumstances.node,
-            "namespace {}": circumstances.namespace,
-            "workload {}": circumstances.workload,
-            "image {}": circumstances.image,
-        }
-    )
+    known = circumstances or Circumstances()
+    return _joined({f"{name} {{}}": getattr(known, name) for name in ("node", "namespace", "workload", "image")})
 
 
 def _joined(facts: dict[str, str | None]) -> str:
@@ -84,14 +74,13 @@ def short_history(incident: Incident) -> list[str]:
     """The first and last lines of the history, or none while nothing has happened since the incident opened."""
     if all(each.what in (Occurrence.BEGAN, Occurrence.OPENED) for each in incident.history):
         return []
-    lines = history_lines(incident)
-    if (between := len(lines) - _FIRST_HAPPENINGS - _LAST_HAPPENINGS) > 1:
-        lines[_FIRST_HAPPENINGS:-_LAST_HAPPENINGS] = [f"and {between} more"]
-    return lines
+    return _shortened(history_lines(incident), _FIRST_HAPPENINGS, _LAST_HAPPENINGS)
 
 
 def short_in_flight(incident: Incident) -> list[str]:
-    lines = in_flight_lines(incident)
-    if (beyond := len(lines) - _MAX_IN_FLIGHT) > 1:
-        lines[_MAX_IN_FLIGHT:] = [f"and {beyond} more"]
-    return lines
+    return _shortened(in_flight_lines(incident), _MAX_IN_FLIGHT, 0)
+
+
+def _shortened(lines: list[str], first: int, last: int) -> list[str]:
+    between = len(lines) - first - last
+    return [*lines[:first], f"and {between} more", *lines[first + between :]] if between > 1 else lines

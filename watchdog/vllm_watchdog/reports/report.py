@@ -9,7 +9,6 @@ from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.reports import phrases, record
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
-from vllm_watchdog.reports.record import context_line, place_line, short_history, short_in_flight
 from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
 
 _MAX_ITEMS = 6
@@ -29,7 +28,7 @@ def render_report(capture: Capture) -> str:
     verdict, incident = capture.verdict, capture.verdict.incident
     headline = phrases.headline(verdict.state)
     title = headline.replace(" is ", " was ", 1) if incident and incident.resolved_at else headline
-    lines = [f"# {title}", *filter(None, [prose(context_line(verdict.circumstances))])]
+    lines = [f"# {title}", *filter(None, [prose(record.context_line(verdict.circumstances))])]
     lines += ["", prose(verdict.summary)] if verdict.summary != f"{headline}." else []
     if incident:
         lines += ["", *_facts(incident), *_record(incident)]
@@ -72,9 +71,9 @@ def _advice(incident: Incident) -> list[str]:
 
 
 def _record(incident: Incident) -> list[str]:
-    in_flight = "; ".join(line.rstrip(".") for line in short_in_flight(incident))
+    in_flight = "; ".join(line.rstrip(".") for line in record.short_in_flight(incident))
     lines = _bullets([f"In flight: {in_flight}"] if in_flight else [])
-    if history := short_history(incident):
+    if history := record.short_history(incident):
         # A line that begins with a digit would become code.
         lines += ["- History:", *(f"  - {prose(f'UTC {line}' if line[0].isdigit() else line)}" for line in history)]
     return lines
@@ -150,7 +149,7 @@ def _environment(capture: Capture) -> Iterator[str]:
             "Devices": node.versions.get("devices", "none seen" if node.versions else ""),
             "Shape": phrases.shape(capture.verdict.topology),
             "Nodes": phrases.listed([each.host for each in capture.environments]) if capture.environments[1:] else "",
-            "Where": place_line(known) if known and known.namespace else "",
+            "Where": record.place_line(known) if known and known.namespace else "",
             "Command": phrases.command_line(node.argv),
             "Variables": phrases.variables(node),
         }

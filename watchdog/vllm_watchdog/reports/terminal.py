@@ -8,7 +8,6 @@ from rich.text import Text
 
 from vllm_watchdog.privacy.plain_text import strip_escapes
 from vllm_watchdog.reports import phrases, record
-from vllm_watchdog.reports.record import context_line, place_line, short_history, short_in_flight
 from vllm_watchdog.verdict import Evidence, Incident, State, Verdict
 
 _COLOURS = {
@@ -32,7 +31,7 @@ def print_verdict(verdict: Verdict, console: Console | None = None, stacks: Sequ
         details = ", ".join(filter(None, (incident.phase, incident.confidence)))
         heading.append(f"  {incident.kind}", style="bold").append(f"  ({details})", style="not bold dim")
     console.print(heading)
-    if context := context_line(verdict.circumstances):
+    if context := record.context_line(verdict.circumstances):
         console.print(_plain(context, "dim"))
     console.print(_plain(verdict.summary))
     rows = _incident_rows(incident, verdict.summary) if incident else []
@@ -64,7 +63,7 @@ def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
     facts = {
         "Why": incident.culprit_reason,
         "Rule": incident.rule,
-        "Where": place_line(incident.circumstances),
+        "Where": record.place_line(incident.circumstances),
         "Began": record.start(incident),
         "Ended": record.end(incident),
     }
@@ -73,8 +72,8 @@ def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
     rows += _labelled("Try", [_plain(f"- {sentence}") for sentence in incident.advice])
     if incident.kind.is_known:
         rows.append(("Runbook", _plain(f"vllm-watchdog runbook {incident.kind}", "dim")))
-    rows += _labelled("History", list(map(_plain, short_history(incident))))
-    return rows + _labelled("In flight", list(map(_plain, short_in_flight(incident))))
+    rows += _labelled("History", list(map(_plain, record.short_history(incident))))
+    return rows + _labelled("In flight", list(map(_plain, record.short_in_flight(incident))))
 
 
 def _quote(evidence: Evidence, *, first: bool) -> Text:

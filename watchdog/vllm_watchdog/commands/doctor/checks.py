@@ -99,7 +99,8 @@ def _rights(settings: Settings, capture: Capture, own: list[Process], stacks: He
     if me is None or server is None:
         yield Check("stacks", Result.GAP, f"Process {target.pid} ended during the check. Run it again.")
         return
-    is_refused = bool(unread) and find_py_spy() is not None and _is_refused(target.pid, stacks)
+    lacks_the_right = procfs.link(target.pid, "exe") is None or stacks.cause is Cause.NO_RIGHT_TO_TRACE
+    is_refused = bool(unread) and find_py_spy() is not None and lacks_the_right
     if is_refused:
         problem = rights.why_no_stacks(me, server, rights.read_ptrace_scope())
     elif unread and not problem:
@@ -113,10 +114,6 @@ def _rights(settings: Settings, capture: Capture, own: list[Process], stacks: He
     if settings.restart_after is not None:
         refused = None if _may_signal(target.pid) else rights.why_no_signals(me, server)
         yield _judged("signals", refused, "--restart-after may end the server.")
-
-
-def _is_refused(pid: int, stacks: Health) -> bool:
-    return procfs.link(pid, "exe") is None or stacks.cause is Cause.NO_RIGHT_TO_TRACE
 
 
 def _may_signal(pid: int) -> bool:
