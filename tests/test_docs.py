@@ -17,9 +17,9 @@ from vllm_watchdog.diagnosis.inputs import Limits
 from vllm_watchdog.diagnosis.policy import probing
 from vllm_watchdog.diagnosis.rules.order import RULES
 from vllm_watchdog.diagnosis.tracking import exits, pace, startup
-from vllm_watchdog.node import agent
+from vllm_watchdog.node import agent, every_server
 from vllm_watchdog.storage.bundle import FORMAT_VERSION
-from vllm_watchdog.storage.node_folder import MAX_DEPARTED
+from vllm_watchdog.storage.store import MAX_DEPARTED
 from vllm_watchdog.verdict import Activity, Incident, State, Verdict
 
 ROOT = Path(__file__).parent.parent
@@ -119,7 +119,7 @@ NUMBERS = {
     "node-agent.md": [
         f"`/metrics` after {agent.STOPPED_SECONDS:g} s",
         f"stays for {agent.MAY_RETURN_SECONDS:g} s",
-        f"at most {agent.MAX_SERVERS} servers",
+        f"at most {every_server.MAX_SERVERS} servers",
         f"`--keep-mib` and {MAX_DEPARTED} servers",
     ],
     "reference.md": [

@@ -5,6 +5,7 @@ import io
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import httpx
 import pytest
@@ -15,7 +16,8 @@ from vllm_watchdog.commands.status import show_status
 from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.http.app import build_app
 from vllm_watchdog.live.watcher import Watcher
-from vllm_watchdog.node.agent import Agent
+from vllm_watchdog.node.every_server import NodeAgent
+from vllm_watchdog.node.one_server import OneServerAgent
 from vllm_watchdog.verdict import Circumstances
 
 BROWSER = {"Accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
@@ -29,11 +31,14 @@ def options(tmp_path):
 
 
 def watcher_with(**options):
-    return Watcher(Settings(**options), None, io.StringIO())
+    agent = OneServerAgent(Settings(**options), io.StringIO())
+    with mock.patch.object(Watcher, "start"):
+        agent.turn(clock.now())
+    return agent
 
 
 def agent_with(**options):
-    return Agent(NodeSettings(**options), io.StringIO())
+    return NodeAgent(NodeSettings(**options), io.StringIO())
 
 
 class Client:
@@ -84,7 +89,9 @@ def test_only_metrics_and_healthz_are_open_and_there_are_no_docs(make, options):
 )
 def test_an_error_is_a_page_for_a_browser_and_json_for_a_program(options, path, headers, code, words, home):
     watcher = watcher_with(**options)
-    watcher.loop.snapshot = None  # a bug, for /status to run into
+    loop = watcher.shown.watcher.loop
+    outcome = replace(loop.snapshot.outcome, verdict=replace(loop.snapshot.verdict, summary=object()))
+    loop.snapshot = replace(loop.snapshot, outcome=outcome)  # a bug, for /status to run into
     client = Client(watcher)
     page, data = client.get(path, headers=headers | BROWSER), client.get(path, headers=headers)
     assert (page.status_code, data.status_code) == (code, code)
@@ -104,9 +111,10 @@ def test_an_error_is_a_page_for_a_browser_and_json_for_a_program(options, path, 
 )
 def test_where_there_is_a_token_only_a_scrape_that_has_it_sees_the_model(options, has_token, headers, is_shown):
     watcher = watcher_with(**options if has_token else options | {"token_file": None})
-    snapshot = watcher.loop.snapshot
+    loop = watcher.shown.watcher.loop
+    snapshot = loop.snapshot
     verdict = replace(snapshot.verdict, circumstances=Circumstances(model="/models/acme-tern"))
-    watcher.loop.snapshot = replace(snapshot, outcome=replace(snapshot.outcome, verdict=verdict))
+    loop.snapshot = replace(snapshot, outcome=replace(snapshot.outcome, verdict=verdict))
     answer = Client(watcher).get("/metrics", headers=headers)
     assert (answer.status_code, "vllm_watchdog_state" in answer.text) == (200, True)
     assert ("acme-tern" in answer.text) == is_shown

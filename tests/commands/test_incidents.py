@@ -14,7 +14,6 @@ from vllm_watchdog.commands.incidents.show import show_incidents
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.storage.bundle import build_bundle
-from vllm_watchdog.storage.node_folder import NodeFolder
 from vllm_watchdog.storage.state_folder import Record, StateFolder
 from vllm_watchdog.verdict import Circumstances, Culprit, Happening, Kind, Occurrence, State, Verdict
 
@@ -131,9 +130,8 @@ def test_a_rank_that_stalls_again_as_soon_as_it_has_moved_counts_twice(tmp_path,
 
 
 def test_a_node_agents_twins_that_fail_in_the_same_second_count_twice(tmp_path, run):
-    folder = NodeFolder(tmp_path, 1 << 20)
     for server, at in (("host_8001", 0.25), ("host_8002", 0.5)):
-        keep(folder.of(server), fault(at), start_ticks=int(100 * at))
+        keep(tmp_path / "servers" / server, fault(at), start_ticks=int(100 * at))
     assert counts(run(tmp_path)) == [("engine_stall", 2)]
 
 

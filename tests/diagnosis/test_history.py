@@ -1,7 +1,7 @@
 import pytest
 
 from tests.diagnosis.world import FIRST_WORKER, World
-from vllm_collectors.observations import Answer, Exit, Life
+from vllm_collectors.observations import Answer, Exit, Life, Role
 from vllm_watchdog.diagnosis.inputs import Inherited
 from vllm_watchdog.logs.requests import request_fields
 from vllm_watchdog.verdict import Happening, Occurrence, RequestInFlight
@@ -179,6 +179,34 @@ def test_the_shutdown_of_a_server_that_recovered_unseen_reopens_nothing():
 def test_the_incident_of_a_server_that_is_given_up_ends():
     world = World().run(5)
     world.end(FIRST_WORKER, -11)
-    world.run(10).observe(is_given_up=True)
-    assert world.tick().incident is None
-    assert world.resolved.history[-1].text == "Over: that server is gone."
+    world.actors, world.life = {}, None
+    assert (world.run(3).incident.culprit.rank, world.run(5).incident) == (0, None)
+    assert (world.resolved.ending, world.resolved.history[-1].text) == ("gone", "Over: the server is gone.")
+
+
+def test_a_crash_stays_shown_after_a_restart_of_the_watchdog_and_is_not_announced_again():
+    world = World().run(5)
+    for pid in list(world.actors):
+        world.end(pid, -11 if pid == FIRST_WORKER else 0)
+    crash = world.run(10).incident
+    restart_watcher(world).changes.clear()
+    assert (world.run(60).verdict.state, world.incident.id, world.changes) == ("crashed", crash.id, [])
+    world.life = None
+    world.run(5).observe(is_given_up=True)
+    assert (world.run(2).incident, world.resolved.ending) == (None, "gone")
+
+
+def test_a_life_that_dies_while_the_last_is_still_being_judged_gets_an_incident_of_its_own():
+    world = World().run(5)
+    for pid in list(world.actors):
+        world.end(pid, -11 if pid == FIRST_WORKER else 0)
+    for pid in (500, 600):
+        world.life = Life(pid, 2)
+        world.add(pid, Role.API)
+        world.run(1.5)
+        if pid == 500:
+            world.end(pid, 1)
+    world.run(15)
+    ended = [each.incident for each in world.changes if each.event == "resolved"]
+    assert [(each.kind, each.ending) for each in ended] == [("native_crash", "replaced"), ("worker_died", "replaced")]
+    assert "Process 500" in ended[1].evidence[0].text

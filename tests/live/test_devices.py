@@ -14,6 +14,7 @@ from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.live import watcher as watching
 from vllm_watchdog.live.intake import Intake
 from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.node.one_server import OneServerAgent
 from vllm_watchdog.privacy.redaction import Redactor
 from vllm_watchdog.verdict import Confidence, Incident, Kind, Phase, Side, State
 
@@ -91,7 +92,10 @@ def test_a_dump_follows_the_bundle_of_a_stall_on_the_devices_and_delays_a_restar
 ):
     asked, ask = [], CoreDumpCollector.ask
     monkeypatch.setattr(CoreDumpCollector, "ask", lambda self, spared: asked.append(ask(self, spared)))
-    watcher = watching.Watcher(Settings(pid=os.getpid(), state_dir=tmp_path, cuda_core_dump=True), None, io.StringIO())
+    monkeypatch.setattr(watching.Watcher, "start", lambda _: None)
+    agent = OneServerAgent(Settings(pid=os.getpid(), state_dir=tmp_path, cuda_core_dump=True), io.StringIO())
+    agent.turn(0.0)
+    watcher = agent.shown.watcher
     monkeypatch.setattr(watcher.archive, "is_saved", lambda _: is_saved)
     incident = Incident(
         id="a",

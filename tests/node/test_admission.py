@@ -1,3 +1,4 @@
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -8,16 +9,16 @@ from vllm_collectors.processes.census import FoundServer
 from vllm_collectors.processes.servers import Choice
 from vllm_collectors.system.containers import Container
 from vllm_watchdog.config.settings import NodeSettings
-from vllm_watchdog.node.admission import terms_for
-from vllm_watchdog.storage.node_folder import SERVER_ID
+from vllm_watchdog.node.admission import admission_of
 
+SERVER_ID = re.compile(r"\w[\w.-]{0,239}", re.ASCII)
 IN_A_POD = Container(CONTAINER_ID, UID)
 
 
-def terms(known=None, command="vllm serve m --port 8000", runs_in=IN_A_POD, **options):
+def admitted(known=None, command="vllm serve m --port 8000", runs_in=IN_A_POD, **options):
     server = FoundServer(Life(7, 1), Choice(argv=tuple(command.split())), runs_in)
     pods = SimpleNamespace(with_container=lambda _: known)
-    return terms_for(server, NodeSettings(kubernetes_node="gpu-1", **options), pods)
+    return admission_of(server, NodeSettings(kubernetes_node="gpu-1", **options), pods)
 
 
 def asking(**annotations):
@@ -36,13 +37,13 @@ def asking(**annotations):
     ],
 )
 def test_a_name_tells_servers_apart_and_holds_no_argument(command, name):
-    assert terms(command=command, runs_in=None).name == name
+    assert admitted(command=command, runs_in=None).server.name == name
 
 
 def test_names_in_containers_say_where_and_stay_valid_and_distinct_when_long():
-    assert terms(pod()).name == "team_chat-0_main_8000"
-    assert terms(runs_in=Container(CONTAINER_ID)).name == "container-abababababab_8000"
-    long = {terms(pod("x" * 252 + end)).name for end in "ab"}
+    assert admitted(pod()).server.name == "team_chat-0_main_8000"
+    assert admitted(runs_in=Container(CONTAINER_ID)).server.name == "container-abababababab_8000"
+    long = {admitted(pod("x" * 252 + end)).server.name for end in "ab"}
     assert [bool(SERVER_ID.fullmatch(f"{name}-128")) for name in long] == [True, True]
 
 
@@ -60,24 +61,24 @@ def test_names_in_containers_say_where_and_stay_valid_and_distinct_when_long():
     ids=["pod not known", "annotation", "label", "sidecar", "renamed sidecar", "namespace", "outside the selection"],
 )
 def test_a_server_is_left_alone(known, options):
-    assert terms(known, **options) is None
+    assert admitted(known, **options) is None
 
 
 def test_annotations_set_the_limits():
-    found = terms(asking(stall_after=" auto", startup_stall_after="10m", canary="true"), namespace=["team"])
+    found = admitted(asking(stall_after=" auto", startup_stall_after="10m", canary="true"), namespace=["team"])
     settings = found.settings
     assert (settings.stall_after, settings.startup_stall_after, settings.canary) == ("auto", 600, True)
-    assert (found.problems, found.is_like(terms(pod(), namespace=["team"]))) == ((), False)
+    assert (found.problems, found.is_like(admitted(pod(), namespace=["team"]))) == ((), False)
 
 
 @pytest.mark.parametrize(
     "annotation", [{"stall_after": "soon"}, {"stall_after": "-5s"}, {"on_incident": "true"}, {"enabled": "maybe"}]
 )
 def test_a_bad_annotation_is_named_and_changes_nothing(annotation):
-    found = terms(asking(**annotation))
+    found = admitted(asking(**annotation))
     [problem], [name] = found.problems, annotation
     assert f"vllm-watchdog/{name.replace('_', '-')} is ignored" in problem
-    assert found.settings == terms(pod()).settings
+    assert found.settings == admitted(pod()).settings
 
 
 @pytest.mark.parametrize(
@@ -91,4 +92,4 @@ def test_a_bad_annotation_is_named_and_changes_nothing(annotation):
     ],
 )
 def test_recovery_needs_the_consent_of_both(nodes, annotations, seconds):
-    assert terms(asking(**annotations), restart_after=nodes).settings.restart_after == seconds
+    assert admitted(asking(**annotations), restart_after=nodes).settings.restart_after == seconds

@@ -107,7 +107,7 @@ def test_the_page_for_a_server_that_never_returns_is_closed(tmp_path, cleanup):
 def test_a_server_that_has_gone_leaves_its_bundles_and_no_series_thread_or_descriptor(tmp_path, cleanup):
     env = shortened("STOPPED_SECONDS", tmp_path)
     agent = cleanup(NodeAgent(tmp_path / "agent", *QUICK, "--restart-after", "1h", env=env))
-    process = psutil.Process(agent.titled("node_main"))
+    process = psutil.Process(agent.titled("watcher_main"))
 
     def held():
         return f"{threads} threads and {descriptors} descriptors, not {process.num_threads()} and {process.num_fds()}"
@@ -132,7 +132,7 @@ def test_a_server_that_has_gone_leaves_its_bundles_and_no_series_thread_or_descr
     [incident] = watcher.incidents()
     assert json.loads(watcher.dump()["verdict.json"])["incident"]["id"] == incident["id"]
     assert (watcher.get("/status").status_code, agent.get("/servers/%2e%2e/incidents").status_code) == (410, 404)
-    assert f"servers/{watcher.id}/dump" in agent.get("/").text
+    wait_for(lambda: f"servers/{watcher.id}/dump" in agent.get("/").text, "it among the departed")
 
 
 @in_private

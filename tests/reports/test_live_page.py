@@ -151,6 +151,7 @@ def test_under_node_the_pages_follow_a_server_until_after_it_has_gone(tmp_path, 
     assert (browser.texts("h1"), browser.texts("#server")) == (["vLLM crashed"], ["some/model port 8002 on n"])
     assert browser.texts("#culprit") == [f"rank 1, pid {worker} on n"]
 
+    wait_for(lambda: "servers/host_8002/dump" in agent.get("/").text, "it among the departed")
     browser.open(url)
     assert browser.links("#departed a")[0] == f"{url}servers/host_8002/"
     token.write_text("another")

@@ -198,6 +198,14 @@ class Circumstances:
     image: str | None = None
 
 
+class Ending(OpenEnum):
+    """How an incident ended."""
+
+    RECOVERED = "recovered"  # the same processes work again
+    REPLACED = "replaced"  # by a new start of the same server
+    GONE = "gone"  # the server did not come back
+
+
 class Occurrence(OpenEnum):
     BEGAN = "began"
     OPENED = "opened"
@@ -245,6 +253,7 @@ class Incident(Finding):
     began_at: float | None = None
     opened_at: float | None = None
     resolved_at: float | None = None
+    ending: Ending | None = None  # None while it is open, and in what 0.1.0 stored
     # Where one of these is False, the true start is earlier than `began_at`, or the true end than `resolved_at`.
     start_was_seen: bool | None = None
     end_was_seen: bool | None = None

@@ -8,7 +8,7 @@ from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.logs.files import output_files
 from vllm_collectors.observations import Life
 from vllm_collectors.processes.index import Entry, ProcessIndex
-from vllm_collectors.processes.servers import Choice, find_servers, followed, is_watchdog
+from vllm_collectors.processes.servers import Choice, find_servers, followed, is_alive, is_watchdog
 from vllm_collectors.system import procfs
 from vllm_collectors.system.containers import Container, container_of
 from vllm_collectors.vllm.arguments import is_server
@@ -25,18 +25,16 @@ class FoundServer:
     container: Container | None
     user: int | None = None
     outputs: frozenset[str] = frozenset()  # the files that its first process prints to
+    is_under_run: bool = False
+    is_in_scope: bool = False  # it is the process given with --pid, or below it
 
     @property
     def is_running(self) -> bool:
-        """Not only its orphans."""
-        return procfs.is_alive(self.life.pid, self.life.start_ticks)
+        """Whether its first process lives, and not only its orphans."""
+        return is_alive(self.life)
 
 
-@dataclass(frozen=True, slots=True)
-class Census:
-    """A server stays in it for as long as any of its processes does."""
-
-    servers: dict[Life, FoundServer]
+Census = dict[Life, FoundServer]  # a server stays in it for as long as any of its processes does
 
 
 class _Facts(NamedTuple):
@@ -49,41 +47,55 @@ class CensusCollector:
     interval = TABLE_INTERVAL
     deadline = 5.0
 
-    def __init__(self, index: ProcessIndex) -> None:
+    def __init__(self, index: ProcessIndex, pid: int | None = None) -> None:
+        """The process `pid` counts as a server whatever it runs, until there is exactly one at or below it."""
+        stat = procfs.stat(pid) if pid else None
+        self.scope = Life(pid, stat.start_ticks if stat else 0) if pid else None
+        self._is_scope_standing_in = True
         self._index = index
         self._scans = 0
         self._counted_at = -1
         self._facts: dict[int, _Facts] = {}
         self._young: list[int] = []
-        self.latest = Census({})
+        self.latest: Census = {}
 
     def collect(self) -> Iterator[Census]:
         index, self._scans = self._index, self._scans + 1
         is_recount = self._scans % _RECOUNT_EVERY == 0
         # In between, each server's own table sees which of its processes have ended.
-        watched = [entry.pid for server in self.latest.servers.values() for entry in server.choice.tree if is_recount]
-        index.refresh([*watched, *self._young], in_turns=self._scans % _TURN_EVERY == 1)
+        watched = [entry.pid for server in self.latest.values() for entry in server.choice.tree if is_recount]
+        scope = [self.scope.pid] if self.scope and self._is_scope_standing_in else []
+        index.refresh([*watched, *self._young, *scope], in_turns=self._scans % _TURN_EVERY == 1)
         if index.changes != self._counted_at or is_recount:
             self._counted_at, self._young = index.changes, index.young()
-            self.latest = Census(self._count())
+            self.latest = self._count()
         yield self.latest
 
-    def _count(self) -> dict[Life, FoundServer]:
-        index, places = self._index, self._by_place()
-        roots = {root.life: root for neighbours in places.values() for root in find_servers(index, neighbours)}
-        servers: dict[Life, FoundServer] = {}
-        for life, known in self.latest.servers.items():
+    def _count(self) -> Census:
+        index, places, in_scope = self._index, self._by_place(), self._in_scope()
+        roots = [*in_scope, *(root.life for neighbours in places.values() for root in find_servers(index, neighbours))]
+        servers: Census = {}
+        for life, known in self.latest.items():
             choice = followed(index, life, known.choice, places.get(_place(known.container), ()))
-            # A raylet stands in for a launcher only while it has ranks that no other server owns.
-            if choice.tree and (life in roots or not (life.pid in index.raylets or self._was_a_fork(life, roots))):
-                servers[life] = replace(known, choice=choice, outputs=_outputs(life))
+            if choice.tree and (life in roots or not self._only_stood_in(life, roots)):
+                outputs = _outputs(life) or known.outputs
+                servers[life] = replace(known, choice=choice, outputs=outputs, is_in_scope=life in in_scope)
         taken = {entry.pid for server in servers.values() for entry in server.choice.tree}
         for life in roots:
-            if life.pid not in taken and not self._is_under_run(life.pid):
-                container = container_of(life.pid)
+            if life not in servers and (life.pid not in taken or life in in_scope):
+                container, user, is_under_run = container_of(life.pid), procfs.user(life.pid), self._is_under_run(life)
                 choice = followed(index, life, Choice(), places.get(_place(container), ()))
-                servers[life] = FoundServer(life, choice, container, procfs.user(life.pid), _outputs(life))
+                servers[life] = FoundServer(
+                    life, choice, container, user, _outputs(life), is_under_run, life in in_scope
+                )
         return servers
+
+    def _in_scope(self) -> list[Life]:
+        if not (scope := self._index.entry(self.scope)):
+            return []
+        below = [each.life for each in find_servers(self._index, self._index.descendants([scope.pid]))]
+        self._is_scope_standing_in &= len(below) != 1
+        return [scope.life] if self._is_scope_standing_in else below
 
     def _by_place(self) -> dict[str | None, list[Entry]]:
         """vLLM's processes and their parents, by pod or container: each may hold a Ray node of its own."""
@@ -99,16 +111,21 @@ class CensusCollector:
                 places.setdefault(_place(container_of(pid)), []).append(entries[pid])
         return places
 
-    def _was_a_fork(self, life: Life, roots: Collection[Life]) -> bool:
-        """A server's child shows its command line until it execs, and can be met before its parent is known."""
+    def _only_stood_in(self, life: Life, roots: Collection[Life]) -> bool:
+        """Whether a process that no longer counts as a server had only been taken for one.
+
+        A raylet stands in for a launcher while it has ranks that no other server owns, and a wrapper until its server
+        starts. A server's child shows its command line until it execs, and can be met before its parent is known.
+        """
         entry = self._index.entry(life)
         if entry is None or is_server(entry.argv):
             return False
-        return any(root.pid == entry.parent for root in roots)
+        is_wrapper = life == self.scope and any(life.pid in self._index.ancestors(root.pid) for root in roots)
+        return is_wrapper or life.pid in self._index.raylets or any(root.pid == entry.parent for root in roots)
 
-    def _is_under_run(self, pid: int) -> bool:
+    def _is_under_run(self, life: Life) -> bool:
         entries = self._index.entries
-        return any(is_watchdog(entries[each]) for each in self._index.ancestors(pid) if each in entries)
+        return any(is_watchdog(entries[each]) for each in self._index.ancestors(life.pid) if each in entries)
 
 
 def _outputs(life: Life) -> frozenset[str]:

@@ -6,7 +6,9 @@ from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.live.loop import Loop
+from vllm_watchdog.live.shared import SharedSources
 from vllm_watchdog.live.sources import Sources
+from vllm_watchdog.live.target import Target
 
 # Long enough for two looks at every counter, and to prove a stopped process.
 _MIN_SECONDS = 3.5
@@ -16,7 +18,12 @@ _CAPTURE_SECONDS = 5.0
 def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
     """With `until_judged`, a server that looks stuck is watched until it moves or --stall-after has passed."""
     settings = settings.model_copy(update={"canary": False})  # a look sends no request
-    sources = Sources(settings)
+    shared = SharedSources(settings.pid)
+    shared.start()
+    shared.await_census()
+    target = Target(shared.census)
+    target.follow_the_only([each for each in shared.census.latest.values() if each.is_in_scope or not settings.pid])
+    sources = Sources(settings, shared, target)
     loop = Loop(settings, sources)
     patience = settings.stall_seconds + _CAPTURE_SECONDS if until_judged else 0.0
     sources.start()
@@ -28,6 +35,7 @@ def look_once(settings: Settings, *, until_judged: bool = False) -> Capture:
         return _capture(loop, sources)
     finally:
         sources.stop()
+        shared.stop()
 
 
 def _capture(loop: Loop, sources: Sources) -> Capture:
@@ -38,7 +46,6 @@ def _capture(loop: Loop, sources: Sources) -> Capture:
         loop.pause()
         loop.cycle()
     loop.cycle()
-    sources.nvml.close()
     return loop.capture().finish()
 
 

@@ -1,17 +1,16 @@
 """The diagnosis: one pure step from observations to an outcome. It reads no clock and does no I/O."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from vllm_collectors.intervals import BLOCKER_LASTS, PEER_IS_LOST_AFTER
-from vllm_collectors.observations import ProcessTable, Role
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
-from vllm_watchdog.diagnosis.policy import history, incidents
+from vllm_watchdog.diagnosis.policy import history, incidents, lives
 from vllm_watchdog.diagnosis.policy.changes import take_changes
 from vllm_watchdog.diagnosis.policy.conclusion import outcome_of
 from vllm_watchdog.diagnosis.policy.plan import plan
 from vllm_watchdog.diagnosis.rules.order import strongest_case
-from vllm_watchdog.diagnosis.state import FoldState, Lasting
+from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking import (
     departures,
     devices,
@@ -28,7 +27,6 @@ from vllm_watchdog.diagnosis.tracking import (
     waits,
 )
 
-_CONCLUDED_SECONDS = 4.0  # the kubelet takes this long to publish an exit
 _MAX_BLOCKERS = 256
 
 
@@ -39,8 +37,9 @@ def begin(limits: Limits, inherited: Inherited | None = None) -> tuple[FoldState
 
 
 def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, Outcome, Wanted]:
+    state, seen = lives.follow(state, seen, now)
     before = state
-    state = _absorb(replace(state, clock=state.clock.ticked(now)), seen)
+    state = _absorb(state, seen)
     # Each pass needs the one before it: ranks need sizes, and progress is kept for each engine and its ranks.
     state = shape.merge_topology(state)
     state = processes.assign_ranks(state)
@@ -53,7 +52,7 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     state = replace(state, waits=waits.find_waits(state))
     state = replace(state, holdups=holdups.find_holdups(state))
     state = history.keep_up(incidents.follow(state, strongest_case(state)), seen.restarts)
-    if seen.is_given_up:
+    if seen.is_given_up and state.life is None:
         state = incidents.give_up(state)
     outcome = outcome_of(state)
     state, wanted = plan(state, outcome.verdict.state)
@@ -63,7 +62,8 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
 
 def _absorb(state: FoldState, seen: Observations) -> FoldState:
     for table in seen.tables:
-        state = _absorb_table(state, table)
+        listed = processes.absorb_table(replace(state, host=table.host, candidates=table.candidates), table)
+        state = startup.measure_growth(state, progress.count_writes(state, listed))
     for ended in seen.exits:
         state = processes.absorb_exit(state, ended)
     for readings in seen.devices:
@@ -94,34 +94,4 @@ def _absorb_extras(state: FoldState, seen: Observations) -> FoldState:
         flight_records=tuple(records.values()),
         blockers=tuple(blockers[-_MAX_BLOCKERS:]),
         gaps=state.gaps if seen.gaps is None else seen.gaps,
-    )
-
-
-def _absorb_table(state: FoldState, table: ProcessTable) -> FoldState:
-    if table.life != state.life:
-        if _is_concluded(state):
-            state = _new_life(state, table)
-        else:
-            table = replace(table, life=state.life, launch=state.launch, processes=())
-    updated = processes.absorb_table(replace(state, host=table.host, candidates=table.candidates), table)
-    return startup.measure_growth(state, progress.count_writes(state, updated))
-
-
-def _is_concluded(state: FoldState) -> bool:
-    """A quick restart must wait, or it would sweep away the crash before it."""
-    if exits := state.exits():
-        return state.now - exits[0][1].at >= _CONCLUDED_SECONDS
-    return not state.living(Role.API, Role.ENGINE, Role.WORKER)
-
-
-def _new_life(state: FoldState, table: ProcessTable) -> FoldState:
-    is_first = state.is_first_life and state.life is None
-    old = incidents.resolve(state, is_replaced=True)
-    return FoldState(
-        **{each.name: getattr(old, each.name) for each in fields(Lasting)},
-        backlog=old.backlog if is_first else FoldState().backlog,
-        life=table.life,
-        born_at=table.at - table.life_age,
-        life_seen_at=table.at,
-        is_first_life=is_first,
     )

@@ -49,6 +49,7 @@ class Inherited:
 
     life: Life | None
     incident: Incident
+    state: State = State.STALLED  # the last one that it gave
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -121,7 +122,7 @@ class Observations:
     interfaces: tuple[str, ...] = ()
     stop_announced: bool = False  # a forwarded SIGTERM, or the pod's deletion
     restarts: tuple[Happening, ...] = ()  # the watchdog's own
-    is_given_up: bool = False  # the server has gone, and no other will be watched in its place
+    is_given_up: bool = False  # the server has gone, and no further life of it is awaited
     peer_wants_samples: bool = False
     group_output_age: float | None = None  # for a node of workers: since the engine's node last saw output
     gaps: tuple[Gap, ...] | None = None  # None: unchanged

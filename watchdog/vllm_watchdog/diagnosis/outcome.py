@@ -41,6 +41,7 @@ class Outcome:
     changes: tuple[Change, ...] = ()
     node_report: NodeReport = field(default_factory=NodeReport)  # for the peers
     life: Life | None = None
+    logged: dict[str, str] = field(default_factory=dict)  # what its log says was running: see logs/server_facts.py
     processes: tuple[Process, ...] = ()  # on this node, with those that have ended
     living: tuple[Process, ...] = ()
     unaffected: frozenset[int] = frozenset()  # the pids of the engines that are not held up, and of their ranks

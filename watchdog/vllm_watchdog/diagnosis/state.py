@@ -25,7 +25,7 @@ from vllm_collectors.observations import (
 from vllm_collectors.topology import Topology
 from vllm_watchdog.diagnosis.clock import Clock
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.diagnosis.inputs import Inherited, Limits, PeerAnswer, ProcessView
+from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.stack_reading import PathThread, StackReading, Task
 from vllm_watchdog.verdict import Finding, Gap, Incident, PathStage, RequestInFlight, State
 
@@ -301,7 +301,7 @@ class Announced:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Lasting:
+class AcrossLives:
     """What outlives one life of the server."""
 
     limits: Limits = field(default_factory=Limits)
@@ -316,11 +316,12 @@ class Lasting:
     unserved: tuple[Incident, ...] = ()  # over, but the server has not served since
     announced: Announced | None = None
     inherited: Inherited | None = None
-    is_inherited_borne_out: bool = False  # this watcher has seen work held up too
+    has_seen_inherited_hang: bool = False  # this watchdog, too, has seen work held up
+    of_later_lives: Observations | None = None  # held back until the present life is judged to its end
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class FoldState(Lasting):
+class FoldState(AcrossLives):
     """Its own fields belong to one life of the server, and begin afresh with the next."""
 
     life: Life | None = None
@@ -394,11 +395,16 @@ class FoldState(Lasting):
         is_asleep = any(engine.metrics and engine.metrics.asleep for engine in self.engines.values())
         return is_asleep or self.traffic.paused_at is not None
 
+    @property
+    def open_incident(self) -> Incident | None:
+        """This life's, even if it is the previous watchdog's and has not been found again."""
+        inherited = self.inherited
+        return self.incident or (inherited.incident if inherited and inherited.life == self.life else None)
+
     def held_for(self, holdup: Holdup) -> float:
         return self.clock.between(holdup.since, holdup.until)
 
     def lasted(self, since: float) -> float:
         """The duration to show people: wall time, from the incident's start if that is earlier."""
-        inherited = self.inherited.incident if self.inherited and self.inherited.life == self.life else None
-        incident = self.incident or inherited
+        incident = self.open_incident
         return self.now - min(since, (incident and incident.began_at) or since)

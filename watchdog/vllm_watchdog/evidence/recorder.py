@@ -23,10 +23,10 @@ class Recorder:
 
     def record(self, tick: Tick, outcome: Outcome) -> None:
         verdict, pids = outcome.verdict, {process.pid for process in outcome.processes}
-        self._history.add(tick, outcome.life)
         if outcome.life != self._life:
-            self._life = outcome.life
-            self._stacks.clear()
+            self._history = self._history if self._life is None else TickHistory()
+            self._life, self._stacks = outcome.life, {}
+        self._history.add(tick)
         self.add_stacks(outcome.node_report.host, (stack for stack in tick.seen.stacks if stack.pid in pids))
         if tick.seen.tables:
             shown = {(process.host, process.pid) for process in verdict.processes}

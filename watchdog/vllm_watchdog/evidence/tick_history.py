@@ -2,7 +2,6 @@
 
 from collections import deque
 
-from vllm_collectors.observations import Life
 from vllm_watchdog.diagnosis.inputs import Observations, Tick
 from vllm_watchdog.knowledge.names import ROUTINE_ROLES
 from vllm_watchdog.logs.events import LogEvent
@@ -16,30 +15,26 @@ _WEIGHT_OF_A_STACK = 20
 
 class TickHistory:
     def __init__(self) -> None:
-        self._recent: deque[tuple[Tick, Life | None]] = deque()
+        self._recent: deque[Tick] = deque()
         self._earlier: deque[Tick] = deque()
         self._recent_weight = self._earlier_weight = 0
-        self._earlier_life: Life | None = None
         self._last_gist: dict[str, object] = {}
 
-    def add(self, tick: Tick, life: Life | None) -> None:
-        self._recent.append((tick, life))
+    def add(self, tick: Tick) -> None:
+        self._recent.append(tick)
         self._recent_weight += _weight(tick.seen)
         while len(self._recent) > _MAX_TICKS or (len(self._recent) > 1 and self._recent_weight > _MAX_RECENT_WEIGHT):
-            oldest, its_life = self._recent.popleft()
+            oldest = self._recent.popleft()
             self._recent_weight -= _weight(oldest.seen)
-            self._keep_what_happens_once(oldest, its_life)
+            self._keep_what_happens_once(oldest)
 
     def recent(self) -> tuple[Tick, ...]:
-        return tuple(tick for tick, _ in self._recent)
+        return tuple(self._recent)
 
     def earlier(self) -> tuple[Tick, ...]:
         return tuple(self._earlier)
 
-    def _keep_what_happens_once(self, tick: Tick, life: Life | None) -> None:
-        if life != self._earlier_life:
-            self._earlier_life, self._earlier_weight, self._last_gist = life, 0, {}
-            self._earlier.clear()
+    def _keep_what_happens_once(self, tick: Tick) -> None:
         seen = tick.seen
         kept = Observations(
             tables=tuple(

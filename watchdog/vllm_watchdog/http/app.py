@@ -14,21 +14,21 @@ from starlette.exceptions import HTTPException  # FastAPI's own does not cover a
 from vllm_watchdog.http import node_routes, routes
 from vllm_watchdog.http.access import check_access
 from vllm_watchdog.http.answers import PRIVATE, READ, add_slash, is_from_browser
-from vllm_watchdog.live.watcher import Watcher
 from vllm_watchdog.node.agent import Agent
+from vllm_watchdog.node.every_server import NodeAgent
 from vllm_watchdog.reports.page import render_error_page
 
 _GUARDED = [Depends(check_access)]
 
 
-def build_app(watched: Watcher | Agent) -> FastAPI:
+def build_app(agent: Agent) -> FastAPI:
     app = FastAPI(
         openapi_url=None,  # and with it the routes of the docs
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers={HTTPException: _refusal, RequestValidationError: _bad_query, Exception: _failure},
     )
-    app.state.watched, app.state.token_file = watched, watched.settings.token_file
-    at_root = node_routes if isinstance(watched, Agent) else routes
+    app.state.agent, app.state.token_file = agent, agent.settings.token_file
+    at_root = node_routes if isinstance(agent, NodeAgent) else routes
     app.include_router(at_root.monitoring)
     app.include_router(at_root.evidence, dependencies=_GUARDED)
     if at_root is node_routes:

@@ -13,7 +13,7 @@ from vllm_collectors.system import clock
 from vllm_watchdog import __version__
 from vllm_watchdog.live.watcher import Watcher
 from vllm_watchdog.node.agent import Agent
-from vllm_watchdog.node.listing import judged
+from vllm_watchdog.node.every_server import NodeAgent
 from vllm_watchdog.outputs.notifications import notifier
 from vllm_watchdog.outputs.recovery import RESULTS
 from vllm_watchdog.verdict import Circumstances, Incident, Kind, State
@@ -40,15 +40,18 @@ def as_metrics(metrics: Iterable[Metric]) -> Response:
     return Response(generate_latest(_Scrape(metrics)), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-def node_metrics(agent: Agent, *, with_models: bool) -> Iterator[Metric]:
-    """Each server's series, with labels that say whose they are, and then the agent's own."""
-    servers, families = judged(agent.servers.values()), dict[str, Metric]()
+def agent_metrics(agent: Agent, *, with_models: bool) -> Iterator[Metric]:
+    """Each server's series, with labels that say whose they are, and then a node's own."""
+    servers, families = agent.judged(), dict[str, Metric]()
     for server in servers:
+        labels = agent.labels_of(server)
         for family in server_metrics(server.watcher, with_models=with_models):
-            own = [sample._replace(labels=server.labels | sample.labels) for sample in family.samples]
+            own = [sample._replace(labels=labels | sample.labels) for sample in family.samples]
             family.samples = []
             families.setdefault(family.name, family).samples += own
     yield from families.values()
+    if not isinstance(agent, NodeAgent):
+        return
     down = {gap.source for gap in agent.gaps()}
     up: Samples = {(each.collector,): each.collector not in down for each in agent.shared.health()}
     yield _gauge("node_servers", "Servers that the node agent lists.", [], {(): len(servers)})

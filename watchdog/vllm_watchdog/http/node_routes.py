@@ -11,10 +11,9 @@ from vllm_collectors.system import clock
 from vllm_watchdog.http.access import may_see_models
 from vllm_watchdog.http.answers import PRIVATE, READ, Refresh, as_json, check_turning, health, title_alone
 from vllm_watchdog.http.lookup import TheAgent
-from vllm_watchdog.http.metrics import as_metrics, node_metrics
+from vllm_watchdog.http.metrics import agent_metrics, as_metrics
 from vllm_watchdog.live.loop import Snapshot
-from vllm_watchdog.node.agent import Agent
-from vllm_watchdog.node.listing import summaries
+from vllm_watchdog.node.every_server import NodeAgent
 from vllm_watchdog.reports.names import ServerName, node_title, server_name
 from vllm_watchdog.reports.page import render_node_page
 from vllm_watchdog.verdict import NodeStatus
@@ -25,7 +24,7 @@ evidence = APIRouter()
 
 @monitoring.api_route("/metrics", methods=READ)
 async def metrics(agent: TheAgent, with_models: Annotated[bool, Depends(may_see_models)]) -> Response:
-    return as_metrics(node_metrics(agent, with_models=with_models))
+    return as_metrics(agent_metrics(agent, with_models=with_models))
 
 
 @monitoring.api_route("/healthz", methods=READ)
@@ -35,7 +34,7 @@ async def healthz(agent: TheAgent) -> Response:
 
 @evidence.api_route("/servers", methods=READ)
 async def servers(agent: TheAgent) -> Response:
-    return as_json(summaries(agent.servers.values()))
+    return as_json(agent.summaries())
 
 
 @evidence.api_route("/status", methods=READ)
@@ -49,19 +48,19 @@ async def page(agent: TheAgent, refresh: Refresh = "") -> Response:
     node = _status(agent)
     if refresh == "title":
         return title_alone(node_title(node))
-    names = {server_id: _name_of(server.watcher.loop.snapshot) for server_id, server in agent.servers.items()}
-    departed = await asyncio.to_thread(agent.folder.departed, agent.servers)
-    listed = [(each.id, each.last_incident_at, each.incidents) for each in departed]
+    id_of = agent.store.id_of
+    names = {id_of(each.server): _name_of(each.watcher.loop.snapshot) for each in agent.servers}
+    listed = [(id_of(each.server), each.latest.opened_at(), len(each.incident_ids)) for each in agent.store.departed]
     return HTMLResponse(await asyncio.to_thread(render_node_page, node, names, listed, clock.now()), headers=PRIVATE)
 
 
-def _status(agent: Agent) -> NodeStatus:
-    listed = tuple(summaries(agent.servers.values()))
+def _status(agent: NodeAgent) -> NodeStatus:
+    listed = tuple(agent.summaries())
     awaited = None if listed else _awaited(agent)
     return NodeStatus(host=agent.host, servers=listed, gaps=agent.gaps(), waiting_for=awaited)
 
 
-def _awaited(agent: Agent) -> str:
+def _awaited(agent: NodeAgent) -> str:
     """Says which server would be watched if it started, and why one that runs may be missing."""
     namespaces, selector = " or ".join(agent.settings.namespace), agent.settings.selector
     limits = (namespaces and f"in the namespace {namespaces}", selector and f"with the labels {selector}")

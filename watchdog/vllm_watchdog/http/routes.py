@@ -27,10 +27,11 @@ from vllm_watchdog.http.answers import (
     shared,
     title_alone,
 )
-from vllm_watchdog.http.lookup import AnyServer, ItsWatcher
-from vllm_watchdog.http.metrics import as_metrics, server_metrics
+from vllm_watchdog.http.lookup import AnyAgent, AnyServer, ItsWatcher
+from vllm_watchdog.http.metrics import agent_metrics, as_metrics, server_metrics
 from vllm_watchdog.live.intake import PeerRequest
 from vllm_watchdog.live.loop import Loop
+from vllm_watchdog.node.one_server import OneServerAgent
 from vllm_watchdog.reports.names import gone_title, server_name, server_title
 from vllm_watchdog.reports.page import render_gone_page, render_page
 from vllm_watchdog.reports.phrases import headline
@@ -47,7 +48,11 @@ evidence.include_router(saved.router)
 
 
 @monitoring.api_route("/metrics", methods=READ)
-async def metrics(watcher: ItsWatcher, with_models: Annotated[bool, Depends(may_see_models)]) -> Response:
+async def metrics(
+    watcher: ItsWatcher, agent: AnyAgent, with_models: Annotated[bool, Depends(may_see_models)]
+) -> Response:
+    if isinstance(agent, OneServerAgent):  # it may still list the end of an earlier server
+        return as_metrics(agent_metrics(agent, with_models=with_models))
     return as_metrics(server_metrics(watcher, with_models=with_models))
 
 
@@ -93,7 +98,7 @@ async def report(watcher: ItsWatcher, request: Request, anonymize: bool = False)
 async def dump(server: AnyServer, anonymize: bool = False) -> Response:
     """A fresh bundle or, once the server has gone, the latest that was saved."""
     watcher, latest = server.watcher, saved.latest(server.archive)
-    if watcher is None or (latest and watcher.loop.snapshot.verdict.state is State.ABSENT):
+    if watcher is None or (latest and _has_nothing_to_capture(watcher.loop)):
         return await saved.dump(server, latest, anonymize)
 
     async def build() -> Bundle:
@@ -131,6 +136,12 @@ async def observations(
         logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:], read_at=None) for log in logs),
     )
     return as_json(page)
+
+
+def _has_nothing_to_capture(loop: Loop) -> bool:
+    """The server has gone, or it died under an earlier watchdog."""
+    outcome = loop.snapshot.outcome
+    return outcome.verdict.state is State.ABSENT or (outcome.life is not None and not outcome.processes)
 
 
 async def _fresh_capture(loop: Loop, anonymize: bool) -> Capture:

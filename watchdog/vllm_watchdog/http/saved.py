@@ -24,7 +24,16 @@ from vllm_watchdog.verdict import Gap, Incident, Verdict
 
 _SAVE_SECONDS = 10.0
 # A bundle is written while its incident is young. These go on changing in the record.
-_RECORDED_LATER = ("began_at", "resolved_at", "start_was_seen", "end_was_seen", "history", "in_flight", "circumstances")
+_RECORDED_LATER = (
+    "began_at",
+    "resolved_at",
+    "ending",
+    "start_was_seen",
+    "end_was_seen",
+    "history",
+    "in_flight",
+    "circumstances",
+)
 _one_bundle_at_a_time = asyncio.Lock()  # of all servers: each holds a whole capture in memory, twice
 
 T = TypeVar("T")
@@ -84,7 +93,7 @@ async def _rendered(render: Callable[[Capture], str], archive: Archive, incident
 
 
 async def _find(archive: Archive, incident_id: str) -> tuple[Record, Path]:
-    record = next((each for each in archive.records if each.incident.id == incident_id), None)
+    record = archive.record(incident_id)
     if record is None:
         raise HTTPException(404, "There is no such incident. /incidents lists those that are kept.")
     if not archive.is_saved(incident_id):

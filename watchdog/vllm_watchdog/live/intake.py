@@ -27,9 +27,9 @@ from vllm_collectors.system.environment import Environment
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.evidence.log_tail import LogTail
-from vllm_watchdog.live.lives import Lives
 from vllm_watchdog.live.log_intake import LogIntake
 from vllm_watchdog.live.peer_intake import PeerIntake
+from vllm_watchdog.live.setups import Setups
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 from vllm_watchdog.privacy.secret_names import allowed_variables
@@ -66,7 +66,7 @@ class Intake:
         self._catalogue = catalogue
         self.logs = LogIntake(catalogue, redactor)
         self.peers = PeerIntake()
-        self.lives = Lives(dumps_cores=dumps_cores)
+        self.setups = Setups(dumps_cores=dumps_cores)
         self.environment = Environment()
         self.attachments: dict[str, str] = {}
         self._has_own_patterns = has_own_patterns
@@ -102,7 +102,6 @@ class Intake:
     def take(self) -> Observations:
         seen, self._seen = self._seen, defaultdict(list)
         events, backlog = self.logs.take_events()
-        self.lives.note_log((*backlog, *events))
         is_stopping = bool(seen.pop("stops", None))
         lists: dict[str, Any] = {name: tuple(items) for name, items in seen.items()}
         requests, self._requests = self._requests, []
@@ -126,9 +125,9 @@ class Intake:
                 model = item.launch.model
                 table = replace(item, launch=replace(item.launch, model=model and line(model)))
                 self._note("tables", table)
-                self.lives.note_table(table)
+                self.setups.note_table(table)
             case PodPlace():
-                self.lives.note_pod(
+                self.setups.note_pod(
                     replace(
                         item,
                         namespace=line(item.namespace),
@@ -152,10 +151,12 @@ class Intake:
             variables = {name: self.redactor.line(value) for name, value in allowed_variables(item.environ).items()}
             self.environment = replace(self.environment, argv=self.redactor.argv(item.argv), variables=variables)
             options = ServerArguments(self.environment.argv, self.redactor.argv(item.config_arguments)).options
-            self.lives.begin(item.life, options, variables)
+            if self.setups.latest_life not in (None, item.life):
+                self.logs.note_new_life()
+            self.setups.begin(item.life, options, variables)
         elif isinstance(item, Environment):
             self._seen["interfaces"] = list(item.interfaces)[:16]
-            self.lives.note_versions(item.versions)
+            self.setups.note_versions(item.versions)
             self.environment = replace(item, argv=self.environment.argv, variables=self.environment.variables)
         elif item.name in self.attachments or len(self.attachments) < _MAX_ATTACHMENTS:
             tail = LogTail(self.redactor, _ATTACHMENT_BYTES)

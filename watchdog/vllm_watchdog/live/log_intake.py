@@ -19,10 +19,11 @@ _OTHER_TAILS_BYTES = 32 << 10
 @dataclass
 class _Source:
     reader: LogReader
-    tail: LogTail
     is_backlog: bool
+    tail: LogTail | None = None
     skipped_bytes: int = 0
     busy_ticks: int = 0
+    is_stale: bool = False  # nothing has been written to it since the latest life was met
 
 
 class LogIntake:
@@ -42,20 +43,19 @@ class LogIntake:
         if source is None:
             if len(self._sources) >= MAX_SOURCES:
                 del self._sources[list(self._sources)[1]]  # the first is the server's own
-            tail = LogTail(self._redactor, _FIRST_TAILS_BYTES if len(self._sources) < 2 else _OTHER_TAILS_BYTES)
-            source = self._sources[chunk.source] = _Source(self._reader(chunk), tail, is_backlog)
+            source = self._sources[chunk.source] = _Source(self._reader(chunk), is_backlog)
         elif chunk.restart_at_line is not None:
             self._events[source.is_backlog] += source.reader.finish()
             source.reader = self._reader(chunk)
             skipped = f"{chunk.skipped_bytes} bytes were skipped" if chunk.skipped_bytes else "the log starts afresh"
-            source.tail.feed(f"\n[vllm-watchdog: {skipped} here]\n".encode())
+            self._tail(source).feed(f"\n[vllm-watchdog: {skipped} here]\n".encode())
         elif source.is_backlog != is_backlog:
             self._flush(source)
-        source.is_backlog = is_backlog
+        source.is_backlog, source.is_stale = is_backlog, False
         source.skipped_bytes += chunk.skipped_bytes
         self.skipped_bytes += chunk.skipped_bytes
         source.busy_ticks = source.busy_ticks or 1
-        source.tail.feed(chunk.data)
+        self._tail(source).feed(chunk.data)
         self._events[is_backlog] += source.reader.feed(chunk.data)
 
     @property
@@ -73,9 +73,24 @@ class LogIntake:
         events, self._events = self._events, {False: [], True: []}
         return tuple(events[False]), tuple(events[True])
 
+    def note_new_life(self) -> None:
+        for source in self._sources.values():
+            source.is_stale = True
+
+    def forget_earlier_lives(self) -> None:
+        """Drops the ends of the logs that only an earlier life wrote."""
+        for source in (each for each in self._sources.values() if each.is_stale):
+            source.tail, source.is_stale = None, False
+
     def ends(self) -> LogEnds:
-        line = self._redactor.line
-        return LogEnds([(line(name), each.tail.copy(), each.skipped_bytes) for name, each in self._sources.items()])
+        line, sources = self._redactor.line, self._sources.items()
+        return LogEnds([(line(name), each.tail.copy(), each.skipped_bytes) for name, each in sources if each.tail])
+
+    def _tail(self, source: _Source) -> LogTail:
+        if source.tail is None:
+            is_early = sum(each.tail is not None and not each.is_stale for each in self._sources.values()) < 2
+            source.tail = LogTail(self._redactor, _FIRST_TAILS_BYTES if is_early else _OTHER_TAILS_BYTES)
+        return source.tail
 
     def _flush(self, source: _Source) -> None:
         source.busy_ticks = 0

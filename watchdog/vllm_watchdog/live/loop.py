@@ -119,8 +119,9 @@ class Loop:
         self._wake.set()
 
     def hurry(self) -> None:
-        """From any thread, or a signal handler. From now on every tick is a step."""
+        """From any thread. From now on every tick is a step."""
         self._is_hurried = True
+        self._wake.set()
 
     def pause(self) -> None:
         """Until the next process table, or sooner if something arrives that should not wait for it."""
@@ -136,7 +137,7 @@ class Loop:
                 break
         self._wake.clear()
 
-    def cycle(self, outputs: Sequence[Output] = (), *, is_given_up: bool = False) -> Snapshot:
+    def cycle(self, outputs: Sequence[Output] = ()) -> Snapshot:
         before = self.snapshot
         self._collect(before.outcome.life)
         health = (*self._sources.health(), *(Health(each.name, each.problem, 0.0) for each in outputs if each.name))
@@ -150,11 +151,11 @@ class Loop:
             self._intake.take(),
             gaps=None if gaps == self._gaps else gaps,
             restarts=tuple(restarts),
-            is_given_up=is_given_up,
+            is_given_up=self._sources.target.is_given_up,
         )
         tick = Tick(clock.now(), seen)
         self._state, outcome, wanted = step(self._state, tick.seen, tick.now)
-        outcome = self._intake.lives.situate(outcome)
+        outcome = self._intake.setups.describe(outcome)
         self._gaps, self._is_urgent = gaps, wanted.is_urgent
         self._record(tick, outcome)
         self._latest = Snapshot(
@@ -164,7 +165,7 @@ class Loop:
             logs_at_incident=self._at_incident[2] if self._at_incident else None,
             environment=self._intake.environment,
             port=_port(tick.seen, before.port if outcome.life in (None, before.outcome.life) else None),
-            server_starts=before.server_starts + (outcome.life != before.outcome.life),
+            server_starts=before.server_starts + (outcome.life not in (None, before.outcome.life)),
             skipped_log_bytes=self._intake.logs.skipped_bytes,
         )
         # The outputs come first, so that /incidents and the counters never lag behind /status.
@@ -209,6 +210,8 @@ class Loop:
 
     def _collect(self, life: Life | None) -> None:
         inbox, log_inbox = self._sources.inbox, self._sources.log_inbox
+        if life is None and self._sources.target.is_given_up and self.snapshot.outcome.has_listed_processes:
+            self._sources.stop_reading()  # what they would read now is another server's
         until = time.monotonic() + _LOG_SECONDS_PER_TICK
         for _ in range(inbox.qsize()):  # first, so that the server's secrets are known before its log is read
             item = inbox.get_nowait()
@@ -229,6 +232,7 @@ class Loop:
             self._recorder.add_stacks(host, [stack], count=1)  # its own node keeps more
         if outcome.life != self.snapshot.outcome.life:
             self._intake.attachments.clear()
+            self._intake.logs.forget_earlier_lives()
         if verdict.incident is None:
             self._at_incident = None
         elif self._at_incident is None or self._at_incident[0] != verdict.incident.id:

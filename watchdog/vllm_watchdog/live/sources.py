@@ -4,11 +4,11 @@ import os
 import queue
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from vllm_collectors.devices.core_dumps import CoreDumpCollector
 from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.kernel_log import KernelLogCollector
-from vllm_collectors.devices.kernel_messages import KernelMessages
 from vllm_collectors.devices.nvml import NvmlCollector
 from vllm_collectors.intervals import (
     CALM_POLL_INTERVAL,
@@ -28,33 +28,33 @@ from vllm_collectors.logs.pipe import LogPipeCollector
 from vllm_collectors.observations import Life, ProcessTable
 from vllm_collectors.probes import canary, peers, server
 from vllm_collectors.processes.blockers import BlockerCollector
-from vllm_collectors.processes.discovery import Discovery
 from vllm_collectors.processes.exits import ExitCollector
-from vllm_collectors.processes.index import ProcessIndex
 from vllm_collectors.processes.table import ProcessCollector
 from vllm_collectors.runner import Collector, Health, Runner
 from vllm_collectors.stacks.pyspy import PySpy
 from vllm_collectors.stacks.sampler import StackCollector
 from vllm_collectors.system.environment import EnvironmentCollector
-from vllm_watchdog.config.settings import Settings, split_address
+from vllm_watchdog.config.settings import NodeSettings, Settings, split_address
 from vllm_watchdog.config.tokens import bearer_header
 from vllm_watchdog.diagnosis.inputs import Wanted
-from vllm_watchdog.live.hosting import Hosting, PodAccess
+from vllm_watchdog.live.shared import SharedSources
+from vllm_watchdog.live.target import PodAccess, Target
 
 
 class Sources:
-    def __init__(self, settings: Settings, output_pipe: int | None = None, hosting: Hosting | None = None) -> None:
-        """With `output_pipe`, the server is the supervisor's child and no other is ever watched."""
+    def __init__(
+        self, settings: Settings, shared: SharedSources, target: Target, output_pipe: int | None = None
+    ) -> None:
+        """`output_pipe` has a copy of the server's output, under `run`."""
+        self.target, self._census = target, shared.census_runner
         # Logs have a queue of their own, so that a flood delays nothing else.
         self.inbox: queue.Queue[object] = queue.Queue(2048)
         self.log_inbox: queue.Queue[object] = queue.Queue(16)
-        self.is_calm = self._is_hosted = hosting is not None
+        self.is_calm = self._is_one_of_many = isinstance(settings, NodeSettings)
         self._runners: dict[str, Runner] = {}
         py_spy = PySpy()
         exits = ExitCollector()
-        is_parent = output_pipe is not None
-        choose = hosting.choose if hosting else Discovery(ProcessIndex(), settings.pid, stay_below_pid=is_parent).choose
-        self._processes = ProcessCollector(choose, exits.watch, settings.node_name)
+        self._processes = ProcessCollector(target.choose, exits.watch, settings.node_name)
         self._stacks = StackCollector(py_spy)
         self._blockers = BlockerCollector()
         self._probe = server.ProbeCollector(self.table, settings.url, timeout=settings.stall_seconds / 2)
@@ -64,12 +64,11 @@ class Sources:
         if settings.canary:
             self._canary = canary.CanaryCollector(self.table, lambda: self._processes.invocation, settings.url)
             self.add(self._canary)
-        self.nvml = NvmlCollector(self.table, link=hosting.nvml if hosting else None)
+        self.nvml = NvmlCollector(self.table, link=shared.nvml.share())
         self.extras = ExtrasCollector(
             self.table, lambda: self._processes.invocation, py_spy if settings.native else None
         )
-        messages = hosting.kernel_messages if hosting else KernelMessages()
-        kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values(), messages)
+        kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values(), shared.kernel_log.share())
         for optional in (EnvironmentCollector(self.table), self.nvml, kernel_log, self.extras):
             self.add(optional)
         self._core_dumps: CoreDumpCollector | None = None
@@ -79,24 +78,23 @@ class Sources:
             self.add(self._core_dumps)
         self._followed_life: Life | None = None
         self._gathered: deque[tuple[str, bool]] = deque(maxlen=16)
-        self.pod = hosting.pod if hosting else _own_pod(settings)
+        self.pod = target.pod or _own_pod(settings)
         self.pod_status = (
             PodStatusCollector(self.pod.source, settings.container, Lifetimes(self.table)) if self.pod else None
         )
         if self.pod_status:
             self.add(self.pod_status)
-        self._add_logs(settings, output_pipe, hosting)
+        self._add_logs(settings, output_pipe)
         self._peers = None
-        if hosting and hosting.group:
-            self.add(hosting.group)
-        if urls := (hosting.group and hosting.group.urls) if hosting else _named_peers(settings):
+        if target.group:
+            self.add(target.group)
+        if urls := target.group.urls if target.group else _named_peers(settings):
             self._peers = peers.PeerCollector(urls, lambda: bearer_header(settings.token_file))
             self.add(self._peers)
 
-    def _add_logs(self, settings: Settings, output_pipe: int | None, hosting: Hosting | None) -> None:
+    def _add_logs(self, settings: Settings, output_pipe: int | None) -> None:
         has_other_log = output_pipe is not None or settings.pod is not None
-        own_log = hosting.container_log if hosting else None
-        shared = hosting.shared_logs if hosting else tuple
+        own_log, shared = self.target.container_log, self.target.shared_logs
         files = LogFileCollector(
             settings.log, self.table, is_needed=not has_other_log, container_log=own_log, shared_sources=shared
         )
@@ -109,6 +107,13 @@ class Sources:
 
     def table(self) -> ProcessTable:
         return self._processes.latest
+
+    @property
+    def table_interval(self) -> float:
+        return self._processes.interval
+
+    def list_now(self) -> None:
+        self.wake(self._processes.name)
 
     def on_each_table(self, action: Callable[[], None]) -> None:
         self._processes.on_listed = action
@@ -124,11 +129,18 @@ class Sources:
         for runner in self._runners.values():
             runner.stop()
 
+    def stop_reading(self) -> None:
+        """Leaves only the process table, which keeps the loop turning."""
+        for runner in list(self._runners.values())[1:]:
+            runner.stop()
+
     def wake(self, name: str) -> None:
         self._runners[name].wake()
 
     def health(self) -> tuple[Health, ...]:
-        return tuple(runner.health() for runner in self._runners.values())
+        table, *others = (runner.health() for runner in self._runners.values())
+        # Without the census no new process is found.
+        return replace(table, problem=problem) if (problem := self._census.health().problem) else table, *others
 
     def sample(self, processes: Iterable[Life]) -> None:
         self._stacks.ask(processes)
@@ -166,7 +178,7 @@ class Sources:
         self._probe.counts_clients = wanted.client_count
         self._runners[self._processes.name].set_interval(wanted.table_interval)
         self._runners[self._probe.name].set_interval(wanted.probe_interval)
-        self.is_calm = self._is_hosted or wanted.table_interval >= CALM_TABLE_INTERVAL  # a node has many servers
+        self.is_calm = self._is_one_of_many or wanted.table_interval >= CALM_TABLE_INTERVAL
         self._runners[LogFileCollector.name].set_interval(CALM_POLL_INTERVAL if self.is_calm else POLL_INTERVAL)
         if self._canary:
             self._canary.may_wait = wanted.canary_may_wait
@@ -199,5 +211,5 @@ def _own_pod(settings: Settings) -> PodAccess | None:
 
 
 def _named_peers(settings: Settings) -> Callable[[], list[str]] | None:
-    addresses = settings.peer or leader_worker_set_peers(os.environ)
+    addresses = settings.peer or (not isinstance(settings, NodeSettings) and leader_worker_set_peers(os.environ))
     return peers.NamedPeers(addresses, split_address(settings.listen)[1]).urls if addresses else None

@@ -1,13 +1,14 @@
 """The watcher: the loop for one server, put together with every output that the settings ask for."""
 
-from collections.abc import Callable
+import threading
 from functools import partial
 from typing import TextIO
 
+from vllm_collectors.processes.servers import is_alive
 from vllm_collectors.retries import FailureLog
+from vllm_collectors.system import clock
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.inputs import Inherited
-from vllm_watchdog.live.hosting import Hosting
 from vllm_watchdog.live.loop import Loop, Snapshot
 from vllm_watchdog.live.sources import Sources
 from vllm_watchdog.outputs.announcer import Announcer
@@ -20,23 +21,19 @@ from vllm_watchdog.outputs.ready_file import ReadyFile
 from vllm_watchdog.outputs.recovery import Recovery
 from vllm_watchdog.outputs.saver import Saver
 from vllm_watchdog.storage.archive import Archive
-from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.verdict import Side, State, Verdict
+
+_MAX_SETTLE_SECONDS = 5.0
 
 
 class Watcher:
     def __init__(
-        self, settings: Settings, output_pipe: int | None, incident_lines: TextIO, hosting: Hosting | None = None
+        self, settings: Settings, sources: Sources, archive: Archive, incident_lines: TextIO, server: str | None = None
     ) -> None:
-        self.settings = settings
-        self.sources = Sources(settings, output_pipe, hosting)
-        server = hosting.server if hosting else None
-        self.archive = Archive(StateFolder(settings.state_dir))
-        still_open = (each for each in self.archive.records[:1] if each.incident.resolved_at is None)
-        self.loop = Loop(
-            settings, self.sources, next((Inherited(each.life, each.incident) for each in still_open), None)
-        )
-        saver = Saver(self.archive, self.loop.capture, prints_report=hosting is None)
+        """`server` is its name on a node."""
+        self.sources, self.archive = sources, archive
+        self.loop = Loop(settings, sources, self._take_over())
+        saver = Saver(self.archive, self.loop.capture, prints_report=server is None)
         self.hook = (
             IncidentHook(
                 settings.on_incident, settings.on_incident_timeout, self.archive, saver.has_saves_to_come, server
@@ -60,20 +57,41 @@ class Watcher:
             self.recovery,
         ]
         self._outputs = [output for output in outputs if output]
-        self._failures = FailureLog("The loop")
+        self._retired_at: float | None = None
+        self._thread = threading.Thread(target=self._run, name=server or "loop", daemon=True)
 
-    def run_until(self, is_done: Callable[[Snapshot], bool]) -> None:
-        while not is_done(self.loop.snapshot):
+    def start(self) -> None:
+        self.sources.start()
+        self._thread.start()
+
+    def retire(self) -> None:
+        """From any thread. It takes a last look, finishes its outputs, and ends."""
+        self._retired_at = self._retired_at or clock.now()
+        self.loop.hurry()
+
+    def has_finished(self, seconds: float = 0.0) -> bool:
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def _take_over(self) -> Inherited | None:
+        """The incident that an earlier watchdog left open, unless it is of a twin that still runs."""
+        record, found = self.archive.open_record, self.sources.target.found
+        if record is None or (record.life and record.life != (found and found.life) and is_alive(record.life)):
+            return None
+        self.archive.keep(record)  # so that it is marked as this watchdog's
+        return Inherited(record.life, record.incident, record.state)
+
+    def _run(self) -> None:
+        failures, is_done = FailureLog("The loop"), False
+        while not is_done:
             self.loop.pause()
-            with self._failures:  # /healthz fails if no cycle succeeds
+            retired_at = self._retired_at
+            with failures:  # /healthz fails if no cycle succeeds
                 self._gather_once_saved(self.loop.cycle(self._outputs))
-
-    def give_up(self) -> None:
-        """The server has gone for good. Nothing else would ever end its incident, or close its page."""
-        self.loop.cycle(self._outputs, is_given_up=True)
-
-    def finish(self) -> None:
-        self.sources.nvml.close()
+            # A crash that is still being worked out is worth a moment.
+            is_settling = self.loop.snapshot.outcome.is_settling
+            is_done = retired_at is not None and (not is_settling or clock.now() - retired_at >= _MAX_SETTLE_SECONDS)
+        self.sources.stop()
         for output in self._outputs:
             output.finish()
 

@@ -7,42 +7,41 @@ from vllm_collectors.kubernetes.pods import Pod, PodContainer
 from vllm_collectors.processes.census import FoundServer
 from vllm_watchdog.config.annotations import has_opted_out, settings_for_pod
 from vllm_watchdog.config.settings import NodeSettings, Settings
-from vllm_watchdog.node.names import name_for
+from vllm_watchdog.node.identity import server_on_node
+from vllm_watchdog.storage.state_folder import Server
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Terms:
-    name: str
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """Which server this is, and how it is to be watched."""
+
+    server: Server
     settings: Settings
     pod: Pod | None = None
     container: PodContainer | None = None
     problems: tuple[str, ...] = ()  # with the pod's annotations
 
-    def is_like(self, other: "Terms") -> bool:
-        """One watcher can serve both."""
-        uids = {terms.pod and terms.pod.uid for terms in (self, other)}
-        return len(uids) == 1 and (self.settings, self.problems) == (other.settings, other.problems)
+    def is_like(self, other: "Admission") -> bool:
+        """Whether one watcher can serve both."""
+        uids = {each.pod and each.pod.uid for each in (self, other)}
+        are_settings_equal = (self.settings, self.problems) == (other.settings, other.problems)
+        return self.server == other.server and len(uids) == 1 and are_settings_equal
 
 
-def terms_for(server: FoundServer, settings: NodeSettings, pods: NodePods | None) -> Terms | None:
-    """None for one that is left alone. So is one whose pod is not known yet, since that may have opted out."""
-    runs_in = server.container
+def admission_of(found: FoundServer, settings: NodeSettings, pods: NodePods | None) -> Admission | None:
+    """None for a server that is left alone. So is one whose pod is not known yet, since that may have opted out."""
+    runs_in = found.container
     pod = pods.with_container(runs_in.id) if pods and runs_in else None
     if pod is None or runs_in is None:
         awaits_its_pod = pods is not None and runs_in is not None and runs_in.pod_uid is not None
         is_excluded = awaits_its_pod or settings.namespace or settings.selector
-        return None if is_excluded else Terms(name=name_for(server, None, None), settings=settings)
+        return None if is_excluded else Admission(server_on_node(found, None, None), settings)
     container = pod.container_with(runs_in.id)
     if container is None or not is_wanted(pod, settings):
         return None
     own, problems = settings_for_pod(settings, pod.annotations)
-    return Terms(
-        name=name_for(server, pod, container.name),
-        settings=own.model_copy(update={"node_name": pod.name, "container": container.name}),
-        pod=pod,
-        container=container,
-        problems=tuple(problems),
-    )
+    own = own.model_copy(update={"node_name": pod.name, "container": container.name})
+    return Admission(server_on_node(found, pod, container.name), own, pod, container, tuple(problems))
 
 
 def is_wanted(pod: Pod, settings: NodeSettings) -> bool:

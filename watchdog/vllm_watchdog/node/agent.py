@@ -1,171 +1,213 @@
-"""Starts a watcher for each server that appears, and retires it some time after the server has gone."""
+"""The registry of servers: it gives each a watcher, follows its restarts, and retires it after it has gone."""
 
-import contextlib
 import gc
-import itertools
-import logging
-import queue
-import socket
-from collections.abc import Callable
-from typing import TextIO
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
-from vllm_collectors.kubernetes.pods import Pod
-from vllm_collectors.processes.census import Census, FoundServer
+from vllm_collectors.observations import Life
+from vllm_collectors.processes.census import FoundServer
+from vllm_collectors.processes.servers import Choice, is_alive
 from vllm_collectors.retries import FailureLog
-from vllm_collectors.system import clock, procfs
-from vllm_collectors.text import valid_text
+from vllm_collectors.system import clock
 from vllm_collectors.vllm.titles import titled_role
-from vllm_watchdog.config.settings import NodeSettings
-from vllm_watchdog.node.admission import Terms, terms_for
-from vllm_watchdog.node.server import WatchedServer
-from vllm_watchdog.node.shared import SharedSources
-from vllm_watchdog.storage.node_folder import NodeFolder
-from vllm_watchdog.verdict import Gap
+from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.live.shared import SharedSources
+from vllm_watchdog.live.target import Target
+from vllm_watchdog.live.watcher import Watcher
+from vllm_watchdog.node.admission import Admission
+from vllm_watchdog.outputs.notifications.notifier import Notifier
+from vllm_watchdog.storage.state_folder import Server
+from vllm_watchdog.storage.store import Store
 
-log = logging.getLogger(__name__)
-
-MAX_SERVERS = 128
 # Long enough for a scrape to see how it ended.
 STOPPED_SECONDS = 30.0
 # Longer than the kubelet's back-off, so that a crash loop stays one server. The crash alert lasts as long.
 MAY_RETURN_SECONDS = 600.0
-_GARBAGE_TURNS = 14  # by then a retired watcher's collectors have ended
-_SETTLED_TURNS = 60  # by then every server that was there at the start has claimed its folder
+_MAX_OWING = 64
+_HANDOVER_SECONDS = 2.0
+_FINISH_SECONDS = 10.0
+_GARBAGE_SECONDS = 14.0  # by then a retired watcher's collectors have ended
 
 
-class Agent:
-    def __init__(self, settings: NodeSettings, incident_lines: TextIO) -> None:
-        self.settings = settings
-        self.host = settings.node_name or settings.kubernetes_node or valid_text(socket.gethostname())
-        self.shared = SharedSources(settings)
-        self.folder = NodeFolder(settings.state_dir, settings.keep_mib << 20)
-        self.servers: dict[str, WatchedServer] = {}  # replaced, never changed, so any thread can read it
+@dataclass(eq=False)
+class Watched:
+    """A server in the registry."""
+
+    admission: Admission
+    target: Target
+    watcher: Watcher
+    gone_at: float | None = None  # since then, it has had no process
+    leaves_at: float = 0.0  # once it is given up
+
+    @property
+    def server(self) -> Server:
+        return self.admission.server
+
+    @property
+    def life(self) -> Life | None:
+        return self.target.found.life if self.target.found else None
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.watcher.loop.snapshot.outcome
+
+
+class Agent(ABC):
+    """`node` watches every server, and `watch` and `run` one. Only which ones, and how, is left to the subclasses."""
+
+    def __init__(self, settings: Settings, shared: SharedSources, store: Store) -> None:
+        self.settings, self.shared, self.store = settings, shared, store
+        self.servers: tuple[Watched, ...] = ()  # the latest last; never changed in place, so any thread can read it
         self.turned_at = clock.now()  # so that a loop which never turns fails /healthz too
-        self._incident_lines = incident_lines
-        self._retiring: dict[str, WatchedServer] = {}
-        self._turns = self._collect_garbage_at = 0
-        self._is_full = False
-        self._said: set[str] = set()
-        if self.shared.pods:
-            self.shared.pods.on_change = self._pass_on
+        self._retiring: list[Watched] = []
+        self._owing: list[Notifier] = []  # of retired watchers: they send for as long as they are kept
+        self._collect_garbage_at: float | None = None
+        self._failures = FailureLog("The search for servers")
+
+    def start(self) -> None:
+        self.shared.start()
+        self.shared.await_census()
+        self.turn(clock.now())
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
-        self.shared.start()
-        if not self.settings.token_file:
-            log.warning("Any user of this host can read every server's evidence. To prevent that, give --token-file.")
-        failures = FailureLog("The search for servers")
         while not is_done():
-            with failures:
-                with contextlib.suppress(queue.Empty):
-                    census = self.shared.inbox.get(timeout=2)
-                    assert isinstance(census, Census)
-                    self.turn(census, clock.now())
-                self._say(*(f"{gap.source}: {gap.problem}" for gap in self.gaps()))
+            with self._failures:
+                self.shared.await_census()
+                self.turn(clock.now())
 
-    def turn(self, census: Census, now: float) -> None:
-        self._turns += 1
-        for server in self.servers.values():
-            if self._is_over(server, census, now):
-                self._retire(server, is_given_up=server.gone_at is not None)
-        followed = {server.found.life for server in (*self.servers.values(), *self._retiring.values())}
-        self._is_full = False
-        for found in sorted(census.servers.values(), key=lambda each: each.life.start_ticks):
-            is_new = found.life not in followed and found.is_running
-            if is_new and (terms := terms_for(found, self.settings, self.shared.pods)):
-                self._admit(found, terms)
-        self._tidy()
+    def turn(self, now: float) -> None:
+        census = self.shared.census.latest
+        self._forget_the_retired(now)
+        for watched in self.servers:
+            self._review(watched, census.get(watched.life) if watched.life else None, now)
+        followed = {each.life for each in (*self.servers, *self._retiring)}
+        newcomers = (each for life, each in census.items() if life not in followed and each.is_running)
+        for found in self._chosen(sorted(newcomers, key=lambda each: each.life.start_ticks)):
+            if admission := self._admission(found):
+                self._admit(found, admission, now)
+        self._take_over_open_incidents()
         self.turned_at = now
 
-    def gaps(self) -> tuple[Gap, ...]:
-        gaps = [Gap(each.collector, each.problem) for each in self.shared.health() if each.problem]
-        if self._is_full:
-            gaps.append(Gap("processes", f"Only {MAX_SERVERS} servers are watched. Choose some with --selector."))
-        return tuple(gaps)
-
     def finish(self) -> None:
-        for server in self.servers.values():
-            self._retire(server)
-        until = clock.now() + 10 + (self.settings.on_incident_timeout if self.settings.on_incident else 0)
-        for server in self._retiring.values():
-            server.has_finished(max(0.0, until - clock.now()))
-        self.shared.nvml.link.close()
+        for watched in (*self.servers, *self._retiring):
+            watched.watcher.retire()
+        until = clock.now() + _FINISH_SECONDS + (self.settings.on_incident_timeout if self.settings.on_incident else 0)
+        for watched in (*self.servers, *self._retiring):
+            watched.watcher.has_finished(max(0.0, until - clock.now()))
+        self.shared.stop()
 
-    def _is_over(self, server: WatchedServer, census: Census, now: float) -> bool:
-        if server.found.life in census.servers:
-            server.found, server.gone_at = census.servers[server.found.life], None
-            return self._have_terms_changed(server)
-        if any(titled_role(each) and procfs.is_alive(each.pid, each.start_ticks) for each in server.found.choice.tree):
-            return True  # a raylet stood in for a server that has shown up since, and has its ranks
-        server.gone_at = server.gone_at or now
-        pod = server.pod.latest if server.pod else None
-        has_failed = server.watcher.loop.snapshot.verdict.incident is not None
-        may_return = has_failed or (pod is not None and not pod.is_being_deleted)
-        return now - server.gone_at >= (MAY_RETURN_SECONDS if may_return else STOPPED_SECONDS)
+    def judged(self) -> list[Watched]:
+        """The servers to show. One that was found a moment ago has no verdict yet."""
+        return [each for each in self.servers if each.outcome.has_listed_processes]
 
-    def _have_terms_changed(self, server: WatchedServer) -> bool:
-        """A pod's labels and annotations can be edited while it runs."""
-        pods, pod = self.shared.pods, server.pod.latest if server.pod else None
-        if pods is None or pod is None or pod.is_being_deleted or not server.found.is_running:
-            return False
-        if pods.find(pod.node_uid) is server.judged_pod:
-            return False
-        server.judged_pod = pods.find(pod.node_uid)
-        terms = terms_for(server.found, self.settings, pods)
-        return terms is None or not terms.is_like(server.terms)
+    def labels_of(self, watched: Watched) -> dict[str, str]:
+        """What tells its series in /metrics from another server's."""
+        return {"server": self.store.id_of(watched.server), **watched.server.labels}
 
-    def _admit(self, found: FoundServer, terms: Terms) -> None:
-        identity = self._id_for(found, terms.name)
-        earlier = self.servers.get(identity)
-        if earlier and earlier.is_continued_by(found, terms):
-            earlier.follow(found, terms)
-        elif earlier:  # another server of the same name gets the folder once that is free
-            self._retire(earlier)
-            return
-        elif identity in self._retiring:
-            return
-        elif len(self.servers) >= MAX_SERVERS:
-            self._is_full = True
-            return
+    @abstractmethod
+    def _chosen(self, newcomers: list[FoundServer]) -> Iterable[FoundServer]:
+        """Which of the servers that are not watched yet may be."""
+
+    @abstractmethod
+    def _admission(self, found: FoundServer) -> Admission | None:
+        """Which server that life is of, and how to watch it. None leaves it alone."""
+
+    @abstractmethod
+    def _watcher(self, admission: Admission, target: Target) -> Watcher: ...
+
+    @abstractmethod
+    def _patience(self, watched: Watched) -> float:
+        """For how long a server that has no process is awaited."""
+
+    def _takes_the_place_of(self, server: Server, earlier: Watched) -> bool:
+        return server.name == earlier.server.name
+
+    def _has_changed(self, watched: Watched, found: FoundServer) -> bool:
+        """Whether its admission must be looked at again, as when a wrapper execs the server."""
+        return watched.target.found is not None and found.choice.argv != watched.target.found.choice.argv
+
+    def _review(self, watched: Watched, found: FoundServer | None, now: float) -> None:
+        target, outcome = watched.target, watched.outcome
+        if target.is_given_up:
+            if (
+                outcome.has_listed_processes
+                and outcome.life is None
+                and (now >= watched.leaves_at or not watched.watcher.archive.records)
+            ):
+                self._retire(watched)
+        elif found:
+            has_changed = self._has_changed(watched, found) and found.is_running
+            target.found, watched.gone_at = found, None
+            if has_changed and not ((now_is := self._admission(found)) and now_is.is_like(watched.admission)):
+                self._retire(watched)
+        elif watched.gone_at is None and self._only_stood_in(watched):
+            self._retire(watched)
         else:
-            server = WatchedServer(identity, found, terms, self.shared, self.folder.of(identity), self._incident_lines)
-            self.servers = {**self.servers, identity: server}
-            log.info("%s: Watching the server with pid %d.", identity, found.life.pid)
-        self.folder.claim(identity, found.life)
+            watched.gone_at = watched.gone_at or now
+            target.is_given_up = now - watched.gone_at >= self._patience(watched)
 
-    def _id_for(self, found: FoundServer, name: str) -> str:
-        """The one that this life had before, or else the first of its name that no living server has."""
-        names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
-        owners = {
-            each: self.servers[each].found.life if each in self.servers else self.folder.owner(each)
-            for each in itertools.islice(names, MAX_SERVERS + 1)
-        }
-        own = (each for each, life in owners.items() if life == found.life)
-        free = (each for each, life in owners.items() if not (life and procfs.is_alive(life.pid, life.start_ticks)))
-        return next(itertools.chain(own, free), f"{name}-pid{found.life.pid}")
+    def _only_stood_in(self, watched: Watched) -> bool:
+        """It has left the census though its ranks live: they belong to a server that has shown up since."""
+        tree = watched.target.found.choice.tree if watched.target.found else ()
+        return any(titled_role(each) and is_alive(each.life) for each in tree)
 
-    def _retire(self, server: WatchedServer, *, is_given_up: bool = False) -> None:
-        server.retire(is_given_up=is_given_up)
-        self._retiring[server.id] = server
-        self.servers = {identity: each for identity, each in self.servers.items() if each is not server}
-        log.info("%s: No longer watched.", server.id)
+    def _admit(self, found: FoundServer, admission: Admission, now: float) -> None:
+        server = admission.server
+        same = next((each for each in (*self.servers, *self._retiring) if server.owns(each.server)), None)
+        if same and same in self.servers and not same.target.is_given_up and admission.is_like(same.admission):
+            self.servers = (*(each for each in self.servers if each is not same), same)
+            same.admission, same.gone_at = admission, None
+            same.target.follow(found)
+            same.watcher.sources.list_now()
+        else:
+            if same:  # it needs a new watcher, to which the old one first hands its incident over
+                self._retire(same)
+                if not same.watcher.has_finished(_HANDOVER_SECONDS):
+                    return
+                self._forget_the_retired(now)
+            self._watch(admission, found)
+        for earlier in self.servers[:-1]:
+            if self._takes_the_place_of(server, earlier) and not earlier.target.is_given_up:
+                earlier.target.is_given_up, earlier.leaves_at = True, now + STOPPED_SECONDS
+                earlier.gone_at = earlier.gone_at or now
 
-    def _tidy(self) -> None:
-        before = len(self._retiring)
-        self._retiring = {identity: each for identity, each in self._retiring.items() if not each.has_finished()}
-        if len(self._retiring) < before:
-            self._collect_garbage_at = self._turns + _GARBAGE_TURNS
-        if self._turns == self._collect_garbage_at:
+    def _watch(self, admission: Admission, found: FoundServer | None, gone_at: float | None = None) -> None:
+        target = Target(self.shared.census, found)
+        watched = Watched(admission, target, self._watcher(admission, target), gone_at)
+        watched.watcher.start()
+        self.servers = (watched, *self.servers) if gone_at else (*self.servers, watched)
+
+    def _take_over_open_incidents(self) -> None:
+        """A server that died under an earlier watchdog stays listed, so that its incident is seen to its end."""
+        for departed in filter(self.store.is_ours, self.store.departed):
+            incident, life = departed.latest.incident, departed.latest.life
+            is_watched = any(each.server.owns(departed.server) for each in (*self.servers, *self._retiring))
+            if incident.resolved_at is None and not is_watched and not (life and is_alive(life)):
+                last_news = max((departed.latest.opened_at(), *(each.at for each in incident.history)))
+                self._watch(Admission(departed.server, self.settings), unlisted(life), last_news)
+                dead, *others = self.servers
+                dead.target.is_given_up = any(self._takes_the_place_of(each.server, dead) for each in others)
+
+    def _retire(self, watched: Watched) -> None:
+        if watched in self.servers:
+            self.servers = tuple(each for each in self.servers if each is not watched)
+            self._retiring.append(watched)
+            watched.watcher.retire()
+
+    def _forget_the_retired(self, now: float) -> None:
+        for watched in [each for each in self._retiring if each.watcher.has_finished()]:
+            self._retiring.remove(watched)
+            self.store.close(watched.server)
+            self._owing += watched.watcher.notifiers
+            self._collect_garbage_at = now + _GARBAGE_SECONDS
+        self._owing = [each for each in self._owing if each.has_unsent][-_MAX_OWING:]
+        if self._collect_garbage_at and now >= self._collect_garbage_at:
+            self._collect_garbage_at = None
             gc.collect()  # a watcher's parts refer to each other, and its last threads end only with them
-        if self._turns in (self._collect_garbage_at, _SETTLED_TURNS):
-            self.folder.prune({*self.servers, *self._retiring})
 
-    def _pass_on(self, pod: Pod) -> None:
-        """From the watch's thread, so that a deletion is known before the exits that it causes."""
-        for server in self.servers.values():
-            if server.pod and server.pod.latest.uid == pod.uid:
-                server.pod.update(pod)
 
-    def _say(self, *problems: str) -> None:
-        for problem in set(problems) - self._said:
-            log.warning("%s", problem)
-        self._said = {*(self._said if len(self._said) < 200 else ()), *problems}
+def unlisted(life: Life | None) -> FoundServer | None:
+    """A life that had ended before this watchdog could list it."""
+    return FoundServer(life, Choice(life), None) if life else None

@@ -6,9 +6,9 @@ import logging
 from typing import TextIO
 
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
-from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
 from vllm_watchdog.plumbing.codec import to_json
+from vllm_watchdog.plumbing.outbox import Outbox
 from vllm_watchdog.verdict import State
 
 log = logging.getLogger(__name__)
@@ -68,5 +68,5 @@ def _in_words(change: Change) -> str:
         case Event.CHANGED:
             return f"Incident {incident.id} is now {incident.kind}: {incident.summary}"
         case Event.RESOLVED:
-            return f"Incident {incident.id} is over."
+            return f"Incident {incident.id} is over: {incident.ending}."
     return change.text

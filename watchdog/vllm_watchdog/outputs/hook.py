@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from vllm_watchdog.diagnosis.outcome import Event, Outcome
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.plumbing.outbox import Outbox
 from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.verdict import Incident
 

@@ -9,8 +9,8 @@ from http import HTTPStatus
 from vllm_collectors.kubernetes.api import KubeApi, KubeError
 from vllm_collectors.system.clock import rfc3339
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
-from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.plumbing.outbox import Outbox
 from vllm_watchdog.verdict import State
 
 _FINISH_SECONDS = 3.0
@@ -85,7 +85,7 @@ def _event_for(change: Change, routes: str) -> _PodEvent | None:
         message = f"{incident.kind}: {incident.summary} Bundle: {routes}/incidents/{incident.id}/dump"
         return _event(f"{incident.id} {incident.kind} {incident.culprit}", "Warning", reason, message)
     if change.event is Event.RESOLVED:
-        return _event(incident.id, "Normal", "VllmIncidentOver", f"Incident {incident.id} is over.")
+        return _event(incident.id, "Normal", "VllmIncidentOver", f"Incident {incident.id} is over: {incident.ending}.")
     reason_of_recovery = {Event.RESTARTED: "VllmRestarting", Event.NOT_RESTARTED: "VllmNotRestarted"}.get(change.event)
     return (
         _event(f"{incident.id} {change.text}", "Warning", reason_of_recovery, change.text)

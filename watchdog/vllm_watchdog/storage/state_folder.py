@@ -1,10 +1,12 @@
-"""The state folder: a record and a bundle for each incident."""
+"""The files of a state folder: a record and a bundle for each incident."""
 
 import contextlib
+import hashlib
 import logging
 import re
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_collectors.observations import Life
@@ -21,12 +23,44 @@ _LAST_TIME = 1e11  # in Unix seconds; a date far beyond it cannot be shown
 _ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
+def digest(*words: str) -> str:
+    return hashlib.sha256("\0".join(words).encode(errors="replace")).hexdigest()[:16]
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """One server, through all its restarts. What is not known of it, or does not matter, is empty."""
+
+    name: str = ""  # its port or its program and, on a node, where it runs
+    user: str = ""
+    model: str = ""  # a digest, since the name may be private
+    labels: dict[str, str] = field(default_factory=dict, compare=False)  # of its pod
+
+    def owns(self, other: "Server") -> bool:
+        """Whether what was stored for the other is this one's: nothing that is known of that sets them apart."""
+        is_same_model = other.model in ("", self.model) or not self.model
+        return other.name in ("", self.name) and other.user in ("", self.user) and is_same_model
+
+
+@dataclass(frozen=True, slots=True)
+class Writer:
+    """The watchdog that wrote a record."""
+
+    role: str = ""  # its successors have the same
+    number: int = 0  # the byte of the folder's lock file that it holds while it runs
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Record:
     incident: Incident
     state: State  # the last one while it was open
     life: Life | None = None
+    server: Server = field(default_factory=Server)
+    writer: Writer = field(default_factory=Writer)
     format_version: int = 1
+
+    def opened_at(self) -> float:
+        return self.incident.opened_at or 0
 
 
 class StateFolder:
@@ -57,7 +91,7 @@ class StateFolder:
                     continue
                 if record.incident.id == path.stem and _ID.fullmatch(path.stem):
                     records.append(record)
-        return sorted(records, key=lambda record: record.incident.opened_at or 0, reverse=True)
+        return sorted(records, key=Record.opened_at, reverse=True)
 
     def bundle_path(self, incident_id: str) -> Path:
         return self._folder / f"{incident_id}.tar.gz"
@@ -72,33 +106,36 @@ class StateFolder:
         return _size(self.bundle_path(incident_id)) > 0
 
     def save(self, record: Record, bundle: bytes | None) -> None:
-        """The bundle goes first, so that nothing is listed that is not whole."""
+        """Writes the bundle first, so that a record never names one that is not whole."""
         self._make_folders()
-        path = self.bundle_path(record.incident.id)
         if bundle is not None:
-            write_whole(path, bundle)
-        if path.exists():
-            write_whole(self._folder / f"{record.incident.id}.json", to_json(record, indent=2))
+            write_whole(self.bundle_path(record.incident.id), bundle)
+        write_whole(self._folder / f"{record.incident.id}.json", to_json(record, indent=2))
 
-    def prune(self, records: list[Record]) -> list[Record]:
-        """Repeats go first, oldest first, so that a crash loop evicts neither its first incident nor other faults."""
-        kept = list(records)
-        while len(kept) > MAX_INCIDENTS or (len(kept) > 2 and self._total_size(kept) > MAX_BYTES):
-            kept.remove(victim := _least_needed(kept))
-            with contextlib.suppress(OSError):
-                (self._folder / f"{victim.incident.id}.json").unlink(missing_ok=True)
-                self.bundle_path(victim.incident.id).unlink(missing_ok=True)
-                self._first_bundle_path(victim.incident.id).unlink(missing_ok=True)
+    def prune(self, records: Sequence[Record]) -> set[str]:
+        """Keeps one server's records within their bounds, and returns the ids of those that it has removed.
+
+        Repeats go first, oldest first, so that a crash loop evicts neither its first incident nor other faults.
+        """
+        kept = {each.incident.id: each for each in records}
+        while len(kept) > MAX_INCIDENTS or (len(kept) > 2 and self.size(kept) > MAX_BYTES):
+            del kept[_least_needed(list(kept.values())).incident.id]
+        self.remove(evicted := {each.incident.id for each in records} - kept.keys())
         remove_abandoned_writes(self._folder)
-        return kept
+        return evicted
+
+    def size(self, ids: Iterable[str]) -> int:
+        return sum(_size(self.bundle_path(each)) + _size(self._first_bundle_path(each)) for each in ids)
+
+    def remove(self, ids: Iterable[str]) -> None:
+        for each in ids:
+            for path in (self._folder / f"{each}.json", self.bundle_path(each), self._first_bundle_path(each)):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def _make_folders(self) -> None:
         self._state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
-
-    def _total_size(self, records: list[Record]) -> int:
-        ids = [record.incident.id for record in records]
-        return sum(map(_size, (*map(self.bundle_path, ids), *map(self._first_bundle_path, ids))))
 
     def _first_bundle_path(self, incident_id: str) -> Path:
         return self._folder / f"{incident_id}.first.tar.gz"
@@ -122,7 +159,9 @@ def checked_times(incident: Incident) -> list[float]:
 def _read_record(path: Path) -> Record:
     record = from_json(Record, path.read_bytes())
     checked_times(record.incident)
-    return record
+    # 0.1.0 did not say whose a record was, and only its model tells.
+    model = record.incident.circumstances.model if record.incident.circumstances else None
+    return replace(record, server=Server(model=digest(model))) if model and not record.writer.role else record
 
 
 def _least_needed(newest_first: list[Record]) -> Record:

@@ -26,8 +26,7 @@ _QUIET_SECONDS = 10.0  # every exit is a signal, so it wakes only to empty the c
 class WatcherProcess:
     """The watcher as a child: restarted when it ends, and told again whatever its forerunners were told."""
 
-    def __init__(self, program: str, settings: dict[str, object], listener: int | None, copy: Copy | None) -> None:
-        self._program = program
+    def __init__(self, settings: dict[str, object], listener: int | None, copy: Copy | None) -> None:
         self._settings = settings
         self._listener = listener
         self._copy = copy
@@ -90,7 +89,7 @@ class WatcherProcess:
         try:
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-P", "-m", self._program, *map(str, moved)],
+                [sys.executable, "-P", "-m", "vllm_watchdog.commands.watcher_main", *map(str, moved)],
                 {**os.environ, SETTINGS_VARIABLE: json.dumps(self._settings), "MALLOC_ARENA_MAX": "2"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in moved.items()],
                 setpgroup=0,  # Ctrl-C is for vLLM: the watcher has to see how it ends
@@ -104,7 +103,7 @@ class WatcherProcess:
             self.say(line)
 
 
-def supervise(program: str, settings: dict[str, object], listener: int | None, command: list[str]) -> int:
+def supervise(settings: dict[str, object], listener: int | None, command: list[str]) -> int:
     inherited_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     copy = Copy() if command else None
     try:
@@ -112,7 +111,7 @@ def supervise(program: str, settings: dict[str, object], listener: int | None, c
     except OSError as error:
         _warn(f"{command[0]} could not be started: {error.strerror}. Check the command after `--`.")
         return 127 if isinstance(error, FileNotFoundError) else 126
-    watcher = WatcherProcess(program, {**settings, "pid": child.pid} if child else settings, listener, copy)
+    watcher = WatcherProcess({**settings, "pid": child.pid} if child else settings, listener, copy)
     _serve(watcher, child)
     if child and child.status is not None:
         child.drain(0.5)
@@ -172,5 +171,5 @@ def main() -> None:
     listener = int(number) if (number := os.environ.pop(SOCKET_VARIABLE, "")) else None
     if listener is not None:
         os.set_inheritable(listener, False)
-    program = "vllm_watchdog.commands.node_main" if sys.argv[2] == "node" else "vllm_watchdog.commands.watcher_main"
-    os._exit(supervise(program, settings, listener, sys.argv[4:]))
+    mode, command = sys.argv[2], sys.argv[4:]
+    os._exit(supervise({**settings, "command": [mode, *command]}, listener, command))

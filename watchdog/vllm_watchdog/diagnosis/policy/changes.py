@@ -12,7 +12,7 @@ def take_changes(state: FoldState, verdict: Verdict) -> tuple[FoldState, tuple[C
     changes = [Change(Event.RESOLVED, incident, verdict.state) for incident in state.resolved]
     state, grown = await_service(state, verdict.state)
     changes += [Change(Event.AMENDED, incident, verdict.state) for incident in grown]
-    current = Announced(verdict.incident, verdict.state, bool(state.living())) if verdict.incident else None
+    current = Announced(state.incident, verdict.state, bool(state.living())) if state.incident else None
     if current and (event := _event(state.announced, current)):
         changes.append(Change(event, current.incident, verdict.state))
     return replace(state, resolved=(), announced=current), tuple(changes)

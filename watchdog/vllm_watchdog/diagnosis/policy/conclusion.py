@@ -21,6 +21,7 @@ def outcome_of(state: FoldState) -> Outcome:
         verdict=verdict,
         node_report=_node_report(state, verdict, own_views),
         life=state.life,
+        logged=state.backlog.facts | state.story.facts,
         processes=tuple(member.process for member in state.members.values()),
         living=tuple(member.process for member in state.living()),
         unaffected=_unaffected(state),

@@ -10,11 +10,16 @@ from vllm_watchdog.diagnosis.tracking.exits import CLEAN
 from vllm_watchdog.diagnosis.tracking.in_flight import in_flight
 from vllm_watchdog.diagnosis.tracking.views import name, view
 from vllm_watchdog.plumbing.wording import capitalised
-from vllm_watchdog.verdict import Happening, Incident, Occurrence, State
+from vllm_watchdog.verdict import Ending, Happening, Incident, Occurrence, State
 
 # Of each sort, the first few: a server of many ranks has many exits, and a culprit can come and go.
 _MAX_ALIKE = 8
 _MAX_UNSERVED = 3
+_ENDINGS = {
+    Ending.RECOVERED: "it recovered",
+    Ending.REPLACED: "a new start of the server replaced it",
+    Ending.GONE: "the server is gone",
+}
 
 
 def opened(state: FoldState, incident: Incident, inherited: Incident | None) -> Incident:
@@ -56,21 +61,21 @@ def keep_up(state: FoldState, restarts: tuple[Happening, ...]) -> FoldState:
     )
 
 
-def resolved(state: FoldState, incident: Incident, *, is_replaced: bool) -> Incident:
+def resolved(state: FoldState, incident: Incident, ending: Ending) -> Incident:
     was_seen = state.now - state.clock.running_since(state.now) > FIRST_LOOK
-    return _ended(incident, state.now, "Over: that server is gone." if is_replaced else "Over.", was_seen=was_seen)
+    return _ended(incident, state.now, ending, was_seen=was_seen)
 
 
-def resolved_unseen(state: FoldState, inherited: Incident) -> Incident:
-    """It was over before this watchdog could find it again."""
+def resolved_unseen(state: FoldState, inherited: Incident, ending: Ending) -> Incident:
+    """Ends an incident that was over before this watchdog could find it again."""
     has_successor = state.life is not None and state.born_at > (inherited.opened_at or 0)
     at = state.born_at if has_successor else state.now
-    return _ended(_with_watchdog_restart(state, inherited), at, "Over.", was_seen=False)
+    return _ended(_with_watchdog_restart(state, inherited), at, ending, was_seen=False)
 
 
 def await_service(state: FoldState, judged: State) -> tuple[FoldState, list[Incident]]:
     """Follows incidents that are over until the server serves again. It returns those whose record has grown."""
-    waiting = (*state.unserved, *state.resolved)[-_MAX_UNSERVED:]
+    waiting = (*state.unserved, *(each for each in state.resolved if each.ending is not Ending.GONE))[-_MAX_UNSERVED:]
     if not waiting:
         return state, []
     if judged is State.SERVING:
@@ -135,6 +140,7 @@ def _with_watchdog_restart(state: FoldState, inherited: Incident) -> Incident:
     return noted(inherited, news)
 
 
-def _ended(incident: Incident, at: float, text: str, *, was_seen: bool) -> Incident:
-    news = Happening(at, Occurrence.RESOLVED, text if was_seen else "Over by now: its end was not seen.")
-    return noted(replace(incident, resolved_at=at, end_was_seen=was_seen), news)
+def _ended(incident: Incident, at: float, ending: Ending, *, was_seen: bool) -> Incident:
+    text = f"Over: {_ENDINGS[ending]}." if was_seen else f"Over by now: {_ENDINGS[ending]}. Its end was not seen."
+    over = replace(incident, resolved_at=at, ending=ending, end_was_seen=was_seen)
+    return noted(over, Happening(at, Occurrence.RESOLVED, text))

@@ -10,7 +10,7 @@ from vllm_collectors.intervals import (
 )
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.blame.path import sentence_for
-from vllm_watchdog.diagnosis.policy.incidents import is_inherited_fault_unrefuted
+from vllm_watchdog.diagnosis.policy import inherited
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
 from vllm_watchdog.diagnosis.tracking.views import view
@@ -64,7 +64,7 @@ def _doubt(state: FoldState) -> str | None:
         return f"Work is pending and nothing has advanced for {quiet:.0f} s."
     if is_first_look and not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in state.engines.values()):
         return "vLLM's metrics do not match what its engine does, so output may not be getting out."
-    if is_inherited_fault_unrefuted(state):
+    if inherited.is_unrefuted(state):
         return "Output was not getting out when the watchdog last ran, and none has been delivered since."
     if state.frontend.silent_since is not None:
         return "The API server is slow to answer."

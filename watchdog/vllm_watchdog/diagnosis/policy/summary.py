@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import ProcessView
+from vllm_watchdog.diagnosis.policy import inherited
 from vllm_watchdog.diagnosis.policy.serving import state_while_serving
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.stack_reading import describe
@@ -22,11 +23,13 @@ _ROLE_ORDER = {Role.API: 0, Role.OTHER: 0, Role.ENGINE: 1, Role.WORKER: 2}
 
 def verdict_of(state: FoldState, views: Sequence[ProcessView]) -> Verdict:
     judged, summary = _with_incident(state, state.incident) if state.incident else _without_incident(state)
+    if (left_open := inherited.of_a_dead_life(state)) and state.inherited:
+        judged, summary = State.STOPPED if state.inherited.state is State.STOPPED else State.CRASHED, left_open.summary
     return Verdict(
         state=judged,
         summary=summary,
         processes=process_verdicts([*_showing_holdups(views, state), *unreachable_views(state)], state.incident),
-        incident=state.incident,
+        incident=state.incident or left_open,
         gaps=(*(gap for gap in state.gaps if _is_missed(gap, judged, state)), *peer_gaps(state), *_unknown_size(state)),
         topology=state.topology if state.life else None,
         stall_after=round(allowance_in_force(state), 1),

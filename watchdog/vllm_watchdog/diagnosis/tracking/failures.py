@@ -1,10 +1,11 @@
 """Keeps the log's story and the platform's reports, and forgets a failure that the server went on to survive."""
 
 from dataclasses import replace
+from functools import reduce
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.from_log.cause import only_consequences, root_cause
-from vllm_watchdog.diagnosis.from_log.story import absorb, forget_failures
+from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, forget_failures, opens_a_new_life
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.reasons import with_blame_of
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
@@ -12,6 +13,7 @@ from vllm_watchdog.diagnosis.tracking import threads
 from vllm_watchdog.diagnosis.tracking.platform_faults import absorb_reports, platform_fault
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
+from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Kind, Phase
 
 # A server that still answers this long after a request to stop was not stopping.
@@ -23,7 +25,7 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
     if seen.interfaces:
         state = replace(state, story=replace(state.story, interfaces=seen.interfaces))
     if seen.backlog_events:
-        state = replace(state, backlog=absorb(state.backlog, seen.backlog_events))
+        state = replace(state, backlog=reduce(_of_the_last_life, seen.backlog_events, state.backlog))
     if seen.log_events:
         story = absorb(state.story, seen.log_events)
         if story.milestones != state.story.milestones:
@@ -42,6 +44,11 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
         stop_at=state.stop_at or now if is_stopping else state.stop_at,
         is_stop_announced=state.is_stop_announced or is_announced,
     )
+
+
+def _of_the_last_life(story: LogStory, event: LogEvent) -> LogStory:
+    """A log that is appended to also holds earlier lives, which say nothing of this one."""
+    return absorb(LogStory() if opens_a_new_life(story, event) else story, (event,))
 
 
 def forget_what_it_survived(before: FoldState, state: FoldState) -> FoldState:

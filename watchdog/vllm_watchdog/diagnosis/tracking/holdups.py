@@ -65,9 +65,8 @@ def _does_without_it(engine: TrackedProcess, state: FoldState) -> bool:
 
 
 def _is_known_to_fail(stage: PathStage, state: FoldState) -> bool:
-    canary_since, inherited = state.canary.waiting_since, state.inherited
+    canary_since, incident = state.canary.waiting_since, state.open_incident
     is_canary_overdue = canary_since is not None and state.clock.since(canary_since) >= state.limits.stall_after
-    incident = state.incident or (inherited.incident if inherited and inherited.life == state.life else None)
     return is_canary_overdue or (incident is not None and incident.stage is stage)
 
 

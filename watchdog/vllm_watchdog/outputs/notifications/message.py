@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from vllm_watchdog.diagnosis.outcome import Change, Event
 from vllm_watchdog.reports import phrases
 from vllm_watchdog.reports.record import context_line, place_line
-from vllm_watchdog.verdict import State
+from vllm_watchdog.verdict import Ending, State
 
 EVENTS = (Event.OPENED, Event.CHANGED, Event.RESOLVED, Event.RESTARTED)
-_NOT_RUNNING = (State.ABSENT, State.STOPPED, State.UNKNOWN)
 _MAX_CHARACTERS = 1000  # PagerDuty refuses a summary of more than 1024
 _MAX_SUMMARY = 450
 # What begins a mention, a channel's name, a link or a code block in Slack, Discord, Mattermost and Teams.
@@ -27,7 +26,7 @@ class Message:
 
     @property
     def key(self) -> str:
-        """Equal for all messages of one incident, also from a new container. Two servers can give the same id."""
+        """Equal for all messages of one incident, also from a new container."""
         incident = self.change.incident
         return hashlib.sha256(f"{self.server} {incident.id} {incident.opened_at}".encode()).hexdigest()[:32]
 
@@ -51,8 +50,11 @@ class Message:
         if change.event is Event.RESOLVED:
             lasted = phrases.duration((incident.resolved_at or 0) - (incident.began_at or 0))
             was_seen = incident.began_at and False not in (incident.start_was_seen, incident.end_was_seen)
-            now = "is gone, or out of sight" if change.state in _NOT_RUNNING else f"is now {change.state}"
-            return f"{now}. Its {incident.kind} is over{f' after {lasted}' if was_seen else ''}."
+            after = f" after {lasted}" if was_seen else ""
+            if incident.ending is Ending.GONE:
+                return f"is gone, and did not come back from its {incident.kind}. That incident is closed{after}."
+            how = "was started again" if incident.ending is Ending.REPLACED else "has recovered"
+            return f"{how}, and is now {change.state}. Its {incident.kind} is over{after}."
         state = "has crashed" if change.state is State.CRASHED else f"is {change.state}"
         again = ", now" if change.event is Event.CHANGED else ""
         return f"{state}{again}: {incident.kind}. {phrases.one_line(incident.summary, _MAX_SUMMARY)}"

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from vllm_collectors.retries import BackOff
 from vllm_watchdog.diagnosis.outcome import Event, Outcome
 from vllm_watchdog.outputs.notifications.message import EVENTS, Message, NotDeliveredError
-from vllm_watchdog.outputs.outbox import Outbox
 from vllm_watchdog.outputs.output import Output
+from vllm_watchdog.plumbing.outbox import Outbox
 
 RESULTS = ("sent", "retried", "dropped")
 MAX_WAITING = 64
@@ -43,6 +43,10 @@ class Notifier(Output):
     def problem(self) -> str | None:
         return " ".join(each.problem for each in self._receivers if each.problem) or None
 
+    @property
+    def has_unsent(self) -> bool:
+        return any(not each.outbox.is_empty for each in self._receivers)
+
     def finish(self) -> None:
         until = time.monotonic() + _FINISH_SECONDS
         for receiver in self._receivers:
@@ -52,7 +56,7 @@ class Notifier(Output):
 class _Receiver:
     def __init__(self, title: str, send: Send, url: str, results: Counter[str]) -> None:
         self._title, self._send, self._url, self._results = title, send, url, results
-        self._outbox = Outbox[tuple[Message, float]](
+        self.outbox = Outbox[tuple[Message, float]](
             "notifier", self._deliver, limit=MAX_WAITING, retry_seconds=FIRST_PAUSE, keeps_the_newest=True
         )
         self._back_off = BackOff(FIRST_PAUSE, _LONGEST_PAUSE)
@@ -60,11 +64,11 @@ class _Receiver:
         self.problem: str | None = None
 
     def put(self, message: Message) -> None:
-        if not self._outbox.put((message, time.monotonic())):
+        if not self.outbox.put((message, time.monotonic())):
             self._results["dropped"] += 1
 
     def finish(self, until: float) -> None:
-        self._outbox.wait(max(0.0, until - time.monotonic()), unless=lambda: self._next_try_at > until)
+        self.outbox.wait(max(0.0, until - time.monotonic()), unless=lambda: self._next_try_at > until)
 
     def _deliver(self, item: tuple[Message, float]) -> bool:
         message, queued_at = item
@@ -74,7 +78,7 @@ class _Receiver:
             self._send(self._url, message)
         except NotDeliveredError as error:
             self.problem = f"A message for {self._title} was not delivered: {error}."
-            is_in_the_way = time.monotonic() - queued_at > _PATIENCE and len(self._outbox.waiting) > 1
+            is_in_the_way = time.monotonic() - queued_at > _PATIENCE and len(self.outbox.waiting) > 1
             if not (error.is_final or is_in_the_way):
                 self._results["retried"] += 1
                 self._next_try_at = time.monotonic() + self._back_off.next_pause()

@@ -1,4 +1,6 @@
-"""Circumstances while watching: the intake is given what collectors send, and the diagnosis's outcome."""
+"""Circumstances while watching: what collectors send goes through the intake and the diagnosis."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +12,9 @@ from vllm_collectors.observations import Life, LogChunk, Process, ProcessTable, 
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system.environment import Environment
 from vllm_collectors.vllm.arguments import ServerArguments
-from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
+from vllm_watchdog.diagnosis.fold import begin, step
+from vllm_watchdog.diagnosis.inputs import Limits
+from vllm_watchdog.diagnosis.outcome import Change, Event
 from vllm_watchdog.live.intake import Intake
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.privacy.redaction import Redactor
@@ -34,11 +38,14 @@ def image(name):
 class Watch:
     def __init__(self):
         self.intake = Intake(load_catalogue(), Redactor(()))
+        self.state, self.judged = begin(Limits())
+        self.now = 1e9
 
     def send(self, *items):
         for item in items:
             self.intake.add(item, None)
-        self.intake.take()
+        self.now += 0.5
+        self.state, self.judged, _ = step(self.state, self.intake.take(), self.now)
 
     def starts(self, life, *arguments, environ=None, config=(), runtime=None):
         self._argv = ("vllm", "serve", *arguments)
@@ -47,15 +54,18 @@ class Watch:
 
     def lists(self, life, *processes):
         self.send(
-            ProcessTable(at=1, host="box", life=life, launch=ServerArguments(self._argv).launch(), processes=processes)
+            ProcessTable(
+                at=self.now, host="box", life=life, launch=ServerArguments(self._argv).launch(), processes=processes
+            )
         )
 
-    def logs(self, lines):
-        self.send(LogChunk(source="log", data="".join(f"{line}\n" for line in lines).encode()))
+    def logs(self, lines, is_backlog=False):
+        data = "".join(f"{line}\n" for line in lines).encode()
+        self.send(LogChunk(source="log", data=data, is_backlog=is_backlog))
 
     def outcome(self, life, found=None, changes=(), **fields):
         verdict = Verdict(state=State.CRASHED, summary="", incident=found, **fields)
-        return self.intake.lives.situate(Outcome(at=1, verdict=verdict, life=life, changes=changes))
+        return self.intake.setups.describe(replace(self.judged, verdict=verdict, life=life, changes=changes))
 
     def known(self, life):
         return self.outcome(life).verdict.circumstances
@@ -113,12 +123,14 @@ def test_a_crash_keeps_its_own_lifes_circumstances_through_an_upgrade(watching, 
     watching.send(image("vllm:new"))
     watching.lists(OLD)
     steps = [lambda: watching.starts(NEW, "new/model"), lambda: watching.logs(start("0.32.0"))]
-    for step in steps[::-1] if is_log_first else steps:
-        step()
+    for each in steps[::-1] if is_log_first else steps:
+        each()
 
     # The diagnosis opens the incident only now, and resolves it when it turns to the new life.
     crash = fault()
     opened = watching.outcome(OLD, crash, (Change(Event.OPENED, crash, State.CRASHED),))
+    while watching.judged.life != NEW:
+        watching.lists(NEW, Process(pid=NEW.pid))
     later = watching.outcome(NEW, None, (Change(Event.RESOLVED, crash, State.STARTING),))
     assert opened.verdict.incident == opened.changes[0].incident == later.changes[0].incident
     assert "--enforce-eager" not in " ".join(later.changes[0].incident.advice)
@@ -132,10 +144,10 @@ def test_a_crash_keeps_its_own_lifes_circumstances_through_an_upgrade(watching, 
 
 @pytest.mark.parametrize("is_log_first", [False, True])
 def test_earlier_lives_in_a_log_that_is_appended_to_are_forgotten(watching, is_log_first):
-    log = [*start("0.11.0", more=attention("XFormers")), *start("0.32.0")]
-    steps = [lambda: watching.starts(NEW, "m"), lambda: watching.logs(log)]
-    for step in steps[::-1] if is_log_first else steps:
-        step()
+    log = [*start("0.11.0", more=attention("XFormers")), "INFO:     Shutting down", *start("0.32.0")]
+    steps = [lambda: watching.starts(NEW, "m"), lambda: watching.logs(log, is_backlog=True)]
+    for each in steps[::-1] if is_log_first else steps:
+        each()
     assert (watching.known(NEW).versions, watching.known(NEW).attention_backend) == ({"vllm": "0.32.0"}, None)
 
 

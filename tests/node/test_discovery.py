@@ -1,5 +1,6 @@
-"""Discovery is shown only this test's own descendants."""
+"""Which server `watch` chooses. It is shown only this test's own descendants."""
 
+import io
 import os
 import shlex
 import signal
@@ -13,20 +14,39 @@ from tests.support.waiting import free_port, wait_for
 from vllm_collectors.observations import Life, ProcessTable
 from vllm_collectors.probes.endpoint import find_endpoint
 from vllm_collectors.processes import index as index_module
-from vllm_collectors.processes.discovery import Discovery
 from vllm_collectors.processes.exits import ExitCollector
 from vllm_collectors.processes.index import ProcessIndex
 from vllm_collectors.processes.table import ProcessCollector
-from vllm_collectors.system import procfs
+from vllm_collectors.system import clock, procfs
+from vllm_watchdog.config.settings import Settings
+from vllm_watchdog.live import shared
+from vllm_watchdog.node.one_server import OneServerAgent
 
 
-def table_reader(pid=None):
-    index = ProcessIndex(lambda: [child.pid for child in psutil.Process().children(recursive=True)])
-    collector = ProcessCollector(Discovery(index, pid).choose, lambda _: None)
-    return lambda: next(item for item in list(collector.collect()) if isinstance(item, ProcessTable))
+@pytest.fixture
+def table_reader(tmp_path, monkeypatch):
+    def own_pids():
+        return [child.pid for child in psutil.Process().children(recursive=True)]
+
+    def make(pid=None):
+        agents.append(agent := OneServerAgent(Settings(pid=pid, state_dir=tmp_path / "state"), io.StringIO()))
+        collector = ProcessCollector(lambda: (agent.servers or [agent.shown])[-1].target.choose(), lambda _: None)
+
+        def table():
+            list(agent.shared.census.collect())
+            agent.turn(clock.now())
+            return next(item for item in list(collector.collect()) if isinstance(item, ProcessTable))
+
+        return table
+
+    agents = []
+    monkeypatch.setattr(shared, "ProcessIndex", lambda: ProcessIndex(own_pids))
+    yield make
+    for each in agents:
+        each.finish()
 
 
-def test_it_waits_for_a_server_finds_its_port_and_follows_its_restart(tmp_path):
+def test_it_waits_for_a_server_finds_its_port_and_follows_its_restart(tmp_path, table_reader):
     table = table_reader()
     assert table().life is None
     for _ in range(2):
@@ -38,14 +58,14 @@ def test_it_waits_for_a_server_finds_its_port_and_follows_its_restart(tmp_path):
         wait_for(lambda: not table().processes, "the processes to go")
 
 
-def test_with_two_servers_it_names_both_and_chooses_neither(tmp_path, cleanup):
+def test_with_two_servers_it_names_both_and_chooses_neither(tmp_path, cleanup, table_reader):
     servers = [cleanup(StandIn(tmp_path / name)) for name in "ab"]
     found = table_reader()()
     assert (found.life, found.candidates) == (None, tuple(sorted(server.pid for server in servers)))
 
 
 @pytest.mark.parametrize("is_given_the_pid", [True, False])
-def test_a_neighbour_is_never_taken_for_the_restarted_server(tmp_path, cleanup, server, is_given_the_pid):
+def test_a_neighbour_is_never_taken_for_the_restarted_server(tmp_path, cleanup, table_reader, server, is_given_the_pid):
     table = table_reader(server.pid if is_given_the_pid else None)
     life = table().life
     cleanup(StandIn(tmp_path / "neighbour"))
@@ -81,14 +101,14 @@ def test_a_thread_is_not_taken_for_a_process():
     assert (answers, procfs.is_process(os.getpid())) == ([False], True)
 
 
-def test_a_wrappers_pid_leads_to_the_server_below_it(tmp_path, cleanup):
+def test_a_wrappers_pid_leads_to_the_server_below_it(tmp_path, cleanup, table_reader):
     command = shlex.join(map(str, stand_in_command(tmp_path / "server")))
     wrapper = cleanup(Program(["sh", "-c", f"{command}; true"], tmp_path / "log"))
     wrapper.printed("listening")
     assert table_reader(wrapper.pid)().life.pid == wrapper.descendants()[0].pid
 
 
-def test_any_pid_is_trusted_and_no_port_of_another_process_is_probed(tmp_path, cleanup, server):
+def test_any_pid_is_trusted_and_no_port_of_another_process_is_probed(tmp_path, cleanup, table_reader, server):
     port = server.url.rpartition(":")[2]
     sleeper = cleanup(Program(["sh", "-c", "sleep 100; true", "--port", port], tmp_path / "log"))
     found = table_reader(sleeper.pid)()

@@ -1,0 +1,59 @@
+"""Points one server's collectors at its current life."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from vllm_collectors.kubernetes.api import KubeApi
+from vllm_collectors.kubernetes.group_peers import GroupPeers
+from vllm_collectors.kubernetes.pod_status import PodSource
+from vllm_collectors.logs.files import ContainerLog
+from vllm_collectors.processes.census import CensusCollector, FoundServer
+from vllm_collectors.processes.servers import Choice
+
+
+@dataclass(frozen=True, slots=True)
+class PodAccess:
+    api: KubeApi
+    source: PodSource
+
+
+@dataclass
+class Target:
+    """The agent writes it, and the collectors' threads read it."""
+
+    census: CensusCollector
+    found: FoundServer | None = None  # as it was last seen
+    candidates: tuple[int, ...] = ()  # several servers, none of which is chosen
+    is_given_up: bool = False  # no further life is awaited
+    # Only the node agent gives these.
+    container_log: Callable[[], ContainerLog | None] | None = None
+    pod: PodAccess | None = None
+    group: GroupPeers | None = None
+    _shared_logs: set[str] = field(default_factory=set)
+
+    def follow(self, found: FoundServer) -> None:
+        self.found, self.candidates, self._shared_logs = found, (), set()
+
+    def follow_the_only(self, choices: list[FoundServer]) -> None:
+        self.found = choices[0] if len(choices) == 1 else None
+        self.note_choices(choices)
+
+    def note_choices(self, choices: list[FoundServer]) -> None:
+        self.candidates = tuple(sorted(each.life.pid for each in choices)) if len(choices) > 1 else ()
+
+    def choose(self) -> Choice:
+        """Its processes. It never waits for the census: the process table itself sees which of them have ended."""
+        if self.found is None or self.is_given_up:
+            return Choice(candidates=self.candidates)
+        choice = self.census.latest.get(self.found.life, self.found).choice
+        return Choice(self.found.life, choice.argv, choice.tree, self.candidates)
+
+    def shared_logs(self) -> set[str]:
+        """The logs that another server writes too. One stays shared, since a neighbour's last words come late."""
+        own, shared = self.found, self._shared_logs
+        for other in self.census.latest.values() if own else ():
+            is_near = own and other.container == own.container and (own.container or own.outputs & other.outputs)
+            if own and is_near and other.life != own.life and other.is_running:
+                shared |= own.outputs & other.outputs
+                shared |= {log.source} if self.container_log and (log := self.container_log()) else set()
+        return shared

@@ -1,0 +1,176 @@
+"""The agent of `node`, which watches every server on its host."""
+
+import itertools
+import logging
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TextIO
+
+from vllm_collectors.kubernetes.api import KubeApi
+from vllm_collectors.kubernetes.group_peers import GroupPeers
+from vllm_collectors.kubernetes.node_pods import NodePods, OnePod
+from vllm_collectors.kubernetes.pods import Pod
+from vllm_collectors.launchers.leader_worker_set import group_selector
+from vllm_collectors.logs.container_logs import dockers_log, kubelets_log
+from vllm_collectors.logs.files import ContainerLog
+from vllm_collectors.observations import Problem
+from vllm_collectors.processes.census import FoundServer
+from vllm_collectors.processes.servers import is_alive
+from vllm_collectors.runner import ON_REQUEST
+from vllm_collectors.text import valid_text
+from vllm_watchdog.config.settings import NodeSettings, split_address
+from vllm_watchdog.live.shared import SharedSources
+from vllm_watchdog.live.sources import Sources
+from vllm_watchdog.live.target import PodAccess, Target
+from vllm_watchdog.live.watcher import Watcher
+from vllm_watchdog.node import agent
+from vllm_watchdog.node.admission import Admission, admission_of
+from vllm_watchdog.node.agent import Agent, Watched
+from vllm_watchdog.storage.store import Store
+from vllm_watchdog.verdict import Gap, ServerSummary, State
+
+log = logging.getLogger(__name__)
+
+MAX_SERVERS = 128
+_WORST_FIRST = (
+    *(State.CRASHED, State.STALLED, State.SUSPECT, State.UNKNOWN, State.ABSENT),
+    *(State.STARTING, State.SERVING, State.IDLE, State.SLEEPING, State.STOPPED),
+)
+
+
+class NodeAgent(Agent):
+    settings: NodeSettings
+
+    def __init__(self, settings: NodeSettings, incident_lines: TextIO) -> None:
+        self.settings, node = settings, settings.kubernetes_node
+        self.host = settings.node_name or node or valid_text(socket.gethostname())
+        self._pods = NodePods(self._api(namespace=""), node, settings.selector) if node else None
+        shared = SharedSources(None, *filter(None, [self._pods]))
+        super().__init__(settings, shared, Store(settings.state_dir, "node", settings.keep_mib << 20))
+        self._incident_lines = incident_lines
+        self._is_full = False
+        self._said: set[str] = set()
+        if self._pods:
+            self._pods.on_change = self._pass_on
+        if not settings.token_file:
+            log.warning("Any user of this host can read every server's evidence. To prevent that, give --token-file.")
+
+    def turn(self, now: float) -> None:
+        before, self._is_full = self.servers, False
+        super().turn(now)
+        for each in set(before) ^ set(self.servers):
+            news = (
+                "No longer watched" if each in before else f"Watching the server with pid {each.life and each.life.pid}"
+            )
+            log.info("%s: %s.", each.server.name, news)
+        problems = {f"{gap.source}: {gap.problem}" for gap in self.gaps()}
+        for problem in problems - self._said:
+            log.warning("%s", problem)
+        self._said = problems | self._said if len(self._said) < 200 else problems
+
+    def gaps(self) -> tuple[Gap, ...]:
+        gaps = [Gap(each.collector, each.problem) for each in self.shared.health() if each.problem]
+        if self._is_full:
+            gaps.append(Gap("processes", f"Only {MAX_SERVERS} servers are watched. Choose some with --selector."))
+        return tuple(gaps)
+
+    def summaries(self) -> list[ServerSummary]:
+        """The servers as /servers lists them, the worst first."""
+        return sorted(map(self._summary, self.judged()), key=lambda each: (_WORST_FIRST.index(each.state), each.id))
+
+    def _summary(self, watched: Watched) -> ServerSummary:
+        verdict, life = watched.outcome.verdict, watched.outcome.life or watched.life
+        return ServerSummary(
+            id=self.store.id_of(watched.server),
+            pid=life.pid if life else 0,
+            state=verdict.state,
+            summary=verdict.summary,
+            incident=verdict.incident,
+            gaps=verdict.gaps,
+            **watched.server.labels,
+        )
+
+    def _chosen(self, newcomers: list[FoundServer]) -> Iterable[FoundServer]:
+        return (each for each in newcomers if not each.is_under_run)
+
+    def _admission(self, found: FoundServer) -> Admission | None:
+        """Twins are numbered. A server gets the number that it had before, or else the first that is free."""
+        if not (admission := admission_of(found, self.settings, self._pods)):
+            return None
+        name = admission.server.name
+        twins = [replace(admission.server, name=f"{name}-{n}" if n > 1 else name) for n in range(1, MAX_SERVERS + 2)]
+        holders = [(twin, self.store.holder(twin.name)) for twin in twins]
+        free = [(twin, claim) for twin, claim in holders if not (claim and is_alive(claim.life))]
+        own = (twin for twin, claim in holders if claim and claim.life == found.life)
+        earlier = (twin for twin, claim in free if claim and claim.server == twin)
+        server = next(itertools.chain(own, earlier, (twin for twin, _ in free)), None)
+        if server and (len(self.servers) < MAX_SERVERS or any(each.server == server for each in self.servers)):
+            return replace(admission, server=server)
+        self._is_full = True
+        return None
+
+    def _admit(self, found: FoundServer, admission: Admission, now: float) -> None:
+        super()._admit(found, admission, now)
+        self.store.claim(admission.server, found.life)
+
+    def _has_changed(self, watched: Watched, found: FoundServer) -> bool:
+        """A pod's labels and annotations can be edited while it runs."""
+        judged, pod = watched.admission.pod, _latest_pod(watched.target)
+        if pod is None:
+            return super()._has_changed(watched, found)
+        watched.admission = replace(watched.admission, pod=pod)
+        return pod is not judged and not pod.is_being_deleted
+
+    def _patience(self, watched: Watched) -> float:
+        pod = _latest_pod(watched.target)
+        may_return = watched.watcher.archive.open_record or (pod and not pod.is_being_deleted)
+        return agent.MAY_RETURN_SECONDS if may_return else agent.STOPPED_SECONDS
+
+    def _watcher(self, admission: Admission, target: Target) -> Watcher:
+        settings, server, pod = self.settings, admission.server, admission.pod
+        target.container_log = lambda: self._container_log(target)
+        if pod and self._pods:
+            target.pod = PodAccess(self._api(pod.namespace, pod.name), OnePod(pod, self._pods.watch))
+            if workers := group_selector(pod.labels):
+                agents = self._api(namespace=None), settings.agent_selector
+                target.group = GroupPeers((target.pod.api, workers), agents, split_address(settings.listen)[1])
+        files = {
+            "state_dir": self.store.folder_of(server.name),
+            "hold_file": settings.hold_file or settings.state_dir / "hold",
+        }
+        own = admission.settings.model_copy(update=files)
+        sources = Sources(own, self.shared, target)
+        if admission.problems:
+            sources.add(_IgnoredAnnotations(admission.problems))
+        return Watcher(own, sources, self.store.open(server), self._incident_lines, server.name)
+
+    def _container_log(self, target: Target) -> ContainerLog | None:
+        admission = next((each.admission for each in self.servers if each.target is target), None)
+        if admission and admission.pod and admission.container:
+            return kubelets_log(self.settings.pod_logs_dir, admission.pod, admission.container)
+        return dockers_log(target.found.container.id) if target.found and target.found.container else None
+
+    def _api(self, namespace: str | None, pod: str = "") -> KubeApi:
+        return KubeApi(pod, self.settings.service_account_dir, namespace=namespace)
+
+    def _pass_on(self, pod: Pod) -> None:
+        """Called on the watch's thread, so that a deletion is known before the exits that it causes."""
+        for source in (each.target.pod.source for each in self.servers if each.target.pod):
+            if isinstance(source, OnePod) and source.latest.uid == pod.uid:
+                source.update(pod)
+
+
+def _latest_pod(target: Target) -> Pod | None:
+    return target.pod.source.latest if target.pod and isinstance(target.pod.source, OnePod) else None
+
+
+@dataclass
+class _IgnoredAnnotations:
+    problems: Sequence[str]
+    name: str = "annotations"
+    interval: float = ON_REQUEST
+    deadline: float = 15.0
+
+    def collect(self) -> Iterator[Problem]:
+        yield Problem(text=" ".join(self.problems))

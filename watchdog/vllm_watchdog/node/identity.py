@@ -1,0 +1,46 @@
+"""What makes a server the same server across its restarts, and what it is called."""
+
+import re
+from collections.abc import Sequence
+from os.path import basename
+
+from vllm_collectors.kubernetes.pods import Pod
+from vllm_collectors.launchers.ray import serve_deployment
+from vllm_collectors.processes.census import FoundServer
+from vllm_collectors.vllm.arguments import ServerArguments, is_python
+from vllm_watchdog.storage.state_folder import Server, digest
+
+_MAX_LENGTH = 200
+
+
+def server_of(argv: Sequence[str], user: int | None, place: str = "") -> Server:
+    """Outside a pod, a server is its user, its model and its port. Where no model shows, its command stands for it."""
+    model = ServerArguments(argv).model
+    return Server(_name(place, argv), str(user), digest(model) if model else digest(*argv))
+
+
+def server_on_node(found: FoundServer, pod: Pod | None, container: str | None) -> Server:
+    """In a pod, it is its container, whatever that is made to run."""
+    if pod and container:
+        labels = {"namespace": pod.namespace, "pod": pod.name, "container": container, "workload": pod.workload}
+        return Server(_name(f"{pod.namespace}_{pod.name}_{container}_", found.choice.argv), labels=labels)
+    place = f"container-{found.container.id[:12]}_" if found.container else "host_"
+    return server_of(found.choice.argv, found.user, place)
+
+
+def _name(place: str, argv: Sequence[str]) -> str:
+    name = re.sub(r"[^\w.-]", "-", place + _port_or_program(argv), flags=re.ASCII)
+    return name if len(name) <= _MAX_LENGTH else f"{name[:_MAX_LENGTH]}-{digest(name)[:8]}"
+
+
+def _port_or_program(argv: Sequence[str]) -> str:
+    """What tells it from its neighbours. It holds no other option's value, since /metrics shows it to anyone."""
+    arguments, title = ServerArguments(argv), argv[0] if argv else "unknown"
+    if port := arguments.launch().port:
+        return str(port)
+    if arguments.is_server:
+        return "vllm"
+    if is_python(argv) and len(argv) > 2 and argv[1] == "-m":
+        return argv[2]
+    is_script = is_python(argv) and len(argv) > 1 and argv[1].endswith(".py")
+    return serve_deployment(title) or basename(argv[1] if is_script else title.split(" ")[0])

@@ -1,0 +1,208 @@
+"""All that one watchdog keeps on disk: which server each incident is of, and which watchdog may touch it."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_collectors.observations import Life
+from vllm_collectors.processes.servers import is_alive
+from vllm_watchdog.plumbing.background import repeat
+from vllm_watchdog.plumbing.codec import from_json, to_json
+from vllm_watchdog.plumbing.whole_files import write_whole
+from vllm_watchdog.storage.archive import Archive
+from vllm_watchdog.storage.state_folder import MAX_BYTES, Record, Server, StateFolder, Writer, digest
+
+MAX_DEPARTED = 200
+_MAX_UNSAVED = 32  # servers that have gone, whose evidence waits in memory for room on the disk
+_RETRY_SECONDS = 10.0
+_CLAIM = "server.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """Who last had a name on a node, so that servers keep their ids when the agent restarts."""
+
+    life: Life
+    server: Server | None = None
+    format_version: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Departed:
+    """A server that is not watched, and has incidents."""
+
+    server: Server
+    latest: Record
+    incident_ids: tuple[str, ...]
+
+
+class Store:
+    def __init__(self, state_dir: Path, role: str, node_bytes: int | None = None) -> None:
+        """`role` is equal for a watchdog and its successors. With `node_bytes`, each name has a folder of its own."""
+        self._state_dir = state_dir
+        self._is_node, self._max_bytes = node_bytes is not None, node_bytes or MAX_BYTES
+        self._presence = Presence(state_dir / "lock")
+        self._writer = Writer(role, self._presence.number)
+        self._claims = dict(self._read_claims())
+        self._unwritten: dict[str, Claim] = {}
+        self._lock = threading.Lock()
+        # These are replaced, never changed, so any thread can read them.
+        self._watched: dict[Server, Archive] = {}
+        self._unsaved: dict[Server, Archive] = {}
+        self.departed = self._find_departed()  # the latest incident first
+        self._needs_tidying = False
+        self._wake = repeat("store", self._tidy, _RETRY_SECONDS)
+
+    def folder_of(self, name: str) -> Path:
+        return self._state_dir / "servers" / name if self._is_node else self._state_dir
+
+    def open(self, server: Server) -> Archive:
+        """For a server that is watched from now on."""
+        archive = self.archive_of(server)
+        with self._lock:
+            self._watched = {**self._watched, server: archive}
+            self.departed = tuple(each for each in self.departed if not server.owns(each.server))
+        return archive
+
+    def close(self, server: Server) -> None:
+        """For a server that is no longer watched. What its archive has not saved yet is still written."""
+        with self._lock:
+            self._unsaved = dict([*self._unsaved.items(), (server, self._watched[server])][-_MAX_UNSAVED:])
+            self._watched = {each: archive for each, archive in self._watched.items() if each != server}
+        self._needs_tidying = True
+        self._wake.set()
+
+    def archive_of(self, server: Server) -> Archive:
+        if known := self._watched.get(server) or self._unsaved.get(server):
+            return known
+        own = [each for each in self._load(server.name) if server.owns(each.server)]
+        return Archive(StateFolder(self.folder_of(server.name)), own, server, self._writer)
+
+    def with_evidence(self) -> list[Server]:
+        """The servers that have incidents, whether they are watched, departed or in between."""
+        at_hand = {**self._unsaved, **self._watched}
+        return [
+            *(server for server, archive in at_hand.items() if archive.records),
+            *(each.server for each in self.departed),
+        ]
+
+    def server_with(self, incident_id: str) -> Server | None:
+        """A link in a message must still work after another server has taken over its address."""
+        listed = (
+            server for server, archive in {**self._unsaved, **self._watched}.items() if archive.record(incident_id)
+        )
+        departed = (each.server for each in self.departed if incident_id in each.incident_ids and self.is_ours(each))
+        return next(listed, None) or next(departed, None)
+
+    def is_ours(self, departed: Departed) -> bool:
+        """Whether it was last watched by this watchdog or a forerunner, and not by another with the same folder."""
+        return self._is_node or departed.latest.writer.role in ("", self._writer.role)
+
+    def holder(self, name: str) -> Claim | None:
+        return self._claims.get(name)
+
+    def claim(self, server: Server, life: Life) -> None:
+        with self._lock:
+            self._claims = {**self._claims, server.name: Claim(life, server)}
+            self._unwritten[server.name] = self._claims[server.name]
+        self._wake.set()
+
+    def id_of(self, server: Server) -> str:
+        """Its name or, once another server has that, its name and a suffix."""
+        is_holder = self._holder_if_same(server) is not None or server.name not in self._claims
+        return server.name if is_holder else f"{server.name}.{digest(server.user, server.model)[:8]}"
+
+    def _holder_if_same(self, server: Server) -> Server | None:
+        holder = (claim.server or Server(server.name)) if (claim := self._claims.get(server.name)) else None
+        return holder if holder and holder.owns(server) else None
+
+    def _names(self) -> list[str]:
+        return [path.name for path in self._state_dir.glob("servers/*/")] if self._is_node else [""]
+
+    def _read_claims(self) -> Iterator[tuple[str, Claim]]:
+        for name in self._names() if self._is_node else ():
+            with contextlib.suppress(OSError, ValueError):
+                yield name, from_json(Claim, (self.folder_of(name) / _CLAIM).read_bytes())
+
+    def _load(self, name: str) -> Iterator[Record]:
+        """The records in that name's folder, but for those of another watchdog that still runs."""
+        for record in StateFolder(self.folder_of(name)).load():
+            if not self._presence.is_another_running(record.writer.number):
+                yield replace(record, server=replace(record.server, name=name)) if self._is_node else record
+
+    def _find_departed(self) -> tuple[Departed, ...]:
+        groups: dict[Server, dict[str, Record]] = {}
+        in_memory = (record for archive in self._unsaved.values() for record in archive.records)
+        for record in (*in_memory, *(record for name in self._names() for record in self._load(name))):
+            server = self._holder_if_same(record.server) or record.server
+            groups.setdefault(server, {}).setdefault(record.incident.id, record)
+        departed = (
+            Departed(server, max(records.values(), key=Record.opened_at), tuple(records))
+            for server, records in groups.items()
+            if not any(each.owns(server) for each in self._watched)
+        )
+        return tuple(sorted(departed, key=lambda each: each.latest.opened_at(), reverse=True))
+
+    def _tidy(self) -> None:
+        is_due, self._needs_tidying = self._needs_tidying or bool(self._unwritten or self._unsaved), False
+        for name, claim in list(self._unwritten.items()):
+            with contextlib.suppress(OSError):  # the server's archive reports a folder that cannot be written
+                self.folder_of(name).parent.mkdir(mode=0o700, exist_ok=True)
+                self.folder_of(name).mkdir(mode=0o700, exist_ok=True)
+                write_whole(self.folder_of(name) / _CLAIM, to_json(claim))
+                with self._lock:
+                    self._unwritten = {each: left for each, left in self._unwritten.items() if left is not claim}
+        if is_due:
+            self._prune()
+            self._remove_empty_folders()
+
+    def _prune(self) -> None:
+        """Keeps the evidence of departed servers within its bounds. The newest always stays."""
+        total, kept = 0, list[Departed]()
+        with self._lock:
+            self._unsaved = {server: archive for server, archive in self._unsaved.items() if archive.has_unsaved}
+        for each in self._find_departed():
+            folder = StateFolder(self.folder_of(each.server.name))
+            total += folder.size(each.incident_ids)
+            if kept and (len(kept) >= MAX_DEPARTED or total > self._max_bytes):
+                folder.remove(each.incident_ids)
+            else:
+                kept.append(each)
+        self.departed = tuple(kept)
+
+    def _remove_empty_folders(self) -> None:
+        claims = self._claims
+        in_use = {*self._unwritten, *(server.name for server in (*self._watched, *self._unsaved))}
+        for name, claim in claims.items():
+            if name not in in_use and not is_alive(claim.life) and not any(self.folder_of(name).glob("incidents/*")):
+                shutil.rmtree(self.folder_of(name), ignore_errors=True)
+                with self._lock:
+                    self._claims = {each: kept for each, kept in self._claims.items() if kept is not claim}
+
+
+class Presence:
+    """Tells which of a state folder's watchdogs still run, on any host: each locks one byte of a file until it ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = 1 + secrets.randbelow(1 << 30)
+        self._descriptor = -1
+        with contextlib.suppress(OSError):  # a folder that cannot be written is reported where bundles are saved
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.number)
+
+    def is_another_running(self, number: int) -> bool:
+        if number in (0, self.number) or self._descriptor < 0:
+            return False
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, number)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, number)
+        except OSError as error:  # any other: this file system has no locks
+            return isinstance(error, BlockingIOError | PermissionError)
+        return False
