@@ -4,7 +4,7 @@ VLLM_RIG ?= $(HOME)/.cache/vllm-watchdog-rig
 export VLLM_RIG
 BIN := .venv/bin
 
-.PHONY: demo test test-live lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-floors check-frames bench bench-quick
+.PHONY: demo test test-live simulate lint test-vllm test-vllm-short test-launchers test-gpu gpu-wheels test-cluster test-floors check-frames bench bench-quick
 
 demo: .venv/runtime
 	$(BIN)/vllm-watchdog demo
@@ -17,6 +17,10 @@ test: .venv/dev
 LIVE_WORKERS ?= 8
 test-live: .venv/dev
 	$(BIN)/pytest --tier live --numprocesses $(LIVE_WORKERS) --dist worksteal
+
+# For SECONDS, or for SEEDS seeds, beginning with FIRST.
+simulate: .venv/dev
+	$(BIN)/python -m tests.simulation --first $(or $(FIRST),0) $(if $(SEEDS),--seeds $(SEEDS),--seconds $(or $(SECONDS),60))
 
 lint: .venv/dev
 	$(BIN)/ruff check .

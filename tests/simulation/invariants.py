@@ -1,0 +1,193 @@
+"""What must hold in every story. It knows the truth, and reads only what a watchdog shows, sends and stores."""
+
+import json
+import logging
+import re
+from collections import defaultdict
+
+from tests.simulation.scheduler import SCHEDULER
+from tests.simulation.servers import HOST, START_SECONDS
+from tests.support.programs import bundle_files
+
+# Each is in seconds for which the watchdog could look.
+_TO_MEET = START_SECONDS + 6  # a new life
+_TO_DOUBT = 12  # a hang, or a source that is blocked
+_TO_JUDGE = 10  # a death, or a hang that has used up its allowance
+_TO_CHANGE_ITS_MIND = 20
+_HEALTHY = ("serving", "idle")
+
+
+class Judge(logging.Handler):
+    def __init__(self, stage):
+        super().__init__(logging.ERROR)
+        self.broken = {}  # the first case of each invariant
+        self._stage = stage
+        self._faults = {}  # by incident id
+        self._seen_at = {}  # when a watchdog first showed each life
+        logging.getLogger().addHandler(self)
+
+    def emit(self, record):
+        self._fail("no step raises", self.format(record))
+
+    def look(self):
+        for watchdog in self._stage.watchdogs:
+            for shown in watchdog.shown() if _has_looked_for(watchdog, 1.5, outages=()) else ():
+                if life := shown.outcome.life and HOST.processes[shown.outcome.life.pid].life:
+                    self._seen_at.setdefault((watchdog, life), SCHEDULER.now)
+                    self._check_verdict(watchdog, life, shown.outcome.verdict)
+                    self._check_list(life, shown.incidents)
+
+    def conclude(self):
+        told = defaultdict(list)
+        for at, message in HOST.messages:
+            told[message.change.incident.id].append((at, message))
+        ids = defaultdict(list)
+        for identity, fault in self._faults.items():
+            ids[fault].append(identity)
+        for (watchdog, life), seen_at in self._seen_at.items():
+            for fault in life.faults:
+                self._check_fault(watchdog, fault, seen_at, ids[fault])
+                for identity in ids[fault]:
+                    self._check_messages(watchdog, fault, told[identity])
+                    self._check_record(watchdog, fault, identity)
+        self._check_bundles()
+        return self.broken
+
+    def _check_verdict(self, watchdog, life, verdict):
+        fault, now = life.fault, SCHEDULER.now
+        if fault and verdict.state in _HEALTHY and _watched(watchdog, fault.began_at, now, outages=()) > _TO_DOUBT:
+            self._fail("a broken server is not called healthy", f"{life.server} is {verdict.state}")
+        if incident := verdict.incident:
+            if fault := self._faults.get(incident.id) or _fault_behind(watchdog, life, incident):
+                self._check_incident(watchdog, life, incident, self._faults.setdefault(incident.id, fault))
+            else:
+                self._fail("no incident is invented", f"{life.server}: {incident.summary}")
+
+    def _check_incident(self, watchdog, life, incident, fault):
+        if fault.life is not life:
+            self._fail("an id is of one life", f"{incident.id} is of {life.server} and of {fault.life.server}")
+        now, rank = SCHEDULER.now, incident.culprit and incident.culprit.rank
+        # What a hang was about stays true of it, whatever then ends the server.
+        since = fault.began_at if fault.died_at else _when_it_had_left(watchdog, now, _TO_CHANGE_ITS_MIND)
+        if rank is not None and not fault.ended_at and rank not in fault.guilty_between(since, now):
+            self._fail("only a rank at fault is named", f"{incident.summary} At fault: {fault.guilt[-1][1]}")
+        lasted = now - max(incident.began_at, fault.began_at)
+        if life.fault is fault and not fault.died_at and len(fault.guilt) == 1 and _has_looked_for(watchdog, 5):
+            for seconds in re.findall(r"for (\d+) s", incident.summary):
+                if int(seconds) < lasted - 6:
+                    self._fail("a duration is wall time", f"{incident.summary} It has lasted {lasted:.0f} s")
+
+    def _check_list(self, life, incidents):
+        for fault in filter(None, (self._faults.get(each.id) for each in incidents)):
+            if fault.life.server != life.server:
+                self._fail("a server lists only its own incidents", f"{life.server} has one of {fault.life.server}")
+
+    def _check_fault(self, watchdog, fault, seen_at, ids):
+        begins = max(fault.began_at, seen_at + _TO_MEET)
+        ends = fault.ended_at or fault.died_at or SCHEDULER.now
+        longest = max(_watched(watchdog, max(begins, start), min(ends, end)) for start, end in watchdog.runs)
+        # Each freeze takes a moment to notice, and that moment is lost with it.
+        freezes = sum(begins <= end and start <= ends for start, end in watchdog.freezes)
+        is_due = longest >= self._stage.story.stall_after + _TO_JUDGE + 2 * freezes
+        if fault.died_at and fault.died_at >= seen_at:
+            is_due |= _has_looked_for(watchdog, 2 + _TO_JUDGE, fault.died_at + _TO_JUDGE)
+            is_due |= watchdog.mode == "run" and _has_looked_for(watchdog, 4, fault.died_at + 2)
+        # Between two looks a server can come out of one fault and go into the next.
+        earlier = (each for each in fault.life.faults if each.ended_at and each.ended_at <= fault.began_at)
+        is_run_on = any(_watched(watchdog, each.ended_at, fault.began_at) < _TO_DOUBT for each in earlier)
+        if is_due and not ids and not is_run_on:
+            self._fail("each fault opens an incident", f"{fault.life.server}, from {_time(fault.began_at)}")
+        if len(ids) > 1 and not _may_forget(watchdog, fault, "disk"):
+            self._fail("one fault is one incident", f"{fault.life.server} has {ids}")
+
+    def _check_messages(self, watchdog, fault, told):
+        events = [message.change.event for _, message in told]
+        if events[:1] != ["opened"] and not _may_forget(watchdog, fault, "receiver"):
+            self._fail("an incident's opening is told first", f"{fault.life.server}: {list(map(str, events))}")
+        for at, message in (each for each in told if each[1].change.event == "resolved"):
+            change, successors = message.change, _successors(fault)
+            if not (fault.ended_at or fault.died_at) or at < (fault.ended_at or fault.died_at):
+                self._fail("no incident ends before its fault", f"{fault.life.server}: {message.text}")
+            elif not (fault.ended_at or successors) and change.state in (*_HEALTHY, "starting"):
+                self._fail("an end claims no health that is another's", f"{fault.life.server}: {message.text}")
+        if events.count("resolved") > 1 and not _may_forget(watchdog, fault, "disk"):
+            self._fail("an end is told once", f"{fault.life.server}: {list(map(str, events))}")
+        is_owed = _must_end(watchdog, fault) and not _may_forget(watchdog, fault, "receiver", "disk")
+        if is_owed and "resolved" not in events:
+            self._fail("each end is told", f"{fault.life.server}: {list(map(str, events))}")
+
+    def _check_record(self, watchdog, fault, identity):
+        if _may_forget(watchdog, fault, "disk"):
+            return
+        records = [json.loads(path.read_text()) for path in self._stage.state_dir.glob(f"**/{identity}.json")]
+        if not records or not any(self._stage.state_dir.glob(f"**/{identity}.tar.gz")):
+            self._fail("each incident's evidence is kept", f"{identity} of {fault.life.server}")
+        elif _must_end(watchdog, fault) and not records[0]["incident"]["resolved_at"]:
+            self._fail("no incident stays open for good", f"{identity} of {fault.life.server}")
+
+    def _check_bundles(self):
+        for path in self._stage.state_dir.glob("**/*.tar.gz"):
+            text, fault = b"".join(bundle_files(path.read_bytes()).values()), self._faults.get(path.name.split(".")[0])
+            for other in {life.server for life in HOST.lives} - {fault.life.server} if fault else ():
+                if other.mark.encode() in text:
+                    self._fail("a bundle holds no other server's text", f"{fault.life.server} has {other.mark}")
+
+    def _fail(self, invariant, case):
+        self.broken.setdefault(invariant, f"at {_time(SCHEDULER.now)}: {case}")
+
+
+def _time(at):
+    return f"{at - HOST.lives[0].born_at:.1f} s" if HOST.lives else "the start"
+
+
+def _blind_spells(watchdog, outages):
+    edges = [0, *(at for run in watchdog.runs for at in run), float("inf")]
+    between_runs = zip(edges[::2], edges[1::2], strict=True)
+    return sorted([*between_runs, *watchdog.freezes, *(each for what in outages for each in HOST.outages[what])])
+
+
+def _watched(watchdog, start, end, outages=("listing",)):
+    """For how long between those times it could look."""
+    seconds = 0.0
+    for began, ended in _blind_spells(watchdog, outages):
+        seconds += max(0.0, min(began, end) - start)
+        start = max(start, ended)
+    return seconds
+
+
+def _has_looked_for(watchdog, seconds, until=None, outages=("listing",)):
+    until = until or SCHEDULER.now
+    return _watched(watchdog, until - seconds, until, outages) >= seconds - 1e-3
+
+
+def _when_it_had_left(watchdog, end, seconds):
+    """The latest time from which it could look for that long before the end."""
+    start = end - seconds
+    while _watched(watchdog, start, end) < seconds and start > watchdog.runs[0][0]:
+        start -= 1
+    return start
+
+
+def _fault_behind(watchdog, life, incident):
+    since = _when_it_had_left(watchdog, incident.opened_at, 6)
+    faults = [each for each in life.faults if each.began_at <= incident.opened_at and (each.ended_at or 1e18) >= since]
+    return faults[-1] if faults else None
+
+
+def _successors(fault):
+    return [each for each in HOST.lives if each.server == fault.life.server and each.born_at > fault.life.born_at]
+
+
+def _may_forget(watchdog, fault, *outages):
+    """What is only in memory ends with the watchdog: at once, or when the disk or the receiver refuses it."""
+    ends = [end for _, end in watchdog.runs if fault.began_at <= end <= SCHEDULER.now]
+    retry = {"disk": 11, "receiver": 61}
+    return any(HOST.is_out(what, end - retry[what], end) for end in ends for what in outages)
+
+
+def _must_end(watchdog, fault):
+    """`watch` and `run` keep the crash of their server open for as long as nothing has followed it."""
+    is_last = fault is fault.life.faults[-1]
+    if not watchdog.is_running or not is_last:
+        return False
+    return bool(fault.ended_at or (fault.died_at and (watchdog.mode == "node" or _successors(fault))))

@@ -1,0 +1,24 @@
+"""Stories that once broke an invariant. They are played before the seeds, which change with the generator."""
+
+from tests.simulation.stories import Story
+
+
+def _story(mode, *steps):
+    return Story(mode, 10.0, ((0, "start", (8000, "apple", 1000)), (8, "work", (8000, True)), *steps))
+
+
+_NEIGHBOUR = (8001, "berry", 1000)
+_HANG, _CRASH = (6, "hang", (8000, 1)), (6, "kill_rank", (8000, 1))
+KNOWN = {
+    "a second run starts during a hang": _story("run", _HANG, (20, "start", _NEIGHBOUR)),
+    "two fail in the same second": _story("run", (0, "start", _NEIGHBOUR), (12, "kill_everywhere", (1,))),
+    "another job takes the port at once": _story("node", (6, "replace", (8000, "berry", 1000, 0.1))),
+    "another user takes the port": _story("node", _CRASH, (6, "start", (8000, "apple", 1001))),
+    "a stranger starts after a crash": _story("watch", _CRASH, (6, "start", _NEIGHBOUR)),
+    "a crash outlasts the agent": _story("node", _CRASH, (6, "restart_watchdog", ("kill", 1))),
+    "the disk is full": _story("node", (0, "outage", ("disk", 45)), _CRASH, (6, "start", (8000, "berry", 1000))),
+    "the watchdog is starved": _story("watch", _HANG, (0, "starve", (4, 5, 8))),
+    "processes cannot be listed": _story("watch", (12, "outage", ("listing", 45)), _HANG),
+    "the hang passes to another rank": _story("watch", _HANG, (20, "pass_the_hang_on", (8000, 3))),
+    "a hang outlasts the watchdog": _story("watch", _HANG, (30, "restart_watchdog", ("stop", 1))),
+}

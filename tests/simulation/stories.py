@@ -1,0 +1,170 @@
+"""Makes a story from a seed, and plays it. A step that makes no sense at its turn is left out."""
+
+import random
+from dataclasses import dataclass
+
+from tests.simulation.scheduler import BEGINNING, SCHEDULER, Program
+from tests.simulation.servers import HOST, RANKS, Server
+from tests.simulation.watchdogs import MAY_RETURN_SECONDS, Watchdog
+
+_MODES = ("node", "watch", "watch --pid", "run")
+_PAUSES = (0.0, 0.3, 1.0, 2.5, 6.0, 12.0, 25.0, 40.0)
+_TEARDOWN_SECONDS = 1.0
+_WORLD = Program()
+
+
+@dataclass(frozen=True)
+class Story:
+    mode: str
+    stall_after: float
+    steps: tuple  # each is the seconds to wait, a method of Stage, and its arguments
+
+    def __str__(self):
+        lines = (f"  after {pause:4g} s: {name}{arguments}" for pause, name, arguments in self.steps)
+        return "\n".join([f"  vllm-watchdog {self.mode} --stall-after {self.stall_after:g}", *lines])
+
+
+def story_of(seed):
+    """Each story has only a few sorts of trouble, so that those meet often."""
+    chance = random.Random(seed)
+    pick, mode = chance.choice, chance.choice(_MODES)
+    ports = (8000, 8001)
+
+    def server():
+        return pick(ports), pick(("apple", "apple", "berry")), pick((1000, 1000, 1000, 1001))
+
+    def rank():
+        return pick(ports), chance.randrange(RANKS)
+
+    troubles = {
+        "hang": rank,
+        "stop_rank": rank,
+        "kill_rank": rank,
+        "kill_everywhere": lambda: rank()[1:],
+        "pass_the_hang_on": rank,
+        "replace": lambda: (*server(), pick((0.1, 0.5, 2.0))),
+        "shut_down": lambda: rank()[:1],
+    }
+    hardships = {
+        "freeze": lambda: (pick((2, 5, 30)),),
+        "starve": lambda: (pick((2, 4)), pick((5, 10)), 6),
+        "restart_watchdog": lambda: (pick(("stop", "kill")), pick((1, 10))),
+        "outage": lambda: (pick(sorted(HOST.outages)), pick((10, 45))),
+    }
+    sorts = {"start": server, "release": lambda: rank()[:1], "work": lambda: (pick(ports), pick((True, False)))}
+    sorts |= dict(chance.sample(sorted(troubles.items()), 3) + chance.sample(sorted(hardships.items()), 2))
+    opening = [(0.0, "start", (port, *server()[1:])) for port in ports[: 1 if mode == "watch" else pick((1, 2))]]
+    names = chance.choices(sorted(sorts), k=chance.randint(4, 9))
+    steps = [(pick(_PAUSES), name, sorts[name]()) for name in names]
+    return Story(mode, pick((10.0, 20.0)), (*opening, (8.0, "work", (ports[0], True)), *steps))
+
+
+class Stage:
+    def __init__(self, story, folder):
+        self.story, self.folder, self.state_dir = story, folder, folder / "state"
+        self.watchdogs = []
+        self._busy_until = 0.0
+        if story.mode in ("node", "watch"):
+            self._add_watchdog(None)
+
+    def play(self, look):
+        """Calls `look` each second, and goes on until all that the story began has had time to end."""
+        at = BEGINNING + 0.37
+        for pause, name, arguments in self.story.steps:
+            at += pause
+            self._later(at - SCHEDULER.now, getattr(self, name), *arguments)
+        while SCHEDULER.now < self._busy_until + self._time_to_settle():
+            SCHEDULER.run_until(SCHEDULER.now + 1)
+            look()
+
+    def start(self, port, model, user):
+        is_crowded = self.story.mode == "watch" and not all(each.is_over for each in HOST.lives)
+        if HOST.on_port(port) or is_crowded:
+            return
+        life = HOST.start(Server(port, model, user), self.folder)
+        followers = [each for each in self.watchdogs if each.life and each.life.server.port == port]
+        if self.story.mode == "run" or (self.story.mode == "watch --pid" and not followers):
+            self._add_watchdog(life)
+
+    def work(self, port, has_work):
+        for life in self._ready(port):
+            life.set_work(has_work)
+
+    def hang(self, port, rank):
+        for life in self._ready(port):
+            life.hold(rank)
+
+    def stop_rank(self, port, rank):
+        for life in self._ready(port):
+            life.hold(rank, by_signal=True)
+
+    def pass_the_hang_on(self, port, rank):
+        for life in self._ready(port):
+            others = {*life.stuck} - {rank}
+            life.hold(rank, by_signal=bool(others))
+            for other in others:
+                life.release(other)
+
+    def release(self, port):
+        for life in self._ready(port):
+            for rank in range(RANKS):
+                life.release(rank)
+
+    def kill_rank(self, port, rank):
+        for life in self._ready(port):
+            life.kill(rank)
+            self._later(_TEARDOWN_SECONDS, life.shut_down)
+
+    def kill_everywhere(self, rank):
+        for port in sorted({each.server.port for each in HOST.lives}):
+            self.kill_rank(port, rank)
+
+    def replace(self, port, model, user, seconds):
+        if (life := HOST.on_port(port)) and life.ended_at is None:
+            life.kill()
+        self._later(seconds, self.start, port, model, user)
+
+    def shut_down(self, port):
+        for life in self._ready(port):
+            if not life.fault:
+                life.shut_down()
+
+    def freeze(self, seconds):
+        for each in self.watchdogs:
+            each.freeze(seconds)
+        self._later(seconds, lambda: None)
+
+    def starve(self, frozen, free, times):
+        for turn in range(times):
+            self._later(turn * (frozen + free), self.freeze, frozen)
+
+    def restart_watchdog(self, how, seconds):
+        def start_again(watchdog):
+            watchdog.kill()
+            watchdog.start()
+
+        for each in self.watchdogs:
+            if each.is_running:
+                getattr(each, how)()
+                self._later(seconds + (12 if how == "stop" else 0), start_again, each)
+
+    def outage(self, what, seconds):
+        HOST.outages[what].append((SCHEDULER.now, SCHEDULER.now + seconds))
+        self._later(seconds + (60 if what == "receiver" else 0), lambda: None)
+
+    def _add_watchdog(self, life):
+        self.watchdogs.append(Watchdog(self.story.mode.split()[0], self.state_dir, self.story.stall_after, life))
+        self.watchdogs[-1].start()
+
+    def _ready(self, port):
+        return [life for life in [HOST.on_port(port)] if life and life.is_ready]
+
+    def _later(self, seconds, action, *arguments):
+        self._busy_until = max(self._busy_until, SCHEDULER.now + seconds)
+        SCHEDULER.spawn(lambda: (SCHEDULER.sleep(seconds), action(*arguments)), _WORLD)
+
+    def _time_to_settle(self):
+        faults = [fault for life in HOST.lives for fault in life.faults]
+        if any(fault.died_at for fault in faults):
+            return MAY_RETURN_SECONDS + 25
+        return 2 * self.story.stall_after + 15 if faults else 10

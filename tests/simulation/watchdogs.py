@@ -1,0 +1,111 @@
+"""The real watchdog as a process of the simulated host, which can be frozen, stopped, killed and started again."""
+
+import io
+import os
+from dataclasses import dataclass
+from typing import ClassVar
+
+from greenlet import getcurrent
+
+from tests.simulation.scheduler import SCHEDULER, Event, Program
+from vllm_collectors.observations import Exit
+from vllm_watchdog.config.settings import NodeSettings, Settings
+from vllm_watchdog.diagnosis.outcome import Outcome
+from vllm_watchdog.node import agent
+from vllm_watchdog.node.every_server import NodeAgent
+from vllm_watchdog.node.one_server import OneServerAgent
+from vllm_watchdog.storage import store
+
+MAY_RETURN_SECONDS = agent.MAY_RETURN_SECONDS = 50.0  # ten minutes would add only waiting
+agent.STOPPED_SECONDS = 10.0
+
+
+class _Presence:
+    """Real locks are a process's, and here all watchdogs are in one."""
+
+    programs: ClassVar = [None]
+
+    def __init__(self, _path):
+        self.number = len(self.programs)
+        self.programs.append(getcurrent().program)
+
+    def is_another_running(self, number):
+        return number not in (0, self.number) and not self.programs[number].has_ended
+
+
+store.Presence = _Presence
+
+
+@dataclass
+class Shown:
+    """What a watchdog's routes would say of one server."""
+
+    outcome: Outcome
+    incidents: list
+
+
+class Watchdog:
+    def __init__(self, mode, state_dir, stall_after, life=None):
+        """`life` is the server that `run` has started, or that `watch` is given with --pid."""
+        self.mode, self.life = mode, life
+        self.runs, self.freezes = [], []  # the start and the end of each
+        port = life.server.port + 10000 if life and mode == "watch" else 20411
+        options = {"state_dir": state_dir, "stall_after": stall_after, "listen": f"127.0.0.1:{port}"}
+        options |= {"webhook": ["http://127.0.0.1:9/"], "node_name": "host"}
+        self._settings = NodeSettings(**options) if mode == "node" else Settings(**options, pid=life and life.api.pid)
+        self._program = Program(has_ended=True)
+        self._watchers = list
+
+    @property
+    def is_running(self):
+        return not self._program.has_ended
+
+    @property
+    def is_frozen(self):
+        return self._program.frozen_until >= SCHEDULER.now
+
+    def start(self):
+        if not self.is_running and not (self.life and self.life.is_over):
+            self._program, self._is_done = Program(), Event()
+            self.runs.append([SCHEDULER.now, float("inf")])
+            SCHEDULER.spawn(self._main, self._program)
+
+    def stop(self):
+        if self.is_running:
+            self._is_done.set()
+            self.runs[-1][1] = min(self.runs[-1][1], SCHEDULER.now)
+
+    def kill(self):
+        self.stop()
+        self._program.has_ended, self._watchers = True, list
+
+    def freeze(self, seconds):
+        if self.is_running and not self.is_frozen:
+            self._program.frozen_until = SCHEDULER.now + seconds
+            self.freezes.append((SCHEDULER.now, SCHEDULER.now + seconds))
+
+    def shown(self):
+        return [
+            Shown(each.loop.snapshot.outcome, [record.incident for record in each.archive.records])
+            for each in self._watchers()
+        ]
+
+    def _main(self):
+        lines, own = io.StringIO(), self._program
+        if self.mode == "node":
+            running = NodeAgent(self._settings, lines)
+        elif self.mode == "watch":
+            running = OneServerAgent(self._settings, lines)
+        else:
+            running = OneServerAgent(self._settings, lines, self.life.api.argv, os.open(self.life.log, os.O_RDONLY))
+            self.life.api.on_exit.append(lambda _: SCHEDULER.spawn(lambda: self._tell_of_the_exit(running), own))
+        running.start()
+        self._watchers = lambda: [each.watcher for each in running.servers]
+        SCHEDULER.spawn(lambda: running.run_until(self._is_done.is_set))
+        self._is_done.wait()
+        running.finish()
+        self.kill()
+
+    def _tell_of_the_exit(self, running):
+        running.tell(Exit(at=SCHEDULER.now, pid=self.life.api.pid, status=self.life.api.status))
+        self.stop()
