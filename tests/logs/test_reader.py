@@ -28,12 +28,11 @@ from tests.logs.reading import (
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb
 from vllm_watchdog.knowledge.names import LineRole
 from vllm_watchdog.logs.catalogue import load_catalogue
-from vllm_watchdog.logs.decoding import Decoder
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.reader import LogReader
 from vllm_watchdog.logs.tracebacks import FRAME_LIMIT
 from vllm_watchdog.plumbing.codec import from_json, to_json
-from vllm_watchdog.privacy.plain_text import LINE_LIMIT
+from vllm_watchdog.privacy.plain_text import LINE_LIMIT, Decoder
 
 CHATTER = [f"node-a:9:9 [0] NCCL INFO Channel {n % 24:02}/0 : 0[0] -> 1[1] via P2P/IPC" for n in range(2500)]
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)

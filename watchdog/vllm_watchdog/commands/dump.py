@@ -18,7 +18,7 @@ from vllm_watchdog.verdict import State
 def save_bundle(settings: Settings, output: Path, *, until_judged: bool, anonymize: bool) -> None:
     # Imported here, since they read /proc and `anonymize` runs on any system.
     from vllm_watchdog.commands.look_once import look_once
-    from vllm_watchdog.commands.preflight import check_settings
+    from vllm_watchdog.commands.watch import check_settings
 
     check_settings(settings)
     _refuse_a_terminal(output)

@@ -10,11 +10,10 @@ from itertools import chain
 from typing import Any, TextIO
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.logs.decoding import shorten
 from vllm_watchdog.logs.exports.columns import AmbiguousError, DamageError, ExportRecord, text_lines
 from vllm_watchdog.logs.exports.forms import read_export
 from vllm_watchdog.logs.exports.order import Order, OrderSigns, RecordOrder
-from vllm_watchdog.privacy.plain_text import encoding_of
+from vllm_watchdog.privacy.plain_text import encoding_of, shorten
 from vllm_watchdog.verdict import Gap
 
 LineInFile = Callable[[int], int | None]

@@ -1,4 +1,4 @@
-"""`watch`, `run` and `node`: open the port and the state folder, then become the supervisor."""
+"""`watch`, `run` and `node`: check the settings, open the port and the state folder, then become the supervisor."""
 
 import errno
 import os
@@ -7,10 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from vllm_watchdog.commands.preflight import check_settings
+from vllm_collectors.system import procfs
 from vllm_watchdog.config.settings import SECRET_SETTINGS, NodeSettings, Settings
+from vllm_watchdog.config.tokens import read_token
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.http import port
+from vllm_watchdog.logs.catalogue import load_catalogue
+from vllm_watchdog.outputs.hook import parse_command
+from vllm_watchdog.outputs.notifications.apprise_link import check_urls
 from vllm_watchdog.storage.state_folder import StateFolder
 from vllm_watchdog.supervisor.handover import SETTINGS_VARIABLE, SOCKET_VARIABLE
 
@@ -64,3 +68,24 @@ def _listen(address: str, *, may_wait: bool) -> socket.socket:
 
 def _warn(problem: str, loss: str) -> None:
     print(f"vllm-watchdog: warning: {problem} Carrying on without {loss}.", file=sys.stderr)
+
+
+def check_settings(settings: Settings) -> None:
+    """Checks what the settings point to. `dump` and `doctor` begin with this too."""
+    if settings.pid and ((found := procfs.stat(settings.pid)) is None or found.is_dead):
+        raise WatchdogError(
+            f"There is no process {settings.pid}. In a container, share the server's process namespace."
+        )
+    if (
+        isinstance(settings, NodeSettings)
+        and not settings.kubernetes_node
+        and (settings.namespace or settings.selector)
+    ):
+        raise WatchdogError("--namespace and --selector choose among pods. Give --kubernetes-node too.")
+    if settings.signatures:
+        load_catalogue(settings.signatures)
+    if settings.token_file:
+        read_token(settings.token_file)
+    if settings.on_incident:
+        parse_command(settings.on_incident)
+    check_urls(settings.notify)

@@ -10,8 +10,7 @@ from ahocorasick_rs import BytesAhoCorasick
 from vllm_watchdog.dumps.json_form import MARK, JsonForm
 from vllm_watchdog.dumps.samples import SampleStore
 from vllm_watchdog.dumps.text_form import STATES, TextForm
-from vllm_watchdog.logs.decoding import Decoder, shorten
-from vllm_watchdog.privacy.plain_text import strip_escapes
+from vllm_watchdog.privacy.plain_text import Decoder, shorten, strip_escapes
 
 _LOOK_BACK = 32 * 1024  # for a header, which comes before anything that marks a dump
 _QUOTING = re.compile(r"^(?:\s{0,8}>)+")

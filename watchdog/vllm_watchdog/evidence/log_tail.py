@@ -4,13 +4,13 @@ import copy
 from collections import defaultdict, deque
 
 from vllm_watchdog.logs.client_text import ClientText, begins_inside_a_request, without_quotations
-from vllm_watchdog.logs.decoding import Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
 from vllm_watchdog.logs.events import Speaker
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.tracebacks import EXCEPTION
 from vllm_watchdog.privacy.client_text import RECORD_ANCHORS, REMOVED
 from vllm_watchdog.privacy.named_values import SecretBlocks
+from vllm_watchdog.privacy.plain_text import Decoder, shorten
 from vllm_watchdog.privacy.redaction import Redactor
 
 

@@ -5,12 +5,12 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 from vllm_watchdog.logs.catalogue import Catalogue
-from vllm_watchdog.logs.decoding import Decoder, shorten
 from vllm_watchdog.logs.envelopes import Envelopes
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.interpreter import Interpreter
 from vllm_watchdog.logs.layers import UnknownPrefix
 from vllm_watchdog.logs.terminal_wraps import Numbered, Unwrapper
+from vllm_watchdog.privacy.plain_text import Decoder, shorten
 from vllm_watchdog.privacy.redaction import Redactor
 
 # Lines read in full at the start, where the layout, the ranks and any wrapping show, and after each trouble.

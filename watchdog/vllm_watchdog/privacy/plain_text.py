@@ -1,5 +1,6 @@
-"""Makes plain text of outside bytes: it names their encoding, and removes terminal control sequences."""
+"""Makes plain text of outside bytes: UTF-8, in lines of bounded length, and without terminal control sequences."""
 
+import codecs
 import re
 
 from vllm_collectors.text import valid_text
@@ -28,6 +29,9 @@ _BEGINNINGS = {
     "utf-16-be": rb"\0[^\0]",
 }
 
+# The end of an overlong line is kept too: a crash often prints at the end of a long progress bar.
+_LINE_END = 8 * 1024
+
 
 def strip_escapes(text: str) -> str:
     """The text, safe to print and to store. Tabs, carriage returns and newlines stay."""
@@ -39,3 +43,42 @@ def strip_escapes(text: str) -> str:
 def encoding_of(head: bytes) -> str:
     """The codec for a text that begins with `head`: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     return next((codec for codec, beginning in _BEGINNINGS.items() if re.match(beginning, head)), "utf-8")
+
+
+def shorten(line: bytes) -> bytes:
+    return line if len(line) <= LINE_LIMIT else line[: LINE_LIMIT - _LINE_END] + line[-_LINE_END:]
+
+
+class Decoder:
+    """Turns bytes in any chunking and encoding into UTF-8 blocks of whole lines."""
+
+    def __init__(self) -> None:
+        self._head: bytes | None = b""
+        self._wide: codecs.IncrementalDecoder | None = None
+        self.unfinished = b""
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns the lines that `data` completes, each with its newline."""
+        if self._head is not None:
+            data = self._head + data
+            if len(data) < BYTES_TO_TELL:
+                self._head = data
+                return b""
+            self._head = None
+            # UTF-8 stays as bytes, so that most lines are never decoded.
+            if not (encoding := encoding_of(data)).startswith("utf-8"):
+                self._wide = codecs.getincrementaldecoder(encoding)(errors="replace")
+        if self._wide:
+            data = self._wide.decode(data).encode()
+        end = data.rfind(b"\n") + 1
+        if not end:
+            self.unfinished = shorten(self.unfinished + data)
+            return b""
+        block = self.unfinished + data[:end]
+        self.unfinished = shorten(data[end:])
+        return block
+
+    def finish(self) -> bytes:
+        rest = (self._head or b"") + self.unfinished
+        self._head, self.unfinished = None, b""
+        return rest + b"\n" if rest and not rest.endswith(b"\n") else rest

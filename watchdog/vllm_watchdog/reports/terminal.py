@@ -34,18 +34,18 @@ def print_verdict(verdict: Verdict, console: Console | None = None, stacks: Sequ
     if context := record.context_line(verdict.circumstances):
         console.print(_plain(context, "dim"))
     console.print(_plain(verdict.summary))
-    rows = _incident_rows(incident, verdict.summary) if incident else []
-    rows += _labelled("Stacks", list(map(_plain, stacks))) or _labelled("Processes", _process_lines(verdict))
-    rows += _labelled("Cannot see", [_plain(f"{gap.source}: {gap.problem}", "yellow") for gap in verdict.gaps])
-    if not rows:
-        return
+    rows = _incident_rows(incident, verdict.summary) if incident else {}
+    rows |= {"Stacks": _lines(*stacks)} if stacks else {"Processes": _process_lines(verdict)}
+    rows["Cannot see"] = [_plain(f"{gap.source}: {gap.problem}", "yellow") for gap in verdict.gaps]
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    console.print()
-    console.print(table)
+    for label, texts in rows.items():
+        for index, text in enumerate(texts):
+            table.add_row("" if index else label, text)
+    if table.rows:
+        console.print()
+        console.print(table)
 
 
 def _plain(text: str, style: str = "") -> Text:
@@ -53,27 +53,25 @@ def _plain(text: str, style: str = "") -> Text:
     return Text(strip_escapes(text).replace("\r", " "), style=style)
 
 
-def _labelled(label: str, texts: list[Text]) -> list[tuple[str, Text]]:
-    return [("" if index else label, text) for index, text in enumerate(texts)]
-
-
-def _incident_rows(incident: Incident, said: str) -> list[tuple[str, Text]]:
-    rows = [] if incident.summary in said else [("Incident", _plain(incident.summary))]
-    rows.append(("Culprit", _plain(phrases.culprit_name(incident.culprit) or "not proven")))
-    facts = {
-        "Why": incident.culprit_reason,
-        "Rule": incident.rule,
-        "Where": record.place_line(incident.circumstances),
-        "Began": record.start(incident),
-        "Ended": record.end(incident),
+def _incident_rows(incident: Incident, said: str) -> dict[str, list[Text]]:
+    return {
+        "Incident": _lines("" if incident.summary in said else incident.summary),
+        "Culprit": _lines(phrases.culprit_name(incident.culprit) or "not proven"),
+        "Why": _lines(incident.culprit_reason),
+        "Rule": _lines(incident.rule),
+        "Where": _lines(record.place_line(incident.circumstances)),
+        "Began": _lines(record.start(incident)),
+        "Ended": _lines(record.end(incident)),
+        "Evidence": [_quote(item, first=not index) for index, item in enumerate(incident.evidence)],
+        "Try": [_plain(f"- {sentence}") for sentence in incident.advice],
+        "Runbook": [_plain(f"vllm-watchdog runbook {incident.kind}", "dim")] if incident.kind.is_known else [],
+        "History": _lines(*record.short_history(incident)),
+        "In flight": _lines(*record.short_in_flight(incident)),
     }
-    rows += [(label, _plain(text)) for label, text in facts.items() if text]
-    rows += _labelled("Evidence", [_quote(item, first=not index) for index, item in enumerate(incident.evidence)])
-    rows += _labelled("Try", [_plain(f"- {sentence}") for sentence in incident.advice])
-    if incident.kind.is_known:
-        rows.append(("Runbook", _plain(f"vllm-watchdog runbook {incident.kind}", "dim")))
-    rows += _labelled("History", list(map(_plain, record.short_history(incident))))
-    return rows + _labelled("In flight", list(map(_plain, record.short_in_flight(incident))))
+
+
+def _lines(*texts: str) -> list[Text]:
+    return [_plain(text) for text in texts if text]
 
 
 def _quote(evidence: Evidence, *, first: bool) -> Text:

@@ -14,7 +14,7 @@ from vllm_collectors.stacks.pyspy import find_py_spy
 from vllm_collectors.system import procfs
 from vllm_watchdog.commands.doctor import rights
 from vllm_watchdog.commands.look_once import look_once
-from vllm_watchdog.commands.preflight import check_settings
+from vllm_watchdog.commands.watch import check_settings
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.errors import WatchdogError

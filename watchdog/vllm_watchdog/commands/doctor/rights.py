@@ -10,7 +10,6 @@ from vllm_collectors.system import procfs
 class Capability(IntFlag):
     DAC_OVERRIDE = 1 << 1
     DAC_READ_SEARCH = 1 << 2
-    KILL = 1 << 5
     SYS_PTRACE = 1 << 19
 
 
