@@ -26,6 +26,9 @@ FAULTS = {
     "format-1/group": ("engine_stall", 1, False),
     "format-2/hang": ("engine_stall", 1, True),
     "format-2/crash": ("worker_died", 1, False),
+    "format-2/log-failure": ("engine_exception", 1, False),
+    "format-2/startup-hang": ("weight_load_hang", None, False),
+    "format-2/group": ("engine_stall", 1, False),
     "format-2/node/servers/host_44721": ("engine_stall", 1, True),
     "format-2/node/servers/host_38641": ("worker_died", 1, False),
 }
