@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.logs.reading import ILLEGAL, RECORDED, diagnose_logs, record, story_of, worker_dies, worker_raises
 from tests.support.programs import cli
 from vllm_watchdog.evidence.setup import Setup
-from vllm_watchdog.reports.record import context_line
+from vllm_watchdog.reports.phrases import context_line
 
 SIZES = "tensor_parallel_size=2, pipeline_parallel_size=1, data_parallel_size=1"
 HIP = "RuntimeError: HIP error: an illegal memory access was encountered"

@@ -9,9 +9,8 @@ from tests.kubernetes.pod import Calls
 from vllm_collectors.kubernetes import pod_status
 from vllm_collectors.kubernetes.api import KubeError
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
-from vllm_collectors.kubernetes.node_pods import OnePod
 from vllm_collectors.kubernetes.pod_status import PodStatusCollector
-from vllm_collectors.kubernetes.pod_watch import PodWatch
+from vllm_collectors.kubernetes.pod_watch import OnePod, PodWatch
 from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import OomKill, StopNotice
 from vllm_collectors.retries import BackOff

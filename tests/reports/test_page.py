@@ -10,8 +10,14 @@ from tests.reports.pages import at_work, eventful, probed
 from tests.support.programs import bundle_files
 from vllm_watchdog.evidence.capture import Capture, LogExcerpt
 from vllm_watchdog.reports import page_parts
-from vllm_watchdog.reports.names import ServerName, server_name
-from vllm_watchdog.reports.page import render_gone_page, render_node_page, render_page, render_past_page
+from vllm_watchdog.reports.page import (
+    ServerName,
+    render_gone_page,
+    render_node_page,
+    render_page,
+    render_past_page,
+    server_name,
+)
 from vllm_watchdog.reports.page_parts import log_context
 from vllm_watchdog.storage.bundle import build_bundle
 from vllm_watchdog.verdict import Kind, NodeStatus, ServerSummary, State, Verdict

@@ -62,9 +62,7 @@ def _with_its_end(verdict: Verdict, path: Path) -> Verdict:
     incident, folder = verdict.incident, StateFolder(path.absolute().parent.parent)
     if incident is None or folder.bundle_path(incident.id) != path.absolute():
         return verdict
-    later = next((each.incident for each in folder.load() if each.incident.id == incident.id), incident)
-    ended = replace(incident, resolved_at=later.resolved_at, end_was_seen=later.end_was_seen, history=later.history)
-    return replace(verdict, incident=ended)
+    return next((each.with_later_news(verdict) for each in folder.load() if each.incident.id == incident.id), verdict)
 
 
 def _difference(today: Verdict) -> str:

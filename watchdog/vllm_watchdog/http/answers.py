@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 from fastapi import Header, HTTPException, Request
-from fastapi.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response, StreamingResponse
+from fastapi.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 
 from vllm_collectors.system import clock
 from vllm_watchdog.plumbing.codec import to_json
@@ -35,16 +35,10 @@ async def shared(key: object, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     return result
 
 
-def health(turned_at: float) -> Response:
-    """The answer of /healthz, given when the loop last completed a turn or, before its first, when it started."""
-    problem = _standstill(turned_at)
-    return PlainTextResponse(f"{problem}\n", 503) if problem else PlainTextResponse("ok\n")
-
-
 def check_turning(turned_at: float, within: float = LOOP_IS_STUCK_AFTER) -> None:
     """Refuses the request if the loop is stuck, since its last verdict must not pass for the present."""
-    if problem := _standstill(turned_at, within):
-        raise HTTPException(503, problem)
+    if (age := clock.now() - turned_at) > within:
+        raise HTTPException(503, f"The watchdog's loop has not turned for {age:.0f} s. See its log.")
 
 
 def is_from_browser(request: Request) -> bool:
@@ -77,8 +71,3 @@ async def add_slash(request: Request) -> Response:
     """Redirects to the address with a slash at its end. FastAPI's own redirect would leave a proxy's prefix out."""
     name, query = quote(request.scope["path"].rpartition("/")[2], safe=""), request.url.query
     return RedirectResponse(f"./{name}/{'?' if query else ''}{query}")
-
-
-def _standstill(turned_at: float, within: float = LOOP_IS_STUCK_AFTER) -> str | None:
-    age = clock.now() - turned_at
-    return f"The watchdog's loop has not turned for {age:.0f} s. See its log." if age > within else None

@@ -11,7 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException  # FastAPI's own does not cover an unknown route
 
-from vllm_watchdog.http import node_routes, routes
+from vllm_watchdog.http import monitoring, node_routes, routes
 from vllm_watchdog.http.access import check_access
 from vllm_watchdog.http.answers import PRIVATE, READ, add_slash, is_from_browser
 from vllm_watchdog.node.agent import Agent
@@ -28,14 +28,13 @@ def build_app(agent: Agent) -> FastAPI:
         exception_handlers={HTTPException: _refusal, RequestValidationError: _bad_query, Exception: _failure},
     )
     app.state.agent, app.state.token_file = agent, agent.settings.token_file
-    at_root = node_routes if isinstance(agent, NodeAgent) else routes
-    app.include_router(at_root.monitoring)
-    app.include_router(at_root.evidence, dependencies=_GUARDED)
-    if at_root is node_routes:
+    app.include_router(monitoring.router)
+    app.include_router(node_routes.router if isinstance(agent, NodeAgent) else routes.router, dependencies=_GUARDED)
+    if isinstance(agent, NodeAgent):
         for prefix in ("/servers/{server_id}", "/pods/{namespace}/{pod}"):
             app.add_api_route(prefix, add_slash, methods=READ, dependencies=_GUARDED)
-            app.include_router(routes.monitoring, prefix=prefix, dependencies=_GUARDED)
-            app.include_router(routes.evidence, prefix=prefix, dependencies=_GUARDED)
+            app.include_router(monitoring.router, prefix=prefix, dependencies=_GUARDED)
+            app.include_router(routes.router, prefix=prefix, dependencies=_GUARDED)
     return app
 
 

@@ -64,11 +64,17 @@ async def _watcher(server: AnyServer) -> Watcher:
     return server.watcher
 
 
+async def _named_watcher(request: Request) -> Watcher | None:
+    """None at the root, where a route is about the whole watchdog."""
+    return await _watcher(await _find(request)) if request.path_params else None
+
+
 async def _agent(request: Request) -> Agent:
     agent: Agent = request.app.state.agent
     return agent
 
 
 ItsWatcher = Annotated[Watcher, Depends(_watcher)]
+NamedWatcher = Annotated[Watcher | None, Depends(_named_watcher)]
 AnyAgent = Annotated[Agent, Depends(_agent)]
 TheAgent = Annotated[NodeAgent, Depends(_agent)]

@@ -2,47 +2,32 @@
 
 import asyncio
 from dataclasses import replace
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
 from vllm_collectors.system import clock
-from vllm_watchdog.http.access import may_see_models
-from vllm_watchdog.http.answers import PRIVATE, READ, Refresh, as_json, check_turning, health, title_alone
+from vllm_watchdog.http.answers import PRIVATE, READ, Refresh, as_json, check_turning, title_alone
 from vllm_watchdog.http.lookup import TheAgent
-from vllm_watchdog.http.metrics import agent_metrics, as_metrics
 from vllm_watchdog.live.loop import Snapshot
 from vllm_watchdog.node.every_server import NodeAgent
-from vllm_watchdog.reports.names import ServerName, node_title, server_name
-from vllm_watchdog.reports.page import render_node_page
+from vllm_watchdog.reports.page import ServerName, node_title, render_node_page, server_name
 from vllm_watchdog.verdict import NodeStatus
 
-monitoring = APIRouter()
-evidence = APIRouter()
+router = APIRouter()
 
 
-@monitoring.api_route("/metrics", methods=READ)
-async def metrics(agent: TheAgent, with_models: Annotated[bool, Depends(may_see_models)]) -> Response:
-    return as_metrics(agent_metrics(agent, with_models=with_models))
-
-
-@monitoring.api_route("/healthz", methods=READ)
-async def healthz(agent: TheAgent) -> Response:
-    return health(agent.turned_at)
-
-
-@evidence.api_route("/servers", methods=READ)
+@router.api_route("/servers", methods=READ)
 async def servers(agent: TheAgent) -> Response:
     return as_json(agent.summaries())
 
 
-@evidence.api_route("/status", methods=READ)
+@router.api_route("/status", methods=READ)
 async def status(agent: TheAgent) -> Response:
     return as_json(_status(agent))
 
 
-@evidence.api_route("/", methods=READ)
+@router.api_route("/", methods=READ)
 async def page(agent: TheAgent, refresh: Refresh = "") -> Response:
     check_turning(agent.turned_at)
     node = _status(agent)

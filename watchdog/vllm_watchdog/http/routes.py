@@ -3,37 +3,20 @@
 import asyncio
 import math
 from dataclasses import replace
-from typing import Annotated
 
-from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 
 from vllm_collectors.system import clock
 from vllm_collectors.system.environment import Environment
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.capture import Capture, NodePage
-from vllm_watchdog.http import saved
-from vllm_watchdog.http.access import may_see_models
-from vllm_watchdog.http.answers import (
-    LOOP_IS_STUCK_AFTER,
-    PRIVATE,
-    READ,
-    Refresh,
-    as_json,
-    as_markdown,
-    check_turning,
-    download,
-    health,
-    shared,
-    title_alone,
-)
-from vllm_watchdog.http.lookup import AnyAgent, AnyServer, ItsWatcher
-from vllm_watchdog.http.metrics import agent_metrics, as_metrics, server_metrics
+from vllm_watchdog.http import answers, saved
+from vllm_watchdog.http.answers import LOOP_IS_STUCK_AFTER, PRIVATE, READ, Refresh
+from vllm_watchdog.http.lookup import AnyServer, ItsWatcher
 from vllm_watchdog.live.intake import PeerRequest
 from vllm_watchdog.live.loop import Loop
-from vllm_watchdog.node.one_server import OneServerAgent
-from vllm_watchdog.reports.names import gone_title, server_name, server_title
-from vllm_watchdog.reports.page import render_gone_page, render_page
+from vllm_watchdog.reports.page import gone_title, render_gone_page, render_page, server_name, server_title
 from vllm_watchdog.reports.phrases import headline
 from vllm_watchdog.reports.report import render_report
 from vllm_watchdog.storage.bundle import Bundle, build_bundle
@@ -42,59 +25,44 @@ from vllm_watchdog.verdict import State
 _CAPTURE_SECONDS = 10.0
 _PEER_LOG_CHARACTERS = 32 << 10
 
-monitoring = APIRouter()
-evidence = APIRouter()
-evidence.include_router(saved.router)
+router = APIRouter()
+router.include_router(saved.router)
 
 
-@monitoring.api_route("/metrics", methods=READ)
-async def metrics(
-    watcher: ItsWatcher, agent: AnyAgent, with_models: Annotated[bool, Depends(may_see_models)]
-) -> Response:
-    if isinstance(agent, OneServerAgent):  # it may still list the end of an earlier server
-        return as_metrics(agent_metrics(agent, with_models=with_models))
-    return as_metrics(server_metrics(watcher, with_models=with_models))
-
-
-@monitoring.api_route("/healthz", methods=READ)
-async def healthz(watcher: ItsWatcher) -> Response:
-    return health(watcher.loop.turned_at)
-
-
-@evidence.api_route("/status", methods=READ)
+@router.api_route("/status", methods=READ)
 async def status(watcher: ItsWatcher) -> Response:
-    return as_json(watcher.loop.snapshot.verdict)
+    return answers.as_json(watcher.loop.snapshot.verdict)
 
 
-@evidence.api_route("/", methods=READ)
+@router.api_route("/", methods=READ)
 async def page(server: AnyServer, refresh: Refresh = "") -> Response:
     if server.watcher is None:
         if refresh == "title":
-            return title_alone(gone_title(server.id))
+            return answers.title_alone(gone_title(server.id))
         text = await asyncio.to_thread(render_gone_page, server.id, saved.incidents(server.archive), server.up)
         return HTMLResponse(text, 410, PRIVATE)
     loop = server.watcher.loop
     if refresh == "title":
-        check_turning(loop.turned_at)
+        answers.check_turning(loop.turned_at)
         name = server_name(loop.snapshot.verdict, loop.snapshot.environment, loop.snapshot.port)
-        return title_alone(server_title(headline(loop.snapshot.verdict.state), name))
+        return answers.title_alone(server_title(headline(loop.snapshot.verdict.state), name))
 
     async def render() -> str:
         capture = await _capture(loop, is_fresh=False)
         return await asyncio.to_thread(render_page, capture, saved.incidents(server.archive), server.up)
 
-    return HTMLResponse(await shared((loop, "page", server.up), render), headers=PRIVATE)
+    return HTMLResponse(await answers.shared((loop, "page", server.up), render), headers=PRIVATE)
 
 
-@evidence.api_route("/report", methods=READ)
+@router.api_route("/report", methods=READ)
 async def report(watcher: ItsWatcher, request: Request, anonymize: bool = False) -> Response:
     async def render() -> str:
         return await asyncio.to_thread(render_report, await _fresh_capture(watcher.loop, anonymize))
 
-    return as_markdown(await shared((watcher.loop, "report", anonymize), render), request)
+    return answers.as_markdown(await answers.shared((watcher.loop, "report", anonymize), render), request)
 
 
-@evidence.api_route("/dump", methods=READ)
+@router.api_route("/dump", methods=READ)
 async def dump(server: AnyServer, anonymize: bool = False) -> Response:
     """A fresh bundle or, once the server has gone, the latest that was saved."""
     watcher, latest = server.watcher, saved.latest(server.archive)
@@ -104,10 +72,10 @@ async def dump(server: AnyServer, anonymize: bool = False) -> Response:
     async def build() -> Bundle:
         return await asyncio.to_thread(build_bundle, await _fresh_capture(watcher.loop, anonymize))
 
-    return download(await shared((watcher.loop, "bundle", anonymize), build))
+    return answers.download(await answers.shared((watcher.loop, "bundle", anonymize), build))
 
 
-@evidence.api_route("/observations", methods=READ)
+@router.api_route("/observations", methods=READ)
 async def observations(
     watcher: ItsWatcher,
     sample: bool = False,
@@ -122,7 +90,7 @@ async def observations(
     snapshot = loop.snapshot
     if not snapshot.outcome.at:
         raise HTTPException(503, "This watchdog has not looked at its server yet. Ask again.")
-    check_turning(loop.turned_at, within=LOOP_IS_STUCK_AFTER / 2)
+    answers.check_turning(loop.turned_at, within=LOOP_IS_STUCK_AFTER / 2)
     report, pids = snapshot.outcome.node_report, {process.pid for process in snapshot.outcome.processes}
     own = (each.stack for each in snapshot.stacks if each.host == report.host and each.stack.pid in pids)
     ends = snapshot.logs_at_incident
@@ -135,7 +103,7 @@ async def observations(
         stacks=tuple(own) if sample or report.proof else (),
         logs=tuple(replace(log, text=log.text[-_PEER_LOG_CHARACTERS:], read_at=None) for log in logs),
     )
-    return as_json(page)
+    return answers.as_json(page)
 
 
 def _has_nothing_to_capture(loop: Loop) -> bool:
@@ -157,4 +125,4 @@ async def _capture(loop: Loop, *, is_fresh: bool) -> Capture:
         except TimeoutError:
             raise HTTPException(503, "The watchdog's loop is not turning. Try `vllm-watchdog dump`.") from None
 
-    return await shared((loop, "capture", is_fresh), ask)
+    return await answers.shared((loop, "capture", is_fresh), ask)

@@ -23,17 +23,6 @@ from vllm_watchdog.storage.state_folder import Record
 from vllm_watchdog.verdict import Gap, Incident, Verdict
 
 _SAVE_SECONDS = 10.0
-# A bundle is written while its incident is young. These go on changing in the record.
-_RECORDED_LATER = (
-    "began_at",
-    "resolved_at",
-    "ending",
-    "start_was_seen",
-    "end_was_seen",
-    "history",
-    "in_flight",
-    "circumstances",
-)
 _one_bundle_at_a_time = asyncio.Lock()  # of all servers: each holds a whole capture in memory, twice
 
 T = TypeVar("T")
@@ -82,7 +71,8 @@ async def _rendered(render: Callable[[Capture], str], archive: Archive, incident
 
     def work() -> str:
         try:
-            capture = _with_later_news(read_capture(path), record.incident)
+            capture = read_capture(path)
+            capture = replace(capture, verdict=record.with_later_news(capture.verdict))
         except WatchdogError as error:
             if anonymize:  # the names to mask are learned from the bundle
                 raise HTTPException(500, f"Without its bundle it cannot be anonymized. {error}") from None
@@ -114,13 +104,6 @@ def _anonymized_copy(path: Path) -> Bundle:
         return build_bundle(anonymized(read_capture(path)))
     except WatchdogError as error:
         raise HTTPException(500, f"The saved bundle cannot be anonymized. {error}") from None
-
-
-def _with_later_news(capture: Capture, recorded: Incident) -> Capture:
-    """Adds what the record has learned since. The finding stays, so that it agrees with the stacks beside it."""
-    news = {name: getattr(recorded, name) for name in _RECORDED_LATER}
-    incident = replace(capture.verdict.incident or recorded, **news)
-    return replace(capture, verdict=replace(capture.verdict, incident=incident))
 
 
 def _record_alone(record: Record, problem: str) -> Capture:

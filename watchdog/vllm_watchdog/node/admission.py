@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm_collectors.kubernetes.node_pods import NodePods
+from vllm_collectors.kubernetes.pod_watch import NodePods
 from vllm_collectors.kubernetes.pods import Pod, PodContainer
 from vllm_collectors.processes.census import FoundServer
 from vllm_watchdog.config.annotations import has_opted_out, settings_for_pod

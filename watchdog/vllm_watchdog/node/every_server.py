@@ -9,7 +9,7 @@ from typing import TextIO
 
 from vllm_collectors.kubernetes.api import KubeApi
 from vllm_collectors.kubernetes.group_peers import GroupPeers
-from vllm_collectors.kubernetes.node_pods import NodePods, OnePod
+from vllm_collectors.kubernetes.pod_watch import NodePods, OnePod
 from vllm_collectors.kubernetes.pods import Pod
 from vllm_collectors.launchers.leader_worker_set import group_selector
 from vllm_collectors.logs.container_logs import dockers_log, kubelets_log

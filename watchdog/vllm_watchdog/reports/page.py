@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
@@ -12,21 +12,58 @@ from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
+from vllm_collectors.system.environment import Environment
+from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog import __version__
 from vllm_watchdog.evidence.capture import Capture
 from vllm_watchdog.knowledge.runbooks import runbook_text
-from vllm_watchdog.reports import names, page_parts, phrases, record
+from vllm_watchdog.reports import page_parts, phrases
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
-from vllm_watchdog.reports.record import context_line, place_line
-from vllm_watchdog.verdict import Incident, Kind, NodeStatus, State
+from vllm_watchdog.verdict import Incident, Kind, NodeStatus, State, Verdict
 
 if TYPE_CHECKING:
-    from jinja2 import Environment
+    import jinja2
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _LEAF_FRAMES = 6
 _SHARED_FRAMES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class ServerName:
+    """What tells one server from another. A part that was not seen is empty."""
+
+    model: str = ""
+    address: str = ""
+    host: str = ""
+
+
+def server_name(verdict: Verdict, environment: Environment | None, port: int | None) -> ServerName:
+    """Names a server from its verdict or, where that lacks a part, from its command line."""
+    node = environment or Environment()
+    launch = ServerArguments(node.argv).launch()
+    port = port or launch.port
+    return ServerName(
+        model=(verdict.circumstances and verdict.circumstances.model) or launch.model or "",
+        address=f"socket {launch.unix_socket}" if launch.unix_socket else f"port {port}" if port else "",
+        host=node.host,
+    )
+
+
+def server_title(headline: str, name: ServerName) -> str:
+    """The title of a server's page. The state comes first, since a tab shows little."""
+    return phrases.one_line(" · ".join(filter(None, (headline, name.model, name.address, name.host))), 300)
+
+
+def gone_title(server: str) -> str:
+    return f"This server has gone · {server}"
+
+
+def node_title(node: NodeStatus) -> str:
+    count, failed = len(node.servers), sum(each.incident is not None for each in node.servers)
+    servers = f"{count or 'No'} vLLM server{'s' * (count != 1)} on {node.host}"
+    return phrases.one_line(f"{failed} of {servers} failed" if failed else servers, 300)
 
 
 def render_page(
@@ -37,8 +74,8 @@ def render_page(
     `up` leads to the node's list of servers. Every link is relative, so that a proxy may add a prefix.
     """
     verdict, incident = capture.verdict, capture.verdict.incident
-    name = names.server_name(verdict, next(iter(capture.environments), None), capture.port)
-    headline = names.past_headline(verdict.state) if is_past else phrases.headline(verdict.state)
+    name = server_name(verdict, next(iter(capture.environments), None), capture.port)
+    headline = phrases.headline(verdict.state, is_past=is_past)
     circumstances = verdict.circumstances or (incident.circumstances if incident else None)
     if circumstances:  # the line above these has the model and the host
         name = replace(name, model=circumstances.model or name.model)
@@ -46,13 +83,13 @@ def render_page(
         circumstances = replace(circumstances, model=None, node=node)
     return _render(
         "page.html",
-        title=names.server_title(headline, name),
+        title=server_title(headline, name),
         tone=verdict.state,
         is_live=incidents is not None,
         is_past=is_past,
         headline=headline,
         name=name,
-        context="; ".join(filter(None, (context_line(circumstances), place_line(circumstances)))),
+        context="; ".join(filter(None, (phrases.context_line(circumstances), phrases.place_line(circumstances)))),
         up=up,
         capture=capture,
         verdict=verdict,
@@ -74,12 +111,12 @@ def render_past_page(capture: Capture) -> str:
 
 
 def render_node_page(
-    status: NodeStatus, servers: Mapping[str, names.ServerName], departed: Sequence[tuple[str, float, int]], at: float
+    status: NodeStatus, servers: Mapping[str, ServerName], departed: Sequence[tuple[str, float, int]], at: float
 ) -> str:
     """A node's list of servers. `departed` gives each gone server's id, last incident's time and count of incidents."""
     return _render(
         "node.html",
-        title=names.node_title(status),
+        title=node_title(status),
         tone=status.servers[0].state if status.servers else State.ABSENT,
         is_live=True,
         node=status,
@@ -93,7 +130,7 @@ def render_gone_page(server: str, incidents: Sequence[Incident], up: str) -> str
     """The page of a server that has gone. It refreshes too, since the server may come back."""
     return _render(
         "gone.html",
-        title=names.gone_title(server),
+        title=gone_title(server),
         tone=State.ABSENT,
         is_live=True,
         server=server,
@@ -114,18 +151,18 @@ def _render(template: str, **values: object) -> str:
 
 
 @cache
-def _templates() -> "Environment":
+def _templates() -> "jinja2.Environment":
     # Imported here, so that a watchdog that never shows a page never pays for it.
-    from jinja2 import Environment, FileSystemLoader, StrictUndefined
+    import jinja2
 
     def inert(value: object) -> object:
         return phrases.one_line(value, 4000) if isinstance(value, str) and not isinstance(value, Markup) else value
 
-    environment = Environment(
-        loader=FileSystemLoader(_TEMPLATES),
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
         finalize=inert,
-        undefined=StrictUndefined,
+        undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
@@ -134,7 +171,6 @@ def _templates() -> "Environment":
     script = "\n".join(scripts)
     environment.globals.update(
         say=phrases,
-        record=record,
         basename=basename,
         unfolded=_unfolded,
         key=_key,

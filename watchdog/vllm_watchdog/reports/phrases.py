@@ -1,4 +1,4 @@
-"""The words that the report and the page share."""
+"""The words that the report, the page, the terminal and messages share."""
 
 import shlex
 import time
@@ -11,7 +11,17 @@ from vllm_collectors.topology import Topology
 from vllm_collectors.vllm.arguments import is_server
 from vllm_watchdog.plumbing.wording import ranges
 from vllm_watchdog.privacy.plain_text import strip_escapes
-from vllm_watchdog.verdict import Activity, Culprit, Evidence, ProcessVerdict, State
+from vllm_watchdog.verdict import (
+    Activity,
+    Circumstances,
+    Culprit,
+    Evidence,
+    Incident,
+    Occurrence,
+    ProcessVerdict,
+    RequestInFlight,
+    State,
+)
 
 _HEADLINES = {
     State.ABSENT: "vLLM is not running",
@@ -20,7 +30,13 @@ _HEADLINES = {
     State.STOPPED: "vLLM has stopped",
     State.UNKNOWN: "vLLM's state is unknown",
 }
+_PAST_HEADLINES = {State.CRASHED: "vLLM crashed", State.STOPPED: "vLLM hung, and was stopped"}
 _ROLES = {"api": "API server", "engine": "engine", "worker": "worker"}
+
+_MAX_CHARACTERS = 120  # of one fact
+# What a report has room for. The page and the bundle have everything.
+_FIRST_HAPPENINGS, _LAST_HAPPENINGS = 2, 4
+_MAX_IN_FLIGHT = 4
 
 
 def one_line(text: str, limit: int = 1000) -> str:
@@ -29,8 +45,9 @@ def one_line(text: str, limit: int = 1000) -> str:
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
 
 
-def headline(state: State) -> str:
-    return _HEADLINES.get(state, f"vLLM is {state}")
+def headline(state: State, *, is_past: bool = False) -> str:
+    present = _HEADLINES.get(state, f"vLLM is {state}")
+    return _PAST_HEADLINES.get(state, present.replace(" is ", " was ")) if is_past else present
 
 
 def date(at: float) -> str:
@@ -131,3 +148,78 @@ def command_line(argv: Sequence[str]) -> str:
     is_script = len(argv) > 1 and basename(argv[1]) == "vllm" and is_server(argv)
     words = ["vllm", *argv[2:]] if is_script else argv
     return shlex.join(words).replace("'[removed]'", "[removed]")
+
+
+def context_line(circumstances: Circumstances | None) -> str:
+    """Says what was running. A fact that was not seen is left out, so the line may be empty."""
+    known = circumstances or Circumstances()
+    facts = {
+        "vLLM {}": known.versions.get("vllm"),
+        "model {}": known.model,
+        "platform {}": known.platform,
+        "{}": known.parallelism,
+        "attention {}": known.attention_backend,
+        "speculative decoding {}": known.speculative_decoding,
+    }
+    return _joined(facts)
+
+
+def place_line(circumstances: Circumstances | None) -> str:
+    """Says where it ran. This line may be empty too."""
+    known = circumstances or Circumstances()
+    return _joined({f"{name} {{}}": getattr(known, name) for name in ("node", "namespace", "workload", "image")})
+
+
+def _joined(facts: dict[str, str | None]) -> str:
+    return ", ".join(form.format(one_line(fact, _MAX_CHARACTERS)) for form, fact in facts.items() if fact)
+
+
+def began(incident: Incident) -> str:
+    return _date_or_earlier(incident.began_at, "start", incident.start_was_seen)
+
+
+def ended(incident: Incident) -> str:
+    return _date_or_earlier(incident.resolved_at, "end", incident.end_was_seen)
+
+
+def _date_or_earlier(at: float | None, what: str, was_seen: bool | None) -> str:
+    return "" if at is None else date(at) + f" or earlier (the {what} was not seen)" * (was_seen is False)
+
+
+def history_lines(incident: Incident) -> list[str]:
+    return [f"{time_of_day(each.at)} {each.text}" for each in incident.history]
+
+
+def in_flight_lines(incident: Incident) -> list[str]:
+    """The counts, then one line for each request."""
+    work = incident.in_flight
+    if work is None:
+        return []
+    counts = {"Open connections": work.connections, "Running": work.running, "Waiting": work.waiting}
+    known = " ".join(f"{name}: {count}." for name, count in counts.items() if count is not None)
+    return [*filter(None, [known]), *map(_request, work.requests)]
+
+
+def _request(request: RequestInFlight) -> str:
+    facts = (
+        request.age is not None and f"{duration(request.age)} old",
+        request.prompt_tokens is not None and f"{request.prompt_tokens} prompt tokens",
+        request.output_tokens is not None and f"{request.output_tokens} generated",
+    )
+    return ", ".join([request.id, *(fact for fact in facts if fact)])
+
+
+def short_history(incident: Incident) -> list[str]:
+    """The first and last lines of the history, or none while nothing has happened since the incident opened."""
+    if all(each.what in (Occurrence.BEGAN, Occurrence.OPENED) for each in incident.history):
+        return []
+    return _shortened(history_lines(incident), _FIRST_HAPPENINGS, _LAST_HAPPENINGS)
+
+
+def short_in_flight(incident: Incident) -> list[str]:
+    return _shortened(in_flight_lines(incident), _MAX_IN_FLIGHT, 0)
+
+
+def _shortened(lines: list[str], first: int, last: int) -> list[str]:
+    between = len(lines) - first - last
+    return [*lines[:first], f"and {between} more", *lines[first + between :]] if between > 1 else lines

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from vllm_watchdog import __version__
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.reports import phrases, record
+from vllm_watchdog.reports import phrases
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks
 from vllm_watchdog.verdict import Activity, Incident, ProcessVerdict
@@ -26,10 +26,9 @@ _ACTIVE = re.compile(r"[<>\[\]*`~&\\@#|$]|(?<![^\W_])_|_(?![^\W_])|://|www\.|:[a
 
 def render_report(capture: Capture) -> str:
     verdict, incident = capture.verdict, capture.verdict.incident
-    headline = phrases.headline(verdict.state)
-    title = headline.replace(" is ", " was ", 1) if incident and incident.resolved_at else headline
-    lines = [f"# {title}", *filter(None, [prose(record.context_line(verdict.circumstances))])]
-    lines += ["", prose(verdict.summary)] if verdict.summary != f"{headline}." else []
+    title = phrases.headline(verdict.state, is_past=bool(incident and incident.resolved_at))
+    lines = [f"# {title}", *filter(None, [prose(phrases.context_line(verdict.circumstances))])]
+    lines += ["", prose(verdict.summary)] if verdict.summary != f"{phrases.headline(verdict.state)}." else []
     if incident:
         lines += ["", *_facts(incident), *_record(incident)]
         lines += _section("Evidence", block(_evidence(incident), 600))
@@ -54,7 +53,7 @@ def _bullets(sentences: Sequence[str]) -> list[str]:
 def _facts(incident: Incident) -> list[str]:
     details = (incident.kind, incident.phase and f"during {incident.phase}", incident.confidence)
     reason = f". {incident.culprit_reason}" if incident.culprit_reason else ""
-    times = {"since": record.start(incident), "until": record.end(incident)}
+    times = {"since": phrases.began(incident), "until": phrases.ended(incident)}
     when = "".join(f", {word} {time}" for word, time in times.items() if time)
     return _bullets(
         [
@@ -71,9 +70,9 @@ def _advice(incident: Incident) -> list[str]:
 
 
 def _record(incident: Incident) -> list[str]:
-    in_flight = "; ".join(line.rstrip(".") for line in record.short_in_flight(incident))
+    in_flight = "; ".join(line.rstrip(".") for line in phrases.short_in_flight(incident))
     lines = _bullets([f"In flight: {in_flight}"] if in_flight else [])
-    if history := record.short_history(incident):
+    if history := phrases.short_history(incident):
         # A line that begins with a digit would become code.
         lines += ["- History:", *(f"  - {prose(f'UTC {line}' if line[0].isdigit() else line)}" for line in history)]
     return lines
@@ -149,7 +148,7 @@ def _environment(capture: Capture) -> Iterator[str]:
             "Devices": node.versions.get("devices", "none seen" if node.versions else ""),
             "Shape": phrases.shape(capture.verdict.topology),
             "Nodes": phrases.listed([each.host for each in capture.environments]) if capture.environments[1:] else "",
-            "Where": record.place_line(known) if known and known.namespace else "",
+            "Where": phrases.place_line(known) if known and known.namespace else "",
             "Command": phrases.command_line(node.argv),
             "Variables": phrases.variables(node),
         }

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_watchdog.privacy.plain_text import strip_escapes
-from vllm_watchdog.reports import phrases, record
+from vllm_watchdog.reports import phrases
 from vllm_watchdog.verdict import Evidence, Incident, State, Verdict
 
 _COLOURS = {
@@ -31,7 +31,7 @@ def print_verdict(verdict: Verdict, console: Console | None = None, stacks: Sequ
         details = ", ".join(filter(None, (incident.phase, incident.confidence)))
         heading.append(f"  {incident.kind}", style="bold").append(f"  ({details})", style="not bold dim")
     console.print(heading)
-    if context := record.context_line(verdict.circumstances):
+    if context := phrases.context_line(verdict.circumstances):
         console.print(_plain(context, "dim"))
     console.print(_plain(verdict.summary))
     rows = _incident_rows(incident, verdict.summary) if incident else {}
@@ -59,14 +59,14 @@ def _incident_rows(incident: Incident, said: str) -> dict[str, list[Text]]:
         "Culprit": _lines(phrases.culprit_name(incident.culprit) or "not proven"),
         "Why": _lines(incident.culprit_reason),
         "Rule": _lines(incident.rule),
-        "Where": _lines(record.place_line(incident.circumstances)),
-        "Began": _lines(record.start(incident)),
-        "Ended": _lines(record.end(incident)),
+        "Where": _lines(phrases.place_line(incident.circumstances)),
+        "Began": _lines(phrases.began(incident)),
+        "Ended": _lines(phrases.ended(incident)),
         "Evidence": [_quote(item, first=not index) for index, item in enumerate(incident.evidence)],
         "Try": [_plain(f"- {sentence}") for sentence in incident.advice],
         "Runbook": [_plain(f"vllm-watchdog runbook {incident.kind}", "dim")] if incident.kind.is_known else [],
-        "History": _lines(*record.short_history(incident)),
-        "In flight": _lines(*record.short_in_flight(incident)),
+        "History": _lines(*phrases.short_history(incident)),
+        "In flight": _lines(*phrases.short_in_flight(incident)),
     }
 
 

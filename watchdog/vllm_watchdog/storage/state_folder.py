@@ -6,14 +6,14 @@ import logging
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from vllm_collectors.observations import Life
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.plumbing.codec import from_json, to_json
 from vllm_watchdog.plumbing.whole_files import remove_abandoned_writes, write_whole
-from vllm_watchdog.verdict import Incident, State
+from vllm_watchdog.verdict import Finding, Incident, State, Verdict
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,11 @@ class Record:
 
     def opened_at(self) -> float:
         return self.incident.opened_at or 0
+
+    def with_later_news(self, saved: Verdict) -> Verdict:
+        """A bundle's verdict, with what this record has learned since. Its finding stays, to agree with its stacks."""
+        kept = ("fingerprint", *(each.name for each in fields(Finding))) if saved.incident else ()
+        return replace(saved, incident=replace(self.incident, **{name: getattr(saved.incident, name) for name in kept}))
 
 
 class StateFolder:

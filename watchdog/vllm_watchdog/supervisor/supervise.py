@@ -10,9 +10,8 @@ import sys
 import time
 
 from vllm_collectors.retries import BackOff
-from vllm_watchdog.supervisor.child import Child, end_orphans
+from vllm_watchdog.supervisor.child import Child, Copy, end_orphans
 from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD, OUTPUT_FD, SETTINGS_VARIABLE, SOCKET_VARIABLE
-from vllm_watchdog.supervisor.relay import Copy
 
 # A blocked signal is delivered even when ignored, so under nohup a hangup is left alone.
 _HANGUP = set() if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else {signal.SIGHUP}

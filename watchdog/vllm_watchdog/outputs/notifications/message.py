@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from vllm_watchdog.diagnosis.outcome import Change, Event
 from vllm_watchdog.reports import phrases
-from vllm_watchdog.reports.record import context_line, place_line
 from vllm_watchdog.verdict import Ending, State
 
 EVENTS = (Event.OPENED, Event.CHANGED, Event.RESOLVED, Event.RESTARTED)
@@ -37,8 +36,8 @@ class Message:
         lines = (
             f"vLLM on {self.server or self.host} {self._news()}",
             f"Bundle: {routes}/incidents/{incident.id}/dump",
-            context_line(incident.circumstances),
-            place_line(incident.circumstances),
+            phrases.context_line(incident.circumstances),
+            phrases.place_line(incident.circumstances),
         )
         text = "\n".join(phrases.one_line(line, _MAX_CHARACTERS) for line in lines if line)
         return _MARKUP.sub(rf"\g<0>{_BREAK}", text)[:_MAX_CHARACTERS]

@@ -1,0 +1,159 @@
+"""The routes that are open to all: /healthz, and /metrics, which is made from the latest snapshots at each scrape."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from vllm_collectors.system import clock
+from vllm_watchdog import __version__
+from vllm_watchdog.http.access import may_see_models
+from vllm_watchdog.http.answers import READ, check_turning
+from vllm_watchdog.http.lookup import AnyAgent, NamedWatcher
+from vllm_watchdog.live.watcher import Watcher
+from vllm_watchdog.node.agent import Agent
+from vllm_watchdog.node.every_server import NodeAgent
+from vllm_watchdog.node.one_server import OneServerAgent
+from vllm_watchdog.outputs.notifications import notifier
+from vllm_watchdog.outputs.recovery import RESULTS
+from vllm_watchdog.verdict import Circumstances, Incident, Kind, State
+
+_PREFIX = "vllm_watchdog_"
+_INCIDENT_LABELS = ["kind", "phase", "rank", "culprit_host", "fingerprint"]
+_OWN_PROCESS = ProcessCollector(registry=None)
+
+_Shape = type[GaugeMetricFamily | CounterMetricFamily]
+Samples = Mapping[tuple[str, ...], float]
+
+router = APIRouter()
+
+
+@dataclass
+class _Scrape(Collector):
+    """These metrics, and those of the watchdog's own process."""
+
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self.metrics
+        yield _gauge("build_info", "The watchdog's version.", {(__version__,): 1}, "version")
+        yield from _OWN_PROCESS.collect()
+
+
+@router.api_route("/metrics", methods=READ)
+async def metrics(
+    agent: AnyAgent, named: NamedWatcher, with_models: Annotated[bool, Depends(may_see_models)]
+) -> Response:
+    families = _of_server(named, with_models) if named else _of_agent(agent, with_models)
+    return Response(generate_latest(_Scrape(families)), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@router.api_route("/healthz", methods=READ)
+async def healthz(agent: AnyAgent, named: NamedWatcher) -> Response:
+    watcher = agent.shown.watcher if isinstance(agent, OneServerAgent) else named
+    try:
+        check_turning(watcher.loop.turned_at if watcher else agent.turned_at)
+    except HTTPException as refusal:
+        return PlainTextResponse(f"{refusal.detail}\n", refusal.status_code)
+    return PlainTextResponse("ok\n")
+
+
+def _of_agent(agent: Agent, with_models: bool) -> Iterator[Metric]:
+    """Each server's series, with labels that say whose they are, and then a node's own."""
+    servers, families = agent.judged(), dict[str, Metric]()
+    for server in servers:
+        labels = agent.labels_of(server)
+        for family in _of_server(server.watcher, with_models):
+            own = [sample._replace(labels=labels | sample.labels) for sample in family.samples]
+            family.samples = []
+            families.setdefault(family.name, family).samples += own
+    yield from families.values()
+    if not isinstance(agent, NodeAgent):
+        return
+    down = {gap.source for gap in agent.gaps()}
+    up: Samples = {(each.collector,): each.collector not in down for each in agent.shared.health()}
+    yield _gauge("node_servers", "Servers that the node agent lists.", {(): len(servers)})
+    yield _gauge("node_collector_up", "1 when a source of the whole node can be read.", up, "collector")
+    yield _timestamp("node_loop", "When the node agent last looked for servers.", {(): agent.turned_at})
+
+
+def _of_server(watcher: Watcher, with_models: bool) -> Iterator[Metric]:
+    snapshot = watcher.loop.snapshot
+    verdict = snapshot.verdict
+    yield _gauge("state", "1 for the server's state.", {(each,): each is verdict.state for each in State}, "state")
+    yield _timestamp("last_progress", "When the server last advanced, or 0.", {(): snapshot.outcome.last_progress_at})
+    allowance: Samples = {(): verdict.stall_after} if verdict.stall_after else {}
+    yield _gauge("stall_after_seconds", "The allowance in force for a stall.", allowance)
+    doing: Samples = Counter((process.role, process.activity) for process in verdict.processes)
+    yield _gauge("processes", "Processes by role and activity.", doing, "role", "activity")
+    yield _counter("server_starts", "Lives of the server seen.", {(): snapshot.server_starts})
+    yield from _incidents(watcher)
+    if with_models:
+        yield _models(watcher)
+    gaps = {gap.source for gap in verdict.gaps}  # a peer can answer and still be a gap
+    up: Samples = {(each.collector,): each.problem is None and each.collector not in gaps for each in snapshot.health}
+    yield _gauge("collector_up", "1 when a source can be read.", up, "collector")
+    yield _timestamp("loop", "When the watchdog last judged.", {(): snapshot.outcome.at})
+    yield _counter("log_skipped_bytes", "Log bytes left unread in a flood.", {(): snapshot.skipped_log_bytes})
+
+
+def _incidents(watcher: Watcher) -> Iterator[Metric]:
+    incident, archive = watcher.loop.snapshot.verdict.incident, watcher.archive
+    opened: Samples = {(each,): archive.opened[each] for each in (*Kind, *archive.opened)}
+    yield _counter("incidents", "Incidents opened.", opened, "kind")
+    current: Samples = {_labels(incident): 1} if incident else {}
+    yield _gauge("incident_info", "1 for the open incident.", current, *_INCIDENT_LABELS)
+    latest: Samples = {(*_labels(each.incident), each.state): each.opened_at() for each in archive.records[:1]}
+    meaning = "When the latest incident opened, and the last state while it was open. It survives restarts."
+    yield _timestamp("last_incident", meaning, latest, *_INCIDENT_LABELS, "state")
+    outcomes: Samples = {(each,): watcher.recovery.results[each] if watcher.recovery else 0 for each in RESULTS}
+    yield _counter("restarts", "Restarts that were due, by outcome.", outcomes, "outcome")
+    failures = watcher.hook.failures if watcher.hook else 0
+    yield _counter("on_incident_failures", "Failed runs of --on-incident.", {(): failures})
+    sent: Samples = {
+        (each.name or "", result): each.results[result] for each in watcher.notifiers for result in notifier.RESULTS
+    }
+    yield _counter("notifications", "Tries to deliver a message, by outcome.", sent, "option", "outcome")
+
+
+def _models(watcher: Watcher) -> Metric:
+    """The only metric that names a model, so that every other series is the same with the token and without it."""
+    outcome = watcher.loop.snapshot.outcome
+    times = {("", _model(outcome.verdict.circumstances)): outcome.at}
+    for incident in filter(None, (*(each.incident for each in watcher.archive.records[:1]), outcome.verdict.incident)):
+        times[incident.fingerprint, _model(incident.circumstances)] = incident.opened_at or 0
+    meaning = "When the server was last seen with this model. With a fingerprint: when its latest incident opened."
+    return _timestamp("model", meaning, {key: at for key, at in times.items() if key[1]}, "fingerprint", "model")
+
+
+def _model(circumstances: Circumstances | None) -> str:
+    return (circumstances.model if circumstances else None) or ""
+
+
+def _labels(incident: Incident) -> tuple[str, ...]:
+    culprit = incident.culprit
+    rank = "unknown" if culprit is None or culprit.rank is None else str(culprit.rank)
+    return incident.kind, incident.phase or "", rank, (culprit.host if culprit else None) or "", incident.fingerprint
+
+
+def _family(shape: _Shape, name: str, meaning: str, samples: Samples, *labels: str) -> Metric:
+    family = shape(_PREFIX + name, meaning, labels=labels)
+    for values, number in samples.items():
+        family.add_metric([str(value) for value in values], float(number))
+    return family
+
+
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)
+
+
+def _timestamp(name: str, meaning: str, samples: Samples, *labels: str) -> Metric:
+    """A gauge of Unix times. They follow the system's clock when it is set, since alerts compare them with that."""
+    times = {values: clock.on_system_clock(at) for values, at in samples.items()}
+    return _gauge(f"{name}_timestamp_seconds", meaning, times, *labels)
