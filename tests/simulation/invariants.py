@@ -8,6 +8,9 @@ from collections import defaultdict
 from tests.simulation.scheduler import SCHEDULER
 from tests.simulation.servers import HOST, START_SECONDS
 from tests.support.programs import bundle_files
+from vllm_watchdog.plumbing.codec import from_json
+from vllm_watchdog.storage.state_folder import Record
+from vllm_watchdog.verdict import Verdict
 
 # Each is in seconds for which the watchdog could look.
 _TO_MEET = START_SECONDS + 6  # a new life
@@ -41,6 +44,7 @@ class Judge(logging.Handler):
         told = defaultdict(list)
         for at, message in HOST.messages:
             told[message.change.incident.id].append((at, message))
+        self._meet_unshown_incidents()
         ids = defaultdict(list)
         for identity, fault in self._faults.items():
             ids[fault].append(identity)
@@ -52,6 +56,15 @@ class Judge(logging.Handler):
                     self._check_record(watchdog, fault, identity)
         self._check_bundles()
         return self.broken
+
+    def _meet_unshown_incidents(self):
+        """Those that opened between two looks, or as their watchdog ended."""
+        for path in self._stage.state_dir.glob("**/incidents/*.json"):
+            record = from_json(Record, path.read_bytes())
+            life, incident = HOST.processes[record.life.pid].life, record.incident
+            watchdog = next((each for each, seen in self._seen_at if seen is life), None)
+            if watchdog and incident.id not in self._faults:
+                self._check_verdict(watchdog, life, Verdict(state=record.state, summary="", incident=incident))
 
     def _check_verdict(self, watchdog, life, verdict):
         fault, now = life.fault, SCHEDULER.now
@@ -72,7 +85,7 @@ class Judge(logging.Handler):
         if rank is not None and not fault.ended_at and rank not in fault.guilty_between(since, now):
             self._fail("only a rank at fault is named", f"{incident.summary} At fault: {fault.guilt[-1][1]}")
         lasted = now - max(incident.began_at, fault.began_at)
-        if life.fault is fault and not fault.died_at and len(fault.guilt) == 1 and _has_looked_for(watchdog, 5):
+        if life.fault is fault and not fault.died_at and len(fault.guilt) == 1 and _has_looked_for(watchdog, _TO_DOUBT):
             for seconds in re.findall(r"for (\d+) s", incident.summary):
                 if int(seconds) < lasted - 6:
                     self._fail("a duration is wall time", f"{incident.summary} It has lasted {lasted:.0f} s")

@@ -18,6 +18,7 @@ BEGINNING = 1_700_000_000.0
 class Program:
     """The threads of one process, which are frozen and killed together."""
 
+    user: int = 0
     frozen_until: float = 0.0
     has_ended: bool = False
 

@@ -12,6 +12,8 @@ import sys
 import types
 from concurrent.futures import Future
 
+from greenlet import getcurrent
+
 import vllm_collectors
 import vllm_watchdog
 from tests.simulation.scheduler import SCHEDULER, STAND_INS, Event
@@ -49,7 +51,7 @@ def install():
                 setattr(module, name, STAND_INS[value])
     clock._OFFSET, clock._STARTED_AT = 0.0, SCHEDULER.now
     _install_proc()
-    one_server.os = types.SimpleNamespace(getuid=lambda: HOST.lives[-1].server.user)
+    one_server.os = types.SimpleNamespace(getuid=lambda: getcurrent().program.user)
     sampler.ThreadPoolExecutor, PySpy.dump = _AtOnce, _dump
     ProbeCollector.collect = _probe
     ExitCollector.watch, ExitCollector.collect = _watch_exit, _exits

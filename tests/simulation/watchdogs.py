@@ -3,9 +3,6 @@
 import io
 import os
 from dataclasses import dataclass
-from typing import ClassVar
-
-from greenlet import getcurrent
 
 from tests.simulation.scheduler import SCHEDULER, Event, Program
 from vllm_collectors.observations import Exit
@@ -14,26 +11,14 @@ from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.node import agent
 from vllm_watchdog.node.every_server import NodeAgent
 from vllm_watchdog.node.one_server import OneServerAgent
-from vllm_watchdog.storage import store
+from vllm_watchdog.supervisor import presence
 
 MAY_RETURN_SECONDS = agent.MAY_RETURN_SECONDS = 50.0  # ten minutes would add only waiting
 agent.STOPPED_SECONDS = 10.0
 
 
-class _Presence:
-    """Real locks are a process's, and here all watchdogs are in one."""
-
-    programs: ClassVar = [None]
-
-    def __init__(self, _path):
-        self.number = len(self.programs)
-        self.programs.append(getcurrent().program)
-
-    def is_another_running(self, number):
-        return number not in (0, self.number) and not self.programs[number].has_ended
-
-
-store.Presence = _Presence
+_PROGRAMS = [Program(has_ended=True)]  # by number. Real locks are a process's, and here all watchdogs are in one.
+presence.is_running = lambda _, number: not _PROGRAMS[number].has_ended
 
 
 @dataclass
@@ -66,7 +51,7 @@ class Watchdog:
 
     def start(self):
         if not self.is_running and not (self.life and self.life.is_over):
-            self._program, self._is_done = Program(), Event()
+            self._program, self._is_done = Program(self.life.server.user if self.life else 0), Event()
             self.runs.append([SCHEDULER.now, float("inf")])
             SCHEDULER.spawn(self._main, self._program)
 
@@ -91,13 +76,16 @@ class Watchdog:
         ]
 
     def _main(self):
-        lines, own = io.StringIO(), self._program
+        lines, own, number = io.StringIO(), self._program, len(_PROGRAMS)
+        _PROGRAMS.append(own)
         if self.mode == "node":
-            running = NodeAgent(self._settings, lines)
+            running = NodeAgent(self._settings, lines, number)
         elif self.mode == "watch":
-            running = OneServerAgent(self._settings, lines)
+            running = OneServerAgent(self._settings, lines, number)
         else:
-            running = OneServerAgent(self._settings, lines, self.life.api.argv, os.open(self.life.log, os.O_RDONLY))
+            running = OneServerAgent(
+                self._settings, lines, number, self.life.api.argv, os.open(self.life.log, os.O_RDONLY)
+            )
             self.life.api.on_exit.append(lambda _: SCHEDULER.spawn(lambda: self._tell_of_the_exit(running), own))
         running.start()
         self._watchers = lambda: [each.watcher for each in running.servers]

@@ -57,14 +57,15 @@ def main() -> None:
 
 
 def _agent(handed_over: str) -> Agent:
-    mode, *command = json.loads(handed_over)["command"]
+    fields = json.loads(handed_over)
+    (mode, *command), number = fields["command"], fields["number"]
     if mode == "node":
         sys.setswitchinterval(_SWITCH_SECONDS)
-        return NodeAgent(NodeSettings.model_validate_json(handed_over), sys.stdout)
+        return NodeAgent(NodeSettings.model_validate_json(handed_over), sys.stdout, number)
     settings = Settings.model_validate_json(handed_over)
     if mode == "run":  # stdout belongs to vLLM
-        return OneServerAgent(settings, sys.stderr, command, OUTPUT_FD)
-    return OneServerAgent(settings, sys.stdout)
+        return OneServerAgent(settings, sys.stderr, number, command, OUTPUT_FD)
+    return OneServerAgent(settings, sys.stdout, number)
 
 
 def _obey(control: socket.socket, agent: Agent) -> None:

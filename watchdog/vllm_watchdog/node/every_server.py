@@ -27,6 +27,7 @@ from vllm_watchdog.live.watcher import Watcher
 from vllm_watchdog.node import agent
 from vllm_watchdog.node.admission import Admission, admission_of
 from vllm_watchdog.node.agent import Agent, Watched
+from vllm_watchdog.storage.state_folder import Writer
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.verdict import Gap, ServerSummary, State
 
@@ -42,12 +43,12 @@ _WORST_FIRST = (
 class NodeAgent(Agent):
     settings: NodeSettings
 
-    def __init__(self, settings: NodeSettings, incident_lines: TextIO) -> None:
+    def __init__(self, settings: NodeSettings, incident_lines: TextIO, number: int = 0) -> None:
         self.settings, node = settings, settings.kubernetes_node
         self.host = settings.node_name or node or valid_text(socket.gethostname())
         self._pods = NodePods(self._api(namespace=""), node, settings.selector) if node else None
         shared = SharedSources(None, *filter(None, [self._pods]))
-        super().__init__(settings, shared, Store(settings.state_dir, "node", settings.keep_mib << 20))
+        super().__init__(settings, shared, Store(settings.state_dir, Writer("node", number), settings.keep_mib << 20))
         self._incident_lines = incident_lines
         self._is_full = False
         self._said: set[str] = set()

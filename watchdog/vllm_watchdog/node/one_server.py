@@ -18,7 +18,7 @@ from vllm_watchdog.node import agent
 from vllm_watchdog.node.admission import Admission
 from vllm_watchdog.node.agent import Agent, Watched, unlisted
 from vllm_watchdog.node.identity import server_of
-from vllm_watchdog.storage.state_folder import Server
+from vllm_watchdog.storage.state_folder import Server, Writer
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.verdict import State
 
@@ -28,11 +28,16 @@ _LAST_LINES_SECONDS = 1.0
 
 class OneServerAgent(Agent):
     def __init__(
-        self, settings: Settings, incident_lines: TextIO, command: Sequence[str] = (), output_pipe: int | None = None
+        self,
+        settings: Settings,
+        incident_lines: TextIO,
+        number: int = 0,
+        command: Sequence[str] = (),
+        output_pipe: int | None = None,
     ) -> None:
         """Under `run`, the server is the `command` that the supervisor has started, and no other is ever watched."""
         role = "run" if command else f"watch {settings.listen}"
-        super().__init__(settings, SharedSources(settings.pid), Store(settings.state_dir, role))
+        super().__init__(settings, SharedSources(settings.pid), Store(settings.state_dir, Writer(role, number)))
         self._incident_lines, self._output_pipe, self._is_run = incident_lines, output_pipe, bool(command)
         of_command = server_of(command, os.getuid()) if command else None
         self._fixed = Server(f"{settings.pod}_{settings.container or ''}") if settings.pod else of_command

@@ -47,7 +47,7 @@ class Writer:
     """The watchdog that wrote a record."""
 
     role: str = ""  # its successors have the same
-    number: int = 0  # the byte of the folder's lock file that it holds while it runs
+    number: int = 0  # see supervisor/presence.py
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

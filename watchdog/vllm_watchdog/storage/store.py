@@ -1,9 +1,6 @@
 """All that one watchdog keeps on disk: which server each incident is of, and which watchdog may touch it."""
 
 import contextlib
-import fcntl
-import os
-import secrets
 import shutil
 import threading
 from collections.abc import Iterator
@@ -17,6 +14,7 @@ from vllm_watchdog.plumbing.codec import from_json, to_json
 from vllm_watchdog.plumbing.whole_files import write_whole
 from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.storage.state_folder import MAX_BYTES, Record, Server, StateFolder, Writer, digest
+from vllm_watchdog.supervisor import presence
 
 MAX_DEPARTED = 200
 _MAX_UNSAVED = 32  # servers that have gone, whose evidence waits in memory for room on the disk
@@ -43,12 +41,11 @@ class Departed:
 
 
 class Store:
-    def __init__(self, state_dir: Path, role: str, node_bytes: int | None = None) -> None:
-        """`role` is equal for a watchdog and its successors. With `node_bytes`, each name has a folder of its own."""
+    def __init__(self, state_dir: Path, writer: Writer, node_bytes: int | None = None) -> None:
+        """With `node_bytes`, each name has a folder of its own."""
         self._state_dir = state_dir
         self._is_node, self._max_bytes = node_bytes is not None, node_bytes or MAX_BYTES
-        self._presence = Presence(state_dir / "lock")
-        self._writer = Writer(role, self._presence.number)
+        self._writer = writer
         self._claims = dict(self._read_claims())
         self._unwritten: dict[str, Claim] = {}
         self._lock = threading.Lock()
@@ -133,7 +130,8 @@ class Store:
     def _load(self, name: str) -> Iterator[Record]:
         """The records in that name's folder, but for those of another watchdog that still runs."""
         for record in StateFolder(self.folder_of(name)).load():
-            if not self._presence.is_another_running(record.writer.number):
+            number = record.writer.number
+            if number == self._writer.number or not presence.is_running(str(self._state_dir), number):
                 yield replace(record, server=replace(record.server, name=name)) if self._is_node else record
 
     def _find_departed(self) -> tuple[Departed, ...]:
@@ -184,25 +182,3 @@ class Store:
                 shutil.rmtree(self.folder_of(name), ignore_errors=True)
                 with self._lock:
                     self._claims = {each: kept for each, kept in self._claims.items() if kept is not claim}
-
-
-class Presence:
-    """Tells which of a state folder's watchdogs still run, on any host: each locks one byte of a file until it ends."""
-
-    def __init__(self, path: Path) -> None:
-        self.number = 1 + secrets.randbelow(1 << 30)
-        self._descriptor = -1
-        with contextlib.suppress(OSError):  # a folder that cannot be written is reported where bundles are saved
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.number)
-
-    def is_another_running(self, number: int) -> bool:
-        if number in (0, self.number) or self._descriptor < 0:
-            return False
-        try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, number)
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, number)
-        except OSError as error:  # any other: this file system has no locks
-            return isinstance(error, BlockingIOError | PermissionError)
-        return False

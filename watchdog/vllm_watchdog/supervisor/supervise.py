@@ -10,6 +10,7 @@ import sys
 import time
 
 from vllm_collectors.retries import BackOff
+from vllm_watchdog.supervisor import presence
 from vllm_watchdog.supervisor.child import Child, Copy, end_orphans
 from vllm_watchdog.supervisor.handover import CONTROL_FD, LISTEN_FD, OUTPUT_FD, SETTINGS_VARIABLE, SOCKET_VARIABLE
 
@@ -171,4 +172,5 @@ def main() -> None:
     if listener is not None:
         os.set_inheritable(listener, False)
     mode, command = sys.argv[2], sys.argv[4:]
-    os._exit(supervise({**settings, "command": [mode, *command]}, listener, command))
+    settings |= {"command": [mode, *command], "number": presence.announce(settings["state_dir"])}
+    os._exit(supervise(settings, listener, command))
