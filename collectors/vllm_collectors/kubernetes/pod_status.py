@@ -1,24 +1,17 @@
 """What the kubelet knows and /proc does not: where the pod is, exit codes, OOM kills and its deletion."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Protocol
 
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
+from vllm_collectors.kubernetes.pod_watch import OnePod, PodWatch
 from vllm_collectors.kubernetes.pods import Ending, Pod, PodPlace
 from vllm_collectors.observations import Exit, OomKill, Problem, StopNotice
 from vllm_collectors.system import clock
 from vllm_collectors.system.containers import container_of
 
+PodSource = PodWatch | OnePod
 _USUAL_NAME = "vllm"
-
-
-class PodSource(Protocol):
-    @property
-    def problem(self) -> str | None: ...
-
-    def changes(self) -> Iterable[tuple[Pod, bool]]:
-        """The pod's new states. It waits a moment for one."""
 
 
 class PodStatusCollector:

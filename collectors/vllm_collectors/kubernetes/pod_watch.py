@@ -118,6 +118,7 @@ class OnePod:
         self._has_changed.set()
 
     def changes(self) -> Iterator[tuple[Pod, bool]]:
+        """The pod's new state, as `PodWatch` gives it. It waits a moment for one."""
         if self._has_changed.wait(_WAIT_SECONDS):
             self._has_changed.clear()
             yield self.latest, False

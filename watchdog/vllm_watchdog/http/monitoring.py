@@ -14,9 +14,8 @@ from prometheus_client.registry import Collector
 
 from vllm_collectors.system import clock
 from vllm_watchdog import __version__
-from vllm_watchdog.http.access import may_see_models
 from vllm_watchdog.http.answers import READ, check_turning
-from vllm_watchdog.http.lookup import AnyAgent, NamedWatcher
+from vllm_watchdog.http.dependencies import AnyAgent, NamedWatcher, may_see_models
 from vllm_watchdog.live.watcher import Watcher
 from vllm_watchdog.node.agent import Agent
 from vllm_watchdog.node.every_server import NodeAgent

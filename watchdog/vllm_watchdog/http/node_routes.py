@@ -8,7 +8,7 @@ from fastapi.responses import HTMLResponse
 
 from vllm_collectors.system import clock
 from vllm_watchdog.http.answers import PRIVATE, READ, Refresh, as_json, check_turning, title_alone
-from vllm_watchdog.http.lookup import TheAgent
+from vllm_watchdog.http.dependencies import TheAgent
 from vllm_watchdog.live.loop import Snapshot
 from vllm_watchdog.node.every_server import NodeAgent
 from vllm_watchdog.reports.page import ServerName, node_title, render_node_page, server_name

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -12,14 +13,14 @@ from vllm_collectors.system.environment import Environment
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.capture import Capture, NodePage
 from vllm_watchdog.http import answers, saved
-from vllm_watchdog.http.answers import LOOP_IS_STUCK_AFTER, PRIVATE, READ, Refresh
-from vllm_watchdog.http.lookup import AnyServer, ItsWatcher
+from vllm_watchdog.http.answers import LOOP_IS_STUCK_AFTER, PRIVATE, READ, Refresh, T
+from vllm_watchdog.http.dependencies import AnyServer, ItsWatcher
 from vllm_watchdog.live.intake import PeerRequest
 from vllm_watchdog.live.loop import Loop
 from vllm_watchdog.reports.page import gone_title, render_gone_page, render_page, server_name, server_title
 from vllm_watchdog.reports.phrases import headline
 from vllm_watchdog.reports.report import render_report
-from vllm_watchdog.storage.bundle import Bundle, build_bundle
+from vllm_watchdog.storage.bundle import build_bundle
 from vllm_watchdog.verdict import State
 
 _CAPTURE_SECONDS = 10.0
@@ -56,10 +57,7 @@ async def page(server: AnyServer, refresh: Refresh = "") -> Response:
 
 @router.api_route("/report", methods=READ)
 async def report(watcher: ItsWatcher, request: Request, anonymize: bool = False) -> Response:
-    async def render() -> str:
-        return await asyncio.to_thread(render_report, await _fresh_capture(watcher.loop, anonymize))
-
-    return answers.as_markdown(await answers.shared((watcher.loop, "report", anonymize), render), request)
+    return answers.as_markdown(await _from_fresh_capture(render_report, watcher.loop, anonymize), request)
 
 
 @router.api_route("/dump", methods=READ)
@@ -68,11 +66,7 @@ async def dump(server: AnyServer, anonymize: bool = False) -> Response:
     watcher, latest = server.watcher, saved.latest(server.archive)
     if watcher is None or (latest and _has_nothing_to_capture(watcher.loop)):
         return await saved.dump(server, latest, anonymize)
-
-    async def build() -> Bundle:
-        return await asyncio.to_thread(build_bundle, await _fresh_capture(watcher.loop, anonymize))
-
-    return answers.download(await answers.shared((watcher.loop, "bundle", anonymize), build))
+    return answers.download(await _from_fresh_capture(build_bundle, watcher.loop, anonymize))
 
 
 @router.api_route("/observations", methods=READ)
@@ -112,9 +106,12 @@ def _has_nothing_to_capture(loop: Loop) -> bool:
     return outcome.verdict.state is State.ABSENT or (outcome.life is not None and not outcome.processes)
 
 
-async def _fresh_capture(loop: Loop, anonymize: bool) -> Capture:
-    capture = await _capture(loop, is_fresh=True)
-    return await asyncio.to_thread(anonymized, capture) if anonymize else capture
+async def _from_fresh_capture(build: Callable[[Capture], T], loop: Loop, anonymize: bool) -> T:
+    async def work() -> T:
+        capture = await _capture(loop, is_fresh=True)
+        return await asyncio.to_thread(lambda: build(anonymized(capture) if anonymize else capture))
+
+    return await answers.shared((loop, build, anonymize), work)
 
 
 async def _capture(loop: Loop, *, is_fresh: bool) -> Capture:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import FileResponse, HTMLResponse
@@ -12,8 +11,8 @@ from fastapi.responses import FileResponse, HTMLResponse
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.anonymize import anonymized
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.http.answers import PRIVATE, READ, add_slash, as_json, as_markdown, download, shared
-from vllm_watchdog.http.lookup import AnyServer
+from vllm_watchdog.http.answers import PRIVATE, READ, T, add_slash, as_json, as_markdown, download, shared
+from vllm_watchdog.http.dependencies import AnyServer
 from vllm_watchdog.reports.page import render_past_page
 from vllm_watchdog.reports.report import render_report
 from vllm_watchdog.storage.archive import Archive
@@ -24,8 +23,6 @@ from vllm_watchdog.verdict import Gap, Incident, Verdict
 
 _SAVE_SECONDS = 10.0
 _one_bundle_at_a_time = asyncio.Lock()  # of all servers: each holds a whole capture in memory, twice
-
-T = TypeVar("T")
 
 router = APIRouter(prefix="/incidents")
 router.add_api_route("/{incident_id}", add_slash, methods=READ)

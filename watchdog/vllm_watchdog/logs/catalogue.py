@@ -16,6 +16,7 @@ from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
 # Lines that no signature knows, but that the reader must not skip.
 _STRUCTURE = ("Traceback (most", 'File "', 'File \\"', "Error: ", "Exception: ", " stdout P ", " stderr P ")
 
+# For `Anchors`.
 _STRIDE = 3
 _LONG = 4 * _STRIDE  # the samples of a shorter anchor would match by chance
 _SAMPLE = 8

@@ -15,7 +15,7 @@ _NOT_FROM_A_STACK = frozenset({Activity.DEAD, Activity.FAILED, Activity.STOPPED,
 
 _TIMELINE_SECONDS = 3600.0
 
-_BEFORE, _AFTER = 10, 4
+_BEFORE, _AFTER = 10, 4  # lines of the log, around the root cause
 # Other processes repeat an error within this many lines. An equal line further back is an earlier fault's.
 _ONE_BURST = 200
 _PROBE = re.compile(r'"GET /(?:metrics|health) HTTP/1.1" 200')
