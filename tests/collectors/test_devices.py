@@ -1,4 +1,3 @@
-import contextlib
 import os
 import pickle
 import subprocess
@@ -9,13 +8,13 @@ import psutil
 import pytest
 
 from tests.support.waiting import need_program, wait_for
-from vllm_collectors.devices import flight_dump
+from vllm_collectors.devices import flight_dump, nvml_link
 from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.flight_recorder import flight_records
 from vllm_collectors.devices.gpu import Gpu, Use
-from vllm_collectors.devices.kernel_log import KernelLogCollector
-from vllm_collectors.devices.kernel_messages import KernelMessages
+from vllm_collectors.devices.kernel_log import KernelLogCollector, KernelMessages
 from vllm_collectors.devices.nvml import NvmlCollector
+from vllm_collectors.devices.nvml_link import NvmlLink
 from vllm_collectors.observations import (
     Absence,
     Attachment,
@@ -45,8 +44,32 @@ def on_the_host(monkeypatch):
     monkeypatch.setattr(procfs, "sees_host_pids", lambda: True)
 
 
+class WithReader:
+    """One server's collector, whose every call follows one of the shared reader's."""
+
+    def __init__(self, reader, collector):
+        self.reader, self._collector = reader, collector
+
+    def collect(self):
+        list(self.reader.collect())
+        return self._collector.collect()
+
+
+def kernel_log(path, *uses):
+    messages = KernelMessages(str(path))
+    return WithReader(messages, KernelLogCollector(lambda: TABLE, lambda: uses, messages, list))
+
+
 @pytest.fixture
-def nvml(tmp_path, monkeypatch):
+def nvml_of(monkeypatch):
+    monkeypatch.setattr(nvml_link, "_WAIT_SECONDS", 0.2)
+    link = NvmlLink()
+    yield lambda table: WithReader(link, NvmlCollector(table, link, list))
+    link.close()
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch, nvml_of):
     need_program("cc")
     source = Path(__file__).with_name("fake_nvml.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1", source], check=True)
@@ -54,9 +77,7 @@ def nvml(tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_NVML", str(tmp_path))
     (tmp_path / "pid0").write_text("1")
     (tmp_path / "pid1").write_text(str(WORKER.pid))
-    collector = NvmlCollector(lambda: TABLE, silent_seconds=1.0)
-    yield collector
-    collector.close()
+    return nvml_of(lambda: TABLE)
 
 
 def first(collector, kind):
@@ -80,7 +101,8 @@ def test_nvml_reports_utilisation_memory_and_ecc_where_the_gpu_has_them(nvml):
     assert other.endswith("ECC errors ?")
 
 
-def test_a_hung_nvml_is_a_problem_and_is_never_started_twice(nvml, tmp_path):
+def test_a_hung_nvml_is_a_problem_and_is_never_started_twice(nvml, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_collectors.devices.nvml.SILENT_SECONDS", 1.0)
     (tmp_path / "hang").touch()
     for _ in range(2):
         assert "does not answer" in first(nvml, Problem).text
@@ -94,7 +116,7 @@ def test_readings_are_of_this_servers_gpus_and_come_when_asked_for(nvml):
     readings = first(nvml, DeviceReadings)
     values = {"utilisation": 100, "memory_traffic": 40, "power_watts": 250.5}
     assert readings.devices == (DeviceReading(index=1, uuid="GPU-fake-1", pid=WORKER.pid, **values),)
-    nvml.hurry()
+    nvml.reader.ask_for_report()
     assert first(nvml, DeviceReadings).at - readings.at < 9
 
 
@@ -110,11 +132,10 @@ def on(runtime):
     return lambda: replace(TABLE, processes=(replace(WORKER, runtime=runtime),))
 
 
-def test_a_cuda_server_on_none_of_the_listed_gpus_is_a_problem(nvml, tmp_path, monkeypatch):
+def test_a_cuda_server_on_none_of_the_listed_gpus_is_a_problem(nvml, nvml_of, tmp_path, monkeypatch):
     monkeypatch.setattr(procfs, "seconds_since", lambda _: 600.0)
     (tmp_path / "pid1").write_text("2")
-    with contextlib.closing(NvmlCollector(on(Runtime.CUDA))) as collector:
-        assert "none of the GPUs" in first(collector, Problem).text
+    assert "none of the GPUs" in first(nvml_of(on(Runtime.CUDA)), Problem).text
 
 
 @pytest.fixture
@@ -123,15 +144,17 @@ def no_nvml(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
 
-def test_a_cuda_server_without_nvml_is_a_problem_with_a_fix_for_a_manifest(no_nvml):
-    assert "NVIDIA_VISIBLE_DEVICES=all" in first(NvmlCollector(on(Runtime.CUDA)), Problem).text
+def test_a_cuda_server_without_nvml_is_a_problem_with_a_fix_for_a_manifest(no_nvml, nvml_of):
+    assert "NVIDIA_VISIBLE_DEVICES=all" in first(nvml_of(on(Runtime.CUDA)), Problem).text
 
 
 @pytest.mark.parametrize(("runtime", "warnings"), [(Runtime.CPU, 0), (None, 0), (Runtime.HIP, 1)])
-def test_nvml_is_only_absent_where_no_rank_uses_cuda(no_nvml, caplog, runtime, warnings):
-    collector = NvmlCollector(on(runtime))
-    wait_for(lambda: list(collector.collect()) and collector.interval > 1, "the child's end")
-    assert [type(item) for item in collector.collect()] == [Absence]
+def test_nvml_is_only_absent_where_no_rank_uses_cuda(no_nvml, nvml_of, caplog, runtime, warnings):
+    collector = nvml_of(on(runtime))
+    items = wait_for(
+        lambda: (found := list(collector.collect())) and not collector.reader.is_running and found, "its end"
+    )
+    assert [type(item) for item in items] == [Absence]
     assert caplog.text.count("hip devices, which are not read") == warnings
 
 
@@ -139,7 +162,7 @@ def test_the_kernel_log_counts_only_new_lines_about_this_server(tmp_path):
     path = tmp_path / "kmsg"
     path.write_text("3,1,1,-;Out of memory: Killed process 4242 (old)\n")
     ours = Use(Gpu(index=0, uuid="GPU-a", bus="00000000:6A:00.0"), None, False)
-    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], KernelMessages(str(path)))
+    collector = kernel_log(path, ours)
     with path.open("a") as log:
         log.write(
             "3,2,1,-;Memory cgroup out of memory: Killed process 777 (other) total-vm:1kB\n"
@@ -156,9 +179,7 @@ def test_the_kernel_log_counts_only_new_lines_about_this_server(tmp_path):
 
 
 def test_a_kernel_log_that_cannot_be_read_is_absent(tmp_path):
-    assert [
-        type(each) for each in KernelLogCollector(lambda: TABLE, list, KernelMessages(str(tmp_path / "none"))).collect()
-    ] == [Absence]
+    assert [type(each) for each in kernel_log(tmp_path / "none").collect()] == [Absence]
 
 
 def extras(environ, *argv, is_stall=True):
@@ -252,7 +273,7 @@ def test_an_xid_of_a_mig_instance_is_read_and_may_be_a_neighbours(tmp_path):
     path = tmp_path / "kmsg"
     path.touch()
     ours = Use(Gpu(index=0, bus="00000000:01:00.0"), None, False)
-    collector = KernelLogCollector(lambda: TABLE, lambda: [ours], KernelMessages(str(path)))
+    collector = kernel_log(path, ours)
     line = "4,1,1,-;NVRM: Xid (PCI:0000:01:00 GPU-I:05 GPU-CI:00): 31, pid={}, name=python, MMU Fault\n"
     path.write_text(line.format(4242) + line.format(777))
     assert [(xid.code, xid.pid, xid.is_shared) for xid in collector.collect()] == [(31, 4242, False), (31, None, True)]

@@ -18,7 +18,7 @@ import vllm_collectors
 import vllm_watchdog
 from tests.simulation.scheduler import SCHEDULER, STAND_INS, Event
 from tests.simulation.servers import BOOTED_AT, HOST
-from vllm_collectors.devices.kernel_messages import KernelMessages
+from vllm_collectors.devices.kernel_log import KernelMessages
 from vllm_collectors.devices.nvml_link import NvmlLink
 from vllm_collectors.logs import files, pipe
 from vllm_collectors.observations import Answer, EngineMetrics, Exit, LogChunk, Probe, Stack
@@ -57,7 +57,8 @@ def install():
     ExitCollector.watch, ExitCollector.collect = _watch_exit, _exits
     pipe.LogPipeCollector.collect = _read_pipe
     # Sources of which no story makes use.
-    EnvironmentCollector.collect = NvmlLink.receive = lambda *_: []
+    EnvironmentCollector.collect = lambda _: []
+    NvmlLink.collect = lambda link: link.close() or []
     KernelMessages.__init__.__defaults__ = ("/no/kernel/log",)
     webhook.post = _receive
     whole_files.os = types.SimpleNamespace(**{**vars(os), "fsync": _flush})

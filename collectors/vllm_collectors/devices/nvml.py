@@ -4,11 +4,12 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from vllm_collectors.devices.gpu import Gpu, Use
 from vllm_collectors.devices.gpu_owners import GpuOwners
 from vllm_collectors.devices.nvml_link import NvmlLink
+from vllm_collectors.intervals import URGENT_INTERVAL
 from vllm_collectors.observations import (
     Absence,
     Attachment,
@@ -25,8 +26,7 @@ from vllm_collectors.system import clock, procfs
 log = logging.getLogger(__name__)
 
 SILENT_SECONDS = 30.0
-_RECEIVE_SECONDS = 1.0
-_NO_DRIVER_INTERVAL = 5.0  # there is then nothing to read, only a gap to word
+_QUIET_INTERVAL = 10.0  # with no news there is only a gap to word
 _CONTEXT_WITHIN = 120.0  # a rank loads the driver some time before it takes a GPU
 _HOW_TO_SEE = (
     "Run the watchdog on the host or under `vllm-watchdog run`, or set NVIDIA_VISIBLE_DEVICES=all and "
@@ -40,36 +40,17 @@ _NOT_LISTED = (
 )
 
 
-class ReportSource(Protocol):
-    """NVML's child process, or one server's share of it."""
-
-    @property
-    def is_running(self) -> bool: ...
-
-    @property
-    def heard_at(self) -> float: ...
-
-    def receive(self, seconds: float) -> list[dict[str, Any]]: ...
-
-    def ask_for_report(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class NvmlCollector:
     name = "nvml"
     deadline = 15.0
 
-    def __init__(
-        self,
-        table: Callable[[], ProcessTable],
-        silent_seconds: float = SILENT_SECONDS,
-        link: ReportSource | None = None,
-    ) -> None:
-        self.interval = 0.1
+    def __init__(self, table: Callable[[], ProcessTable], link: NvmlLink, wake: Callable[[], None]) -> None:
+        """`wake` has it called, when the link has news."""
+        self.interval = _QUIET_INTERVAL
         self._table = table
-        self._silent_seconds = silent_seconds
-        self._link = link or NvmlLink()
+        self._link = link
+        self._messages = link.messages.subscribe(wake)
+        link.ask_for_report()
         self._life: Life | None = None
         self._owners = GpuOwners()
         self._has_report = False
@@ -82,7 +63,7 @@ class NvmlCollector:
         return self._owners.uses
 
     def collect(self) -> Iterator[Xid | DeviceReadings | Attachment | Problem | Absence]:
-        messages, table = self._link.receive(_RECEIVE_SECONDS), self._table()
+        messages, table = self._messages.take(), self._table()
         if table.life != self._life:
             self._life, self._owners = table.life, GpuOwners()
             self._unclaimed.clear()
@@ -93,19 +74,12 @@ class NvmlCollector:
                 yield xid
             else:  # a report follows each Xid, and may show that the GPU is the server's
                 self._unclaimed.append(message)
-        self.interval = 0.1 if self._link.is_running else _NO_DRIVER_INTERVAL
-        ranks = table.model_runners()
-        if self._awaits_mapping(ranks):
-            self.hurry()
+        ranks, self.interval = table.model_runners(), _QUIET_INTERVAL
+        if self._link.is_running and self._awaits_mapping(ranks):
+            self._link.ask_for_report()
+            self.interval = URGENT_INTERVAL
         if gap := self._gap(ranks):
             yield gap
-
-    def hurry(self) -> None:
-        """From any thread. Asks for a reading now, once a second at most."""
-        self._link.ask_for_report()
-
-    def close(self) -> None:
-        self._link.close()
 
     def _report(
         self, devices: Sequence[dict[str, Any]], table: ProcessTable
@@ -136,7 +110,7 @@ class NvmlCollector:
         )
 
     def _awaits_mapping(self, ranks: Sequence[Process]) -> bool:
-        """A fault can end a new rank within seconds, and NVML then no longer says where it ran."""
+        """Whether a new rank's GPU is unknown. If a fault ends it first, NVML no longer says where it ran."""
         placed = {use.pid for use in self.uses.values()}
         is_news = self._has_report and self._mapped_for != [rank.life for rank in ranks]
         return is_news or any(
@@ -144,7 +118,7 @@ class NvmlCollector:
         )
 
     def _gap(self, ranks: Sequence[Process]) -> Problem | Absence | None:
-        if self._link.is_running and time.monotonic() - self._link.heard_at > self._silent_seconds:
+        if self._link.is_running and time.monotonic() - self._link.heard_at > SILENT_SECONDS:
             return Problem(text="NVML does not answer, so the driver may be stuck. Look for Xids in `dmesg`.")
         on_cuda = [rank for rank in ranks if rank.runtime is Runtime.CUDA]
         if on_cuda and not self._link.is_running:

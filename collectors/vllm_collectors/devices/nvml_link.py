@@ -1,4 +1,4 @@
-"""The one child process that calls NVML, and the pipes to it."""
+"""The one child process that calls NVML, and the reader that hands its messages to every server."""
 
 import contextlib
 import json
@@ -8,38 +8,46 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import IO, Any
 
+from vllm_collectors.devices.broadcast import Broadcast
+from vllm_collectors.observations import Absence
+
 _RETRY_SECONDS = 600.0
+_WAIT_SECONDS = 5.0
 _ASK_EVERY = 0.9  # a little under a second, so that a caller that comes twice a second gets one each second
 
 
 class NvmlLink:
+    name = "nvml"
+    deadline = 15.0
+
     def __init__(self) -> None:
+        self.interval = 0.0
+        self.messages = Broadcast[dict[str, Any]]()
         self._child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._partial = b""
-        self._start_at = self._ask_at = 0.0
+        self._ask_at = 0.0
         self.heard_at = 0.0
 
     @property
     def is_running(self) -> bool:
         return self._child is not None
 
-    def receive(self, seconds: float) -> list[dict[str, Any]]:
+    def collect(self) -> Iterator[Absence]:
         # A child that hangs is never replaced: its successors would pile up behind the same lock.
-        if self._child is None and time.monotonic() >= self._start_at:
-            self._start()
-        child = self._child
-        if child is None or child.stdout is None or not _is_readable(child.stdout, seconds):
-            return []
-        if not (data := child.stdout.read(1 << 16)):
-            self.close()
-            child.stdout.close()
-            return []
-        self.heard_at = time.monotonic()
+        pipe = (self._child or self._start()).stdout
+        if pipe is None or not _is_readable(pipe, _WAIT_SECONDS):
+            return
+        data, self.heard_at = pipe.read(1 << 16), time.monotonic()
         *lines, self._partial = (self._partial[-(1 << 20) :] + data).split(b"\n")
-        return [json.loads(line) for line in lines if line.startswith(b"{")]  # the library prints warnings too
+        if not data:
+            self.close()
+            pipe.close()
+            yield Absence(text="NVML shows no GPU here.")
+        self.messages.send(*(json.loads(line) for line in lines if line.startswith(b"{")))  # it prints warnings too
 
     def ask_for_report(self) -> None:
         """From any thread, and it never waits: a child that has hung lets the pipe fill."""
@@ -50,17 +58,19 @@ class NvmlLink:
 
     def close(self) -> None:
         with self._lock:
-            child, self._child, self._start_at = self._child, None, time.monotonic() + _RETRY_SECONDS
+            child, self._child, self.interval = self._child, None, _RETRY_SECONDS
         if child and child.stdin:
             child.kill()
             child.stdin.close()
 
-    def _start(self) -> None:
+    def _start(self) -> "subprocess.Popen[bytes]":
         argv, pipe = [sys.executable, "-P", "-m", "vllm_collectors.devices.nvml_child"], subprocess.PIPE
         child = subprocess.Popen(argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         assert child.stdin is not None
         os.set_blocking(child.stdin.fileno(), False)
         self._child, self._partial, self.heard_at = child, b"", time.monotonic()
+        self.interval = 0.0
+        return child
 
 
 def _is_readable(pipe: IO[bytes], seconds: float) -> bool:

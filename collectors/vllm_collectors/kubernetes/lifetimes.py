@@ -1,6 +1,5 @@
 """When each life of the server ran, so that what Kubernetes reports by time can be given to the right one."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -35,7 +34,8 @@ class Lifetimes:
             return
         with self._lock:
             if not self._spans or self._spans[-1].life != table.life:
-                self._spans = [*self._spans[-_KEPT:], _Span(table.life, _began(table.life), table.at)]
+                began = clock.now() - procfs.seconds_since(table.life.start_ticks)
+                self._spans = [*self._spans[-_KEPT:], _Span(table.life, began, table.at)]
             is_alive = procfs.is_alive(table.life.pid, table.life.start_ticks)
             self._spans[-1].seen_at = max(self._spans[-1].seen_at, clock.now() if is_alive else table.at)
 
@@ -54,10 +54,6 @@ class Lifetimes:
             if span.began <= at + 1 and not procfs.is_alive(span.life.pid, span.life.start_ticks):
                 return span.life if abs(at - span.seen_at) <= 2 * UNSEEN_SECONDS else None
         return None
-
-
-def _began(life: Life) -> float:
-    return clock.now() - time.clock_gettime(time.CLOCK_BOOTTIME) + life.start_ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _steady(wall_time: float) -> float:

@@ -57,6 +57,8 @@ class ProcessCollector:
         self.output_threads: Mapping[int, int] = {}
         self.path_threads: Mapping[int, tuple[int, ...]] = {}
         self.on_listed: Callable[[], None] = lambda: None
+        self.on_change: Callable[[], None] = lambda: None  # a process came or went, or took a title or a driver
+        self._members: Sequence[object] = ()
         self.latest = ProcessTable(at=clock.now(), host=self._host)
 
     def collect(self) -> Iterator[Invocation | ProcessTable | Problem]:
@@ -89,6 +91,9 @@ class ProcessCollector:
         )
         yield self.latest
         self.on_listed()
+        if (members := [tree, *(process.runtime for process in self.latest.processes)]) != self._members:
+            self._members = members
+            self.on_change()
         if choice.candidates:
             pids = ", ".join(map(str, choice.candidates))
             yield Problem(text=f"Several vLLM servers are running (pids {pids}). Choose one with --pid.")

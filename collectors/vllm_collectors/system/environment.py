@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from vllm_collectors.observations import Life, ProcessTable
+from vllm_collectors.retries import BackOff
 from vllm_collectors.system import network, procfs
 from vllm_collectors.text import valid_text
 
@@ -21,6 +22,7 @@ _DISTRIBUTION = re.compile(
     re.IGNORECASE,
 )
 _SITE_PACKAGES = re.compile(rb" (/[^\n]*?/(?:site|dist)-packages)/")
+_FIRST_PAUSE, _LONGEST_PAUSE = 3.0, 30.0  # it is also woken when the server's processes change
 _DRIVERS = {
     "nvidia driver": "/sys/module/nvidia/version",
     "amdgpu driver": "/sys/module/amdgpu/version",
@@ -41,18 +43,19 @@ class EnvironmentCollector:
     """Reads each life's versions. `argv` and `variables` stay empty: they come from the invocation, redacted."""
 
     name = "versions"
-    interval = 3.0
     deadline = 15.0
     _ATTEMPTS = 20  # the server's packages show only once it has imported a compiled one
 
     def __init__(self, table: Callable[[], ProcessTable]) -> None:
+        self.interval = _FIRST_PAUSE
+        self._back_off = BackOff(_FIRST_PAUSE, _LONGEST_PAUSE)
         self._table = table
         self._life: Life | None = None
         self._attempts_left = 0
         self._looked_at: list[tuple[int, int]] = []
 
     def collect(self) -> Iterator[Environment]:
-        table = self._table()
+        table, self.interval = self._table(), self._back_off.next_pause()
         if table.life != self._life:
             self._life, self._attempts_left, self._looked_at = table.life, self._ATTEMPTS, []
         if not self._attempts_left or not table.processes:
@@ -62,7 +65,8 @@ class EnvironmentCollector:
         sizes = [(process.pid, process.rss >> 20) for process in processes]
         if sizes == self._looked_at:
             return
-        self._looked_at = sizes
+        self._looked_at, self.interval = sizes, _FIRST_PAUSE
+        self._back_off.reset()
         packages = next(filter(None, (_packages(process.pid) for process in processes)), {})
         self._attempts_left = 0 if "torch" in packages else self._attempts_left - 1
         versions = {**packages, **_drivers(), **_devices(), "kernel": platform.release()}

@@ -1,7 +1,5 @@
 """The diagnosis: one pure step from observations to an outcome. It reads no clock and does no I/O."""
 
-from dataclasses import replace
-
 from vllm_collectors.intervals import BLOCKER_LASTS, PEER_IS_LOST_AFTER
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
@@ -26,6 +24,7 @@ from vllm_watchdog.diagnosis.tracking import (
     traffic,
     waits,
 )
+from vllm_watchdog.plumbing.frozen import replace
 
 _MAX_BLOCKERS = 256
 

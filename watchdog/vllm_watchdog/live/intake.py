@@ -122,8 +122,8 @@ class Intake:
         line = self.redactor.line
         match item:
             case ProcessTable():
-                model = item.launch.model
-                table = replace(item, launch=replace(item.launch, model=model and line(model)))
+                model = item.launch.model and line(item.launch.model)
+                table = item if model == item.launch.model else replace(item, launch=replace(item.launch, model=model))
                 self._note("tables", table)
                 self.setups.note_table(table)
             case PodPlace():

@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 from vllm_collectors.intervals import CALM_POLL_INTERVAL, CALM_TABLE_INTERVAL, POLL_INTERVAL
 from vllm_collectors.observations import Life
 from vllm_collectors.retries import FailureLog
-from vllm_collectors.runner import Health
+from vllm_collectors.runner import Bell, Health
 from vllm_collectors.system import clock
 from vllm_collectors.system.environment import Environment
 from vllm_watchdog.config.settings import AUTO, SECRET_SETTINGS, Settings
@@ -88,9 +87,9 @@ class Loop:
         self._recorder = Recorder(limits)
         self._asked: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._requests: list[_Request] = []
-        self._wake = threading.Event()
+        self._bell = Bell()
         self._is_urgent, self._is_hurried = True, False
-        sources.on_each_table(self._wake.set)
+        sources.on_each_table(self._bell.ring)
         self._output_failures = FailureLog("An output")
         self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
         self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
@@ -105,7 +104,7 @@ class Loop:
         """From any thread. A fresh capture samples every process first."""
         request = _Request(Future(), is_fresh)
         self._asked.put(request)
-        self._wake.set()
+        self._bell.ring()
         return request.answer
 
     def note_peer_request(self, request: PeerRequest) -> None:
@@ -116,26 +115,25 @@ class Loop:
     def announce(self, change: Change) -> None:
         """From any thread: adds an output's own news to the stream of changes."""
         self._announced.put(change)
-        self._wake.set()
+        self._bell.ring()
 
     def hurry(self) -> None:
         """From any thread. From now on every tick is a step."""
         self._is_hurried = True
-        self._wake.set()
+        self._bell.ring()
 
     def pause(self) -> None:
         """Until the next process table, or sooner if something arrives that should not wait for it."""
         is_calm = self._sources.is_calm and not (self._is_urgent or self._is_hurried)
         tick = CALM_POLL_INTERVAL if is_calm else POLL_INTERVAL
         for _ in range(round(CALM_TABLE_INTERVAL / tick) + 1):
-            if self._wake.wait(_CAPTURING_TICK_SECONDS if self._requests else tick):
+            if self._bell.wait(_CAPTURING_TICK_SECONDS if self._requests else tick):
                 break
             if self._is_urgent or self._is_hurried or self._requests:
                 break
             self._collect(self.snapshot.outcome.life)
             if self._intake.has_news:
                 break
-        self._wake.clear()
 
     def cycle(self, outputs: Sequence[Output] = ()) -> Snapshot:
         before = self.snapshot
@@ -159,7 +157,7 @@ class Loop:
         self._gaps, self._is_urgent = gaps, wanted.is_urgent
         self._record(tick, outcome)
         self._latest = Snapshot(
-            outcome=replace(outcome, changes=(*announced, *outcome.changes)),
+            outcome=replace(outcome, changes=(*announced, *outcome.changes)) if announced else outcome,
             health=health,
             stacks=self._recorder.latest_stacks(),
             logs_at_incident=self._at_incident[2] if self._at_incident else None,
@@ -220,6 +218,8 @@ class Loop:
                 self._sources.gather_extras(item.stall, is_stall=True)
                 if item.is_on_devices:
                     self._sources.dump_cores(item.stall, self.snapshot.outcome.unaffected)
+        if log_inbox.empty():
+            return
         with contextlib.suppress(queue.Empty):
             self._intake.add(log_inbox.get_nowait(), life)
             while time.monotonic() < until:

@@ -3,8 +3,8 @@
 import contextlib
 import queue
 
-from vllm_collectors.devices.kernel_messages import KernelMessages
-from vllm_collectors.devices.sharing import SharedKernelLog, SharedNvml
+from vllm_collectors.devices.kernel_log import KernelMessages
+from vllm_collectors.devices.nvml_link import NvmlLink
 from vllm_collectors.processes.census import CensusCollector
 from vllm_collectors.processes.index import ProcessIndex
 from vllm_collectors.runner import Collector, Health, Runner
@@ -15,8 +15,8 @@ class SharedSources:
         """`pid` is that of a server, or of a wrapper above one."""
         self._inbox: queue.Queue[object] = queue.Queue(1)  # only a census arrives
         self.census = CensusCollector(ProcessIndex(), pid)
-        self.nvml = SharedNvml()
-        self.kernel_log = SharedKernelLog(KernelMessages())
+        self.nvml = NvmlLink()
+        self.kernel_log = KernelMessages()
         self.census_runner = Runner(self.census, self._inbox)
         others: list[Collector] = [self.nvml, self.kernel_log, *more]
         self._runners = [self.census_runner, *(Runner(each, self._inbox) for each in others)]
@@ -28,7 +28,7 @@ class SharedSources:
     def stop(self) -> None:
         for runner in self._runners:
             runner.stop()
-        self.nvml.link.close()
+        self.nvml.close()
 
     def await_census(self, seconds: float = 3.0) -> bool:
         """Whether a new one has come in that time."""

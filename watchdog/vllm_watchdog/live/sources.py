@@ -5,6 +5,7 @@ import queue
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from vllm_collectors.devices.core_dumps import CoreDumpCollector
 from vllm_collectors.devices.extras import ExtrasCollector
@@ -55,6 +56,7 @@ class Sources:
         py_spy = PySpy()
         exits = ExitCollector()
         self._processes = ProcessCollector(target.choose, exits.watch, settings.node_name)
+        self._processes.on_change = self._wake_those_that_follow_processes
         self._stacks = StackCollector(py_spy)
         self._blockers = BlockerCollector()
         self._probe = server.ProbeCollector(self.table, settings.url, timeout=settings.stall_seconds / 2)
@@ -64,12 +66,15 @@ class Sources:
         if settings.canary:
             self._canary = canary.CanaryCollector(self.table, lambda: self._processes.invocation, settings.url)
             self.add(self._canary)
-        self.nvml = NvmlCollector(self.table, link=shared.nvml.share())
+        self._nvml_link = shared.nvml
+        nvml = NvmlCollector(self.table, shared.nvml, partial(self.wake, NvmlCollector.name))
         self.extras = ExtrasCollector(
             self.table, lambda: self._processes.invocation, py_spy if settings.native else None
         )
-        kernel_log = KernelLogCollector(self.table, lambda: self.nvml.uses.values(), shared.kernel_log.share())
-        for optional in (EnvironmentCollector(self.table), self.nvml, kernel_log, self.extras):
+        kernel_log = KernelLogCollector(
+            self.table, lambda: nvml.uses.values(), shared.kernel_log, partial(self.wake, KernelLogCollector.name)
+        )
+        for optional in (EnvironmentCollector(self.table), nvml, kernel_log, self.extras):
             self.add(optional)
         self._core_dumps: CoreDumpCollector | None = None
         self._dumped: deque[str] = deque(maxlen=16)
@@ -105,6 +110,10 @@ class Sources:
             log = PodLogCollector(self.pod.api, lambda: status.container, self.table, lambda: self._followed_life)
             self.add(log, is_log=True)
 
+    def _wake_those_that_follow_processes(self) -> None:
+        for collector in (EnvironmentCollector, NvmlCollector, KernelLogCollector):
+            self.wake(collector.name)
+
     def table(self) -> ProcessTable:
         return self._processes.latest
 
@@ -135,7 +144,8 @@ class Sources:
             runner.stop()
 
     def wake(self, name: str) -> None:
-        self._runners[name].wake()
+        if runner := self._runners.get(name):  # a shared source may have news before its collector is added
+            runner.wake()
 
     def health(self) -> tuple[Health, ...]:
         table, *others = (runner.health() for runner in self._runners.values())
@@ -186,7 +196,7 @@ class Sources:
                 self._canary.ask(wanted.wakes)
                 self.wake(self._canary.name)
         if wanted.is_urgent or wanted.peer_stacks or is_capturing:
-            self.nvml.hurry()
+            self._nvml_link.ask_for_report()
         if wanted.stacks:
             self.sample(wanted.stacks)
         if wanted.blockers:

@@ -1,10 +1,9 @@
 """The one place that decides what is news about an incident."""
 
-from dataclasses import replace
-
 from vllm_watchdog.diagnosis.outcome import Change, Event
 from vllm_watchdog.diagnosis.policy.history import await_service
 from vllm_watchdog.diagnosis.state import Announced, FoldState
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Verdict
 
 

@@ -1,7 +1,6 @@
 """An incident's record: what happened in order, and whether its start and its end were seen."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from vllm_collectors.intervals import FIRST_LOOK, LOOP_LAG
 from vllm_watchdog.diagnosis.rules.process_exit import how_it_ended
@@ -9,6 +8,7 @@ from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import CLEAN
 from vllm_watchdog.diagnosis.tracking.in_flight import in_flight
 from vllm_watchdog.diagnosis.tracking.views import name, view
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Ending, Happening, Incident, Occurrence, State
 

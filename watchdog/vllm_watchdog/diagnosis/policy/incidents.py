@@ -2,12 +2,13 @@
 
 import hashlib
 import time
-from dataclasses import fields, replace
+from dataclasses import fields
 
 from vllm_watchdog.diagnosis.policy import history, inherited, naming
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Ending, Finding, Incident, Kind
 
 

@@ -1,11 +1,10 @@
 """The incident that was open when the previous watchdog ended. It is found again, or else ended, on evidence."""
 
-from dataclasses import replace
-
 from vllm_watchdog.diagnosis.policy import history
 from vllm_watchdog.diagnosis.rules.order import RULES
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Ending, Incident, Kind, PathStage
 
 

@@ -1,6 +1,6 @@
 """Turns from one life of the server to the next. Each is judged to its end, however soon the next begins."""
 
-from dataclasses import fields, replace
+from dataclasses import fields
 from itertools import takewhile
 
 from vllm_collectors.observations import ProcessTable, Role
@@ -9,6 +9,7 @@ from vllm_watchdog.diagnosis.policy import incidents
 from vllm_watchdog.diagnosis.state import AcrossLives, FoldState
 from vllm_watchdog.knowledge.names import OPENING_LINES
 from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Ending
 
 _CONCLUDED_SECONDS = 4.0  # the kubelet takes this long to publish an exit

@@ -1,7 +1,6 @@
 """Puts the fold's state into words: the server's state, one sentence, and what each process is doing."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import ProcessView
@@ -15,6 +14,7 @@ from vllm_watchdog.diagnosis.tracking.peers import peer_gaps
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, unreachable_views
 from vllm_watchdog.diagnosis.tracking.waits import allowance_in_force
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Activity, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
 _NO_SERVER_IS_READY_SOONER = 30.0

@@ -1,6 +1,5 @@
 """Keeps the log's story and the platform's reports, and forgets a failure that the server went on to survive."""
 
-from dataclasses import replace
 from functools import reduce
 
 from vllm_collectors.observations import Role
@@ -14,6 +13,7 @@ from vllm_watchdog.diagnosis.tracking.platform_faults import absorb_reports, pla
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
 from vllm_watchdog.logs.events import LogEvent
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Kind, Phase
 
 # A server that still answers this long after a request to stop was not stopping.

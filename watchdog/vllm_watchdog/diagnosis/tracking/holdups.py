@@ -4,7 +4,6 @@ Each holdup makes the server `suspect`. Its allowance says when it becomes an in
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from vllm_collectors.intervals import ONE_TABLE, PROBE_INTERVAL, STACK_LASTS, TABLE_INTERVAL
 from vllm_collectors.observations import Role, Route
@@ -23,6 +22,7 @@ from vllm_watchdog.diagnosis.tracking.allowances import holdup
 from vllm_watchdog.diagnosis.tracking.traffic import do_clients_wait
 from vllm_watchdog.diagnosis.tracking.views import view
 from vllm_watchdog.diagnosis.tracking.waits import compiled_at
+from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Activity, PathStage
 
 _SAMPLES_WITHOUT_IT = 3
