@@ -17,6 +17,11 @@ from tests.support.waiting import wait_for
 QUICK = ("--stall-after", "3s")
 
 
+def other_model(folder, *options):
+    command = ["other/model" if word == "some/model" else word for word in stand_in_command(folder, *options)]
+    return Program(command, folder / "server.log")
+
+
 def hang(server):
     (server.faults / "rank1").touch()
     server.generate(5)
@@ -174,6 +179,36 @@ def test_the_next_job_on_a_port_has_nothing_of_the_last_in_its_bundle(tmp_path, 
     second = cleanup(StandIn(tmp_path / "second-job", "--port", 8000))
     assert agent.listed(pid=second.pid, state="idle")["id"] == watcher.id
     assert b"first-job" not in b"".join(watcher.dump().values())
+
+
+@in_private
+def test_a_job_that_takes_a_port_at_once_neither_hides_the_last_ones_death_nor_gets_its_incident(tmp_path, cleanup):
+    agent = cleanup(NodeAgent(tmp_path / "agent"))
+    with StandIn(tmp_path / "first", "--port", 8000) as first:
+        port = agent.watcher_of(pid=first.pid, state="idle")
+    second = cleanup(other_model(tmp_path / "second", "--port", 8000))
+    forerunner = agent.watcher_of(pid=first.pid, state="absent")
+    assert (agent.listed(pid=second.pid)["id"], port.incidents()) == ("host_8000", [])
+    [death] = forerunner.incidents()
+    assert (death["kind"], death["ending"], forerunner.id[:10]) == ("worker_died", "gone", "host_8000.")
+    times = [agent.metric("last_incident_timestamp_seconds", server=each.id) for each in (port, forerunner)]
+    assert (times[0], times[1] > 0) == (0, True)
+    assert b"some/model" not in port.get("/").content + b"".join(port.dump().values())
+    assert b"some/model" in port.dump(f"/incidents/{death['id']}/dump")["verdict.json"]  # the link in its message
+
+
+@in_private
+def test_watch_shows_a_crash_until_it_ends_as_gone_and_meanwhile_watches_a_stranger_too(tmp_path, cleanup):
+    hook, env = cleanup(Receiver()), shortened("MAY_RETURN_SECONDS", tmp_path)
+    with StandIn(tmp_path / "first", "--port", 8000):
+        watchdog = cleanup(Watchdog(tmp_path / "watch", "--webhook", hook.url, env=env))
+        watchdog.reaches("idle")
+    crash = watchdog.reaches("crashed")["incident"]
+    cleanup(other_model(tmp_path / "second", "--port", 8001))
+    assert watchdog.reaches("idle")["circumstances"]["model"] == "other/model"
+    _, end = hook.gets(2)
+    assert (end["incident"]["id"], end["incident"]["ending"], end["state"]) == (crash["id"], "gone", "absent")
+    assert (watchdog.incidents(), watchdog.get(f"/incidents/{crash['id']}/dump").status_code) == ([], 200)
 
 
 @in_private
