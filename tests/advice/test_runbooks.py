@@ -6,7 +6,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.support.programs import cli
-from vllm_watchdog.knowledge.runbooks import runbook_text
+from vllm_watchdog.knowledge.advice import runbook_text
 from vllm_watchdog.verdict import Kind
 
 ROOT = Path(__file__).parents[2]

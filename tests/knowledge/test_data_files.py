@@ -5,10 +5,9 @@ import pytest
 from pydantic import TypeAdapter
 
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.knowledge.advice import Advice, runbook_for
+from vllm_watchdog.knowledge.advice import Advice, runbook_text
 from vllm_watchdog.knowledge.data_files import FOLDER, load, load_table
-from vllm_watchdog.knowledge.frame_patterns import FramePatterns
-from vllm_watchdog.knowledge.frames import Folded, InStack, InTraceback
+from vllm_watchdog.knowledge.frames import Folded, FramePatterns, InStack, InTraceback
 from vllm_watchdog.knowledge.names import Group, Note, SignatureId, Stage, hang_kind, words_for
 from vllm_watchdog.knowledge.signature_files import check_names, load_signatures
 from vllm_watchdog.knowledge.xids import XidTable
@@ -88,4 +87,4 @@ def test_each_stage_has_its_kind_of_hang():
 
 
 def test_a_later_releases_kind_is_tolerated():
-    assert runbook_for(Kind("gremlins")) == "runbooks/"
+    assert runbook_text(Kind("gremlins")) == ""

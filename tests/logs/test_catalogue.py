@@ -1,24 +1,15 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.logs import savings
-from tests.logs.reading import (
-    events_of,
-    judge_log,
-    started,
-    worker_raises,
-)
+from tests.logs.reading import events_of, judge_log, started, worker_raises
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.knowledge.advice import runbook_for
 from vllm_watchdog.knowledge.names import FAILURE_ROLES
 from vllm_watchdog.logs.catalogue import Anchors, load_catalogue
 from vllm_watchdog.logs.reader import LogReader
-from vllm_watchdog.verdict import Kind
 
 SIGNATURES = load_catalogue().signatures
-DOCS = Path(__file__).parents[2] / "docs"
 OWN = """
 [[signature]]
 id = "fabric-agent"
@@ -47,12 +38,6 @@ def test_no_sample_is_skipped_deep_in_a_log_even_as_json():
 
 def test_ids_are_unique_across_the_files():
     assert len({signature.id for signature in SIGNATURES}) == len(SIGNATURES)
-
-
-@pytest.mark.parametrize("kind", Kind)
-def test_each_kind_has_a_section_in_its_runbook(kind):
-    page, anchor = runbook_for(kind).split("#")
-    assert f"\n## {anchor}\n" in (DOCS / page).read_text()
 
 
 @pytest.mark.parametrize(

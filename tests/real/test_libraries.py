@@ -12,7 +12,7 @@ from vllm_collectors.observations import Life
 from vllm_collectors.system import procfs
 from vllm_collectors.system.commands import Commands
 from vllm_collectors.system.server_files import ServerFiles
-from vllm_watchdog.diagnosis.blame.flight_recorder import late_rank
+from vllm_watchdog.diagnosis.blame.witnesses import late_rank
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(300)]
 

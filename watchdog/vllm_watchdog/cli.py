@@ -125,7 +125,7 @@ def runbook(kind: str) -> None:
 
     KIND is an incident's kind, such as engine_stall.
     """
-    from vllm_watchdog.knowledge.runbooks import runbook_text
+    from vllm_watchdog.knowledge.advice import runbook_text
     from vllm_watchdog.verdict import Kind
 
     if not (text := runbook_text(Kind(kind.strip().lower().replace("-", "_")))):

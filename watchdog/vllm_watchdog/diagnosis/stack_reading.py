@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from vllm_collectors.observations import Frame, Role, Stack, Thread
 from vllm_watchdog.diagnosis.host_work import host_work, is_in_driver, may_wait_for_peers, shows_cpu_build
-from vllm_watchdog.knowledge.frame_patterns import own_name
-from vllm_watchdog.knowledge.frames import Folded, InStack, folded_frames, stack_frames
+from vllm_watchdog.knowledge.frames import Folded, InStack, folded_frames, own_name, stack_frames
 from vllm_watchdog.verdict import BUSY_ACTIVITIES, WAITING_ACTIVITIES, Activity, PathStage
 
 

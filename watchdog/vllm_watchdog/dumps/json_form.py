@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from vllm_watchdog.dumps.samples import Sample
-from vllm_watchdog.dumps.threads import ThreadBuilder
+from vllm_watchdog.dumps.samples import Sample, ThreadBuilder
 from vllm_watchdog.privacy.plain_text import LINE_LIMIT
 
 MARK = '"owns_gil"'

@@ -1,15 +1,23 @@
-"""What py-spy printed about one process at one moment, and the bounded store of such samples."""
+"""What py-spy printed about one process at one moment, in either form, and the bounded store of such samples."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from vllm_collectors.observations import MAX_THREADS, Frame, Thread
+from vllm_collectors.observations import MAX_THREADS, OUTERMOST, Frame, Thread, trim_frames
 from vllm_collectors.topology import Topology
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_collectors.vllm.title_parts import role_in
+from vllm_watchdog.knowledge.frames import OnHost, host_frames
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 from vllm_watchdog.verdict import Gap
+
+_MAX_TEXT = 400
+_PYTHON_NAME = re.compile(r"(?!0x)(?:\w+|<[\w ]+>)(?:\.(?:\w+|<[\w ]+>))*")
+_NATIVE_FILE = re.compile(r"\.(?:so(?:\.[\w.]+)?|dylib|c|cc|cpp|cxx|h|hh|hpp|cu|cuh|rs|S|inc|inl|tcc|pyx|pxd|pxi)$")
+_UNNAMED = re.compile(r"0x[0-9a-fA-F]+|\?+|")
+_DRIVER_LIBRARY = re.compile(r"(?:libcuda|libamdhip64)\.so[.\d]*$")
+_IMPORT_ROOT = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python\d[\d.]*t?)/")
 
 MAIN_THREAD = "MainThread"
 _MAX_PROCESSES = 2048
@@ -17,6 +25,43 @@ _MAX_FRAMES_IN_ALL = 500_000
 _MAX_TITLE = 100
 _SAMPLES_KEPT = 3
 _CACHED_TEXTS = 4096
+
+
+class ThreadBuilder:
+    """Builds a thread from py-spy's frames, Python and native, the innermost first."""
+
+    def __init__(self) -> None:
+        self._frames: list[Frame] = []
+        self._innermost_named: str | None = None
+        self._driver_call: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self._frames) and self._frames[-1].name.endswith(OUTERMOST)
+
+    def add(self, name: str, file: str, line: int) -> None:
+        name, file = name[:_MAX_TEXT], file[-_MAX_TEXT:]
+        if _is_python(name, file, line):
+            # Where the packages are installed, such as /opt/vllm, must not count as a frame's file.
+            root = _IMPORT_ROOT.match(file)
+            self._frames.append(Frame(name, file[root.end() :] if root else file, line))
+            trim_frames(self._frames)
+        elif not self._frames:
+            library = _DRIVER_LIBRARY.search(file)
+            is_driver_call = OnHost.NATIVE_DRIVER in host_frames().of_frame(name, "")
+            self._driver_call = self._driver_call or (name if is_driver_call else library[0] if library else None)
+            self._innermost_named = self._innermost_named or (None if _UNNAMED.fullmatch(name) else name)
+
+    def build(self, name: str, tid: int | None, is_active: bool | None) -> Thread:
+        leaf = self._driver_call or self._innermost_named
+        return Thread(name=name[:_MAX_TEXT], tid=tid, frames=tuple(self._frames), is_active=is_active, native_leaf=leaf)
+
+
+def _is_python(name: str, file: str, line: int) -> bool:
+    """Whether a frame is Python's. Neither the script `vllm` nor the interpreter has an extension; one has lines."""
+    if not _PYTHON_NAME.fullmatch(name) or _NATIVE_FILE.search(file):
+        return False
+    return line > 0 or file.endswith((".py", ">"))
 
 
 @dataclass(slots=True)
@@ -84,17 +129,14 @@ class SampleStore:
         if is_one_too_many or self._frames + size > _MAX_FRAMES_IN_ALL:
             self.report(source, "There are too many stacks, so some were left out. Pass only one server's dumps.")
             return
+        commands = (each for each in (argv, parent_argv) if each and not role_in(each[0]))
         known = self._found.get(key) or DumpedProcess(
             source=source,
             pid=sample.pid,
             parent=sample.parent,
             title=title,
             serves_http=ServerArguments(argv).launch().serves_http,
-            stated=tuple(
-                ServerArguments(each).launch().topology()
-                for each in (argv, parent_argv)
-                if each and not role_in(each[0])
-            ),
+            stated=tuple(ServerArguments(each).launch().topology() for each in commands),
         )
         samples = (*known.samples, tuple(sample.threads))
         self._frames += size - sum(map(_size, samples[:-_SAMPLES_KEPT]))
@@ -106,9 +148,6 @@ class SampleStore:
         for (_, identity), process in sorted(self._found.items(), key=lambda item: item[0][0]):
             known = joined.get(identity)
             joined[identity] = replace(known, samples=known.samples + process.samples) if known else process
-        return list(self._redacted(list(joined.values())))
-
-    def _redacted(self, processes: list[DumpedProcess]) -> Iterator[DumpedProcess]:
         clean = lru_cache(_CACHED_TEXTS)(self._redactor.line)
 
         def redacted(thread: Thread) -> Thread:
@@ -116,9 +155,11 @@ class SampleStore:
             leaf = thread.native_leaf and clean(thread.native_leaf)
             return replace(thread, name=clean(thread.name), frames=frames, native_leaf=leaf)
 
-        for process in processes:
+        def redacted_process(process: DumpedProcess) -> DumpedProcess:
             samples = tuple(tuple(map(redacted, threads)) for threads in process.samples[-_SAMPLES_KEPT:])
-            yield replace(process, title=clean(process.title), samples=samples)
+            return replace(process, title=clean(process.title), samples=samples)
+
+        return list(map(redacted_process, joined.values()))
 
 
 def _size(threads: tuple[Thread, ...]) -> int:

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from vllm_watchdog.dumps.samples import MAIN_THREAD, Sample
-from vllm_watchdog.dumps.threads import ThreadBuilder
+from vllm_watchdog.dumps.samples import MAIN_THREAD, Sample, ThreadBuilder
 
 STATES = ("(idle)", "(active)", "(active+gil)")
 _REMARK = r"(?:\s+(?:#|//|<[-=<]|←).*|[\s`*]*)"  # what people add to a line
@@ -33,7 +32,7 @@ _LINES_OF_A_VALUE = 32
 @dataclass(slots=True)
 class _OpenThread:
     name: str
-    id: str
+    tid: int | None
     is_active: bool
     prefix: re.Pattern[str]  # what a tool put before each line, such as a host and a time
     frames: ThreadBuilder = field(default_factory=ThreadBuilder)
@@ -42,10 +41,6 @@ class _OpenThread:
     frame_indent: int = 0
     locals_indent: int | None = None
     value_lines_left: int = 0  # old releases of py-spy print a string's newlines as they are
-
-    @property
-    def tid(self) -> int | None:
-        return int(self.id) if self.id.isdecimal() else None
 
 
 class TextForm:
@@ -99,10 +94,10 @@ class TextForm:
 
     def _begin_thread(self, match: re.Match[str]) -> None:
         self._end_thread()
-        prefix = re.sub(r"\d+", r"\\d+", re.escape(match[1].strip()))
-        thread = _OpenThread(
-            match[4] or "", match[2], match[3] != "idle", re.compile(rf"^\s*{prefix}" if prefix else "^")
-        )
+        head = re.sub(r"\d+", r"\\d+", re.escape(match[1].strip()))
+        prefix = re.compile(rf"^\s*{head}" if head else "^")
+        tid = int(match[2]) if match[2].isdecimal() else None
+        thread = _OpenThread(match[4] or "", tid, match[3] != "idle", prefix)
         if self._sample.has(thread.name, thread.tid):
             before = self._sample
             self.close()
@@ -112,8 +107,7 @@ class TextForm:
 
     def _end_thread(self) -> None:
         if thread := self._thread:
-            built = thread.frames.build(thread.name, thread.tid, thread.is_active)
-            self._sample.add(built)
+            self._sample.add(thread.frames.build(thread.name, thread.tid, thread.is_active))
         self._thread = None
 
     def _is_local(self, thread: _OpenThread, text: str) -> bool:

@@ -1,4 +1,4 @@
-"""What to try for each kind of fault, and where to read more."""
+"""What to try for each kind of fault: its advice, and its section of the runbooks."""
 
 import re
 from functools import cache
@@ -9,6 +9,9 @@ from pydantic import Field, TypeAdapter, model_validator
 from vllm_watchdog.knowledge.data_files import FOLDER, TomlTable, load, load_table
 from vllm_watchdog.knowledge.situation import Conditions, Platform, Situation
 from vllm_watchdog.verdict import Finding, Kind, Side
+
+PAGES = FOLDER / "runbook_pages"
+_LINK = re.compile(r"\[([^\]]+)\]\(([\w.]*)#([\w-]+)\)")
 
 
 class _Term(Conditions):
@@ -66,25 +69,13 @@ def advice_on(finding: Finding, situation: Situation) -> tuple[str, ...]:
 
 
 def _sentences_for(finding: Finding) -> tuple[_Sentence, ...]:
-    """The stage says most, whatever the kind: a thread that died has the kind of its exception."""
+    """The advice for its stage, else its side, else its kind. A thread that died has its exception's kind."""
     at_stage = {stage: sentences for entry in _entries().values() for stage, sentences in entry.at_stage.items()}
     entry = _entries().get(finding.kind)
     if entry is None:  # a later release added it
         return ()
     by_side = entry.on_host if finding.side is Side.HOST else entry.on_device if finding.side else ()
     return at_stage.get(finding.stage or "") or by_side or entry.advice
-
-
-def page_for(kind: Kind) -> str | None:
-    """The name of a kind's runbook."""
-    entry = _entries().get(kind)
-    return entry.page if entry else None
-
-
-def runbook_for(kind: Kind) -> str:
-    """Where a kind's runbook is: a path below docs/, with its anchor."""
-    page = page_for(kind)
-    return f"runbooks/{page}.md#{kind}" if page else "runbooks/"
 
 
 def _reworded(text: str, situation: Situation) -> str | None:
@@ -116,3 +107,18 @@ def _terms() -> dict[str, _Term]:
 @cache
 def _entries() -> dict[Kind, Advice]:
     return load_table(FOLDER / "advice.toml", Kind, TypeAdapter(dict[str, Advice]))
+
+
+def runbook_text(kind: Kind) -> str:
+    """Markdown without links: the page's opening, the kind's section, and the sections of that page that it cites.
+
+    Empty for a kind that a later release added.
+    """
+    if kind not in _entries():
+        return ""
+    page = PAGES / f"{_entries()[kind].page}.md"
+    opening, *rest = re.split(r"^(?=## )", page.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    sections = {section.split()[1].lower(): section for section in rest}
+    cited = [anchor for _, other_page, anchor in _LINK.findall(sections[kind]) if not other_page]
+    text = "".join([opening, sections[kind], *(sections[anchor] for anchor in dict.fromkeys(cited))])
+    return _LINK.sub(r"\1", text).rstrip() + "\n"

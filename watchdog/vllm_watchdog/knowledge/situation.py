@@ -69,6 +69,6 @@ def _is_set(patterns: tuple[str, ...], situation: Situation) -> bool:
 
 
 def _release(version: str | None) -> tuple[int, int, int, bool] | None:
-    """None also for 0.1.dev1, which is what a build from a shallow clone calls itself."""
+    """A version as numbers that compare. None for 0.1.dev1, as a build from a shallow clone calls itself."""
     found = _RELEASE.match(version or "")
     return (int(found[1]), int(found[2]), int(found[3]), found[4] is None) if found else None

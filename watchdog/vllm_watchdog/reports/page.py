@@ -16,7 +16,7 @@ from vllm_collectors.system.environment import Environment
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog import __version__
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.knowledge.runbooks import runbook_text
+from vllm_watchdog.knowledge.advice import runbook_text
 from vllm_watchdog.reports import page_parts, phrases
 from vllm_watchdog.reports.differences import find_differences
 from vllm_watchdog.reports.merged_stacks import Branch, is_framework, merge_stacks

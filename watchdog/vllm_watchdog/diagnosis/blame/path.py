@@ -83,38 +83,32 @@ def _owner(holdup: Holdup, state: FoldState) -> str:
         return "an API server" if holdup.stage in _IN_THE_FRONT_END else "an engine"
     if member.role is Role.ENGINE:
         return f"engine {member.engine}" if len(state.engines) > 1 and member.engine is not None else "the engine"
-    return (
-        f"API server {member.pid}"
-        if len(state.living(Role.API)) > 1 and member.role is Role.API
-        else name(view(member, state))
-    )
+    is_one_of_several = member.role is Role.API and len(state.living(Role.API)) > 1
+    return f"API server {member.pid}" if is_one_of_several else name(view(member, state))
 
 
 def _evidence(holdup: Holdup, state: FoldState) -> list[Evidence]:
-    found, pid = [], holdup.member.pid if holdup.member else None
-    if holdup.thread:
-        found.append(
-            Evidence("stack", f"Thread {holdup.thread.name} of process {pid} is in {describe(holdup.thread.frame)}")
-        )
+    found, pid, thread = [], holdup.member.pid if holdup.member else None, holdup.thread
+    if thread:
+        found.append(Evidence("stack", f"Thread {thread.name} of process {pid} is in {describe(thread.frame)}"))
     elif holdup.lacks_its_thread and holdup.stage:
         found.append(Evidence("stack", f"Process {pid} is still in its loop, and has no {_PARTS[holdup.stage]}"))
     elif holdup.stage and holdup.sign is not Sign.SILENT:
-        found += gauges(state, tuple(state.engines), state.lasted(holdup.since))
+        found += gauges(state, tuple(state.engines), holdup)
     if holdup.sign is Sign.SILENT:
-        found.append(
-            Evidence("http", f"Every request for /metrics has timed out for {state.lasted(holdup.since):.0f} s")
-        )
+        seconds = state.lasted(holdup.since)
+        found.append(Evidence("http", f"Every request for /metrics has timed out for {seconds:.0f} s"))
     if state.canary.waiting_since is not None:
         found.append(Evidence("http", f"A canary has had no answer for {state.now - state.canary.waiting_since:.0f} s"))
     return found
 
 
-def gauges(state: FoldState, keys: tuple[int, ...], seconds: float) -> list[Evidence]:
+def gauges(state: FoldState, keys: tuple[int, ...], holdup: Holdup) -> list[Evidence]:
     return [
         Evidence(
             "metrics",
             f"Engine {key}: {metrics.running:.0f} running and {metrics.waiting:.0f} waiting at its last step; "
-            f"token counters and cache usage flat for {seconds:.0f} s",
+            f"token counters and cache usage flat for {state.lasted(holdup.since):.0f} s",
         )
         for key in keys[:4]
         if (metrics := state.engines[key].metrics)

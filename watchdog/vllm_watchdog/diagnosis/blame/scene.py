@@ -1,13 +1,17 @@
-"""What the witnesses of a hang look at."""
+"""What the witnesses of a hang look at, and whether it shows hosts or devices to be stuck.
+
+Here a "host" is a rank's CPU side, as in CUDA. It only queues work for its GPU, so where it stands proves little.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_collectors.observations import FlightRecord, Role
-from vllm_collectors.topology import Topology
+from vllm_collectors.topology import Axis, Topology
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.views import names, peer_reports
+from vllm_watchdog.verdict import BUSY_ACTIVITIES, Activity, Side
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +30,10 @@ class Scene:
         """Whether the ranks run on accelerators, which is assumed unless one is known to run on a CPU."""
         known = {rank.is_on_accelerator for rank in self.ranks}
         return bool(known) and (True in known or False not in known)
+
+    @property
+    def processes(self) -> tuple[ProcessView, ...]:
+        return *self.ranks, *self.engines
 
     @property
     def doubt(self) -> str | None:
@@ -60,3 +68,51 @@ def scene_of(state: FoldState, views: Sequence[ProcessView], expected_ranks: int
     remote = (record for report in peer_reports(state) for record in report.flight_records)
     records = {record.rank: record for record in (*state.flight_records, *remote)}
     return replace(scene_among(views, state.topology, expected_ranks), flight_records=tuple(records.values()))
+
+
+def is_host_cleared(rank: ProcessView) -> bool:
+    """Whether its host only waits, or has given its GPU work."""
+    if rank.is_device_busy:
+        return True
+    # A wait for a GPU that has nothing to do is no innocent wait.
+    waits_for_its_device = rank.activity is Activity.WAITING_FOR_DEVICE and rank.is_device_busy is None
+    return rank.is_steady and (waits_for_its_device or rank.activity in (Activity.IDLE, Activity.WAITING_FOR_PEERS))
+
+
+def side_of(scene: Scene) -> Side | None:
+    """Whether the ranks' hosts or their devices hold things up, as far as the evidence shows."""
+    if not scene.is_on_accelerators:
+        return None
+    uncleared = [rank for rank in scene.ranks if not is_host_cleared(rank)]
+    if any(_is_held_by_its_host(rank, scene) for rank in uncleared):
+        return Side.HOST
+    has_device_wait = any(rank.is_device_busy or rank.activity is Activity.WAITING_FOR_DEVICE for rank in scene.ranks)
+    if has_device_wait and not uncleared:
+        return Side.LIKELY_DEVICE if scene.blind_spot else Side.DEVICE
+    # Where a launch queue is full, each host spins at whichever launch came next, in a collective or not.
+    at_work = [rank for rank in scene.ranks if rank.activity in (Activity.WORKING, Activity.WAITING_FOR_PEERS)]
+    spinning = [rank for rank in at_work if rank.is_steady and not rank.is_asleep and rank.is_device_busy is None]
+    return Side.LIKELY_DEVICE if spinning and all(rank in spinning for rank in uncleared) else None
+
+
+def _is_held_by_its_host(rank: ProcessView, scene: Scene) -> bool:
+    may_wait = rank.may_wait_for_peers or may_wait_in_pipeline(rank, scene)
+    starves_its_device = rank.is_device_busy is False and not may_wait
+    return rank.is_steady and rank.activity in BUSY_ACTIVITIES and (bool(rank.host_work) or starves_its_device)
+
+
+def may_wait_in_pipeline(rank: ProcessView, scene: Scene) -> bool:
+    """Whether it may wait for another pipeline stage: no GPU of its own has work, and one of the others may."""
+    alongside = [other for other in scene.ranks if _share_a_pipeline_stage(rank, other, scene)]
+    if any(other.is_device_busy for other in alongside):
+        return False
+    return any(other.is_device_busy is not False for other in scene.ranks if other not in alongside)
+
+
+def _share_a_pipeline_stage(one: ProcessView, other: ProcessView, scene: Scene) -> bool:
+    stages, ranks = scene.topology.size(Axis.PIPELINE), scene.topology.ranks_per_engine
+    if stages == 1:
+        return True
+    if stages is None or ranks is None or one.rank is None or other.rank is None:
+        return False
+    return one.rank % ranks * stages // ranks == other.rank % ranks * stages // ranks

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.blame.accelerators import is_host_cleared
-from vllm_watchdog.diagnosis.blame.scene import Scene
+from vllm_watchdog.diagnosis.blame.scene import Scene, is_host_cleared
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.tracking.views import name, names
-from vllm_watchdog.plumbing.wording import capitalised
+from vllm_watchdog.diagnosis.tracking.views import names, subject
 from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity, Confidence, Evidence, Finding, Side
 
 _MAX_GROUPS = 6
@@ -17,21 +15,17 @@ _ON_ITS_SIDE = {Side.HOST: ", held up on its host", Side.DEVICE: ", waiting for 
 
 def described(hang: Finding, scene: Scene, culprit: ProcessView | None, seconds: float | None) -> Finding:
     """The hang with the summary, evidence and cause that the stacks give. It stays as it is when none was read."""
-    sampled = [each for each in (*scene.ranks, *scene.engines) if each.frame and each.activity is not Activity.UNKNOWN]
+    sampled = [each for each in scene.processes if each.frame and each.activity is not Activity.UNKNOWN]
     others = _alike([process for process in sampled if process is not culprit])
     evidence = tuple(_evidence(alike) for alike in ([[culprit]] if culprit else []) + others)[:_MAX_GROUPS]
     evidence += _device_evidence(scene)
     ranks_alike = [alike for alike in others if alike[0].runs_model][:3]
     if culprit and culprit.frame:
         waiting = "".join(f"; {_clause(alike, for_it=True)}" for alike in ranks_alike)
-        where = (
-            f"is in {culprit.frame.name}"
-            if seconds is None
-            else f"has been in {culprit.frame.name} for {seconds:.0f} s"
-        )
-        why = _ON_ITS_SIDE.get(hang.side, "") if hang.side and culprit.runs_model else ""
-        summary = f"{capitalised(name(culprit))} {where}{why}{waiting}."
         cause = culprit.frame.name
+        where = f"is in {cause}" if seconds is None else f"has been in {cause} for {seconds:.0f} s"
+        why = _ON_ITS_SIDE.get(hang.side, "") if hang.side and culprit.runs_model else ""
+        summary = f"{subject(culprit)} {where}{why}{waiting}."
     elif others:
         doing = "; ".join(_clause(alike, for_it=False) for alike in ranks_alike or others[:1])
         summary = f"{nothing_advances(seconds)}: {doing}. {_why_none_is_named(scene, hang.side)}"
@@ -79,13 +73,10 @@ def _clause(alike: Sequence[ProcessView], *, for_it: bool) -> str:
 def _evidence(alike: Sequence[ProcessView]) -> Evidence:
     first = alike[0]
     where = f" in {describe(first.frame)}" if first.frame else ""
-    return Evidence("stack", f"{capitalised(names(alike))}: {first.activity.replace('_', ' ')}{where}")
+    return Evidence("stack", f"{subject(*alike)}: {first.activity.replace('_', ' ')}{where}")
 
 
 def _device_evidence(scene: Scene) -> tuple[Evidence, ...]:
-    groups = {
-        word: [rank for rank in scene.ranks if rank.is_device_busy is is_busy]
-        for word, is_busy in (("idle", False), ("busy", True))
-    }
-    parts = [f"{word} for {names(ranks)}" for word, ranks in groups.items() if ranks]
+    idle, busy = ([rank for rank in scene.ranks if rank.is_device_busy is is_busy] for is_busy in (False, True))
+    parts = [f"{word} for {names(ranks)}" for word, ranks in (("idle", idle), ("busy", busy)) if ranks]
     return (Evidence("device", f"The GPU is {', and '.join(parts)}"),) if parts else ()

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vllm_collectors.observations import Role, Stack
-from vllm_collectors.topology import Topology
-from vllm_watchdog.diagnosis.blame.scene import scene_among
+from vllm_watchdog.diagnosis.blame.scene import Scene, scene_among
 from vllm_watchdog.diagnosis.blame.witnesses import find_blame
-from vllm_watchdog.diagnosis.from_dumps.shape import topology_of
-from vllm_watchdog.diagnosis.from_dumps.views import IdentifiedProcess, identify, views_of, without_shared_ranks
+from vllm_watchdog.diagnosis.from_dumps.views import (
+    IdentifiedProcess,
+    identify,
+    topology_of,
+    view_of,
+    without_shared_ranks,
+)
 from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives, as_incident, judge_lives
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.policy.summary import process_verdicts
@@ -29,7 +33,6 @@ from vllm_watchdog.verdict import (
     Verdict,
 )
 
-_RULE = "stack_dump"
 _PY_SPY_ERROR = "Error: "
 _ONE_MOMENT = "A dump shows one moment, and a healthy step can look the same."
 _TAKE_MORE = "Dump every process again a few seconds later, and pass all the dumps: a hang looks the same each time."
@@ -56,14 +59,14 @@ def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpV
         lives = replace(lives, earlier=None)
     logged = judge_lives(_without_py_spy_errors(lives))
     topology = topology_of(members, rank_map.topology)
-    placed = views_of(members, topology, rank_map)
+    placed = [view_of(each, members, topology, rank_map) for each in members]
     views = without_shared_ranks(placed)
     expected_ranks = topology.ranks if views == placed else None
 
     incident, gaps = logged.incident, () if views == placed else (_TWO_SERVERS,)
     has_root_cause = incident is not None and (incident.kind not in HANG_KINDS or incident.culprit is not None)
     if not has_root_cause and (phase := _phase_of_work(members, logged)):
-        incident = _incident(_hang(views, topology, expected_ranks, phase), logged.incident)
+        incident = _hang(scene_among(views, topology, expected_ranks), views, phase, logged.incident)
         state, summary = State.STALLED, incident.summary
         gaps = gaps or ((_NO_SIZES,) if expected_ranks is None else ())
     elif incident:
@@ -81,7 +84,7 @@ def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpV
 
 
 def _without_py_spy_errors(lives: LoggedLives) -> LoggedLives:
-    """A paste often holds an attempt that failed, which reads like an exception of the server's."""
+    """Drops what a failed attempt at a dump printed, which reads like an exception of the server's."""
     clues = tuple(clue for clue in lives.last.clues if clue.signature or not clue.text.startswith(_PY_SPY_ERROR))
     return replace(lives, last=replace(lives.last, clues=clues))
 
@@ -91,7 +94,7 @@ def _engines_and_ranks(members: Sequence[IdentifiedProcess]) -> list[IdentifiedP
 
 
 def _phase_of_work(members: Sequence[IdentifiedProcess], logged: Verdict) -> Phase | None:
-    """None when no work is under way."""
+    """Whether the work that is under way is a start-up's or a step's. None if there is none."""
     core = _engines_and_ranks(members)
     if not core:  # a front end does part of the start-up before there is an engine
         is_starting = any(each.runs_vllm and each.reading.task is Task.START for each in members)
@@ -106,25 +109,19 @@ def _phase_of_work(members: Sequence[IdentifiedProcess], logged: Verdict) -> Pha
     return Phase.STARTUP if Task.START in (tasks or {each.reading.task for each in busy}) else Phase.SERVING
 
 
-def _hang(views: Sequence[ProcessView], topology: Topology, expected_ranks: int | None, phase: Phase) -> Finding:
+def _hang(scene: Scene, views: Sequence[ProcessView], phase: Phase, logged_stall: Incident | None) -> Incident:
     kind = kind_of_startup_hang(views, None) if phase is Phase.STARTUP else Kind.ENGINE_STALL
     summary = "Start-up is under way." if phase is Phase.STARTUP else "A step is under way."
-    hang = Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary)
-    hang = find_blame(hang, scene_among(views, topology, expected_ranks), None)
-    return replace(
+    hang = find_blame(Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary), scene, None)
+    hang = replace(
         hang,
-        rule=_RULE,
+        rule="stack_dump",
         confidence=Confidence.POSSIBLE,
-        summary=f"{hang.summary} {_ONE_MOMENT}",
+        summary=f"{hang.summary} {'The log, too, shows that progress stopped.' if logged_stall else _ONE_MOMENT}",
         culprit=hang.culprit and replace(hang.culprit, pid=hang.culprit.pid or None),
+        evidence=(*hang.evidence, *(logged_stall.evidence if logged_stall else ())),
         hints=(Hint(_TAKE_MORE),),
     )
-
-
-def _incident(hang: Finding, logged_stall: Incident | None) -> Incident:
-    if logged_stall:
-        summary = hang.summary.replace(_ONE_MOMENT, "The log, too, shows that progress stopped.")
-        hang = replace(hang, summary=summary, evidence=(*hang.evidence, *logged_stall.evidence))
     return as_incident(hang, "dump")
 
 

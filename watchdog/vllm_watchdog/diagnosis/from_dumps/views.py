@@ -1,17 +1,22 @@
-"""What each dumped process is: its role, its rank and its engine, and how the witnesses see it."""
+"""What the dumps show of the server: its sizes, and each process's role, rank and view."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Frame, Role, Stack
 from vllm_collectors.ranks import Claim, Position, Scope, by_start_order, resolve
-from vllm_collectors.topology import Axis, Source, Topology
-from vllm_collectors.vllm.title_parts import claims_in, role_in
+from vllm_collectors.topology import ENGINE_AXES, Axis, Source, Topology, indexes_in
+from vllm_collectors.vllm.title_parts import claims_in, engine_number_in, role_in
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import StackReading, read_stack
+from vllm_watchdog.diagnosis.tracking.views import view_of_samples
 from vllm_watchdog.dumps.samples import DumpedProcess
+
+_ONE_PROCESS_EXECUTOR = "uniproc_executor.py"
+_LOOP_WITHOUT_PEERS = "EngineCoreProc.run_busy_loop"  # that of engines in lockstep is DPEngineCoreProc's
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,12 +49,9 @@ def identify(processes: Sequence[DumpedProcess]) -> list[IdentifiedProcess]:
     members = [_identified(process, label) for process, label in zip(processes, _labels(processes), strict=True)]
     workers = [each for each in members if each.role is Role.WORKER]
     # A server's engines share one executor, so what one of them shows holds for all. In V0 the engine is rank 0.
-    engines_run_model = (
-        any(each.is_v0_worker for each in workers) if workers else any(each.runs_model for each in members)
-    )
-    return [
-        replace(each, runs_model=True) if each.role is Role.ENGINE and engines_run_model else each for each in members
-    ]
+    if any(each.is_v0_worker for each in workers) if workers else any(each.runs_model for each in members):
+        return [replace(each, runs_model=True) if each.role is Role.ENGINE else each for each in members]
+    return members
 
 
 def _labels(processes: Sequence[DumpedProcess]) -> list[str | None]:
@@ -78,31 +80,21 @@ def _identified(process: DumpedProcess, label: str | None) -> IdentifiedProcess:
     )
 
 
-def views_of(members: Sequence[IdentifiedProcess], topology: Topology, logged: RankMap) -> list[ProcessView]:
-    """A view of each process, in the same order."""
-    is_on_accelerator = not any(each.runs_model and reading.shows_cpu for each in members for reading in each.readings)
-    views = []
-    for member in members:
-        (rank, engine), last = _position(member, members, topology, logged), member.reading
-        views.append(
-            ProcessView(
-                pid=member.stack.pid,
-                host=member.label,
-                role=member.role,
-                rank=rank,
-                engine=engine,
-                runs_model=member.runs_model,
-                activity=last.activity,
-                is_steady=len({each.activity for each in member.readings}) == 1,
-                in_weight_load=last.in_weight_load,
-                frame=last.frame,
-                is_on_accelerator=is_on_accelerator,
-                host_work=last.host_work if all(each.host_work for each in member.readings) else None,
-                may_wait_for_peers=any(each.may_wait_for_peers for each in member.readings),
-                is_asleep=any(each.is_asleep for each in member.readings),
-            )
-        )
-    return views
+def view_of(
+    member: IdentifiedProcess, members: Sequence[IdentifiedProcess], topology: Topology, logged: RankMap
+) -> ProcessView:
+    rank, engine = _position(member, members, topology, logged)
+    return replace(
+        view_of_samples(member.stack.pid, member.readings, member.reading),
+        host=member.label,
+        role=member.role,
+        rank=rank,
+        engine=engine,
+        runs_model=member.runs_model,
+        activity=member.reading.activity,
+        is_steady=len({each.activity for each in member.readings}) == 1,
+        is_on_accelerator=not any(one.shows_cpu for each in members if each.runs_model for one in each.readings),
+    )
 
 
 def without_shared_ranks(views: Sequence[ProcessView]) -> list[ProcessView]:
@@ -132,3 +124,56 @@ def _position(
     # A paste may hold only some engines, so it takes a stated size or the log to show that there is one.
     has_one_engine = topology.size(Axis.DATA) == 1 or (bool(in_log) and not logged.has_several_engines)
     return resolve([*claims, *in_log], topology, may_lack_engines=not has_one_engine)
+
+
+def topology_of(members: Sequence[IdentifiedProcess], logged: Topology) -> Topology:
+    """The server's sizes. A paste often holds only some ranks, so counting them proves nothing."""
+    topology = Topology()
+    for stated in (*(stated for each in members for stated in each.process.stated), logged):
+        for axis, size in stated.sizes.items():
+            topology = topology.with_sizes({axis: size.count}, size.source)
+    doubted = _doubted(topology, members)
+    topology = topology.with_sizes(dict.fromkeys(_undivided(members), 1), Source.TITLES)
+    return Topology({axis: size for axis, size in topology.sizes.items() if axis not in doubted})
+
+
+def _doubted(topology: Topology, members: Sequence[IdentifiedProcess]) -> set[Axis]:
+    """Sizes that the processes contradict, as when the command line was shortened for a report."""
+    titles = [each.process.title for each in members]
+    shown = [pair for title in titles for pair in indexes_in(title).items()]
+    # A title has only the axes that are larger than 1.
+    doubted = {axis for axis, index in shown if (topology.size(axis) or 1) <= max(index, 1)}
+    if sum(each.role is Role.ENGINE for each in members) > (topology.size(Axis.DATA) or 1):
+        doubted.add(Axis.DATA)
+    if not doubted and topology.ranks is not None and sum(each.runs_model for each in members) > topology.ranks:
+        doubted.update(ENGINE_AXES)
+    # One rank runs in its engine's process, as a rule. A worker that has no title to confirm it suggests more.
+    workers = (each.process.title for each in members if each.role is Role.WORKER)
+    if topology.ranks_per_engine == 1 and any(not title or is_ray_worker(title) for title in workers):
+        doubted.update(ENGINE_AXES)
+    return doubted | ({Axis.NODES} if any(map(is_ray_worker, titles)) else set())
+
+
+def _undivided(members: Sequence[IdentifiedProcess]) -> set[Axis]:
+    """The axes whose size is proven to be 1."""
+    engines = [each for each in members if each.role is Role.ENGINE]
+    workers = [each for each in members if each.role is Role.WORKER]
+    axes: set[Axis] = set()
+    if indexes := [found for each in workers if (found := indexes_in(each.process.title))]:
+        axes = {Axis.DATA, *ENGINE_AXES}.difference(*indexes)
+    if not workers and any(map(_is_its_own_executor, engines)):
+        axes.update(ENGINE_AXES)
+    return axes | {Axis.DATA} if len(engines) == 1 and _is_only_engine(engines[0]) else axes
+
+
+def _is_its_own_executor(engine: IdentifiedProcess) -> bool:
+    """Under torchrun each rank uses the same executor's file, but within the script and not in an engine's process."""
+    frames = engine.frames
+    is_own_process = bool(engine.process.title) or any(frame.name.endswith("run_engine_core") for frame in frames)
+    return is_own_process and any(frame.file.endswith(_ONE_PROCESS_EXECUTOR) for frame in frames)
+
+
+def _is_only_engine(engine: IdentifiedProcess) -> bool:
+    if engine.process.title:
+        return engine_number_in(engine.process.title) is None
+    return any(frame.name == _LOOP_WITHOUT_PEERS for frame in engine.frames)

@@ -1,6 +1,5 @@
 """Which rank a log proves to be at fault. A wrong name is worse than none."""
 
-from collections import Counter
 from typing import NamedTuple
 
 from vllm_collectors.topology import Axis
@@ -20,7 +19,7 @@ _MAX_RANKS = 4096
 _V0_WORKERS = ("VllmWorkerProcess", "RayWorkerWrapper")  # never rank 0, which is the driver
 
 
-class _Case(NamedTuple):
+class _Failure(NamedTuple):
     story: LogStory
     root: LogEvent
     complete: bool
@@ -69,97 +68,99 @@ def deciding_witness(story: LogStory, root: LogEvent, *, complete: bool) -> tupl
 
     `complete` says that no more lines will come, so that a rank's silence means something.
     """
-    case = _Case(story, root, complete)
-    answers = ((witness, statement) for witness, ask in WITNESSES if (statement := ask(case)))
+    failure = _Failure(story, root, complete)
+    answers = ((witness, statement) for witness, ask in WITNESSES if (statement := ask(failure)))
     return next(answers, ("log_printers", abstains("The log does not show that the error came from a rank.")))
 
 
-def _only_consequences(case: _Case) -> Statement | None:
-    if case.root.role is not LineRole.CONSEQUENCE:
+def _only_consequences(failure: _Failure) -> Statement | None:
+    if failure.root.role is not LineRole.CONSEQUENCE:
         return None
-    if not case.root.death:
+    if not failure.root.death:
         return abstains("The log shows only the consequences of a failure, and not where it began.")
-    if _is_an_anonymous_crash(case.root):
-        return _who_died_next(case) or _UNKNOWN_DEATH
-    return _first_to_die(case.story, case.root, "It is the first process whose death the log reports.")
+    if _is_an_anonymous_crash(failure.root):
+        return _who_died_next(failure) or _UNKNOWN_DEATH
+    return _first_to_die(failure.story, failure.root, "It is the first process whose death the log reports.")
 
 
-def _late_for_a_collective(case: _Case) -> Statement | None:
-    if case.root.kind is not Kind.COLLECTIVE_TIMEOUT:
+def _late_for_a_collective(failure: _Failure) -> Statement | None:
+    if failure.root.kind is not Kind.COLLECTIVE_TIMEOUT:
         return None
-    ranks = case.story.rank_map
-    reports = [event for event in case.story.fatal if event.kind is Kind.COLLECTIVE_TIMEOUT and not event.relayed]
+    ranks = failure.story.rank_map
+    reports = [event for event in failure.story.fatal if event.kind is Kind.COLLECTIVE_TIMEOUT and not event.relayed]
     speakers = (ranks.of_speaker(event) for event in reports if event.role is LineRole.CAUSE)
     waiting = {rank for rank in speakers if rank is not None}
     if not waiting:
         return abstains("The log does not show which ranks reported the timeout.")
     if any(event.repeated for event in reports):
         return _FOLDED
-    if not case.complete and len(waiting) != ranks.world_size:
+    if not failure.complete and len(waiting) != ranks.world_size:
         return abstains("Not every rank has reported the timeout, and the others may yet do so.")
     if (rank := _behind(reports, ranks)) is not None:
         return accuses(_filled(ranks, Culprit(rank)), "It alone is behind in its group's sequence of collectives.")
-    if case.complete and (rank := _silent(waiting, reports, ranks)) is not None:
+    if failure.complete and (rank := _silent(waiting, reports, ranks)) is not None:
         return accuses(_filled(ranks, Culprit(rank)), "It is the only rank that did not report waiting.")
     return abstains("The log shows no single rank that is behind the others or silent.")
 
 
-def _was_waiting(case: _Case) -> Statement | None:
-    if case.root.kind not in WAITING_KINDS or _left_the_others_waiting(case.story, case.root):
+def _was_waiting(failure: _Failure) -> Statement | None:
+    if failure.root.kind not in WAITING_KINDS or _left_the_others_waiting(failure.story, failure.root):
         return None
-    if case.root.repeated:
+    if failure.root.repeated:
         return _FOLDED
-    if named := _named_in(case.story.rank_map, case.root):
+    if named := _named_in(failure.story.rank_map, failure.root):
         return accuses(named, "The message of the process that waited names it.")
     return abstains("The process that reported this was waiting for another, and does not say which.")
 
 
-def _strikes_every_rank(case: _Case) -> Statement | None:
-    root = case.root
+def _strikes_every_rank(failure: _Failure) -> Statement | None:
+    root = failure.root
     is_general_setup_error = root.kind is Kind.CONFIG_ERROR and root.vague
-    others_may_yet_report = root.kind in _SHARED_KINDS and not case.complete
+    others_may_yet_report = root.kind in _SHARED_KINDS and not failure.complete
     if is_general_setup_error or others_may_yet_report:
         return abstains("This fault usually strikes every rank, so the first to report it is only the quickest.")
     return None
 
 
-def _named_by_the_message(case: _Case) -> Statement | None:
-    named = _named_in(case.story.rank_map, case.root)
+def _named_by_the_message(failure: _Failure) -> Statement | None:
+    named = _named_in(failure.story.rank_map, failure.root)
     # A pid with no rank may be any program's, but the one that was killed for its memory is worth knowing.
-    if named and (named.rank is not None or case.root.kind is Kind.HOST_OOM):
+    if named and (named.rank is not None or failure.root.kind is Kind.HOST_OOM):
         return accuses(named, "The message itself names it.")
     return None
 
 
-def _who_printed_it(case: _Case) -> Statement | None:
-    ranks, alike = case.story.rank_map, _errors_like_the_root(case)
+def _who_printed_it(failure: _Failure) -> Statement | None:
+    ranks, alike = failure.story.rank_map, _errors_like_the_root(failure)
     if any(event.repeated for event in alike):
         return _FOLDED
     if _may_be_several(ranks, alike):
         return _SEVERAL
-    if _driver_was_first(case.story, case.root):
+    if _driver_was_first(failure.story, failure.root):
         return abstains("Rank 0 runs in the engine's process, whose failure ends the others before they report.")
     suspects = [suspect for event in alike if (suspect := _printer_of(ranks, event))]
     return _the_only(suspects, ranks) if suspects else None
 
 
-def _who_died_next(case: _Case) -> Statement | None:
-    """A driver's or the kernel's message has no prefix; the worker that died next is the one it was about."""
-    root = case.root
+def _who_died_next(failure: _Failure) -> Statement | None:
+    """Names the worker that died after a message with no prefix, as a driver's or the kernel's has none."""
+    root = failure.root
     has_traceback = root.frame and Note.DUMP not in root.fields
     if root.speaker.name or has_traceback or root.kind is Kind.HOST_OOM or root.count > 1:
         return None
-    for death in (event for event in case.story.fatal if event.death or event is root):
+    for death in (event for event in failure.story.fatal if event.death or event is root):
         if (dumped := death.fields.get(Note.DUMP)) in (Dumped.ENGINE, Dumped.FRONT_END):
             whose = "engine's" if dumped == Dumped.ENGINE else "front end's"
             return abstains(f"The stack that was dumped is the {whose}, and not a worker's.")
         if death.death and not _is_an_anonymous_crash(death):
-            return _first_to_die(case.story, death, "The message names no process, and this is the one that died next.")
+            return _first_to_die(
+                failure.story, death, "The message names no process, and this is the one that died next."
+            )
     return None
 
 
 def _is_an_anonymous_crash(death: LogEvent) -> bool:
-    """One process printed this as it died, with no prefix. A shell's report is about the server as a whole."""
+    """Whether one process printed this as it died, with no prefix. A shell's report is about the whole server."""
     is_its_own = death.signature == SignatureId.ABORT and death.count == 1
     return is_its_own and death.speaker == Speaker(host=death.speaker.host)
 
@@ -176,8 +177,8 @@ WITNESSES = (
 )
 
 
-def _errors_like_the_root(case: _Case) -> list[LogEvent]:
-    root, fatal = case.root, case.story.fatal
+def _errors_like_the_root(failure: _Failure) -> list[LogEvent]:
+    root, fatal = failure.root, failure.story.fatal
     causes = [event for event in fatal if event.role is LineRole.CAUSE]
     if root.kind in DEVICE_KINDS:
         # NCCL has words of its own for a fault of its rank's device.
@@ -189,7 +190,7 @@ def _errors_like_the_root(case: _Case) -> list[LogEvent]:
 
 
 def _may_be_several(ranks: RankMap, alike: list[LogEvent]) -> bool:
-    """A pid with no rank and a rank with no pid are one process only if they tell the same story."""
+    """Whether a pid with no rank and a rank with no pid may be two processes: they tell different stories."""
     who = [(event, suspect) for event in alike if (suspect := _printer_of(ranks, event))]
     unranked = [event for event, suspect in who if suspect.rank is None and suspect.pid is not None]
     return any(
@@ -202,7 +203,7 @@ def _may_be_several(ranks: RankMap, alike: list[LogEvent]) -> bool:
 
 
 def _driver_was_first(story: LogStory, root: LogEvent) -> bool:
-    """In a V0 start, rank 0 raises in the engine's own process, which ends the others before they can report."""
+    """Whether rank 0 raised in a V0 start. It runs in the engine, which ends the others before they can report."""
     ranks = story.rank_map
     starting = story.stage is not None and not story.failed_while_ready
     own_device = root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
@@ -211,7 +212,7 @@ def _driver_was_first(story: LogStory, root: LogEvent) -> bool:
 
 
 def _first_to_die(story: LogStory, death: LogEvent, reason: str) -> Statement:
-    """Deaths that are reported alike are reported in no particular order."""
+    """Names the process that died, unless several did: deaths are reported in no particular order."""
     alike = [event for event in story.fatal if event.signature == death.signature]
     victims = {victim(story.rank_map, event) for event in alike}
     if any(event.repeated for event in alike):
@@ -223,7 +224,7 @@ def _first_to_die(story: LogStory, death: LogEvent, reason: str) -> Statement:
 
 
 def _left_the_others_waiting(story: LogStory, root: LogEvent) -> bool:
-    """A fault in the network shows on both ends. A call that fails on one rank alone ends in the engine's timeout."""
+    """Whether a call failed on one rank alone, and the engine then timed out. A network's fault shows on both ends."""
     timed_out = any(event.kind is Kind.ENGINE_STALL for event in (*story.fatal, *story.warnings))
     return root.kind is Kind.COLLECTIVE_ERROR and root.in_worker and timed_out
 
@@ -241,23 +242,21 @@ def _the_only(suspects: list[Culprit], ranks: RankMap) -> Statement:
 
 
 def _behind(reports: list[LogEvent], ranks: RankMap) -> int | None:
+    """The only rank whose count of collectives is below its group's."""
+    ranked = [(rank, event) for event in reports if (rank := ranks.of_speaker(event)) is not None]
     groups: dict[str, dict[int, tuple[int, int]]] = {}
-    for event in reports:
-        rank, completed = ranks.of_speaker(event), event.number(Group.COMPLETED)
-        if rank is not None and completed is not None:
-            groups.setdefault(event.fields.get(Group.GROUP, ""), {})[rank] = (
-                completed,
-                event.number(Group.ENQUEUED) or 0,
-            )
+    for rank, event in ranked:
+        if (completed := event.number(Group.COMPLETED)) is not None:
+            enqueued = event.number(Group.ENQUEUED) or 0
+            groups.setdefault(event.fields.get(Group.GROUP, ""), {})[rank] = completed, enqueued
     if not groups and (ranks.world_size or 0) == ranks.size(Axis.TENSOR):
         # With no group's name, numbers compare only where there is just one group.
-        for event in reports:
-            if (rank := ranks.of_speaker(event)) is not None and (sequence := event.number(Group.SEQUENCE)) is not None:
-                groups.setdefault("", {})[rank] = sequence, 0
+        numbered = ((rank, event.number(Group.SEQUENCE)) for rank, event in ranked)
+        groups[""] = {rank: (sequence, 0) for rank, sequence in numbered if sequence is not None}
     stragglers = set()
     for progress in groups.values():
         for measure in (0, 1):  # by work completed and, where that is level, by work enqueued
-            counts = Counter(numbers[measure] for numbers in progress.values())
+            counts = {numbers[measure] for numbers in progress.values()}
             if len(counts) > 1:
                 stragglers |= {rank for rank, numbers in progress.items() if numbers[measure] == min(counts)}
                 break

@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.from_log.cause import root_cause, worst_xid
+from vllm_watchdog.diagnosis.from_log.cause import dated, hints_in, root_cause, worst_xid
 from vllm_watchdog.diagnosis.from_log.story import LogStory
-from vllm_watchdog.diagnosis.from_log.wording import dated, hints_in
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Stage, hang_kind, words_for
 from vllm_watchdog.logs.events import LogEvent
@@ -58,7 +57,7 @@ def _waits(story: LogStory) -> list[LogEvent]:
 
 
 def _quoted(signs: Iterable[LogEvent]) -> tuple[Evidence, ...]:
-    """Once for each text, however many ranks printed it."""
+    """The lines as evidence: once for each text, however many ranks printed it."""
     distinct: dict[str, LogEvent] = {}
     for sign in signs:
         seen = distinct.get(sign.text)
@@ -67,7 +66,7 @@ def _quoted(signs: Iterable[LogEvent]) -> tuple[Evidence, ...]:
 
 
 def _lost_head(story: LogStory) -> Finding | None:
-    """Rank 0 holds the store. At an orderly end it may go first too, so its own node's warnings prove nothing."""
+    """Finds ranks that lost the store, which rank 0 holds. It may also go first at an orderly end of its own node."""
     lost = [warning for warning in story.warnings if warning.signature == SignatureId.STORE_LOST]
     is_remote = any(not _LOOPBACK.match(one.fields[Group.STORE]) for one in lost if Group.STORE in one.fields)
     # The survivors check again each second, in words that give no address.
@@ -89,7 +88,7 @@ def _lost_head(story: LogStory) -> Finding | None:
 
 
 def _transfers_fail(story: LogStory) -> bool:
-    """One failed transfer is routine, and so are blocks that nobody fetched."""
+    """Whether KV transfers keep failing. One failure is routine, and so are blocks that nobody fetched."""
     return sum(one.count for one in story.warnings if one.kind is Kind.KV_TRANSFER_STALL and not one.vague) > 1
 
 
@@ -148,9 +147,8 @@ def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
     if warning.time is None or story.time is None or story.stop_requested:
         return True
     # It repeats for as long as the wait lasts.
-    return elapsed(warning.time, story.time) <= (warning.count + 2) * (
-        warning.number(Group.SECONDS) or _STANDSTILL_SECONDS
-    )
+    period = warning.number(Group.SECONDS) or _STANDSTILL_SECONDS
+    return elapsed(warning.time, story.time) <= (warning.count + 2) * period
 
 
 def _lone_clue(story: LogStory) -> Finding | None:
@@ -174,7 +172,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         return None
     if (ending := _how_it_ended(story, story.stage)) is None:
         return None
-    # A library can build its kernels at any stage.
+    # A library can build its kernels at any step.
     builds = any(Group.LOCK in warning.fields and warning.kind is Kind.COMPILE_HANG for warning in warnings)
     kind = Kind.COMPILE_HANG if builds else hang_kind(story.stage)
     waits = sum(warning.count for warning in warnings)
@@ -201,7 +199,7 @@ def another_program_went_on(story: LogStory) -> bool:
 
 
 def _how_it_ended(story: LogStory, stage: Stage) -> str | None:
-    """None for a start that was stopped with no sign of a hang."""
+    """A sentence on how a start's log ends. None for one that was stopped with no sign of a hang."""
     if not (stop := story.interrupted):
         return "A log that was cut here would look the same."
     silence = silence_before_the_stop(story)
@@ -225,9 +223,8 @@ def silence_before_the_stop(story: LogStory) -> float | None:
 
 def _silence_until(story: LogStory, end: float | None) -> float | None:
     record_at = story.interrupted.number(Note.ADVANCED_AT) if story.interrupted else None
-    if end is None:
-        return None
-    return min((elapsed(time, end) for time in (story.advanced_at, record_at) if time is not None), default=None)
+    times = (time for time in (story.advanced_at, record_at) if time is not None)
+    return None if end is None else min((elapsed(time, end) for time in times), default=None)
 
 
 def _in_words(seconds: float) -> str:

@@ -33,7 +33,7 @@ class RankMap:
     headless: bool = False  # the log has a node whose engine is on another
 
     def size(self, axis: Axis) -> int:
-        """The least that it can be."""
+        """The least that the axis's size can be."""
         return self.topology.size(axis) or 1
 
     @property
@@ -54,13 +54,13 @@ class RankMap:
         return found[0] if len({process.pid for process in found}) == 1 else None
 
     def claims_of_pid(self, pid: int | None, address: str | None = None) -> list[Claim]:
-        """Containers on different nodes reuse pids. Ray gives an address only to nodes other than the driver's."""
+        """The claims about a pid, which nodes reuse. Ray gives an address only to nodes other than the driver's."""
         host = address if any(each.host == address for each in self.processes.values()) else None
         found = (each for each in self.processes.values() if each.pid == pid and (not address or each.host == host))
         return self._widened(_agreed(found), self.topology)
 
     def local_claims(self, pid: int, topology: Topology) -> list[Claim]:
-        """For a process of this node, whose server's topology may be known better than the log knows it."""
+        """The claims about a process of this node, whose topology may be known better than the log knows it."""
         found = (each for each in self.processes.values() if each.pid == pid)
         return self._widened(_agreed(one for one in found if not (one.host and one.name.startswith("Ray"))), topology)
 
@@ -87,7 +87,7 @@ class RankMap:
         return self._resolve([*claims, *self.of_v0_worker(speaker.name)])
 
     def of_v0_worker(self, text: str) -> list[Claim]:
-        """Its name has no number, but beside the driver there may be only one."""
+        """The claim in the name of a V0 worker. It has no number, but beside the driver there may be only one."""
         return [Claim(Scope.SERVER, 1, Source.ASSUMED)] if "VllmWorkerProcess" in text and self.world_size == 2 else []
 
     def _resolve(self, claims: Sequence[Claim]) -> int | None:
@@ -95,7 +95,7 @@ class RankMap:
         return resolve(claims, self.topology, may_lack_engines=self.shows_second_engine).rank
 
     def _widened(self, claims: Sequence[Claim], topology: Topology) -> list[Claim]:
-        """Where the engines are seen to share one world, a number in it is global."""
+        """Adds that a number in torch's world is global, where the engines are seen to share one world."""
         size = topology.ranks_per_engine
         is_shared = self.shows_shared_world or (size and max(self.world or 0, self.highest_in_world + 1) > size)
         in_world = (claim.number for claim in claims if is_shared and claim.scope is Scope.WORLD)
@@ -127,7 +127,8 @@ def learn_ranks(known: RankMap, event: LogEvent) -> RankMap:
     if speaker.pid is None or not (stated or "Worker" in speaker.name):
         return known
     old = known.processes.get(_key(event)) or LoggedProcess(speaker.host, speaker.pid, speaker.name, ())
-    claims = _latest((*old.claims, *known.of_v0_worker(speaker.name), *_claims_in_prefix(event), *stated))
+    every = (*old.claims, *known.of_v0_worker(speaker.name), *_claims_in_prefix(event), *stated)
+    claims = tuple({claim.scope: claim for claim in every}.values())
     if claims == old.claims:
         return known
     processes = known.processes | {_key(event): replace(old, name=speaker.name or old.name, claims=claims)}
@@ -144,17 +145,13 @@ def _claims_in_prefix(event: LogEvent) -> list[Claim]:
 
 
 def _agreed(processes: Iterable[LoggedProcess]) -> list[Claim]:
-    """Nothing is known of a pid that several ranks have."""
+    """The processes' claims, or none if they conflict: several ranks then have that pid."""
     claims = [claim for process in processes for claim in process.claims]
     return [] if conflict(claims) else claims
 
 
-def _latest(claims: Iterable[Claim]) -> tuple[Claim, ...]:
-    return tuple({claim.scope: claim for claim in claims}.values())
-
-
 def _scope_of(event: LogEvent, known: RankMap) -> Scope | None:
-    """Of a line that gives its process's rank, by the size beside it. None for a group that may be any ranks'."""
+    """The scope of the rank that a line gives, by the size beside it. None for a group that may be any ranks'."""
     world = event.number(Group.WORLD)
     if Group.COMMUNICATOR in event.fields:
         return Scope.WORLD if world is not None and world == known.world_size else None
@@ -173,9 +170,8 @@ def _learn_sizes(known: RankMap, event: LogEvent) -> RankMap:
         counts = dict.fromkeys((Axis.DATA, *ENGINE_AXES), 1) | counts
     if Axis.TENSOR in counts and Group.VERSION in event.fields and event.stage:
         engine_at = event.source, event.speaker.pid
-        is_successor = (
-            known.engine_at is not None and known.engine_at[0] == event.source and known.engine_at != engine_at
-        )
+        last = known.engine_at
+        is_successor = last is not None and last[0] == event.source and last != engine_at
         if is_successor and not known.has_several_engines:  # a script's next engine may be smaller
             known = replace(known, topology=Topology(), world=None, highest_in_world=0)
         known = replace(known, engine_at=engine_at)

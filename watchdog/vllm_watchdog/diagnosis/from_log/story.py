@@ -98,7 +98,7 @@ def forget_failures(story: LogStory) -> LogStory:
 
 
 def _add_or_count(kept: tuple[LogEvent, ...], event: LogEvent, limit: int) -> tuple[LogEvent, ...]:
-    """A repeat of a kept event only raises its count. `limit` is for each role."""
+    """Keeps an event, up to `limit` of each role. A repeat of a kept one only raises its count."""
     for index, other in enumerate(kept):
         if (
             other.signature == event.signature
@@ -149,7 +149,7 @@ def _fatal(story: LogStory, event: LogEvent) -> LogStory:
 
 
 def _ended_the_parent(event: LogEvent) -> bool:
-    """A front end or a script that fails stops its engine first, and prints its traceback last."""
+    """Whether it is the failure of a front end or a script, which stops its engine first and prints this last."""
     is_the_parents = not event.speaker.name.startswith(("EngineCore", "Worker")) and event.speaker.rank is None
     is_a_failure = event.role is LineRole.CAUSE or event.signature == SignatureId.START_FAILED
     return is_the_parents and is_a_failure and event.vllm_frame is not None
@@ -160,7 +160,7 @@ def _not_stopping(story: LogStory) -> LogStory:
 
 
 def _is_part_of(failed_call: LogEvent, event: LogEvent) -> bool:
-    """A worker logs the exception that it hands back to the caller just as it logs a fatal one."""
+    """Whether it is an exception that a worker handed back to that call, which it logs just like a fatal one."""
     called, raised = failed_call.time, event.time
     is_near = called is None or raised is None or abs(elapsed(called, raised)) <= _ONE_CALL_SECONDS
     return is_near and Note.OUTSIDE_A_STEP in event.fields and event.kind is Kind.ENGINE_EXCEPTION
@@ -188,9 +188,8 @@ def _warning(story: LogStory, event: LogEvent) -> LogStory:
 def _fact(story: LogStory, event: LogEvent) -> LogStory:
     fields = event.fields
     if Note.CALL_FAILED in fields:
-        return replace(
-            story, failed_call=event, fatal=tuple(each for each in story.fatal if not _is_part_of(event, each))
-        )
+        others = tuple(each for each in story.fatal if not _is_part_of(event, each))
+        return replace(story, failed_call=event, fatal=others)
     if event.signature == Marker.END:
         return replace(story, lines_after=event.number(Note.LINES_AFTER) or 0)
     if Note.OTHER_PROGRAM in fields:
@@ -218,13 +217,12 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
     story = _fact(story, event)
     if event.signature == SignatureId.ENGINE_START and story.only_engines_stop:
         story = _not_stopping(story)  # a script's next engine
-    stage = furthest(story.stage, event.stage)
     if story.last_milestone and (story.last_milestone.text, story.last_milestone.line) == (event.text, event.line):
         return story
     story = replace(
         story,
         milestones=story.milestones + 1,
-        stage=stage,
+        stage=furthest(story.stage, event.stage),
         last_milestone=event.evidence(),
         advanced_at=_time_of(event),
         other_programs_error=None,
@@ -236,7 +234,7 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
 
 
 def _time_of(milestone: LogEvent) -> float | None:
-    """A progress bar has no stamp, but says how long it has run."""
+    """When a milestone was reached. A progress bar has no stamp, but says how long it has run."""
     if milestone.time is None or milestone.is_stamped or not (bar := _BAR_TIME.search(milestone.text)):
         return milestone.time
     hours, minutes, seconds = (int(part or 0) for part in bar.groups())

@@ -9,7 +9,7 @@ from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
-from vllm_watchdog.diagnosis.tracking.views import all_views, name
+from vllm_watchdog.diagnosis.tracking.views import all_views, name, view_of_culprit
 from vllm_watchdog.diagnosis.tracking.waits import held_up
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Confidence
@@ -19,7 +19,8 @@ _CLEARED_FOR = STACK_INTERVAL + 1.0  # so that one odd sample withdraws nothing
 
 def with_suspect(found: Case, state: FoldState) -> Case:
     """Notes what the process that a hang is blamed on is doing."""
-    return replace(found, suspect=_culprits_view(found, state)) if found.finding.kind in HANG_KINDS else found
+    is_hang = found.finding.kind in HANG_KINDS
+    return replace(found, suspect=view_of_culprit(all_views(state), found.finding.culprit)) if is_hang else found
 
 
 def reviewed(case: Case, state: FoldState, *, does_a_rule_fire: bool) -> Case:
@@ -46,14 +47,8 @@ def reviewed(case: Case, state: FoldState, *, does_a_rule_fire: bool) -> Case:
     return replace(case, finding=finding, suspect=None, cleared_since=None)
 
 
-def _culprits_view(case: Case, state: FoldState) -> ProcessView | None:
-    culprit = case.finding.culprit
-    views = (each for each in all_views(state) if culprit and (each.pid, each.host) == (culprit.pid, culprit.host))
-    return next(views, None)
-
-
 def _has_left(then: ProcessView, case: Case, state: FoldState) -> bool:
-    now = _culprits_view(case, state)
+    now = view_of_culprit(all_views(state), case.finding.culprit)
     if now is None or not now.is_steady:
         return False
     has_fed_its_device = now.is_device_busy and then.is_device_busy is False

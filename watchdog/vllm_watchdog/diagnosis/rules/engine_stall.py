@@ -13,7 +13,7 @@ from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import AROUND_A_FAULT, Case, FoldState, Holdup, Sign
 from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
-from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, views_of_engines
+from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, view_of_culprit, views_of_engines
 from vllm_watchdog.diagnosis.tracking.waits import advancing_despite, has_recovered, held_up
 from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
 
@@ -31,21 +31,15 @@ class EngineStall(Rule):
         if not overdue:
             return None
         wait = min(overdue.values(), key=lambda each: each.since)
-        seconds = state.lasted(wait.since)
         # Engines in lockstep stop within moments of each other, and are judged together.
         advancing = advancing_despite(wait, state)
         together = overdue.keys() | (held_up(state) - advancing)
         keys = tuple(key for key in pending if key in together)
-        finding = (
-            _undelivered(state, keys, wait, seconds)
-            if wait.is_turning
-            else _stuck(state, keys, advancing, wait, seconds)
-        )
+        finding = _undelivered(state, keys, wait) if wait.is_turning else _stuck(state, keys, advancing, wait)
         xids = xids_since(state, wait.since - AROUND_A_FAULT)
-        finding = replace(finding, evidence=(*finding.evidence, *xids, *gauges(state, keys, seconds)))
-        return Case(
-            finding=explained_by_earlier_lines(finding, state), rule=self.name, began_at=wait.since, engines=keys
-        )
+        finding = replace(finding, evidence=(*finding.evidence, *xids, *gauges(state, keys, wait)))
+        finding = explained_by_earlier_lines(finding, state)
+        return Case(finding=finding, rule=self.name, began_at=wait.since, engines=keys)
 
     def is_over(self, case: Case, state: FoldState) -> bool:
         engines = [state.engines[key] for key in case.engines if key in state.engines]
@@ -66,7 +60,8 @@ def _is_hidden(key: int, wait: Holdup, state: FoldState) -> bool:
     return False
 
 
-def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: Holdup, seconds: float) -> Finding:
+def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: Holdup) -> Finding:
+    seconds = state.lasted(wait.since)
     is_one_of_several = len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1
     subject = f"Engine {keys[0]}" if is_one_of_several else "The engine"
     finding = Finding(
@@ -79,14 +74,12 @@ def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: H
     scene = scene_of(state, views_of_engines(state, keys), _ranks_involved(state, keys))
     # Engines in lockstep never advance apart, so one that does shows that these wait for no other.
     finding = find_blame(finding, replace(scene, do_others_advance=bool(advancing - set(keys))), seconds)
-    culprit = finding.culprit and (finding.culprit.pid, finding.culprit.host)
-    named = next((each for each in (*scene.ranks, *scene.engines) if (each.pid, each.host) == culprit), None)
+    named = view_of_culprit(scene.processes, finding.culprit)
     if named and named.is_scheduling:
         summary, stage = f"{finding.summary} That is in the scheduler, outside the model.", PathStage.SCHEDULER
         return replace(finding, summary=summary, stage=stage)
-    is_in_the_ranks = (
-        named.runs_model if named else any(each.activity is not Activity.IDLE and each.frame for each in scene.ranks)
-    )
+    is_any_at_work = any(each.activity is not Activity.IDLE and each.frame for each in scene.ranks)
+    is_in_the_ranks = named.runs_model if named else is_any_at_work
     return replace(finding, stage=PathStage.RANKS if is_in_the_ranks else None)
 
 
@@ -110,7 +103,8 @@ def _ranks_involved(state: FoldState, keys: tuple[int, ...]) -> int | None:
     return ranks_per_engine * (len(keys) + unseen_engines)
 
 
-def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Holdup, seconds: float) -> Finding:
+def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Holdup) -> Finding:
+    seconds = state.lasted(wait.since)
     is_remote = wait.sign is Sign.REMOTE_CACHE
     stage = None if is_remote else PathStage.SCHEDULER
     engines = [member for key in keys if (member := state.engine_process(key))]

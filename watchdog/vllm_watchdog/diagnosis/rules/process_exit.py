@@ -16,8 +16,7 @@ from vllm_watchdog.diagnosis.tracking.exits import (
     fatal_exits,
     is_settling,
 )
-from vllm_watchdog.diagnosis.tracking.views import culprit_of, name, view
-from vllm_watchdog.plumbing.wording import capitalised
+from vllm_watchdog.diagnosis.tracking.views import culprit_of, subject, view
 from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Kind, Phase
 
 _NATIVE = {-4: "SIGILL", -6: "SIGABRT", -7: "SIGBUS", -8: "SIGFPE", -11: "SIGSEGV"}
@@ -100,7 +99,7 @@ def _finding(member: TrackedProcess, ended: Exit, state: FoldState, doubt: str |
         kind=kind,
         phase=Phase.SERVING if state.startup.is_ready else Phase.STARTUP,
         confidence=Confidence.CERTAIN if ended.status is not None else Confidence.LIKELY,
-        summary=unnamed if doubt else f"{capitalised(name(process))} {how}.",
+        summary=unnamed if doubt else f"{subject(process)} {how}.",
         evidence=tuple(evidence),
         cause=f"status {ended.status}",
     )

@@ -12,9 +12,8 @@ from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
-from vllm_watchdog.diagnosis.tracking.views import all_views, name
+from vllm_watchdog.diagnosis.tracking.views import all_views, subject
 from vllm_watchdog.knowledge.names import Stage, hang_kind
-from vllm_watchdog.plumbing.wording import capitalised
 from vllm_watchdog.verdict import Activity, Confidence, Evidence, Finding, Kind, Phase
 
 _DOING = {Kind.WEIGHT_LOAD_HANG: "Loading the weights", Kind.COMPILE_HANG: "Compiling", Kind.INIT_HANG: "Start-up"}
@@ -90,6 +89,4 @@ def _text(blocker: Blocker) -> str:
 
 
 def _launcher(views: Sequence[ProcessView]) -> list[Evidence]:
-    return [
-        Evidence("stack", f"{capitalised(name(view))} is in {describe(view.frame)}") for view in views if view.frame
-    ][:2]
+    return [Evidence("stack", f"{subject(view)} is in {describe(view.frame)}") for view in views if view.frame][:2]

@@ -9,8 +9,7 @@ from vllm_watchdog.diagnosis.rules.rule import Rule
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking import allowances
-from vllm_watchdog.diagnosis.tracking.views import culprit_of, names, view
-from vllm_watchdog.plumbing.wording import capitalised
+from vllm_watchdog.diagnosis.tracking.views import culprit_of, subject, view
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Hint, Kind, Phase
 
 
@@ -43,7 +42,7 @@ def _finding(views: Sequence[ProcessView], seconds: float, *, is_ready: bool) ->
         kind=kind if is_ready else Kind.INIT_HANG,
         phase=Phase.SERVING if is_ready else Phase.STARTUP,
         confidence=Confidence.CERTAIN,
-        summary=f"{capitalised(names(views))} {'has' if len(views) == 1 else 'have'} been stopped by a signal "
+        summary=f"{subject(*views)} {'has' if len(views) == 1 else 'have'} been stopped by a signal "
         f"for {seconds:.0f} s.",
         evidence=tuple(
             Evidence(

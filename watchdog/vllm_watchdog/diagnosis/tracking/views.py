@@ -1,15 +1,16 @@
 """Sums up each process, on this node and its peers, and names it for people."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from vllm_collectors.intervals import PEER_LASTS, STACK_LASTS
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, ProcessView
+from vllm_watchdog.diagnosis.stack_reading import StackReading
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import devices
 from vllm_watchdog.diagnosis.tracking.standstill import is_at_a_standstill
 from vllm_watchdog.plumbing.frozen import replace
-from vllm_watchdog.plumbing.wording import ranges
+from vllm_watchdog.plumbing.wording import capitalised, ranges
 from vllm_watchdog.verdict import Activity, Culprit
 
 # Long enough to cover the slow sampling of a healthy server.
@@ -22,8 +23,8 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
     activity = last.activity if last and state.now - last.at <= _LAST_ACTIVITY_SECONDS else Activity.UNKNOWN
     if member.exit or member.stopped_since is not None:
         activity = Activity.DEAD if member.exit else Activity.STOPPED
-    return ProcessView(
-        pid=member.pid,
+    return replace(
+        view_of_samples(member.pid, fresh, last),
         host=state.host,
         role=member.role,
         rank=member.rank,
@@ -31,16 +32,23 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
         runs_model=member.is_rank,
         activity=activity,
         is_steady=len(fresh) >= 2 and all(reading.activity is activity for reading in fresh),
-        in_weight_load=last is not None and last.in_weight_load,
-        frame=last.frame if last else None,
         is_on_accelerator=devices.is_on_accelerator(member),
-        host_work=fresh[-1].host_work if fresh and all(reading.host_work for reading in fresh) else None,
-        may_wait_for_peers=any(reading.may_wait_for_peers for reading in fresh),
-        is_asleep=any(reading.is_asleep for reading in fresh),
         device=devices.latest_device(member, state.now),
         is_device_busy=devices.is_device_busy(member, state.now),
         is_device_computing=devices.is_device_computing(member, state.now),
         is_at_a_standstill=is_at_a_standstill(member, state),
+    )
+
+
+def view_of_samples(pid: int, fresh: Sequence[StackReading], last: StackReading | None) -> ProcessView:
+    """The part of a view that stacks alone give, whether they were sampled or pasted."""
+    return ProcessView(
+        pid=pid,
+        in_weight_load=last is not None and last.in_weight_load,
+        frame=last.frame if last else None,
+        host_work=fresh[-1].host_work if fresh and all(reading.host_work for reading in fresh) else None,
+        may_wait_for_peers=any(reading.may_wait_for_peers for reading in fresh),
+        is_asleep=any(reading.is_asleep for reading in fresh),
         is_scheduling=bool(fresh) and all(reading.is_scheduling for reading in fresh),
     )
 
@@ -90,6 +98,10 @@ def culprit_of(process: ProcessView) -> Culprit:
     return replace(culprit, device=process.device.index, device_uuid=process.device.uuid) if process.device else culprit
 
 
+def view_of_culprit(views: Iterable[ProcessView], culprit: Culprit | None) -> ProcessView | None:
+    return next((each for each in views if culprit and (each.pid, each.host) == (culprit.pid, culprit.host)), None)
+
+
 def name(process: ProcessView) -> str:
     if process.rank is not None:
         return f"rank {process.rank}"
@@ -103,3 +115,8 @@ def names(processes: Sequence[ProcessView]) -> str:
     if len(processes) == 1:
         return name(processes[0])
     return f"ranks {ranges(ranks)}" if len(ranks) == len(processes) else f"{len(processes)} processes"
+
+
+def subject(*processes: ProcessView) -> str:
+    """Their names, to begin a sentence."""
+    return capitalised(names(processes))
