@@ -8,8 +8,8 @@ from vllm_collectors.probes.server import HEALTH_INTERVAL, HEALTH_INTERVAL_ALONE
 from vllm_collectors.stacks.pyspy import NATIVE_SECONDS
 from vllm_watchdog.diagnosis.from_log.blame import WITNESSES
 from vllm_watchdog.diagnosis.from_log.endings import ENDINGS
-from vllm_watchdog.diagnosis.policy import sampling
-from vllm_watchdog.diagnosis.tracking import allowances, departures, startup
+from vllm_watchdog.diagnosis.policy import plan
+from vllm_watchdog.diagnosis.tracking import allowances, exits, startup
 
 PHRASES = {
     "how-it-decides.md": [
@@ -17,12 +17,12 @@ PHRASES = {
         f"A process is stopped | {allowances.STOPPED_PROCESS:.0f} s",
         f"{allowances.LOGGED_FAILURE:g} s; {allowances.LOGGED_FAILURE_OF_WORKERS:g} s on a node",
         f"{allowances.VERY_SLOW} times `--startup-stall-after`",
-        f"answered for another {departures.GOES_ON_SECONDS:g} s",
-        f"{departures.GOES_ON_WITH_NO_PORT_SECONDS:g} s where there is no port",
+        f"answered for another {exits.GOES_ON_SECONDS:g} s",
+        f"{exits.GOES_ON_WITH_NO_PORT_SECONDS:g} s where there is no port",
         f"`GET /health` | Every {HEALTH_INTERVAL:g} s, or {HEALTH_INTERVAL_ALONE:g} s",
-        f"serving begins, then every {sampling.ROUTINE_SECONDS:g} s",
-        f"Every {sampling.SUSPECT_SECONDS:g} s on suspicion, and every {STACK_INTERVAL:g} s once",
-        f"may be held up | Every {sampling.QUIET_ENGINE_SECONDS:g} s",
+        f"serving begins, then every {plan.ROUTINE_SECONDS:g} s",
+        f"Every {plan.SUSPECT_SECONDS:g} s on suspicion, and every {STACK_INTERVAL:g} s once",
+        f"may be held up | Every {plan.QUIET_ENGINE_SECONDS:g} s",
         f"`--native`, for up to {NATIVE_SECONDS:g} s",
     ],
     "nodes-and-devices.md": [f"Pauses each rank for up to {NATIVE_SECONDS:g} s"],

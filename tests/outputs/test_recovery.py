@@ -14,7 +14,7 @@ from tests.support.waiting import wait_for
 from vllm_collectors.observations import Answer, Process, Role
 from vllm_collectors.system import procfs
 from vllm_watchdog.config.settings import Settings
-from vllm_watchdog.diagnosis.policy.recovery import calls_for_restart, calls_for_withdrawal
+from vllm_watchdog.diagnosis.policy.conclusion import calls_for_restart, calls_for_withdrawal
 from vllm_watchdog.outputs.ready_file import VALID_SECONDS, ReadyFile
 from vllm_watchdog.outputs.recovery import GRACE_SECONDS, Recovery
 from vllm_watchdog.verdict import Kind

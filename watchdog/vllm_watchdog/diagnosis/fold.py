@@ -4,18 +4,16 @@ from vllm_collectors.intervals import BLOCKER_LASTS, PEER_IS_LOST_AFTER
 from vllm_watchdog.diagnosis.inputs import Inherited, Limits, Observations, Wanted
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.diagnosis.policy import history, incidents, lives
-from vllm_watchdog.diagnosis.policy.changes import take_changes
-from vllm_watchdog.diagnosis.policy.conclusion import outcome_of
+from vllm_watchdog.diagnosis.policy.conclusion import outcome_of, take_changes
 from vllm_watchdog.diagnosis.policy.plan import plan
 from vllm_watchdog.diagnosis.rules.order import strongest_case
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking import (
-    departures,
-    devices,
+    allowances,
+    exits,
     failures,
     holdups,
     in_flight,
-    pace,
     peers,
     processes,
     progress,
@@ -41,13 +39,13 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     state = _absorb(state, seen)
     # Each pass needs the one before it: ranks need sizes, and progress is kept for each engine and its ranks.
     state = shape.merge_topology(state)
-    state = processes.assign_ranks(state)
+    state = shape.assign_ranks(state)
     state = startup.judge_readiness(state)
     state = progress.judge_pending(state)
     # Progress forgives a failure, and only an engine that left without one is forgotten.
     state = failures.forget_what_it_survived(before, state)
-    state = departures.forget_departures(state)
-    state = traffic.end_pause_by_output(pace.learn(state))
+    state = exits.forget_departures(state)
+    state = traffic.end_pause_by_output(allowances.learn_pace(state))
     state = replace(state, waits=waits.find_waits(state))
     state = replace(state, holdups=holdups.find_holdups(state))
     state = history.keep_up(incidents.follow(state, strongest_case(state)), seen.restarts)
@@ -66,15 +64,13 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
     for ended in seen.exits:
         state = processes.absorb_exit(state, ended)
     for readings in seen.devices:
-        state = devices.absorb_devices(state, readings)
+        state = processes.absorb_devices(state, readings)
     for stack in seen.stacks:
         state = progress.compare_loop_parts(processes.absorb_stack(state, stack), stack.pid)
     # An answer that was asked for before this life was seen may come from the previous one.
     for probe in (probe for probe in seen.probes if state.is_first_life or probe.asked_at >= state.life_seen_at):
-        state = replace(
-            state, traffic=traffic.absorb_probe(state, probe), frontend=traffic.absorb_answer(state.frontend, probe)
-        )
-        state = progress.absorb_probe(state, probe)
+        counted, frontend = traffic.absorb_probe(state, probe), traffic.absorb_answer(state.frontend, probe)
+        state = progress.absorb_probe(replace(state, traffic=counted, frontend=frontend), probe)
     for news in seen.canaries:
         state = replace(state, canary=traffic.absorb_canary(state, news))
     state = failures.absorb_log(peers.absorb_peers(state, seen), seen)

@@ -1,14 +1,13 @@
-"""Reads the meaning of one stack sample, by the patterns in knowledge/stack_frames.toml."""
+"""Reads what one stack sample means, by the patterns in stack_frames.toml and host_frames.toml."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from posixpath import basename
 from typing import TypeVar
 
 from vllm_collectors.observations import Frame, Role, Stack, Thread
-from vllm_watchdog.diagnosis.host_work import host_work, is_in_driver, may_wait_for_peers, shows_cpu_build
-from vllm_watchdog.knowledge.frames import Folded, InStack, folded_frames, own_name, stack_frames
+from vllm_watchdog.knowledge.frames import Folded, InStack, OnHost, folded_frames, host_frames, own_name, stack_frames
 from vllm_watchdog.verdict import BUSY_ACTIVITIES, WAITING_ACTIVITIES, Activity, PathStage
 
 
@@ -37,6 +36,13 @@ _ACTIVITIES = {
     InStack.WAITING_FOR_PEERS: Activity.WAITING_FOR_PEERS,
     InStack.WAITING_FOR_WORKERS: Activity.WAITING_FOR_WORKERS,
     InStack.LOADING: Activity.LOADING,
+}
+_NOT_WORTH_NAMING = (Folded.WRAPPER, Folded.LIBRARY)
+_WAITS = {
+    OnHost.FILE: "a file",
+    OnHost.SOCKET: "a socket",
+    OnHost.LOCK: "a lock",
+    OnHost.SUBPROCESS: "a child process",
 }
 _STAGES = {
     InStack.INPUT_THREAD: PathStage.INPUT_THREAD,
@@ -82,7 +88,7 @@ class StackReading:
 
 
 def read_stack(stack: Stack) -> StackReading:
-    """Any thread can hold the work: asynchronous scheduling and Ray leave the main one looking idle."""
+    """Reads the thread that has the work. Asynchronous scheduling and Ray leave the main one looking idle."""
     threads = [(thread, _meanings(thread.frames)) for thread in stack.threads if thread.frames]
     if not threads:
         return StackReading(at=stack.at)
@@ -92,7 +98,7 @@ def read_stack(stack: Stack) -> StackReading:
     task = _first(_TASKS, meanings)
     loop_part = next((frame for frame in reversed(lead.frames) if InStack.LOOP_PART in _frame_meanings(frame)), None)
     activity = _activity(task, _meanings(_current_work(lead.frames)), lead.frames[0])
-    if activity in BUSY_ACTIVITIES and is_in_driver(lead):
+    if activity in BUSY_ACTIVITIES and _is_in_driver(lead):
         activity = Activity.WAITING_FOR_DEVICE
     is_engines_own_work = InStack.ENGINE in meanings and (task, activity) == (Task.STEP, Activity.WORKING)
     others = [thread for thread, _ in threads if thread is not lead]
@@ -101,7 +107,7 @@ def read_stack(stack: Stack) -> StackReading:
         role=_first(_ROLES, anywhere),
         task=task,
         activity=activity,
-        frame=_shortened(_telling_frame(lead.frames, activity)),
+        frame=_telling_frame(lead.frames, activity),
         loop_part=Task.IDLE.value if task is Task.IDLE else own_name(loop_part.name) if loop_part else None,
         place=hash(tuple(frame.name for frame in lead.frames)),
         is_tuning=InStack.TUNING in meanings,
@@ -113,9 +119,9 @@ def read_stack(stack: Stack) -> StackReading:
         is_scheduling=is_engines_own_work and meanings.isdisjoint((InStack.EXECUTOR, InStack.RUNS_MODEL)),
         is_in_model=InStack.RUNS_MODEL in meanings,
         path=tuple(filter(None, (_path_thread(thread, meanings, anywhere) for thread, meanings in threads))),
-        host_work=host_work(lead, others) if activity in BUSY_ACTIVITIES else None,
-        may_wait_for_peers=may_wait_for_peers(lead, others),
-        shows_cpu=shows_cpu_build([lead]),
+        host_work=_host_work(lead, others) if activity in BUSY_ACTIVITIES else None,
+        may_wait_for_peers=_may_wait_for_peers(lead, others),
+        shows_cpu=OnHost.CPU_BUILD in _on_host(lead),
         is_asleep=lead.is_active is False,
         holds_gil=lead.holds_gil,
     )
@@ -131,7 +137,7 @@ def _path_thread(thread: Thread, meanings: frozenset[InStack], anywhere: frozens
         stage=PathStage.SCHEDULER if is_pooled and InStack.ENGINE in anywhere else stage,
         name=thread.name,
         tid=thread.tid,
-        frame=_shortened(_telling_frame(thread.frames, Activity.WORKING)),
+        frame=_telling_frame(thread.frames, Activity.WORKING),
         is_waiting=is_pool_free if is_pooled else InStack.AWAITS_WORK in meanings,
     )
 
@@ -154,24 +160,18 @@ def _activity(task: Task | None, meanings: frozenset[InStack], innermost: Frame)
 
 
 def _current_work(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Under one of these the callers no longer say what it does: a compile may time kernels, or load them."""
+    """The frames that say what it does now. Their callers may not: a compile may time kernels, or load them."""
     starts = (InStack.TUNING, InStack.WAITING_FOR_DEVICE, InStack.INTERRUPTS_WAIT)
     ends = (index + 1 for index, frame in enumerate(frames) if not _frame_meanings(frame).isdisjoint(starts))
     return frames[: next(ends, None)]
 
 
 def _telling_frame(frames: Sequence[Frame], activity: Activity) -> Frame:
-    """For a process that waits, what it waits in says more than how."""
+    """The frame to show people. For a process that waits, what it waits in says more than how."""
     waits = activity in WAITING_ACTIVITIES
     telling = (frame for frame in frames if not waits or _first(_ACTIVITIES, _frame_meanings(frame)) is activity)
-    return next((frame for frame in telling if _is_worth_naming(frame)), frames[0])
-
-
-def _is_worth_naming(frame: Frame) -> bool:
-    return folded_frames().of_frame(frame.name, frame.file).isdisjoint((Folded.WRAPPER, Folded.LIBRARY))
-
-
-def _shortened(frame: Frame) -> Frame:
+    own = (each for each in telling if folded_frames().of_frame(each.name, each.file).isdisjoint(_NOT_WORTH_NAMING))
+    frame = next(own, frames[0])
     return replace(frame, name=frame.name.rpartition("<locals>.")[2])
 
 
@@ -181,3 +181,71 @@ def _meanings(frames: Sequence[Frame]) -> frozenset[InStack]:
 
 def _frame_meanings(frame: Frame) -> frozenset[InStack]:
     return stack_frames().of_frame(frame.name, frame.file)
+
+
+def _host_work(lead: Thread, others: Sequence[Thread]) -> str | None:
+    """In words, what holds up the thread that has the work. None unless a device cannot be the cause."""
+    if _is_in_driver(lead):
+        return None
+    if lead.is_blocked_on_a_file or OnHost.NATIVE_FILE in _native(lead):  # the kernel's word needs no second look
+        return _WAITS[OnHost.FILE]
+    wait = _innermost_wait(lead)
+    # Such a thread may be what the lock waits for, or may hold the GIL and so freeze this one at any line.
+    if any(_may_wait_for_device(thread, even_asleep=wait is OnHost.LOCK) for thread in others):
+        return None
+    if _may_wait_for_peers(lead, others):
+        return None
+    if _is_compiling(lead):
+        return "a compile"
+    return _WAITS[wait] if wait else None
+
+
+def _may_wait_for_peers(lead: Thread, others: Iterable[Thread]) -> bool:
+    """Whether it is in code between ranks, or waits for a file lock or for a thread that is in a collective."""
+    if OnHost.BETWEEN_RANKS in _on_host(lead) or _is_anywhere(InStack.WAITING_FOR_LOCK, lead):
+        return True
+    in_a_collective = (_is_anywhere(InStack.WAITING_FOR_PEERS, each) for each in others)
+    return _innermost_wait(lead) is OnHost.LOCK and any(in_a_collective)
+
+
+def _is_in_driver(thread: Thread) -> bool:
+    return OnHost.NATIVE_DRIVER in _native(thread)
+
+
+def _may_wait_for_device(thread: Thread, *, even_asleep: bool) -> bool:
+    if _is_in_driver(thread) or _is_anywhere(InStack.WAITING_FOR_DEVICE, thread):
+        return True
+    if _innermost_wait(thread) or OnHost.HOUSEKEEPING in _on_host(thread) or _is_compiling(thread):
+        return False
+    is_in_event_loop = InStack.EVENT_LOOP in _frame_meanings(thread.frames[0])
+    return not is_in_event_loop and (even_asleep or thread.is_active is not False)
+
+
+def _is_compiling(thread: Thread) -> bool:
+    """Whether its innermost part compiles: a compiler goes on to load what it has compiled, and a tuner to run it."""
+    for frame in thread.frames:
+        if OnHost.RUNS_KERNELS in _host_meanings(frame):
+            return False
+        if InStack.COMPILING in _frame_meanings(frame):
+            return True
+    return False
+
+
+def _innermost_wait(thread: Thread) -> OnHost | None:
+    return next((wait for wait in _WAITS if wait in _host_meanings(thread.frames[0])), None)
+
+
+def _native(thread: Thread) -> frozenset[OnHost]:
+    return host_frames().of_frame(thread.native_leaf, "") if thread.native_leaf else frozenset()
+
+
+def _is_anywhere(meaning: InStack, thread: Thread) -> bool:
+    return any(meaning in _frame_meanings(frame) for frame in thread.frames)
+
+
+def _on_host(thread: Thread) -> frozenset[OnHost]:
+    return frozenset[OnHost]().union(*map(_host_meanings, thread.frames))
+
+
+def _host_meanings(frame: Frame) -> frozenset[OnHost]:
+    return host_frames().of_frame(frame.name, frame.file)

@@ -3,11 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from vllm_collectors.intervals import (
-    CALM_TABLE_LASTS,
-    IDLE_PROBE_LASTS,
-    STACK_LASTS,
-)
+from vllm_collectors.intervals import CALM_TABLE_LASTS, IDLE_PROBE_LASTS, STACK_LASTS
 from vllm_collectors.observations import (
     Blocker,
     DeviceReading,
@@ -96,6 +92,11 @@ class TrackedProcess:
     def is_loop_away(self) -> bool:
         """Whether its event loop neither waits nor writes. A busy one often does neither for one table."""
         return self.tables_without_its_loop >= 2
+
+    @property
+    def ended_thread(self) -> TrackedThread | None:
+        """The engine's input or output thread, if one has ended. They should last as long as it does."""
+        return next((each for each in self.threads if each.ended_at and each.last.stage in ENGINE_THREADS), None)
 
     def thread(self, stage: PathStage) -> TrackedThread | None:
         return next((each for each in self.threads if each.last.stage is stage), None)
@@ -199,7 +200,7 @@ class Sign(Enum):
     REMOTE_CACHE = auto()  # the same, while requests wait for another server's KV cache
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class Holdup:
     """A stage of a request's path that has work, and has not been seen to pass any on."""
 
@@ -371,6 +372,13 @@ class FoldState(AcrossLives):
     def living(self, *roles: Role) -> list[TrackedProcess]:
         return [each for each in self.members.values() if each.exit is None and (not roles or each.role in roles)]
 
+    def is_launcher(self, member: TrackedProcess) -> bool:
+        return self.life is not None and member.pid == self.life.pid
+
+    def is_of_the_server(self, member: TrackedProcess) -> bool:
+        """As against a helper, such as a compiler, which may come and go."""
+        return member.role is not Role.OTHER or self.is_launcher(member)
+
     def stopped(self) -> list[TrackedProcess]:
         return [each for each in self.living(Role.API, Role.ENGINE, Role.WORKER) if each.stopped_since]
 
@@ -380,9 +388,18 @@ class FoldState(AcrossLives):
     def engine_process(self, key: int) -> TrackedProcess | None:
         return next((member for member in self.living(Role.ENGINE) if member.engine_key == key), None)
 
+    def engines_behind(self, member: TrackedProcess) -> list[EngineProgress]:
+        """The engines whose requests pass through that process."""
+        return [each for key, each in self.engines.items() if member.role is Role.API or key == member.engine_key]
+
     @property
     def delivered_at(self) -> float:
         return max([self.canary.answered_at, *(engine.delivered_at for engine in self.engines.values())])
+
+    @property
+    def moved_at(self) -> dict[int, float]:
+        """When each of this node's engines last turned or delivered."""
+        return {key: each.moved_at for key, each in self.engines.items()}
 
     @property
     def resumed_at(self) -> float:

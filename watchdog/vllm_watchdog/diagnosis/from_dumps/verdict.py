@@ -19,19 +19,7 @@ from vllm_watchdog.diagnosis.policy.summary import process_verdicts
 from vllm_watchdog.diagnosis.rules.startup_hang import kind_of_startup_hang
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.dumps.samples import DumpedProcess
-from vllm_watchdog.verdict import (
-    HANG_KINDS,
-    Activity,
-    Confidence,
-    Finding,
-    Gap,
-    Hint,
-    Incident,
-    Kind,
-    Phase,
-    State,
-    Verdict,
-)
+from vllm_watchdog.verdict import HANG_KINDS, Activity, Confidence, Finding, Gap, Hint, Kind, Phase, State, Verdict
 
 _PY_SPY_ERROR = "Error: "
 _ONE_MOMENT = "A dump shows one moment, and a healthy step can look the same."
@@ -66,7 +54,7 @@ def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpV
     incident, gaps = logged.incident, () if views == placed else (_TWO_SERVERS,)
     has_root_cause = incident is not None and (incident.kind not in HANG_KINDS or incident.culprit is not None)
     if not has_root_cause and (phase := _phase_of_work(members, logged)):
-        incident = _hang(scene_among(views, topology, expected_ranks), views, phase, logged.incident)
+        incident = as_incident(_hang(scene_among(views, topology, expected_ranks), views, phase, incident), "dump")
         state, summary = State.STALLED, incident.summary
         gaps = gaps or ((_NO_SIZES,) if expected_ranks is None else ())
     elif incident:
@@ -109,11 +97,11 @@ def _phase_of_work(members: Sequence[IdentifiedProcess], logged: Verdict) -> Pha
     return Phase.STARTUP if Task.START in (tasks or {each.reading.task for each in busy}) else Phase.SERVING
 
 
-def _hang(scene: Scene, views: Sequence[ProcessView], phase: Phase, logged_stall: Incident | None) -> Incident:
+def _hang(scene: Scene, views: Sequence[ProcessView], phase: Phase, logged_stall: Finding | None) -> Finding:
     kind = kind_of_startup_hang(views, None) if phase is Phase.STARTUP else Kind.ENGINE_STALL
     summary = "Start-up is under way." if phase is Phase.STARTUP else "A step is under way."
     hang = find_blame(Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary), scene, None)
-    hang = replace(
+    return replace(
         hang,
         rule="stack_dump",
         confidence=Confidence.POSSIBLE,
@@ -122,7 +110,6 @@ def _hang(scene: Scene, views: Sequence[ProcessView], phase: Phase, logged_stall
         evidence=(*hang.evidence, *(logged_stall.evidence if logged_stall else ())),
         hints=(Hint(_TAKE_MORE),),
     )
-    return as_incident(hang, "dump")
 
 
 def _without_work(members: Sequence[IdentifiedProcess], logged: Verdict) -> tuple[State, str]:

@@ -4,15 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 from vllm_collectors.observations import Role
+from vllm_watchdog.diagnosis.from_log import endings
 from vllm_watchdog.diagnosis.from_log.cause import root_cause
-from vllm_watchdog.diagnosis.from_log.endings import (
-    another_program_went_on,
-    by_its_ending,
-    has_failed,
-    is_a_loaded_follower,
-    is_starting,
-    silence_before_the_stop,
-)
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, opens_a_new_life
 from vllm_watchdog.knowledge.names import Group, Note, Stage, words_for
 from vllm_watchdog.logs.events import LogEvent
@@ -32,7 +25,7 @@ class LoggedLives:
     @property
     def reported(self) -> LogStory:
         """The last life that failed, or else the last."""
-        return self.earlier if self.earlier and not has_failed(self.last) else self.last
+        return self.earlier if self.earlier and not endings.has_failed(self.last) else self.last
 
 
 def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
@@ -40,7 +33,7 @@ def read_lives(events: Iterable[LogEvent]) -> LoggedLives:
     earlier: LogStory | None = None
     for event in events:
         if opens_a_new_life(story, event):
-            earlier = story if has_failed(story) else earlier
+            earlier = story if endings.has_failed(story) else earlier
             story = LogStory(recognised=True)
         story = absorb(story, (event,))
     return LoggedLives(story, earlier)
@@ -68,7 +61,7 @@ def _judge(story: LogStory) -> Verdict:
         ProcessVerdict(pid=process.pid, role=Role.WORKER, rank=rank, host=process.host)
         for rank, process in story.rank_map.ranked()
     )
-    finding = root_cause(story, complete=True) or by_its_ending(story)
+    finding = root_cause(story, complete=True) or endings.by_its_ending(story)
     if finding is None:
         state, summary = _without_fault(story)
         if other := story.other_programs_error:
@@ -84,8 +77,8 @@ def _judge(story: LogStory) -> Verdict:
 
 
 def _without_fault(story: LogStory) -> tuple[State, str]:
-    if story.stop_requested and story.stage and is_starting(story):
-        is_timed = silence_before_the_stop(story) is not None
+    if story.stop_requested and story.stage and endings.is_starting(story):
+        is_timed = endings.silence_before_the_stop(story) is not None
         doubt = "" if is_timed else " The log does not show how long it had been at that step."
         return State.STOPPED, f"No fault: vLLM was asked to stop while {words_for(story.stage)}.{doubt}"
     if story.stop_requested:
@@ -99,12 +92,12 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
     is_outdated = story.has_finished_its_batch and story.batch and story.stats and story.stats.line <= story.batch.line
     if story.stats and not is_outdated and (story.stats.number(Group.RUNNING) or story.stats.number(Group.WAITING)):
         return State.SERVING, "No fault: vLLM is serving when the log ends."
-    if is_a_loaded_follower(story):
+    if endings.is_a_loaded_follower(story):
         return State.IDLE, "No fault on this headless node. A hang would show only in the head node's log: pass it too."
     if story.ready and story.request_failed:
         return State.IDLE, "No fault in the engine: the log shows only the errors of single requests."
     if story.ready or story.stage is Stage.SERVE:
         return State.IDLE, "No fault: vLLM started, and the log shows no work left undone."
-    if story.stage and another_program_went_on(story):
+    if story.stage and endings.another_program_went_on(story):
         return State.SUSPECT, "vLLM's own lines end during its start, but a program that shares the log got further."
     return State.UNKNOWN, "The log shows neither a fault nor a running server. Pass more of it, from its start."

@@ -1,21 +1,28 @@
-"""Draws the outcome of a step from the state."""
+"""Draws the outcome of a step from the state: the verdict, what is news about an incident, and whether to act."""
 
 from vllm_watchdog.diagnosis.inputs import NodeReport, ProcessView
-from vllm_watchdog.diagnosis.outcome import Outcome
-from vllm_watchdog.diagnosis.policy.recovery import calls_for_restart, calls_for_withdrawal
-from vllm_watchdog.diagnosis.policy.sampling import worth_sampling
+from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
+from vllm_watchdog.diagnosis.policy.history import await_service
+from vllm_watchdog.diagnosis.policy.plan import worth_sampling
 from vllm_watchdog.diagnosis.policy.summary import verdict_of
-from vllm_watchdog.diagnosis.rules.order import PROOFS, rule_of
-from vllm_watchdog.diagnosis.state import FoldState
+from vllm_watchdog.diagnosis.rules.order import rule_of
+from vllm_watchdog.diagnosis.rules.proofs import PROOFS
+from vllm_watchdog.diagnosis.state import Announced, Case, FoldState
+from vllm_watchdog.diagnosis.tracking.exits import is_going_down
+from vllm_watchdog.diagnosis.tracking.failures import reported_failure
 from vllm_watchdog.diagnosis.tracking.views import local_views, peer_reports
-from vllm_watchdog.diagnosis.tracking.waits import held_up, moved_at
-from vllm_watchdog.verdict import State, Verdict
+from vllm_watchdog.diagnosis.tracking.waits import held_up
+from vllm_watchdog.plumbing.frozen import replace
+from vllm_watchdog.verdict import Kind, Phase, State, Verdict
+
+# A restart would meet the same fault, or the fault is elsewhere.
+_NOT_CURED = (Kind.KV_TRANSFER_STALL, Kind.HARDWARE_FAULT, Kind.CONFIG_ERROR)
 
 
 def outcome_of(state: FoldState) -> Outcome:
     own_views = tuple(local_views(state))
     verdict = verdict_of(state, [*own_views, *(view for report in peer_reports(state) for view in report.views)])
-    is_suspect = verdict.state is State.SUSPECT
+    is_suspect, sampled = verdict.state is State.SUSPECT, worth_sampling(state)
     return Outcome(
         at=state.now,
         verdict=verdict,
@@ -25,10 +32,8 @@ def outcome_of(state: FoldState) -> Outcome:
         processes=tuple(member.process for member in state.members.values()),
         living=tuple(member.process for member in state.living()),
         unaffected=_unaffected(state),
-        sampled_at={
-            member.process.life: member.readings[-1].at if member.readings else 0.0 for member in worth_sampling(state)
-        },
-        last_progress_at=_last_progress_at(state),
+        sampled_at={each.process.life: each.readings[-1].at if each.readings else 0.0 for each in sampled},
+        last_progress_at=max([state.startup.ready_at or state.startup.advanced_at, *state.moved_at.values()]),
         has_listed_processes=state.table_at > 0,
         has_peers=bool(state.peers),
         is_settling=is_suspect and bool(state.exits()),
@@ -44,12 +49,8 @@ def _unaffected(state: FoldState) -> frozenset[int]:
     return frozenset(member.pid for member in state.living() if member.engine_key in well)
 
 
-def _last_progress_at(state: FoldState) -> float:
-    return max([state.startup.ready_at or state.startup.advanced_at, *moved_at(state).values()])
-
-
 def _has_not_moved_yet(state: FoldState) -> bool:
-    """Since watching began, an engine with work has never advanced, or the port has never answered."""
+    """Whether, since watching began, an engine with work has never advanced or the port has never answered."""
     unmoved = (each for each in state.engines.values() if not each.moved_at)
     is_silent = state.launch.serves_http and not (state.frontend.answered_at or state.frontend.closed_since)
     return is_silent or any(each.pending_since for each in unmoved)
@@ -68,5 +69,56 @@ def _node_report(state: FoldState, verdict: Verdict, views: tuple[ProcessView, .
         flight_records=state.flight_records,
         quiet_for=state.now - state.startup.advanced_at,
         topology=state.topology,
-        engines_still_for=tuple((key, state.now - at) for key, at in moved_at(state).items() if at),
+        engines_still_for=tuple((key, state.now - at) for key, at in state.moved_at.items() if at),
     )
+
+
+def take_changes(state: FoldState, verdict: Verdict) -> tuple[FoldState, tuple[Change, ...]]:
+    changes = [Change(Event.RESOLVED, incident, verdict.state) for incident in state.resolved]
+    state, grown = await_service(state, verdict.state)
+    changes += [Change(Event.AMENDED, incident, verdict.state) for incident in grown]
+    current = Announced(state.incident, verdict.state, bool(state.living())) if state.incident else None
+    if current and (event := _event(state.announced, current)):
+        changes.append(Change(event, current.incident, verdict.state))
+    return replace(state, resolved=(), announced=current), tuple(changes)
+
+
+def _event(last: Announced | None, current: Announced) -> Event | None:
+    if last is None or last.incident.id != current.incident.id:
+        return Event.OPENED
+    old, new = last.incident, current.incident
+    if (old.kind, old.culprit) != (new.kind, new.culprit):
+        return Event.CHANGED
+    has_moved = new.side not in (None, old.side)  # a core dump may follow
+    has_grown = (old.history, old.in_flight) != (new.history, new.in_flight)
+    if has_moved or has_grown or (last.state, last.has_processes) != (current.state, current.has_processes):
+        return Event.SERVER_CHANGED
+    return None
+
+
+def calls_for_restart(state: FoldState) -> bool:
+    after, during_startup = state.limits.restart_after, state.limits.restart_during_startup
+    case = state.case
+    if after is None or case is None or not state.living():
+        return False
+    # A hang keeps its kind when the server then fails, but what is reported then still counts.
+    if any(finding and finding.kind in _NOT_CURED for finding in (case.finding, reported_failure(state))):
+        return False
+    if state.clock.since(case.began_at) < after or (case.finding.phase is Phase.STARTUP and not during_startup):
+        return False
+    return _is_stuck(state, case, max(after, state.limits.stall_after))
+
+
+def calls_for_withdrawal(state: FoldState) -> bool:
+    """Whether to take the replica out of service. Not for a remote cache: every replica waits for the same one."""
+    case = state.case
+    if case is None or case.finding.kind is Kind.KV_TRANSFER_STALL:
+        return False
+    return _is_stuck(state, case, state.limits.stall_after)
+
+
+def _is_stuck(state: FoldState, case: Case, quiet_for: float) -> bool:
+    if is_going_down(state) or state.stopped():
+        return True
+    has_evidence_now = state.found_at >= state.now
+    return has_evidence_now and rule_of(case).shows_stuck(case, state, quiet_for)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from vllm_collectors.intervals import FIRST_LOOK, LOOP_LAG
-from vllm_watchdog.diagnosis.rules.process_exit import how_it_ended
+from vllm_watchdog.diagnosis.rules.proofs import how_it_ended
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import CLEAN
 from vllm_watchdog.diagnosis.tracking.in_flight import in_flight

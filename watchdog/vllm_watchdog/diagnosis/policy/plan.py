@@ -1,13 +1,29 @@
-"""Puts together what the collectors should do next."""
+"""Decides what the collectors do next: whose stack to read, how often to look, and when to send a canary."""
 
-from vllm_collectors.intervals import BLOCKER_INTERVAL, PEER_LASTS
-from vllm_collectors.observations import Route
+from vllm_collectors import intervals
+from vllm_collectors.observations import Role, Route
 from vllm_watchdog.diagnosis.inputs import Wanted
-from vllm_watchdog.diagnosis.policy import probing, sampling
-from vllm_watchdog.diagnosis.state import FoldState
-from vllm_watchdog.diagnosis.tracking import threads
+from vllm_watchdog.diagnosis.stack_reading import Task
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking.allowances import shortest_allowance
+from vllm_watchdog.diagnosis.tracking.exits import is_going_down
+from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import PathStage, State
+
+ROUTINE_SECONDS = 120.0
+QUIET_ENGINE_SECONDS = 3.0
+_BEFORE_IT_IS_STALE = intervals.STACK_LASTS - intervals.LOOP_LAG
+SUSPECT_SECONDS = 1.5
+_SECONDS_PER_PROCESS = 0.05  # py-spy then takes under half a core, however many ranks there are
+_INCIDENT_IS_KNOWN_AFTER = 10.0
+_SUSPICION_IS_OLD_AFTER = 30.0
+# However short an allowance is, this many samples fit in it.
+_SAMPLES_ON_SUSPICION = 8
+_SAMPLES_OF_A_QUIET_ENGINE = 4
+
+CANARY_AFTER = 10.0
+_AFTER_A_REFUSAL_SECONDS = 60.0
 
 
 def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
@@ -16,21 +32,22 @@ def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
         state = replace(state, suspect_since=None if state.suspect_since else now)
     quiet_start = not state.startup.is_ready and now - state.startup.advanced_at >= state.limits.suspect_after
     is_worried = judged in (State.SUSPECT, State.STALLED, State.CRASHED)
-    is_alarmed = is_worried or now - state.peer_asked_at <= PEER_LASTS
-    is_urgent = (is_alarmed and sampling.is_alarm_young(state)) or state.failed_at is not None
-    due = sampling.due(state, is_alarmed=is_alarmed, quiet_start=quiet_start)
-    wants_blockers = quiet_start and state.startup.was_seen and now - state.blockers_asked_at >= BLOCKER_INTERVAL
+    is_alarmed = is_worried or now - state.peer_asked_at <= intervals.PEER_LASTS
+    is_urgent = (is_alarmed and _is_alarm_young(state)) or state.failed_at is not None
+    due = _due(state, is_alarmed=is_alarmed, quiet_start=quiet_start)
+    are_blockers_due = now - state.blockers_asked_at >= intervals.BLOCKER_INTERVAL
+    wants_blockers = quiet_start and state.startup.was_seen and are_blockers_due
     outputs = ((member.pid, member.thread(PathStage.OUTPUT_THREAD)) for member in living)
     wanted = Wanted(
         stacks=tuple(member.process.life for member in due),
-        blockers=tuple(member.pid for member in sampling.worth_sampling(state)) if wants_blockers else (),
+        blockers=tuple(member.pid for member in worth_sampling(state)) if wants_blockers else (),
         output_threads={pid: thread.last.tid for pid, thread in outputs if thread and thread.last.tid},
-        path_threads={member.pid: threads.worth_listing(member) for member in living if member.threads},
-        table_interval=probing.table_interval(state, judged, is_urgent=is_urgent),
-        probe_interval=probing.probe_interval(state, judged, is_urgent=is_urgent),
+        path_threads={member.pid: _threads_to_list(member) for member in living if member.threads},
+        table_interval=_table_interval(state, judged, is_urgent=is_urgent),
+        probe_interval=_probe_interval(state, judged, is_urgent=is_urgent),
         client_count=bool(state.holdups) or (is_worried and is_urgent),
-        canary=probing.is_canary_due(state),
-        canary_may_wait=probing.may_canary_wait(state),
+        canary=_is_canary_due(state),
+        canary_may_wait=_may_canary_wait(state),
         wakes=state.traffic.requests_ended.get(Route.RESUME, 0),
         peer_stacks=is_worried or quiet_start,
         output_at=min((engine.delivered_after for engine in state.engines.values()), default=None),
@@ -41,3 +58,171 @@ def plan(state: FoldState, judged: State) -> tuple[FoldState, Wanted]:
     if wanted.canary:
         state = replace(state, canary=replace(state.canary, asked_for_at=now))
     return replace(state, blockers_asked_at=now) if wants_blockers else state, wanted
+
+
+def _threads_to_list(member: TrackedProcess) -> tuple[int, ...]:
+    """The ids of those whose every move the process table should show."""
+    threads = (each.last for each in member.threads)
+    return tuple(thread.tid for thread in threads if thread.tid and thread.stage is not PathStage.SCHEDULER)
+
+
+def worth_sampling(state: FoldState) -> list[TrackedProcess]:
+    in_python = (member for member in state.living() if not member.process.is_native)
+    return [member for member in in_python if member.role is not Role.OTHER or member.process.may_be_vllm]
+
+
+def _due(state: FoldState, *, is_alarmed: bool, quiet_start: bool) -> list[TrackedProcess]:
+    """Whose stack to read now: seldom anyone's while all is well, and everyone's on suspicion."""
+    candidates = worth_sampling(state)
+    everyone = _interval(state, len(candidates), is_alarmed=is_alarmed, quiet_start=quiet_start)
+    return [each for each in candidates if state.now - each.asked_at >= min(everyone, _own_interval(each, state))]
+
+
+def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start: bool) -> float:
+    wished = min(SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
+    affordable = max(wished, processes * _SECONDS_PER_PROCESS)
+    if is_alarmed:
+        return affordable if _is_alarm_young(state) else max(affordable, intervals.STACK_INTERVAL)
+    if quiet_start:
+        return max(affordable, min(QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
+    return ROUTINE_SECONDS
+
+
+def _is_alarm_young(state: FoldState) -> bool:
+    if state.incident and state.incident.opened_at:
+        return state.now - state.incident.opened_at < _INCIDENT_IS_KNOWN_AFTER
+    return state.suspect_since is None or state.now - state.suspect_since < _SUSPICION_IS_OLD_AFTER
+
+
+def _own_interval(member: TrackedProcess, state: FoldState) -> float:
+    quiet = min(QUIET_ENGINE_SECONDS, shortest_allowance(state) / _SAMPLES_OF_A_QUIET_ENGINE)
+    if (lost := member.ended_thread) and member.asked_at < lost.ran_at:
+        return 0.0
+    held = (each.member.pid for each in state.holdups if each.member and (each.thread or each.lacks_its_thread))
+    if member.pid in held:
+        return quiet / 2 if state.now - member.met_at < intervals.FIRST_LOOK else quiet
+    if member.role is Role.ENGINE:
+        if _needs_no_look(member, state):
+            return ROUTINE_SECONDS
+        # A stall counts from the sample that shows its step to have begun.
+        is_thought_idle = member.engine_key not in state.waits and member.still_since is not None
+        return min(quiet, 0.75 * intervals.TABLE_INTERVAL) if is_thought_idle else quiet
+    if not member.readings or not state.startup.is_ready:
+        return intervals.STACK_INTERVAL
+    if member.asked_at < state.startup.ready_at:  # so that a crash never finds only a start-up stack
+        return 0.0
+    if member.role is Role.WORKER and not state.engines:
+        return ROUTINE_SECONDS if _is_vouched_for(member, state) else _BEFORE_IT_IS_STALE
+    may_hold_up = _may_hold_requests(member, state) if member.role is Role.API else _outlasts_its_step(member, state)
+    return quiet if may_hold_up else ROUTINE_SECONDS
+
+
+def _is_vouched_for(rank: TrackedProcess, state: FoldState) -> bool:
+    """Whether its engine's node sees output, or has no doubt of a rank that was last seen idle."""
+    return does_group_deliver(state) or (is_group_untroubled(state) and rank.readings[-1].task is Task.IDLE)
+
+
+def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
+    """Whether a sample of the engine can be saved: it is known to be where it was, or its output flows."""
+    read_at = engine.readings[-1].at if engine.readings else 0.0
+    fresh_for = min(intervals.ONE_TABLE, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
+    if state.table_at - read_at < fresh_for and (engine.still_since or 0) <= read_at:
+        return True
+    progress = state.engines.get(engine.engine_key)
+    # Its writes may be log lines, and only a sample shows that it has left its start-up, and which thread sends output.
+    was_starting = not state.startup.is_ready or any(each.task is Task.START for each in engine.readings[-1:])
+    if progress is None or was_starting:
+        return False
+    if engine.process.output_writes is None:
+        return state.table_at - progress.moved_at < intervals.ONE_TABLE
+    # An engine whose output thread writes is not held up there, whether or not anything is delivered.
+    seen_at_work = max(progress.pending_seen_at, progress.delivered_at)
+    return progress.sent_at == state.table_at and state.now - seen_at_work < _BEFORE_IT_IS_STALE
+
+
+def _may_hold_requests(front_end: TrackedProcess, state: FoldState) -> bool:
+    """Whether its loop is away, or its tokenizer has run since a request last passed through an idle server."""
+    passed = (engine.idle_before_delivered for engine in state.engines.values())
+    passed_at = max((at + 2 * intervals.CALM_TABLE_INTERVAL for at in passed), default=0.0)
+    accounted_for = max(passed_at, state.traffic.ended_at.get(Route.TOKENIZE, 0.0), front_end.asked_at)
+    ran_at = max((each.ran_at for each in front_end.threads), default=0.0)
+    active_at = max([state.delivered_at, *(each.wrote_at for each in state.engines.values())])
+    has_settled = state.now - active_at > intervals.ONE_TABLE
+    # Or a later job in the same frame would pass for the one that was seen, and be excused with it.
+    was_busy = front_end.asked_at < state.delivered_at and any(each.busy_since for each in front_end.threads)
+    return front_end.is_loop_away or ((ran_at > accounted_for or was_busy) and has_settled and not state.waits)
+
+
+def _outlasts_its_step(rank: TrackedProcess, state: FoldState) -> bool:
+    """Whether it was last seen inside a step, and its engine has gone idle."""
+    engine = state.engines.get(rank.engine_key)
+    is_idle = (
+        engine is not None
+        and engine.pending_since is None
+        and engine.idle_at > engine.moved_at + intervals.TABLE_INTERVAL
+    )
+    return is_idle and rank.readings[-1].task is Task.STEP
+
+
+def _table_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float:
+    """How often to list the processes: seldom while all is steady and the allowance is long."""
+    has_time = not state.limits.learns_pace and state.limits.stall_after >= 5 * intervals.CALM_TABLE_INTERVAL
+    is_settled = state.now - max(state.life_seen_at, state.startup.ready_at) >= intervals.FIRST_LOOK
+    # One that has just written, and is not known to have work, may have begun a step that never ends.
+    is_steady = all(
+        _sends(each, state) if each.pending_since else each.wrote_at < state.table_at for each in state.engines.values()
+    )
+    needs_a_look = is_urgent or any(each.tables_without_its_loop for each in state.living(Role.API))
+    is_calm = has_time and is_settled and is_steady and not needs_a_look and _is_healthy(state, judged)
+    return intervals.CALM_TABLE_INTERVAL if is_calm else intervals.TABLE_INTERVAL
+
+
+def _probe_interval(state: FoldState, judged: State, *, is_urgent: bool) -> float:
+    """How often to ask the port: seldom only while the process table would soon show whatever a probe could."""
+    if is_urgent:
+        return intervals.URGENT_INTERVAL
+    front_ends = state.living(Role.API)
+    are_loops_shown = bool(front_ends) and all(each.has_shown_epoll for each in front_ends)
+    if not (are_loops_shown and _is_healthy(state, judged) and state.now - state.table_at <= intervals.TABLE_LASTS):
+        return intervals.PROBE_INTERVAL
+    engines = state.engines.values()
+    are_metrics_behind = not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in engines)
+    if judged is not State.SERVING and not are_metrics_behind and _has_nothing_run_since_the_probe(state):
+        return intervals.IDLE_PROBE_INTERVAL
+    at_work = [each for each in engines if each.pending_since or _sends(each, state)]
+    is_flowing = all(_sends(each, state) and each.delivered_at >= each.metrics_at > 0 for each in at_work)
+    return intervals.FLOWING_PROBE_INTERVAL if at_work and is_flowing else intervals.PROBE_INTERVAL
+
+
+def _is_healthy(state: FoldState, judged: State) -> bool:
+    has_doubts = state.holdups or state.exits() or state.stop_at or any(each.is_loop_away for each in state.living())
+    return judged in (State.IDLE, State.SLEEPING, State.SERVING) and not has_doubts
+
+
+def _sends(engine: EngineProgress, state: FoldState) -> bool:
+    return engine.sent_at == state.table_at
+
+
+def _has_nothing_run_since_the_probe(state: FoldState) -> bool:
+    engines = [state.engine_process(key) for key in state.engines]
+    answered_at = state.frontend.answered_at
+    return bool(engines) and all(each and each.still_since and each.still_since <= answered_at for each in engines)
+
+
+def _may_canary_wait(state: FoldState) -> bool:
+    is_leaving = state.stop_at is not None or is_going_down(state) or state.frontend.closed_since is not None
+    return state.limits.sends_canaries and state.startup.is_ready and not (is_leaving or state.is_at_rest)
+
+
+def _is_canary_due(state: FoldState) -> bool:
+    canary, now = state.canary, state.now
+    if not _may_canary_wait(state) or canary.waiting_since is not None or state.waits:
+        return False
+    quiet_since = max(state.delivered_at, canary.asked_for_at, state.startup.ready_at)
+    if now - quiet_since < CANARY_AFTER or now - canary.refused_at < _AFTER_A_REFUSAL_SECONDS:
+        return False
+    # Only a probe shows a pause, so there must have been one since any engine last ran.
+    engines, answered_at = state.living(Role.ENGINE), state.frontend.answered_at
+    if engines and all(each.still_since for each in engines):
+        return all((each.still_since or now) <= answered_at for each in engines)
+    return now - answered_at <= intervals.PROBE_INTERVAL + intervals.CALM_TABLE_INTERVAL

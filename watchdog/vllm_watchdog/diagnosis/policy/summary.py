@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
+from vllm_collectors import intervals
 from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.policy import inherited
-from vllm_watchdog.diagnosis.policy.serving import state_while_serving
 from vllm_watchdog.diagnosis.rules.order import rule_of
+from vllm_watchdog.diagnosis.rules.path_stall import sentence_for
 from vllm_watchdog.diagnosis.stack_reading import describe
-from vllm_watchdog.diagnosis.state import FoldState
+from vllm_watchdog.diagnosis.state import EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import ended_cleanly, is_going_down, is_settling
-from vllm_watchdog.diagnosis.tracking.peers import peer_gaps
+from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled, peer_gaps
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
-from vllm_watchdog.diagnosis.tracking.views import all_views, unreachable_views
-from vllm_watchdog.diagnosis.tracking.waits import allowance_in_force
+from vllm_watchdog.diagnosis.tracking.views import all_views, unreachable_views, view
+from vllm_watchdog.diagnosis.tracking.waits import allowance_in_force, held_up, undelivered_since
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Activity, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
@@ -65,9 +66,8 @@ def _with_incident(state: FoldState, incident: Incident) -> tuple[State, str]:
         return State.STOPPED if was_stopped else State.CRASHED, incident.summary
     has_lost_a_peer = any(view.activity is Activity.DEAD for view in (*all_views(state), *unreachable_views(state)))
     # A failed allocation ends no process by itself.
-    is_death = incident.kind in (Kind.WORKER_DIED, Kind.NATIVE_CRASH) or (
-        incident.kind is Kind.HOST_OOM and has_lost_a_peer
-    )
+    is_oom_kill = incident.kind is Kind.HOST_OOM and has_lost_a_peer
+    is_death = is_oom_kill or incident.kind in (Kind.WORKER_DIED, Kind.NATIVE_CRASH)
     is_gone = state.life is None and incident.kind not in HANG_KINDS and state.frontend.closed_since is not None
     return State.CRASHED if is_death or is_gone else State.STALLED, incident.summary
 
@@ -88,7 +88,7 @@ def _without_incident(state: FoldState) -> tuple[State, str]:
     if state.is_table_overdue:
         return State.UNKNOWN, f"vLLM's processes could not be listed for {state.now - state.table_at:.0f} s."
     if state.startup.is_ready:
-        return state_while_serving(state)
+        return _while_serving(state)
     if not state.startup.was_seen:
         if state.launch.serves_http and state.now - state.born_at < _NO_SERVER_IS_READY_SOONER:
             return State.STARTING, "vLLM is starting."
@@ -96,10 +96,8 @@ def _without_incident(state: FoldState) -> tuple[State, str]:
     if waits_for_another_node(state):
         is_overdue = state.clock.since(advanced_at(state)) >= state.limits.startup_stall_after
         if is_overdue and state.topology.ranks is None:
-            return (
-                State.UNKNOWN,
-                "Start-up has stopped advancing. The server's size is unknown, so it may be waiting for another node.",
-            )
+            doubt = "The server's size is unknown, so it may be waiting for another node."
+            return State.UNKNOWN, f"Start-up has stopped advancing. {doubt}"
         return State.STARTING, "vLLM is starting, and may be waiting for another node."
     return State.STARTING, f"vLLM is starting: {state.story.stage}." if state.story.stage else "vLLM is starting."
 
@@ -144,3 +142,108 @@ def _process(view: ProcessView, incident: Incident | None) -> ProcessVerdict:
         frame=describe(view.frame) if view.frame else None,
         device=view.device,
     )
+
+
+def _while_serving(state: FoldState) -> tuple[State, str]:
+    """The state of a server that is ready and has no incident. Healthy needs evidence."""
+    if doubt := _doubt(state):
+        return State.SUSPECT, doubt
+    now, engines = state.now, state.engines.values()
+    if any(_delivers(engine, state) for engine in engines):
+        return State.SERVING, "vLLM is serving."
+    if state.waits and all(_steps_for_nobody(state.engines[key], state) for key in state.waits):
+        return State.IDLE, "vLLM has no request. Its engine keeps stepping, as it does beside other engines."
+    if state.waits or any(
+        now - each.turned_at <= intervals.TABLE_LASTS and each.idle_at < each.turned_at for each in engines
+    ):
+        return State.SERVING, "vLLM is at work on a request."
+    if engines and all(_is_idle(key, state) for key in state.engines):
+        if all(each.metrics and each.metrics.asleep for each in engines):
+            return State.SLEEPING, "vLLM is asleep."
+        paused = "vLLM is idle, and may be paused." if state.traffic.is_pause_presumed else "vLLM is paused."
+        return State.IDLE, paused if state.traffic.paused_at else "vLLM is idle and ready."
+    if not engines and (judged := _state_of_workers(state)):
+        return judged, "This node runs workers only. The watchdog beside the engine judges their progress."
+    if now - state.canary.answered_at <= intervals.IDLE_PROBE_LASTS:
+        return State.SERVING, "vLLM answers the canary."
+    return State.UNKNOWN, "vLLM is running, but its progress cannot be seen."
+
+
+def _state_of_workers(state: FoldState) -> State | None:
+    """Judges a node with no engine. A rank at work may be stuck, so only news of output shows that it serves."""
+    ranks = state.living(Role.WORKER)
+    if not ranks:
+        return None
+    if does_group_deliver(state):
+        return State.SERVING
+    are_idle = all(view(rank, state).activity is Activity.IDLE for rank in ranks)
+    is_current = is_group_untroubled(state) or all(rank.reading(state.now) for rank in ranks)
+    return State.IDLE if are_idle and is_current else State.UNKNOWN
+
+
+def _doubt(state: FoldState) -> str | None:
+    """Why the server is suspect, if it is. Only one that was seen healthy gets a few seconds for its first output."""
+    is_first_look = state.now - state.life_seen_at < intervals.FIRST_LOOK and not state.delivered_at
+    patience = intervals.TABLE_INTERVAL if is_first_look else state.limits.suspect_after
+    holdup = next((each for each in state.holdups if state.clock.since(each.since) >= patience), None)
+    if holdup and holdup.stage:
+        return sentence_for(holdup, state)
+    if held := state.waits.keys() if is_first_look else held_up(state):
+        quiet = state.lasted(min(state.waits[key].since for key in held))
+        return f"Work is pending and nothing has advanced for {quiet:.0f} s."
+    if is_first_look and not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in state.engines.values()):
+        return "vLLM's metrics do not match what its engine does, so output may not be getting out."
+    if inherited.is_unrefuted(state):
+        return "Output was not getting out when the watchdog last ran, and none has been delivered since."
+    if state.frontend.silent_since is not None:
+        return "The API server is slow to answer."
+    if state.frontend.is_unhealthy:
+        return "vLLM's /health says that its engine is dead."
+    if state.stopped():
+        return "A process is stopped."
+    if (fruitless := _fruitless_for(state)) >= max(state.limits.suspect_after, intervals.FLOWING_PROBE_INTERVAL):
+        return f"Requests have come, but nothing has been delivered for {fruitless:.0f} s."
+    return sentence_for(holdup, state) if holdup else None
+
+
+def _fruitless_for(state: FoldState) -> float:
+    """How long requests have had no output. Without metrics, a step beside an engine that delivers may be a dummy."""
+    engines = state.engines.values()
+    seconds = [state.clock.between(each.queued_since, each.queued_seen_at) for each in engines if each.queued_since]
+    for engine in (state.engines[key] for key in state.waits):
+        since, requests = undelivered_since(state, engine), engine.demand(state.now)
+        if requests is None:
+            seconds.append(state.clock.since(max(since, state.delivered_at)))
+        elif requests:
+            seconds.append(state.clock.between(since, engine.metrics_at))
+    return max([0.0, *seconds])
+
+
+def _delivers(engine: EngineProgress, state: FoldState) -> bool:
+    """Whether its output has just got out. The canary's does not count, or an idle server would seem to serve."""
+    still_sends = engine.sent_at == state.table_at
+    is_recent = state.now - engine.delivered_at <= (
+        2 * intervals.FLOWING_PROBE_INTERVAL if still_sends else intervals.TABLE_LASTS
+    )
+    is_the_canary = (
+        engine.delivered_after < state.canary.answered_at + intervals.TABLE_INTERVAL and engine.pending_since is None
+    )
+    return is_recent and not is_the_canary
+
+
+def _steps_for_nobody(engine: EngineProgress, state: FoldState) -> bool:
+    waited = state.clock.between(max(undelivered_since(state, engine), engine.writing_since), engine.metrics_at)
+    return engine.wrote_at == state.table_at and engine.demand(state.now) == 0 and waited >= state.limits.suspect_after
+
+
+def _is_idle(key: int, state: FoldState) -> bool:
+    """Whether the engine waits for work. Gauges do not stand in for lost stacks: a hang can leave them at zero."""
+    engine, process = state.engines[key], state.engine_process(key)
+    if (
+        process
+        and process.readings
+        and state.clock.age(max(process.readings[-1].at, engine.moved_at)) > intervals.STACK_LASTS
+    ):
+        return False
+    lasts = intervals.IDLE_PROBE_LASTS if engine.idle_at == engine.metrics_at else intervals.STACK_LASTS
+    return engine.pending_since is None and state.now - engine.idle_at <= lasts

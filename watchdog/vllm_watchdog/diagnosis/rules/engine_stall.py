@@ -4,15 +4,14 @@ from dataclasses import replace
 
 from vllm_collectors.intervals import STACK_LASTS
 from vllm_collectors.observations import Role
-from vllm_watchdog.diagnosis.blame.path import gauges
 from vllm_watchdog.diagnosis.blame.scene import scene_of
 from vllm_watchdog.diagnosis.blame.witnesses import find_blame
 from vllm_watchdog.diagnosis.reasons import with_blame
+from vllm_watchdog.diagnosis.rules.path_stall import gauges
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import AROUND_A_FAULT, Case, FoldState, Holdup, Sign
-from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines
-from vllm_watchdog.diagnosis.tracking.platform_faults import xids_since
+from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines, xids_since
 from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, view_of_culprit, views_of_engines
 from vllm_watchdog.diagnosis.tracking.waits import advancing_despite, has_recovered, held_up
 from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase

@@ -1,11 +1,12 @@
 """A death, a fatal line or a stopped process on another node, when it came before any on this one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from vllm_watchdog.diagnosis.inputs import NodeReport
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.diagnosis.rules.rule import Rule
+from vllm_watchdog.diagnosis.rules.proofs import PROOFS
+from vllm_watchdog.diagnosis.rules.rule import Rule, first_to_fire
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import TOGETHER_SECONDS, is_going_down, is_settling
 from vllm_watchdog.diagnosis.tracking.views import dated_peer_reports, peer_reports
@@ -17,27 +18,25 @@ _CLEARLY_EARLIER = 1.0
 
 
 class PeerFailure(Rule):
+    """A death, a fatal line or a stopped process on another node, when it came before any on this one."""
+
     name = "peer_failure"
     judges_exits = True
     yields_to_a_name = True
-
-    def __init__(self, own_proof: Callable[[FoldState], Case | None]) -> None:
-        self._own_proof = own_proof
 
     def find(self, state: FoldState) -> Case | None:
         """The first fault in the group: a cause beats a consequence, and an earlier fault a later one."""
         remote = list(self._reported(state))
         if not remote or is_settling(state):
             return None
-        own = self._own_proof(state)
+        own = first_to_fire(PROOFS, state)
         cases = [own, *remote] if own else [case for case in remote if _stands_alone(case, state)]
         if not cases:
             return None
         first, *rest = sorted(cases, key=lambda case: (case.is_consequence, case.began_at))
         if any(_is_rival(case, first) for case in rest):
-            finding = replace(
-                first.finding, summary="Processes on several nodes failed at the same moment, so none is named."
-            )
+            summary = "Processes on several nodes failed at the same moment, so none is named."
+            finding = replace(first.finding, summary=summary)
             reason = f"Two nodes name different processes, within {_CLEARLY_EARLIER:g} s of each other."
             return replace(first, finding=with_blame(finding, None, "peers", reason))
         return None if first is own else first
@@ -73,9 +72,9 @@ class PeerFailure(Rule):
 
 
 def _stands_alone(case: Case, state: FoldState) -> bool:
-    """This node has no proof. If it has shut down in good order, what went wrong elsewhere since then is noise.
+    """Whether a peer's fault counts though this node has none. What follows an orderly shutdown here is noise.
 
-    It must have left first: vLLM takes a node down within a second of a peer's death, and that looks as orderly.
+    This node must have left first: vLLM takes one down within a second of a peer's death, and that looks as orderly.
     """
     follows_a_shutdown = is_going_down(state) and state.exits()[0][1].at < case.began_at - TOGETHER_SECONDS
     return not case.is_consequence and not follows_a_shutdown

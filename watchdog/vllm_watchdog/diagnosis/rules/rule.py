@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_watchdog.diagnosis.state import Case, FoldState
+from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 
 
 class Rule(ABC):
@@ -33,3 +34,8 @@ class Rule(ABC):
 def last_seen_faulty(state: FoldState) -> float:
     """The time after which progress ends a fault. A rule fires on counters that are up to one reading old."""
     return state.found_at - TABLE_INTERVAL
+
+
+def first_to_fire(rules: tuple[Rule, ...], state: FoldState) -> Case | None:
+    is_ending = is_going_down(state)
+    return next(filter(None, (rule.find(state) for rule in rules if rule.judges_exits or not is_ending)), None)

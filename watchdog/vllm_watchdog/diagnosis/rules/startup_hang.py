@@ -52,7 +52,8 @@ def _finding(state: FoldState, seconds: float) -> Finding:
     told = dict.fromkeys(next(each for each, its in blockers if its == how) for _, how in blockers)
     stuck = " ".join((f"{_DOING[kind]} is stuck.", *(f"{each.text}." for each in told)))
     milestones = [state.story.last_milestone] if state.story.last_milestone else []
-    evidence = (*(each for each, _ in blockers[:4]), *(finding.evidence or _launcher(views)), *milestones)
+    frames = [Evidence("stack", f"{subject(view)} is in {describe(view.frame)}") for view in views if view.frame]
+    evidence = (*(each for each, _ in blockers[:4]), *(finding.evidence or frames[:2]), *milestones)
     return replace(finding, summary=f"{stuck} {finding.summary}", evidence=evidence)
 
 
@@ -67,7 +68,7 @@ def kind_of_startup_hang(views: Sequence[ProcessView], stage: Stage | None) -> K
 
 
 def _blockers(state: FoldState, views: Sequence[ProcessView], culprit: int | None) -> list[tuple[Evidence, str]]:
-    """Each with how it blocks."""
+    """The files and locks that hold start-up up, the culprit's first, each with how it blocks."""
     activity = {view.pid: view.activity for view in views}
 
     def is_relevant(blocker: Blocker) -> bool:
@@ -76,9 +77,8 @@ def _blockers(state: FoldState, views: Sequence[ProcessView], culprit: int | Non
             return doing is Activity.WAITING_FOR_LOCK
         return blocker.how == "opening" or doing in (Activity.LOADING, Activity.UNKNOWN)
 
-    relevant = sorted(
-        filter(is_relevant, state.blockers), key=lambda each: (each.pid != culprit, each.how == "reading")
-    )
+    relevant = list(filter(is_relevant, state.blockers))
+    relevant.sort(key=lambda each: (each.pid != culprit, each.how == "reading"))
     return list(dict.fromkeys((Evidence("file", _text(each), file=each.path), each.how) for each in relevant))
 
 
@@ -86,7 +86,3 @@ def _text(blocker: Blocker) -> str:
     if blocker.how == "locked":
         return f"Process {blocker.holder} holds the lock {blocker.path}"
     return f"The file {blocker.path} {'does not open' if blocker.how == 'opening' else 'is open for reading'}"
-
-
-def _launcher(views: Sequence[ProcessView]) -> list[Evidence]:
-    return [Evidence("stack", f"{subject(view)} is in {describe(view.frame)}") for view in views if view.frame][:2]

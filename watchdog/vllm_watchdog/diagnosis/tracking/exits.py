@@ -1,9 +1,12 @@
-"""Tells the exits of a crash from those of a shutdown or a scale-down."""
+"""Tells the exits of a crash from those of a shutdown or a scale-down, and forgets engines that left in good order."""
 
 import signal
 
 from vllm_collectors.observations import Exit, Role
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking.failures import without_failures
+from vllm_watchdog.diagnosis.tracking.startup import start_over
+from vllm_watchdog.plumbing.frozen import replace
 
 SETTLE_SECONDS = 1.5
 TOGETHER_SECONDS = 0.4
@@ -13,7 +16,11 @@ _SLOWEST_SHUTDOWN = 30.0
 
 # Linux's numbers: `diagnose` replays bundles on any system.
 KILLED = -9
+_ENDED_BY_A_LAUNCHER = (KILLED, -signal.SIGTERM)
 CLEAN = (0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT)
+
+GOES_ON_SECONDS = 10.0
+GOES_ON_WITH_NO_PORT_SECONDS = 60.0  # nothing else tells that from a slow shutdown
 
 
 def is_settling(state: FoldState) -> bool:
@@ -44,15 +51,15 @@ def is_going_down(state: FoldState) -> bool:
     if is_settling(state) or state.stop_at is not None or state.failed_at is not None or fatal_exits(state):
         return True
     has_closed = state.frontend.answered_at > 0 and state.frontend.closed_since is not None
-    return has_closed or not state.living(Role.ENGINE) or not only_whole_engines_left(state)
+    return has_closed or not state.living(Role.ENGINE) or not _only_whole_engines_left(state)
 
 
-def only_whole_engines_left(state: FoldState) -> bool:
+def _only_whole_engines_left(state: FoldState) -> bool:
     return all(_left_with_its_engine(member, ended, state) for member, ended in state.exits())
 
 
 def _is_fatal(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
-    is_launcher_killed = ended.status == KILLED and _is_launcher(member, state)
+    is_launcher_killed = ended.status == KILLED and state.is_launcher(member)
     # The orphans of a killed launcher log a shutdown of their own.
     if state.stop_at is not None and state.stop_at <= ended.at + (0 if is_launcher_killed else LOG_DELAY_SECONDS):
         return False
@@ -76,7 +83,7 @@ def _is_missed(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
 
 
 def _follows_a_shutdown(ended: Exit, state: FoldState) -> bool:
-    """vLLM kills whatever is slow to leave once a process has left in order, or the port has closed."""
+    """Whether the kill came after a clean exit or the port's closing. vLLM then kills whatever is slow to leave."""
     first = state.exits()[0][1]
     closed_since = state.frontend.closed_since if state.frontend.answered_at else None
     has_closed = closed_since is not None and closed_since < ended.at
@@ -84,18 +91,13 @@ def _follows_a_shutdown(ended: Exit, state: FoldState) -> bool:
 
 
 def _is_teardown(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
-    """vLLM's launcher ends an engine with SIGKILL to its whole tree, in a clean shutdown as after a fault."""
+    """Whether the launcher killed the engine's whole tree, as it does in a clean shutdown and after a fault."""
     was_launcher_killed = (launcher := _launcher_exit(state)) is not None and launcher.status == KILLED
     if member.role not in (Role.ENGINE, Role.WORKER) or was_launcher_killed:
         return False
     family = _family(member, ended, state)
-    together = {
-        each.role
-        for each in family
-        if each.exit
-        and each.exit.status in (KILLED, -signal.SIGTERM)
-        and abs(each.exit.at - ended.at) <= TOGETHER_SECONDS
-    }
+    killed = ((each.role, each.exit.at) for each in family if each.exit and each.exit.status in _ENDED_BY_A_LAUNCHER)
+    together = {role for role, at in killed if abs(at - ended.at) <= TOGETHER_SECONDS}
     if member.role is Role.WORKER:
         return Role.ENGINE in together
     if any(each.role is Role.WORKER for each in family):
@@ -105,12 +107,8 @@ def _is_teardown(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
     return has_port and state.failed_at is None and state.frontend.answered_at - ended.at < LOG_DELAY_SECONDS
 
 
-def _is_launcher(member: TrackedProcess, state: FoldState) -> bool:
-    return state.life is not None and member.pid == state.life.pid
-
-
 def _launcher_exit(state: FoldState) -> Exit | None:
-    return next((ended for member, ended in state.exits() if _is_launcher(member, state)), None)
+    return next((ended for member, ended in state.exits() if state.is_launcher(member)), None)
 
 
 def _family(member: TrackedProcess, ended: Exit, state: FoldState) -> list[TrackedProcess]:
@@ -122,6 +120,54 @@ def _family(member: TrackedProcess, ended: Exit, state: FoldState) -> list[Track
 
 
 def _left_with_its_engine(member: TrackedProcess, ended: Exit, state: FoldState) -> bool:
-    if member.role not in (Role.ENGINE, Role.WORKER) or _is_launcher(member, state):
+    if member.role not in (Role.ENGINE, Role.WORKER) or state.is_launcher(member):
         return False
     return all(each.exit for each in _family(member, ended, state))
+
+
+def forget_departures(state: FoldState) -> FoldState:
+    exits = state.exits()
+    if not exits or state.now - exits[-1][1].at < GOES_ON_SECONDS or not _only_whole_engines_left(state):
+        return state
+    left_at = exits[-1][1].at
+    if _has_been_replaced(state, left_at):
+        return start_over(without_failures(_without_the_dead(state)))
+    if fatal_exits(state) or state.failed_at is not None or state.is_stop_announced:
+        return state
+    if _others_serve_on(state, left_at):
+        gone = {member.engine for member, _ in exits if member.role is Role.ENGINE and member.engine is not None}
+        story = replace(state.story, stop_requested=False)
+        state = _without_the_dead(state)
+        return replace(state, departed_engines=state.departed_engines | gone, story=story, stop_at=None)
+    has_none_of_them = all(each.met_at >= left_at for each in state.living(Role.ENGINE))
+    has_lost_its_engines = has_none_of_them and any(member.role is Role.ENGINE for member, _ in exits)
+    is_script = not (state.launch.serves_http or state.launch.serves_grpc)
+    script_goes_on = has_lost_its_engines and is_script and state.incident is None
+    return start_over(_without_the_dead(state)) if script_goes_on else state
+
+
+def _has_been_replaced(state: FoldState, left_at: float) -> bool:
+    """Whether new processes took over, as in a script's next LLM() or on a Ray node. That ends even a crash."""
+    successors = state.living(Role.ENGINE, Role.WORKER)
+    return bool(successors) and all(each.met_at >= left_at and each.is_in_its_loop for each in successors)
+
+
+def _others_serve_on(state: FoldState, left_at: float) -> bool:
+    if not any(each.met_at < left_at for each in state.living(Role.ENGINE)):
+        return False
+    gone = {member.engine_key for member, _ in state.exits()}
+    if any(engine.delivered_after > left_at for key, engine in state.engines.items() if key not in gone):
+        return True
+    # An engine that went in the middle of its work did not leave in good order, unless the rest are seen to serve.
+    if any((engine.pending_since or left_at) < left_at for key, engine in state.engines.items() if key in gone):
+        return False
+    if state.frontend.answered_at:
+        return state.frontend.answered_at - left_at >= GOES_ON_SECONDS
+    return state.now - left_at >= GOES_ON_WITH_NO_PORT_SECONDS
+
+
+def _without_the_dead(state: FoldState) -> FoldState:
+    members = {member.pid: member for member in state.living()}
+    gone = {member.engine_key for member, _ in state.exits()}
+    engines = {key: engine for key, engine in state.engines.items() if key not in gone}
+    return replace(state, members=members, engines=engines)

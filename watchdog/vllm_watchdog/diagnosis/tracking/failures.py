@@ -1,23 +1,26 @@
-"""Keeps the log's story and the platform's reports, and forgets a failure that the server went on to survive."""
+"""Keeps the failures that the log, the kernel and the driver report, and forgets those that the server survived."""
 
+from collections.abc import Iterable
 from functools import reduce
 
-from vllm_collectors.observations import Role
+from vllm_collectors.observations import OomKill, Role, Xid
 from vllm_watchdog.diagnosis.from_log.cause import only_consequences, root_cause
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, forget_failures, opens_a_new_life
 from vllm_watchdog.diagnosis.inputs import Observations
-from vllm_watchdog.diagnosis.reasons import with_blame_of
+from vllm_watchdog.diagnosis.reasons import with_blame, with_blame_of
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
-from vllm_watchdog.diagnosis.tracking import threads
-from vllm_watchdog.diagnosis.tracking.platform_faults import absorb_reports, platform_fault
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
 from vllm_watchdog.diagnosis.tracking.waits import has_recovered
+from vllm_watchdog.knowledge.xids import XidMeaning, meaning_of
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.plumbing.frozen import replace
-from vllm_watchdog.verdict import HANG_KINDS, Culprit, Finding, Kind, Phase
+from vllm_watchdog.verdict import HANG_KINDS, Confidence, Culprit, Evidence, Finding, Hint, Kind, Phase
 
 # A server that still answers this long after a request to stop was not stopping.
 _LONGEST_DRAIN = 900.0
+
+_MAX_REPORTS = 64
+_MAX_EVIDENCE = 6
 
 
 def absorb_log(state: FoldState, seen: Observations) -> FoldState:
@@ -32,7 +35,7 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
             state = replace(state, startup=replace(state.startup, advanced_at=now))
         state = replace(state, story=story, log_cause=root_cause(story))
     if seen.xids or seen.oom_kills:
-        state = absorb_reports(state, seen.xids, seen.oom_kills)
+        state = _absorb_reports(state, seen.xids, seen.oom_kills)
     has_failed = state.log_cause is not None or platform_fault(state) is not None
     is_announced = seen.stop_announced or bool(seen.restarts)
     is_stopping = is_announced or state.story.stop_requested
@@ -47,7 +50,7 @@ def absorb_log(state: FoldState, seen: Observations) -> FoldState:
 
 
 def _of_the_last_life(story: LogStory, event: LogEvent) -> LogStory:
-    """A log that is appended to also holds earlier lives, which say nothing of this one."""
+    """Absorbs an earlier line. A log that is appended to also holds earlier lives, which say nothing of this one."""
     return absorb(LogStory() if opens_a_new_life(story, event) else story, (event,))
 
 
@@ -55,7 +58,7 @@ def forget_what_it_survived(before: FoldState, state: FoldState) -> FoldState:
     if state.stop_at is not None and state.frontend.answered_at - state.stop_at > _LONGEST_DRAIN:
         state = replace(state, stop_at=None, is_stop_announced=False, story=replace(state.story, stop_requested=False))
     # An engine that has lost its input thread still finishes the requests that it has.
-    if state.failed_at is None or state.exits() or any(map(threads.ended, state.living(Role.ENGINE))):
+    if state.failed_at is None or state.exits() or any(each.ended_thread for each in state.living(Role.ENGINE)):
         return state
     # Attaching to a running server also makes it ready, which is no progress.
     has_started = state.startup.is_ready and not before.startup.is_ready and before.startup.was_seen
@@ -72,11 +75,11 @@ def reported_failure(state: FoldState) -> Finding | None:
     platform, logged = platform_fault(state), state.log_cause
     finding = _combined(platform, logged) if platform and logged else platform or logged
     is_logged = finding is not None and logged is not None and finding.culprit == logged.culprit
-    return finding and placed(finding, state, is_logged=is_logged)
+    return finding and _placed(finding, state, is_logged=is_logged)
 
 
 def explained_by_earlier_lines(hang: Finding, state: FoldState) -> Finding:
-    """A line from before watching began opens nothing. It can explain a hang, if one of this life's pids wrote it."""
+    """Explains a hang by a failure that one of this life's pids logged before watching began."""
     if hang.culprit is not None or not state.backlog.fatal or state.backlog.stop_requested:
         return hang
     cause = root_cause(state.backlog)
@@ -84,7 +87,7 @@ def explained_by_earlier_lines(hang: Finding, state: FoldState) -> Finding:
         return hang
     if not any(each.pid == each.process.own_pid == cause.culprit.pid for each in state.living()):
         return hang
-    return replace(placed(cause, state, is_logged=True), evidence=(*cause.evidence, *hang.evidence))
+    return replace(_placed(cause, state, is_logged=True), evidence=(*cause.evidence, *hang.evidence))
 
 
 def engines_concerned(state: FoldState, finding: Finding | None) -> list[EngineProgress]:
@@ -101,14 +104,14 @@ def _has_served_since(state: FoldState, since: float) -> bool:
 
 
 def _combined(platform: Finding, logged: Finding) -> Finding:
-    """The platform knows why; the log may know where."""
+    """One finding from both reports. The platform knows why; the log may know where."""
     if logged.kind is Kind.HARDWARE_FAULT and platform.kind is not Kind.HARDWARE_FAULT:
         return replace(logged, evidence=(*logged.evidence, *platform.evidence))
     combined = replace(platform, evidence=(*platform.evidence, *logged.evidence))
     return with_blame_of(combined, logged) if platform.culprit is None and logged.kind is platform.kind else combined
 
 
-def placed(finding: Finding, state: FoldState, *, is_logged: bool) -> Finding:
+def _placed(finding: Finding, state: FoldState, *, is_logged: bool) -> Finding:
     """Ties a rank or a pid to a process of this life. A log has the pids of the server's own namespace."""
     phase = Phase.SERVING if state.startup.is_ready else Phase.STARTUP if state.startup.was_seen else finding.phase
     culprit = finding.culprit
@@ -134,7 +137,81 @@ def _member(culprit: Culprit, state: FoldState, *, is_logged: bool) -> TrackedPr
 
     by_pid = filter(has_its_pid, members)
     by_rank = (member for member in members if culprit.rank is not None and member.rank == culprit.rank)
-    by_device = [
-        each for each in members if each.device_readings and each.device_readings[-1][1].index == culprit.device
-    ]
+    read = (member for member in members if member.device_readings)
+    by_device = [member for member in read if member.device_readings[-1][1].index == culprit.device]
     return next(by_pid, None) or next(by_rank, None) or (by_device[0] if len(by_device) == 1 else None)
+
+
+def _absorb_reports(state: FoldState, xids: Iterable[Xid], oom_kills: Iterable[OomKill]) -> FoldState:
+    """Keeps the platform's reports: each Xid once, with its latest time. The bound drops the least severe."""
+    latest = {(xid.code, xid.pid, xid.device, xid.is_drivers_text): (xid, at) for xid, at in state.xids}
+    latest |= {(xid.code, xid.pid, xid.device, xid.is_drivers_text): (xid, state.now) for xid in xids if _meaning(xid)}
+    worst_first = sorted(latest.values(), key=lambda pair: _badness(pair[0]), reverse=True)
+    oom_kills = (*state.oom_kills, *oom_kills)[:_MAX_REPORTS]
+    return replace(state, xids=tuple(worst_first[:_MAX_REPORTS]), oom_kills=oom_kills)
+
+
+def platform_fault(state: FoldState) -> Finding | None:
+    """The worst that the platform reports: broken hardware, then a kill for lack of memory, then a kernel's fault."""
+    xids = [xid for xid, _ in state.xids]
+    meaning = _meaning(xids[0]) if xids else None
+    if meaning and meaning.is_fatal and (meaning.kind is Kind.HARDWARE_FAULT or not state.oom_kills):
+        return _xid_finding(meaning, xids)
+    return _oom_finding(state.oom_kills[0]) if state.oom_kills else None
+
+
+def xids_since(state: FoldState, since: float) -> list[Evidence]:
+    """The recent Xids, as evidence. Even one that opens no incident belongs in that of a stall."""
+    return [Evidence("device", xid.text) for xid, at in state.xids if at >= since][:_MAX_EVIDENCE]
+
+
+def _meaning(xid: Xid) -> XidMeaning | None:
+    """What it means for this server. None for an error that is harmless, or may be a neighbour's alone."""
+    meaning = meaning_of(xid.code, xid.text if xid.is_drivers_text else None)
+    return None if meaning and meaning.is_contained and xid.is_shared else meaning
+
+
+def _badness(xid: Xid) -> tuple[bool, int]:
+    meaning = _meaning(xid)
+    return (meaning.is_fatal, meaning.severity) if meaning else (False, 0)
+
+
+def _xid_finding(meaning: XidMeaning, worst_first: list[Xid]) -> Finding:
+    code = worst_first[0].code
+    finding = Finding(
+        kind=meaning.kind,
+        phase=None,
+        confidence=Confidence.CERTAIN,
+        summary=f"{meaning.title} (Xid {code}).",
+        evidence=tuple(Evidence("device", xid.text) for xid in worst_first[:_MAX_EVIDENCE]),
+        hints=tuple(map(Hint, meaning.advice)),
+        cause=f"xid {code}",
+    )
+    gpus = {(xid.device, xid.device_uuid) for xid in worst_first if xid.code == code and xid.device is not None}
+    if len(gpus) > 1:
+        return with_blame(finding, None, "driver", f"Xid {code} was reported on {len(gpus)} GPUs.")
+    pids = {xid.pid for xid in worst_first if xid.code == code and xid.pid}
+    if gpus:
+        [(index, uuid)], pid = gpus, min(pids) if len(pids) == 1 and meaning.names_process else None
+        culprit = Culprit(pid=pid, device=index, device_uuid=uuid)
+        return with_blame(finding, culprit, "driver", f"Xid {code} was reported on this GPU alone.")
+    if not meaning.names_process:
+        return with_blame(finding, None, "driver", f"The process that Xid {code} names may be a bystander.")
+    if len(pids) == 1:
+        reason = f"Xid {code} was reported for this process alone."
+        return with_blame(finding, Culprit(pid=pids.pop()), "driver", reason)
+    return with_blame(finding, None, "driver", f"Xid {code} was reported for {len(pids) or 'none'} of the processes.")
+
+
+def _oom_finding(kill: OomKill) -> Finding:
+    finding = Finding(
+        kind=Kind.HOST_OOM,
+        phase=None,
+        confidence=Confidence.CERTAIN,
+        summary="The kernel killed a process for lack of memory.",
+        evidence=(Evidence("process", kill.text),),
+        cause="oom",
+    )
+    if kill.pid is None:
+        return with_blame(finding, None, "kernel", "The report does not say which process was killed.")
+    return with_blame(finding, Culprit(pid=kill.pid), "kernel", "The kernel's report names this process.")

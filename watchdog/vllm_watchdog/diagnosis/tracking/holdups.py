@@ -8,16 +8,8 @@ from collections.abc import Iterator
 from vllm_collectors.intervals import ONE_TABLE, PROBE_INTERVAL, STACK_LASTS, TABLE_INTERVAL
 from vllm_collectors.observations import Role, Route
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import (
-    ENGINE_THREADS,
-    EngineProgress,
-    FoldState,
-    Holdup,
-    Sign,
-    TrackedProcess,
-    TrackedThread,
-)
-from vllm_watchdog.diagnosis.tracking import output_handler, threads
+from vllm_watchdog.diagnosis.state import ENGINE_THREADS, FoldState, Holdup, Sign, TrackedProcess, TrackedThread
+from vllm_watchdog.diagnosis.tracking import output_handler
 from vllm_watchdog.diagnosis.tracking.allowances import holdup
 from vllm_watchdog.diagnosis.tracking.traffic import do_clients_wait
 from vllm_watchdog.diagnosis.tracking.views import view
@@ -53,7 +45,7 @@ def _missing_threads(state: FoldState) -> Iterator[Holdup]:
     """Engine threads that have ended. One that was never seen may have, or has another name in a later release."""
     for member in state.living(Role.ENGINE):
         absent = [stage for stage in ENGINE_THREADS if member.thread(stage) is None]
-        if thread := threads.ended(member):
+        if thread := member.ended_thread:
             yield holdup(state, thread.last.stage, Sign.UNPROVEN, thread.ran_at, member)
         elif len(absent) == 1 and member.is_in_its_loop and not _does_without_it(member, state):
             is_shown = len(member.readings) >= _SAMPLES_WITHOUT_IT and _is_known_to_fail(absent[0], state)
@@ -76,9 +68,8 @@ def _silent_port(state: FoldState) -> Iterator[Holdup]:
     if frontend.silent_since is None:
         return
     front_ends = state.living(Role.API)
-    silent = replace(
-        holdup(state, PathStage.FRONT_END, Sign.SILENT, frontend.silent_since), until=frontend.timed_out_at
-    )
+    silent = holdup(state, PathStage.FRONT_END, Sign.SILENT, frontend.silent_since)
+    silent = replace(silent, until=frontend.timed_out_at)
     for member in front_ends:
         seen, loop = view(member, state), member.thread(PathStage.FRONT_END)
         is_only_busy = len(front_ends) > 1 and member.loop_alive_at > frontend.silent_since + ONE_TABLE
@@ -128,17 +119,13 @@ def _sign_of(thread: TrackedThread, member: TrackedProcess, state: FoldState) ->
     return Sign.COMPUTING if is_computing or is_downloading else Sign.BLOCKED
 
 
-def _engines_of(member: TrackedProcess, state: FoldState) -> list[EngineProgress]:
-    return [each for key, each in state.engines.items() if member.role is Role.API or key == member.engine_key]
-
-
 def _request_passed_after(member: TrackedProcess, state: FoldState) -> float:
-    return max((engine.idle_before_delivered for engine in _engines_of(member, state)), default=0.0)
+    return max((engine.idle_before_delivered for engine in state.engines_behind(member)), default=0.0)
 
 
 def _served_at(member: TrackedProcess, state: FoldState) -> float:
     tokenized_at = state.traffic.ended_at.get(Route.TOKENIZE, 0.0) if member.role is Role.API else 0.0
-    return max([tokenized_at, *(engine.delivered_at for engine in _engines_of(member, state))])
+    return max([tokenized_at, *(engine.delivered_at for engine in state.engines_behind(member))])
 
 
 def _neglected_requests(state: FoldState) -> Iterator[Holdup]:

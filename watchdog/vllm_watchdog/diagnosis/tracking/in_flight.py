@@ -51,9 +51,8 @@ def _by_gauges(state: FoldState) -> InFlight:
     gauges = [each.metrics for each in state.engines.values() if each.metrics and each.demand(state.now)]
     if not gauges:
         return InFlight()
-    return InFlight(
-        running=int(sum(each.running for each in gauges)), waiting=int(sum(each.waiting for each in gauges))
-    )
+    running, waiting = sum(each.running for each in gauges), sum(each.waiting for each in gauges)
+    return InFlight(running=int(running), waiting=int(waiting))
 
 
 def _unanswered(state: FoldState) -> list[RequestInFlight]:

@@ -26,10 +26,8 @@ def after_probe(engine: EngineProgress, probe: Probe, state: FoldState) -> Engin
     if traffic.ended_at.get(Route.CONTROL) != probe.at:
         return engine
     writes = unhandled.writes - _WRITES_OF_A_CALL * traffic.latest_calls
-    return replace(
-        engine,
-        unhandled=replace(unhandled, writes=writes) if writes > 0 else UnhandledOutput(idle_at=unhandled.idle_at),
-    )
+    left = replace(unhandled, writes=writes) if writes > 0 else UnhandledOutput(idle_at=unhandled.idle_at)
+    return replace(engine, unhandled=left)
 
 
 def after_output(engine: EngineProgress, writes: int, written_after: float, state: FoldState) -> EngineProgress:
@@ -89,13 +87,13 @@ def _unhandled_since(engine: EngineProgress, metrics: EngineMetrics, state: Fold
 
 
 def _was_for_a_request(unhandled: UnhandledOutput, state: FoldState) -> bool:
-    """ZeroMQ can signal two quick outputs with one write. That looks like a stray, unless it follows a canary."""
+    """Whether the output was a request's. ZeroMQ can signal two with one write, so after a canary one is enough."""
     follows_a_canary = (unhandled.since or 0.0) >= (state.canary.waiting_since or math.inf)
     return unhandled.writes >= _WRITES_OF_A_REQUEST or follows_a_canary
 
 
 def _sends_on_in_vain(engine: EngineProgress, metrics: EngineMetrics, state: FoldState) -> bool:
-    """A healthy engine sends only statistics while its requests all wait, or it holds a cache for another server."""
+    """Whether what it sends must be tokens, and not the statistics of waiting requests or of a cache that it holds."""
     if engine.sent_at != state.table_at:
         return False
     if metrics.running:
@@ -104,7 +102,7 @@ def _sends_on_in_vain(engine: EngineProgress, metrics: EngineMetrics, state: Fol
 
 
 def _may_step_for_others(state: FoldState) -> bool:
-    """Beside engines that another front end feeds, one sends news of each wave to their coordinator."""
+    """Whether another front end may feed some engines. One beside those sends news of each wave to the coordinator."""
     with_metrics = sum(engine.metrics is not None for engine in state.engines.values())
     return state.topology.has_several_engines and with_metrics != state.topology.engines
 

@@ -52,9 +52,7 @@ def _absorb_answer(state: FoldState, answer: PeerAnswer) -> FoldState:
     if answer.report is None:
         return replace(state, peers=state.peers | {answer.peer: answer})
     # A node is first asked by a name, and then by its address.
-    aliases = {
-        peer for peer, each in state.last_answers.items() if answer.instance and each.instance == answer.instance
-    }
+    aliases = {peer for peer, each in state.last_answers.items() if each.instance == answer.instance != ""}
     state = _without(state, aliases - {answer.peer})
     latest = {answer.peer: answer}
     return replace(state, peers=state.peers | latest, last_answers=state.last_answers | latest)

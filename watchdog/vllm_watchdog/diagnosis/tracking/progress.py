@@ -1,7 +1,7 @@
 """Tracks the two halves of a stall for each engine: is work pending, and is anything advancing?"""
 
 from vllm_collectors.intervals import ONE_TABLE
-from vllm_collectors.observations import EngineMetrics, Probe, Role
+from vllm_collectors.observations import Probe, Role
 from vllm_watchdog.diagnosis.stack_reading import Task
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking import output_handler
@@ -19,7 +19,7 @@ def absorb_probe(state: FoldState, probe: Probe) -> FoldState:
         if metrics.engine in state.topology.departed_engines:  # its series stay, frozen
             continue
         engine = engines.get(metrics.engine, EngineProgress())
-        if engine.metrics and _moved(engine.metrics, metrics):
+        if (old := engine.metrics) and (old.tokens, old.cache_usage) != (metrics.tokens, metrics.cache_usage):
             engine = _delivered(engine, after=engine.metrics_at, at=probe.at)
         engines[metrics.engine] = replace(engine, metrics=metrics, metrics_at=probe.at)
     return replace(state, engines=engines)
@@ -97,11 +97,8 @@ def _judged(engine: EngineProgress, process: TrackedProcess | None, state: FoldS
 
 def _with_queue(engine: EngineProgress, state: FoldState, *, do_all_wait: bool) -> EngineProgress:
     since = engine.queued_since
-    if since and (
-        engine.delivered_at > since
-        or state.is_at_rest
-        or state.clock.age(engine.queued_seen_at) > state.limits.stall_after
-    ):
+    is_outdated = state.is_at_rest or state.clock.age(engine.queued_seen_at) > state.limits.stall_after
+    if since and (is_outdated or engine.delivered_at > since):
         return replace(engine, queued_since=None)
     if do_all_wait and engine.pending_since and engine.delivered_at < engine.metrics_at:
         return replace(engine, queued_since=since or engine.metrics_at, queued_seen_at=engine.metrics_at)
@@ -146,10 +143,6 @@ def _delivered(engine: EngineProgress, *, after: float, at: float) -> EngineProg
 def _turned(engine: EngineProgress, at: float, gap: float) -> EngineProgress:
     since = engine.turning_since if at - engine.turned_at <= gap / 2 else at
     return replace(engine, turning_since=since, turned_at=max(at, engine.turned_at))
-
-
-def _moved(old: EngineMetrics, new: EngineMetrics) -> bool:
-    return (old.tokens, old.cache_usage) != (new.tokens, new.cache_usage)
 
 
 def _only_logged(old: TrackedProcess, new: TrackedProcess) -> bool:

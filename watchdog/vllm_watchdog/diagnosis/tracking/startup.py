@@ -47,9 +47,8 @@ def judge_readiness(state: FoldState) -> FoldState:
     has_looped_long_enough = since is not None and (not awaits_port or now - since >= _PORT_OPENS_WITHIN)
     is_ready = frontend.answered_at > 0 or has_looped_long_enough
     was_seen = startup.was_seen or _shows_start_up(state)
-    return replace(
-        state, startup=replace(startup, ready_at=now if is_ready else 0.0, loops_since=since, was_seen=was_seen)
-    )
+    startup = replace(startup, ready_at=now if is_ready else 0.0, loops_since=since, was_seen=was_seen)
+    return replace(state, startup=startup)
 
 
 def start_over(state: FoldState) -> FoldState:

@@ -31,11 +31,8 @@ def absorb_probe(state: FoldState, probe: Probe) -> Traffic:
     risen = [route for route, rise in rises.items() if rise > 0]
     known = {engine.metrics for engine in state.engines.values()}
     pauses, resumes = (max(0, rises.get(route, 0)) for route in (Route.PAUSE, Route.RESUME))
-    has_news = (
-        pauses
-        or resumes
-        or not known.issuperset(each for each in probe.engines if each.engine not in state.topology.departed_engines)
-    )
+    current = (each for each in probe.engines if each.engine not in state.topology.departed_engines)
+    has_news = pauses or resumes or not known.issuperset(current)
     if pauses != resumes:
         traffic = replace(traffic, paused_at=probe.at if pauses else None, is_pause_presumed=bool(pauses and resumes))
     traffic = replace(

@@ -2,19 +2,27 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from vllm_collectors.intervals import PEER_LASTS, STACK_LASTS
-from vllm_collectors.observations import Role
+from vllm_collectors.intervals import DEVICE_LASTS, PEER_LASTS, STACK_LASTS, TABLE_INTERVAL
+from vllm_collectors.observations import DeviceReading, Role, Runtime
 from vllm_watchdog.diagnosis.inputs import NodeReport, PeerAnswer, ProcessView
 from vllm_watchdog.diagnosis.stack_reading import StackReading
 from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
-from vllm_watchdog.diagnosis.tracking import devices
-from vllm_watchdog.diagnosis.tracking.standstill import is_at_a_standstill
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.plumbing.wording import capitalised, ranges
-from vllm_watchdog.verdict import Activity, Culprit
+from vllm_watchdog.verdict import WAITING_ACTIVITIES, Activity, Culprit
 
 # Long enough to cover the slow sampling of a healthy server.
 _LAST_ACTIVITY_SECONDS = 150.0
+
+_SHOWN_SECONDS = 12.0  # a healthy server's GPUs are read every 10 s
+# In percent. Stuck GPUs were reported at 96 to 100 % of utilisation with no memory traffic.
+_IDLE_UP_TO = 5
+_BUSY_FROM = 80
+_TRAFFIC_FROM = 10
+_NO_TRAFFIC_UP_TO = 1
+
+_WINDOW_SECONDS = 2.6 * TABLE_INTERVAL
+_WAITS = WAITING_ACTIVITIES | {Activity.IDLE}
 
 
 def view(member: TrackedProcess, state: FoldState) -> ProcessView:
@@ -32,11 +40,11 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
         runs_model=member.is_rank,
         activity=activity,
         is_steady=len(fresh) >= 2 and all(reading.activity is activity for reading in fresh),
-        is_on_accelerator=devices.is_on_accelerator(member),
-        device=devices.latest_device(member, state.now),
-        is_device_busy=devices.is_device_busy(member, state.now),
-        is_device_computing=devices.is_device_computing(member, state.now),
-        is_at_a_standstill=is_at_a_standstill(member, state),
+        is_on_accelerator=_is_on_accelerator(member),
+        device=_latest_device(member, state.now),
+        is_device_busy=_is_device_busy(member, state.now),
+        is_device_computing=_is_device_computing(member, state.now),
+        is_at_a_standstill=_is_at_a_standstill(member, state),
     )
 
 
@@ -54,8 +62,7 @@ def view_of_samples(pid: int, fresh: Sequence[StackReading], last: StackReading 
 
 
 def local_views(state: FoldState) -> list[ProcessView]:
-    root = state.life.pid if state.life else None
-    return [view(each, state) for each in state.members.values() if each.role is not Role.OTHER or each.pid == root]
+    return [view(each, state) for each in state.members.values() if state.is_of_the_server(each)]
 
 
 def peer_reports(state: FoldState) -> list[NodeReport]:
@@ -120,3 +127,63 @@ def names(processes: Sequence[ProcessView]) -> str:
 def subject(*processes: ProcessView) -> str:
     """Their names, to begin a sentence."""
     return capitalised(names(processes))
+
+
+def _is_on_accelerator(member: TrackedProcess) -> bool | None:
+    """Whether it uses one, by the driver that it has loaded or, where that cannot be read, by its frames."""
+    if member.process.runtime is not None:
+        return member.process.runtime is not Runtime.CPU
+    return False if member.shows_cpu else None
+
+
+def _latest_device(member: TrackedProcess, now: float) -> DeviceReading | None:
+    """The last reading of its GPU. Once that is old, it says only which GPU that is."""
+    if not member.device_readings:
+        return None
+    at, device = member.device_readings[-1]
+    is_current = now - at <= _SHOWN_SECONDS
+    return device if is_current else replace(device, utilisation=None, memory_traffic=None, power_watts=None)
+
+
+def _is_device_busy(member: TrackedProcess, now: float) -> bool | None:
+    """Whether its GPU runs kernels. None unless several current readings agree."""
+    shares = [device.utilisation for device in _own_current_readings(member, now) if device.utilisation is not None]
+    if len(shares) < 2:
+        return None
+    return True if min(shares) >= _BUSY_FROM else False if max(shares) <= _IDLE_UP_TO else None
+
+
+def _is_device_computing(member: TrackedProcess, now: float) -> bool:
+    """Whether its GPU moves memory, as in a long step. A kernel that spins, or waits in a collective, does not."""
+    return any((device.memory_traffic or 0) >= _TRAFFIC_FROM for device in _own_current_readings(member, now))
+
+
+def _moves_no_memory(member: TrackedProcess, since: float) -> bool:
+    """Whether its GPU moves next to none. A kernel that is bound by arithmetic still moves a little."""
+    traffic = [device.memory_traffic for at, device in member.device_readings if at >= since][-2:]
+    return len(traffic) == 2 and all(each is not None and each <= _NO_TRAFFIC_UP_TO for each in traffic)
+
+
+def _own_current_readings(member: TrackedProcess, now: float) -> list[DeviceReading]:
+    return [device for at, device in member.device_readings if now - at <= DEVICE_LASTS and not device.is_shared]
+
+
+def _is_at_a_standstill(member: TrackedProcess, state: FoldState) -> bool:
+    """Whether the last seconds show that it computes nothing, on its host or its device. In doubt, it may."""
+    since = state.now - _WINDOW_SECONDS
+    readings = [reading for reading in member.readings if reading.at >= since]
+    is_idle = bool(readings) and all(reading.activity is Activity.IDLE for reading in readings)
+    if (len(readings) < 2 and not is_idle) or member.loaded_at >= since or any(each.is_tuning for each in readings):
+        return False
+    has_a_device = member.is_rank and _is_on_accelerator(member) is not False
+    if has_a_device and not _moves_no_memory(member, since):
+        return False
+    # Whoever waits may spin, so CPU time says nothing about it.
+    if all(reading.activity in _WAITS for reading in readings):
+        return True
+    if any(reading.activity is not Activity.WORKING for reading in readings):
+        return False
+    if has_a_device and all(reading.is_in_model for reading in readings):
+        # A model's Python only queues kernels, so it never runs for long. Native code that leaves the GPU idle may.
+        return _is_device_busy(member, state.now) is True or all(each.is_asleep or each.holds_gil for each in readings)
+    return member.computed_at < since and any(reading.is_asleep for reading in readings)

@@ -20,11 +20,6 @@ def find_waits(state: FoldState) -> dict[int, Holdup]:
     return {key: _wait(state, key, engine) for key, engine in state.engines.items() if _is_pending(state, key, engine)}
 
 
-def moved_at(state: FoldState) -> dict[int, float]:
-    """When each of this node's engines last turned or delivered."""
-    return {key: each.moved_at for key, each in state.engines.items()}
-
-
 def allowance_in_force(state: FoldState) -> float:
     """The allowance of the engines that are held up. While none is, the shortest that a stall could get."""
     if held := held_up(state):
@@ -44,7 +39,7 @@ def advancing_despite(wait: Holdup, state: FoldState) -> set[int]:
 
 def _advanced_since(since: float, state: FoldState) -> set[int]:
     remote = {key: at - age for report, at in dated_peer_reports(state) for key, age in report.engines_still_for}
-    return {key for key, at in (remote | moved_at(state)).items() if at >= since}
+    return {key for key, at in (remote | state.moved_at).items() if at >= since}
 
 
 def held_up(state: FoldState) -> set[int]:
@@ -116,16 +111,12 @@ def _does_nothing_compute(state: FoldState, own: list[ProcessView]) -> bool:
     if state.topology.ranks is None or ranks_in_sight(state) < state.topology.ranks:
         return False
     advancing = _advanced_since(state.now - _STILL_ADVANCES_SECONDS, state)
-    others = (
-        view for view in all_views(state) if view.role in (Role.ENGINE, Role.WORKER) and view.engine not in advancing
-    )
-    return all(view.is_at_a_standstill for view in (*own, *others))
+    others = (view for view in all_views(state) if view.engine not in advancing)
+    return all(view.is_at_a_standstill for view in (*own, *others) if view.role in (Role.ENGINE, Role.WORKER))
 
 
 def compiled_at(state: FoldState) -> float:
-    peers = (
-        at - report.quiet_for
-        for report, at in dated_peer_reports(state)
-        if any(view.activity is Activity.COMPILING for view in report.views)
-    )
+    """When a compile last advanced, on this node or a peer."""
+    reports = dated_peer_reports(state)
+    peers = (at - each.quiet_for for each, at in reports for view in each.views if view.activity is Activity.COMPILING)
     return max([state.startup.compiled_at, *peers])
