@@ -8,7 +8,7 @@ from rich.text import Text
 
 from vllm_watchdog.privacy.plain_text import strip_escapes
 from vllm_watchdog.reports import phrases
-from vllm_watchdog.verdict import Evidence, Incident, State, Verdict
+from vllm_watchdog.verdict import Culprit, Evidence, Incident, State, Verdict
 
 _COLOURS = {
     State.CRASHED: "red",
@@ -56,7 +56,7 @@ def _plain(text: str, style: str = "") -> Text:
 def _incident_rows(incident: Incident, said: str) -> dict[str, list[Text]]:
     return {
         "Incident": _lines("" if incident.summary in said else incident.summary),
-        "Culprit": _lines(phrases.culprit_name(incident.culprit) or "not proven"),
+        "Culprit": _lines(_name(incident.culprit)),
         "Why": _lines(incident.culprit_reason),
         "Rule": _lines(incident.rule),
         "Where": _lines(phrases.place_line(incident.circumstances)),
@@ -72,6 +72,11 @@ def _incident_rows(incident: Incident, said: str) -> dict[str, list[Text]]:
 
 def _lines(*texts: str) -> list[Text]:
     return [_plain(text) for text in texts if text]
+
+
+def _name(culprit: Culprit | None) -> str:
+    parts = {name: getattr(culprit, name, None) for name in ("rank", "engine", "pid", "host", "device", "device_uuid")}
+    return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None) or "not proven"
 
 
 def _quote(evidence: Evidence, *, first: bool) -> Text:
