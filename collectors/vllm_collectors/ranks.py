@@ -56,7 +56,7 @@ def conflict(claims: Sequence[Claim]) -> bool:
 
 
 def by_start_order(place: int, workers: int, topology: Topology, *, are_v0: bool) -> list[Claim]:
-    """For the worker that started at `place` on its node: up to release 0.8, workers start in order of rank.
+    """The claim of the worker that started at `place` on its node: up to release 0.8, they start in order of rank.
 
     The order is local to a node, so it claims nothing unless the node has all the server's workers.
     """

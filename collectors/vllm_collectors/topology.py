@@ -77,7 +77,7 @@ class Topology:
         return (self.size(Axis.DATA) or 1) > 1
 
     def with_sizes(self, counts: Mapping[Axis, int], source: Source) -> "Topology":
-        """The larger size wins: a rank too many only withholds a name, but one too few can give a wrong one."""
+        """Adds sizes. The larger wins: a rank too many only withholds a name, but one too few can give a wrong one."""
         larger = {axis: Size(count, source) for axis, count in counts.items() if count > (self.size(axis) or 0)}
         return replace(self, sizes=self.sizes | larger) if larger else self
 
@@ -91,7 +91,7 @@ class Topology:
 
 
 def indexes_in(title: str) -> dict[Axis, int]:
-    """Of a process title or a log prefix, such as Worker_PP1_TP0."""
+    """The index along each axis in a process title or a log prefix, such as Worker_PP1_TP0."""
     return {Axis(axis): int(index) for axis, index in _INDEX.findall(title)}
 
 

@@ -8,9 +8,8 @@ import pytest
 
 from tests.evidence.captures import incident
 from vllm_watchdog.evidence.setup import Setup
-from vllm_watchdog.knowledge.advice import advice_on
+from vllm_watchdog.knowledge.advice import Situation, Trait, advice_on
 from vllm_watchdog.knowledge.signature_files import load_signatures
-from vllm_watchdog.knowledge.situation import Situation, Trait
 from vllm_watchdog.knowledge.xids import meaning_of
 from vllm_watchdog.plumbing.codec import from_json, to_json
 from vllm_watchdog.verdict import Confidence, Finding, Hint, Incident, Kind, PathStage, Side

@@ -10,8 +10,7 @@ from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, serving, stuck
 from vllm_collectors.observations import FlightRecord, Runtime, Xid
 from vllm_watchdog.diagnosis.inputs import Limits
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.knowledge.advice import advice_on
-from vllm_watchdog.knowledge.situation import Situation
+from vllm_watchdog.knowledge.advice import Situation, advice_on
 from vllm_watchdog.reports.page import render_page
 from vllm_watchdog.reports.report import render_report
 

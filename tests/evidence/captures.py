@@ -10,7 +10,7 @@ from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.stack_reading import describe, read_stack
 from vllm_watchdog.evidence.capture import Capture, HostStack, LogExcerpt, Moment
 from vllm_watchdog.evidence.setup import Setup
-from vllm_watchdog.knowledge.situation import Trait
+from vllm_watchdog.knowledge.advice import Trait
 from vllm_watchdog.verdict import (
     Activity,
     Confidence,

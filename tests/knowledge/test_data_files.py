@@ -8,7 +8,7 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.knowledge.advice import Advice, runbook_text
 from vllm_watchdog.knowledge.data_files import FOLDER, load, load_table
 from vllm_watchdog.knowledge.frames import Folded, FramePatterns, InStack, InTraceback
-from vllm_watchdog.knowledge.names import Group, Note, SignatureId, Stage, hang_kind, words_for
+from vllm_watchdog.knowledge.names import Group, Note, SignatureId, Step, hang_kind, words_for
 from vllm_watchdog.knowledge.signature_files import check_names, load_signatures
 from vllm_watchdog.knowledge.xids import XidTable
 from vllm_watchdog.verdict import Kind
@@ -74,7 +74,7 @@ def test_the_language_of_frames(tmp_path, stack, meanings):
 
 
 def test_each_stage_has_its_kind_of_hang():
-    assert {stage: hang_kind(stage) for stage in (None, *Stage)} == {
+    assert {step: hang_kind(step) for step in (None, *Step)} == {
         None: "init_hang",
         "arguments": "init_hang",
         "rendezvous": "init_hang",
@@ -83,7 +83,7 @@ def test_each_stage_has_its_kind_of_hang():
         "warmup": "compile_hang",
         "serve": "init_hang",
     }
-    assert len({words_for(stage) for stage in Stage}) == len(Stage)
+    assert len({words_for(step) for step in Step}) == len(Step)
 
 
 def test_a_later_releases_kind_is_tolerated():

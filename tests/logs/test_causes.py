@@ -40,11 +40,11 @@ def test_no_prefix_of_a_recorded_log_names_a_wrong_rank(name):
 
 def test_the_story_has_what_the_live_watchdog_reads():
     story = story_of(recorded("stopped"))
-    assert (story.stage, story.ready, story.stop_requested, story.fatal) == ("serve", True, True, ())
+    assert (story.step, story.ready, story.stop_requested, story.fatal) == ("serve", True, True, ())
     assert [(rank, each.pid) for rank, each in story.rank_map.ranked()] == [(0, 29997), (1, 29998)]
     assert story.rank_map.world_size == 2
     starting = story_of(recorded("weights-never-open"))
-    assert (starting.stage, starting.ready, starting.last_milestone.line) == ("weights", False, 33)
+    assert (starting.step, starting.ready, starting.last_milestone.line) == ("weights", False, 33)
     crashed = story_of(recorded("worker-killed"))
     assert (crashed.stop_requested, bool(crashed.fatal), only_consequences(crashed)) == (False, True, True)
     assert root_cause(crashed).culprit.pid == 5060

@@ -23,7 +23,7 @@ def role_in(title: str) -> Role | None:
 
 
 def engine_number_in(title: str) -> int | None:
-    """Of EngineCore_DP1 and, in older releases, EngineCore_1."""
+    """The number in EngineCore_DP1 and, in older releases, EngineCore_1."""
     number = _ENGINE.search(title)
     return int(number[1]) if number else None
 

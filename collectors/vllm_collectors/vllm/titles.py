@@ -36,7 +36,7 @@ def titled_role(entry: Entry) -> Role | None:
 
 
 def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
-    """The tree lists parents first. A rank is None unless the titles prove it."""
+    """Gives each process of a tree, which lists parents first, its role, and its rank if the titles prove it."""
     titled = {entry.pid: titled_role(entry) for entry in tree}
     # A fork keeps its parent's title until it takes one of its own.
     forks = {entry.pid for entry in tree if titled[entry.pid] and titled[entry.pid] is titled.get(entry.parent)}

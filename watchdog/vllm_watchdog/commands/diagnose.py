@@ -17,7 +17,7 @@ from vllm_watchdog.dumps.reader import DumpReader
 from vllm_watchdog.dumps.samples import SampleStore
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.evidence.setup import Setup
-from vllm_watchdog.knowledge.situation import Trait
+from vllm_watchdog.knowledge.advice import Trait
 from vllm_watchdog.logs.catalogue import load_catalogue
 from vllm_watchdog.logs.events import in_time_order
 from vllm_watchdog.logs.reader import LogReader
@@ -79,7 +79,7 @@ def diagnose_files(paths: Sequence[Path], signatures: Sequence[Path], redact: Se
             raise WatchdogError(f"None of the {len(files)} files is a usable log. {gaps[0].problem}")
         lives = read_lives(in_time_order(streams))
     if processes := store.processes():
-        from vllm_watchdog.diagnosis.from_dumps.verdict import judge_dumps
+        from vllm_watchdog.diagnosis.from_dumps import judge_dumps
 
         judged = judge_dumps(processes, lives)
         verdict, stacks = judged.verdict, judged.stacks

@@ -18,7 +18,7 @@ class Clock:
     stops: tuple[tuple[float, float], ...] = ()  # each one's start and end, oldest first
 
     def ticked(self, now: float) -> "Clock":
-        """It stops only when the next look was due, so it advances even if every step is late."""
+        """Moves on to `now`. It stops only once a look is overdue, so it advances even if every step is late."""
         if not self.started_at:
             return replace(self, now=now, started_at=now)
         if now - self.now <= LOOP_LAG:  # otherwise the watchdog was frozen or starved

@@ -13,14 +13,12 @@ from vllm_watchdog.diagnosis.tracking import (
     exits,
     failures,
     holdups,
-    in_flight,
     peers,
     processes,
     progress,
     shape,
     startup,
     traffic,
-    waits,
 )
 from vllm_watchdog.plumbing.frozen import replace
 
@@ -28,7 +26,7 @@ _MAX_BLOCKERS = 256
 
 
 def begin(limits: Limits, inherited: Inherited | None = None) -> tuple[FoldState, Outcome]:
-    """The state is only for handing back to `step`."""
+    """The first state and outcome. The state is only for handing back to `step`."""
     state = FoldState(limits=limits, inherited=inherited)
     return state, outcome_of(state)
 
@@ -46,7 +44,7 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     state = failures.forget_what_it_survived(before, state)
     state = exits.forget_departures(state)
     state = traffic.end_pause_by_output(allowances.learn_pace(state))
-    state = replace(state, waits=waits.find_waits(state))
+    state = replace(state, waits=holdups.find_waits(state))
     state = replace(state, holdups=holdups.find_holdups(state))
     state = history.keep_up(incidents.follow(state, strongest_case(state)), seen.restarts)
     if seen.is_given_up and state.life is None:
@@ -74,7 +72,7 @@ def _absorb(state: FoldState, seen: Observations) -> FoldState:
     for news in seen.canaries:
         state = replace(state, canary=traffic.absorb_canary(state, news))
     state = failures.absorb_log(peers.absorb_peers(state, seen), seen)
-    return _absorb_extras(in_flight.absorb_work(state, seen), seen)
+    return _absorb_extras(traffic.absorb_work(state, seen), seen)
 
 
 def _absorb_extras(state: FoldState, seen: Observations) -> FoldState:

@@ -19,7 +19,7 @@ class Statement:
         return self.processes[0] if self.stance is Stance.NAMES else None
 
     def testimony(self, witness: str) -> Testimony:
-        """The part that is published."""
+        """The part of it that is published."""
         ranks = sorted(each.rank for each in self.processes if each.rank is not None)
         return Testimony(witness, self.stance, self.reason, tuple(ranks))
 

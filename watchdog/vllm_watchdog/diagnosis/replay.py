@@ -22,7 +22,7 @@ class _JoinedLate(Clock):
 
 
 def replay(recording: Recording, given: Verdict) -> Verdict:
-    """A bundle keeps only the last ticks. Where a hang began before them, `given` says when, and nothing else."""
+    """The verdict after the last tick. Where a hang began before the first, `given` says when, and nothing else."""
     state, outcome = begin(recording.limits)
     for tick in recording.earlier:
         state, outcome, _ = step(state, tick.seen, tick.now)
@@ -36,7 +36,7 @@ def replay(recording: Recording, given: Verdict) -> Verdict:
 
 
 def agree(one: Verdict, other: Verdict) -> bool:
-    """On whether there is a fault, its kind and its culprit. Wording and timing may differ."""
+    """Whether they agree on there being a fault, its kind and its culprit. Wording and timing may differ."""
     return _fault(one) == _fault(other)
 
 

@@ -366,7 +366,7 @@ class FoldState(AcrossLives):
 
     @property
     def is_table_overdue(self) -> bool:
-        """Listing the server's processes is blocked, so neither its progress nor a lack of it can be seen."""
+        """Whether listing the processes is blocked, so that neither progress nor a lack of it can be seen."""
         return self.life is not None and self.clock.age(self.table_at) > CALM_TABLE_LASTS
 
     def living(self, *roles: Role) -> list[TrackedProcess]:
@@ -376,7 +376,7 @@ class FoldState(AcrossLives):
         return self.life is not None and member.pid == self.life.pid
 
     def is_of_the_server(self, member: TrackedProcess) -> bool:
-        """As against a helper, such as a compiler, which may come and go."""
+        """Whether it is part of the server, as against a helper such as a compiler, which may come and go."""
         return member.role is not Role.OTHER or self.is_launcher(member)
 
     def stopped(self) -> list[TrackedProcess]:
@@ -387,6 +387,10 @@ class FoldState(AcrossLives):
 
     def engine_process(self, key: int) -> TrackedProcess | None:
         return next((member for member in self.living(Role.ENGINE) if member.engine_key == key), None)
+
+    def sends(self, engine: EngineProgress) -> bool:
+        """Whether the latest table shows that its output thread wrote."""
+        return engine.sent_at == self.table_at
 
     def engines_behind(self, member: TrackedProcess) -> list[EngineProgress]:
         """The engines whose requests pass through that process."""
@@ -408,13 +412,13 @@ class FoldState(AcrossLives):
 
     @property
     def is_at_rest(self) -> bool:
-        """Paused or asleep on purpose. Requests then wait, or are refused."""
+        """Whether it is paused or asleep on purpose. Requests then wait, or are refused."""
         is_asleep = any(engine.metrics and engine.metrics.asleep for engine in self.engines.values())
         return is_asleep or self.traffic.paused_at is not None
 
     @property
     def open_incident(self) -> Incident | None:
-        """This life's, even if it is the previous watchdog's and has not been found again."""
+        """This life's incident, even if it is the previous watchdog's and has not been found again."""
         inherited = self.inherited
         return self.incident or (inherited.incident if inherited and inherited.life == self.life else None)
 

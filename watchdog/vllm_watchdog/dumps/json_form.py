@@ -87,7 +87,7 @@ class JsonForm:
                 target.values.pop(key, None)
 
     def _end(self, ended: _Object) -> bool:
-        """True if it was a thread."""
+        """Hands a finished object to its thread or sample. True if it was a thread."""
         if ended.frames and "thread_id" in ended.values:
             name, tid, pid = ended.text("thread_name"), ended.number("os_thread_id"), ended.number("pid")
             if pid != self._sample.pid or self._sample.has(name, tid):

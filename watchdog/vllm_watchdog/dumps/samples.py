@@ -58,7 +58,7 @@ class ThreadBuilder:
 
 
 def _is_python(name: str, file: str, line: int) -> bool:
-    """Whether a frame is Python's. Neither the script `vllm` nor the interpreter has an extension; one has lines."""
+    """Whether a frame is Python's. With no extension, only a line number tells a script from the interpreter."""
     if not _PYTHON_NAME.fullmatch(name) or _NATIVE_FILE.search(file):
         return False
     return line > 0 or file.endswith((".py", ">"))

@@ -8,8 +8,7 @@ from vllm_collectors.observations import Runtime
 from vllm_collectors.topology import Axis, Topology
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.evidence.capture import Capture
-from vllm_watchdog.knowledge.advice import advice_on
-from vllm_watchdog.knowledge.situation import Situation, Trait
+from vllm_watchdog.knowledge.advice import Situation, Trait, advice_on
 from vllm_watchdog.logs.server_facts import Fact, speculation
 from vllm_watchdog.verdict import Circumstances, Evidence, Incident, Phase
 

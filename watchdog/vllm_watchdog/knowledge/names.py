@@ -24,8 +24,8 @@ FAILURE_ROLES = frozenset({LineRole.CAUSE, LineRole.CONSEQUENCE, LineRole.CLUE, 
 ROUTINE_ROLES = frozenset({LineRole.STATS, LineRole.ACTIVITY})
 
 
-class Stage(StrEnum):
-    """A step of start-up. They are in the order in which vLLM passes through them."""
+class Step(StrEnum):
+    """A step of start-up, in vLLM's order. Signatures and stored events call it their `stage`."""
 
     ARGUMENTS = "arguments"
     RENDEZVOUS = "rendezvous"
@@ -36,31 +36,31 @@ class Stage(StrEnum):
 
 
 _WORDS = {
-    Stage.ARGUMENTS: "reading its configuration",
-    Stage.RENDEZVOUS: "connecting its ranks",
-    Stage.WEIGHTS: "loading weights",
-    Stage.COMPILE: "profiling or compiling the model",
-    Stage.WARMUP: "warming up or capturing graphs",
-    Stage.SERVE: "finishing its start",
+    Step.ARGUMENTS: "reading its configuration",
+    Step.RENDEZVOUS: "connecting its ranks",
+    Step.WEIGHTS: "loading weights",
+    Step.COMPILE: "profiling or compiling the model",
+    Step.WARMUP: "warming up or capturing graphs",
+    Step.SERVE: "finishing its start",
 }
-_HANGS: dict[Stage | None, Kind] = {
-    Stage.WEIGHTS: Kind.WEIGHT_LOAD_HANG,
-    Stage.COMPILE: Kind.COMPILE_HANG,
-    Stage.WARMUP: Kind.COMPILE_HANG,
+_HANGS: dict[Step | None, Kind] = {
+    Step.WEIGHTS: Kind.WEIGHT_LOAD_HANG,
+    Step.COMPILE: Kind.COMPILE_HANG,
+    Step.WARMUP: Kind.COMPILE_HANG,
 }
 
 
-def words_for(stage: Stage) -> str:
+def words_for(step: Step) -> str:
     """What vLLM is doing, as in "it got no further than loading weights"."""
-    return _WORDS[stage]
+    return _WORDS[step]
 
 
-def hang_kind(stage: Stage | None) -> Kind:
-    return _HANGS.get(stage, Kind.INIT_HANG)
+def hang_kind(step: Step | None) -> Kind:
+    return _HANGS.get(step, Kind.INIT_HANG)
 
 
-def furthest(*stages: Stage | None) -> Stage:
-    return max((stage or Stage.ARGUMENTS for stage in stages), key=list(Stage).index)
+def furthest(*steps: Step | None) -> Step:
+    return max((step or Step.ARGUMENTS for step in steps), key=list(Step).index)
 
 
 class SignatureId(StrEnum):
@@ -130,7 +130,7 @@ class Note(StrEnum):
     ADVANCED_AT = "advanced_at"  # of a stop: the time of the last record that was no wait
     CALL_FAILED = "call_failed"  # the engine told a caller of /collective_rpc so, and carried on
     CUT = "cut"  # a traceback that ends before its exception
-    DUMP = "dump"  # faulthandler printed the stack; the value says whose
+    DUMP = "dump"  # faulthandler printed the stack; the value says whose, as an `InTraceback`
     FOREIGN = "foreign"  # a traceback with no frame of vLLM's
     HELD_UP = "held_up"  # Ctrl-C found the process waiting for a peer or a lock
     LINES_AFTER = "lines_after"  # of the end: how many lines follow vLLM's last record
@@ -138,15 +138,6 @@ class Note(StrEnum):
     OUTSIDE_A_STEP = "outside_a_step"  # a worker's traceback, from a call other than a step
     PHASE = "phase"  # start-up or serving, by a traceback's frames
     REFUSED = "refused"  # one request failed
-
-
-class Dumped(StrEnum):
-    """Whose stack faulthandler printed, by its frames."""
-
-    WORKER = "worker"
-    ENGINE = "engine"
-    FRONT_END = "front_end"
-    UNKNOWN = "unknown"
 
 
 class Marker(StrEnum):

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from vllm_watchdog.knowledge.data_files import TomlTable, known_only
-from vllm_watchdog.knowledge.names import FAILURE_ROLES, LineRole, Stage
+from vllm_watchdog.knowledge.names import FAILURE_ROLES, LineRole, Step
 from vllm_watchdog.privacy.patterns import HOW_TO_SPEED_UP, UserPattern
 from vllm_watchdog.privacy.plain_text import strip_escapes
 from vllm_watchdog.verdict import Kind
@@ -42,7 +42,7 @@ class Signature(TomlTable):
     id: str = Field(pattern=r"^[\w.-]{1,64}$")
     role: LineRole = LineRole.CAUSE
     kind: Kind | None = None
-    stage: Stage | None = None
+    stage: Step | None = None
     phrases: tuple[Annotated[str, Field(min_length=4), _AS_IN_A_LOG], ...] = Field(min_length=1)
     pattern: ShippedPattern | UserPattern | None = None
     title: str = ""

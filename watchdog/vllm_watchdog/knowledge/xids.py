@@ -83,10 +83,9 @@ class XidTable(TomlTable):
 
 def meaning_of(code: int, text: str | None = "") -> XidMeaning | None:
     """What an Xid means. None if it is informational, by its code or by the `text`, which NVML does not give."""
-    if code not in _by_code():
-        return None
-    family, xids = _by_code()[code]
-    if family.harmless_if and family.harmless_if in (text or ""):
+    listed = ((family, xids) for family in _table().family for xids in family.xids if code in xids.codes)
+    family, xids = next(listed, (None, None))
+    if family is None or xids is None or (family.harmless_if and family.harmless_if in (text or "")):
         return None
     return XidMeaning(
         kind=family.kind,
@@ -101,11 +100,6 @@ def meaning_of(code: int, text: str | None = "") -> XidMeaning | None:
 
 def xid_signatures() -> list[Signature]:
     return [family.signature() for family in _table().family]
-
-
-@cache
-def _by_code() -> dict[int, tuple[_Family, _Xids]]:
-    return {code: (family, xids) for family in _table().family for xids in family.xids for code in xids.codes}
 
 
 @cache

@@ -8,7 +8,7 @@ from vllm_collectors.kubernetes.pods import PodPlace
 from vllm_collectors.observations import Life, ProcessTable
 from vllm_watchdog.diagnosis.outcome import Outcome
 from vllm_watchdog.evidence.setup import OF_DRIVER, Setup
-from vllm_watchdog.knowledge.situation import Trait
+from vllm_watchdog.knowledge.advice import Trait
 from vllm_watchdog.verdict import Circumstances, Incident
 
 _KEPT = 8  # lives, and incidents

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from vllm_watchdog.knowledge.frames import InTraceback
-from vllm_watchdog.knowledge.names import Dumped, Note
+from vllm_watchdog.knowledge.names import Note
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.layers import Line
 from vllm_watchdog.logs.meanings import LineMeaning, read_line
@@ -15,11 +15,7 @@ BANNER = "Fatal Python error: "
 _THREAD = re.compile(r"(?:(?P<crashed>Current thread 0x|Stack )|Thread 0x).{0,80}\(most recent call first\)")
 _FILLERS = ("<", "...", "Garbage-collecting", "Python runtime state", 'File "', "File ???")
 _MAX_LINES = 20_000  # faulthandler stops at 100 threads of 100 frames
-_PROCESSES = {
-    InTraceback.WORKER: Dumped.WORKER,
-    InTraceback.ENGINE: Dumped.ENGINE,
-    InTraceback.FRONT_END: Dumped.FRONT_END,
-}
+_PROCESSES = (InTraceback.WORKER, InTraceback.ENGINE, InTraceback.FRONT_END)
 
 
 @dataclass(slots=True)
@@ -53,5 +49,5 @@ class CrashDump:
         meaning = read_line(self.first, self.match)
         if not self._threads:
             return meaning
-        process = next((name for key, name in _PROCESSES.items() if key in self._meanings), Dumped.UNKNOWN)
+        process = next((each for each in _PROCESSES if each in self._meanings), "unknown")
         return replace(meaning, place=place_of(self._crashed[::-1]), fields={Note.DUMP: process})

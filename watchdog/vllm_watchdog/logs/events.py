@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from vllm_watchdog.knowledge.names import LineRole, Stage
+from vllm_watchdog.knowledge.names import LineRole, Step
 from vllm_watchdog.logs.times import in_year_nearest
 from vllm_watchdog.verdict import Evidence, Kind
 
@@ -35,7 +35,7 @@ class LogEvent:
     speaker: Speaker = Speaker()
     signature: str = ""  # empty for an exception that no signature knows
     kind: Kind | None = None
-    stage: Stage | None = None
+    stage: Step | None = None
     title: str = ""
     advice: tuple[str, ...] = ()
     fields: dict[str, str] = field(default_factory=dict)  # mostly the named groups of the signature's pattern

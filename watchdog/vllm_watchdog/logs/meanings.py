@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from vllm_collectors.topology import SETTING_NAMES
-from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Stage
+from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Step
 from vllm_watchdog.logs.catalogue import Match
 from vllm_watchdog.logs.clock import LineTime
 from vllm_watchdog.logs.events import LogEvent, Speaker
@@ -87,7 +87,7 @@ def _redacted(fields: dict[str, str], redactor: Redactor) -> dict[str, str]:
 def read_line(line: Line, match: Match) -> LineMeaning:
     """The meaning of a line that is no part of a traceback."""
     signature = match.signature
-    if signature.stage is Stage.ARGUMENTS or Group.VERSION in match.fields:
+    if signature.stage is Step.ARGUMENTS or Group.VERSION in match.fields:
         match.fields.update(_PARALLEL_SIZE.findall(line.text))
     match.fields.update(facts_in(line, signature.role))
     if signature.id in (SignatureId.REQUEST_STEP, SignatureId.SCHEDULER_DUMP):

@@ -4,8 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from vllm_collectors.observations import FlightRecord
-from vllm_watchdog.diagnosis.blame.scene import Scene, is_host_cleared, may_wait_in_pipeline, side_of
-from vllm_watchdog.diagnosis.blame.wording import described, nothing_advances
+from vllm_watchdog.diagnosis.blame.scene import (
+    Scene,
+    described,
+    is_host_cleared,
+    may_wait_in_pipeline,
+    nothing_advances,
+    side_of,
+)
 from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.reasons import Statement, abstains, accuses, clears
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, names, subject
@@ -62,7 +68,7 @@ def rank_stacks(scene: Scene) -> Statement:
 
 
 def _is_awaited(busy: ProcessView, scene: Scene) -> bool:
-    """A rank that waits for its device can look busy, so an idle peer leaves doubt unless another visibly waits."""
+    """Whether the others wait for it. A wait for a device can look busy, so an idle peer leaves doubt."""
     others = {rank.activity for rank in scene.ranks if rank is not busy}
     is_own_work = busy.activity is not Activity.WORKING
     return is_own_work or Activity.IDLE not in others or not others.isdisjoint(_HELD_UP)

@@ -6,7 +6,8 @@ from vllm_collectors.topology import Axis
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.reasons import Statement, abstains, accuses
-from vllm_watchdog.knowledge.names import Dumped, Group, LineRole, Note, SignatureId
+from vllm_watchdog.knowledge.frames import InTraceback
+from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId
 from vllm_watchdog.logs.events import LogEvent, Speaker
 from vllm_watchdog.verdict import HANG_KINDS, Culprit, Kind
 
@@ -149,13 +150,12 @@ def _who_died_next(failure: _Failure) -> Statement | None:
     if root.speaker.name or has_traceback or root.kind is Kind.HOST_OOM or root.count > 1:
         return None
     for death in (event for event in failure.story.fatal if event.death or event is root):
-        if (dumped := death.fields.get(Note.DUMP)) in (Dumped.ENGINE, Dumped.FRONT_END):
-            whose = "engine's" if dumped == Dumped.ENGINE else "front end's"
+        if (dumped := death.fields.get(Note.DUMP)) in (InTraceback.ENGINE, InTraceback.FRONT_END):
+            whose = "engine's" if dumped == InTraceback.ENGINE else "front end's"
             return abstains(f"The stack that was dumped is the {whose}, and not a worker's.")
         if death.death and not _is_an_anonymous_crash(death):
-            return _first_to_die(
-                failure.story, death, "The message names no process, and this is the one that died next."
-            )
+            reason = "The message names no process, and this is the one that died next."
+            return _first_to_die(failure.story, death, reason)
     return None
 
 
@@ -205,7 +205,7 @@ def _may_be_several(ranks: RankMap, alike: list[LogEvent]) -> bool:
 def _driver_was_first(story: LogStory, root: LogEvent) -> bool:
     """Whether rank 0 raised in a V0 start. It runs in the engine, which ends the others before they can report."""
     ranks = story.rank_map
-    starting = story.stage is not None and not story.failed_while_ready
+    starting = story.step is not None and not story.failed_while_ready
     own_device = root.kind in DEVICE_KINDS | {Kind.DEVICE_OOM}
     driver = ranks.driver_is_rank_zero and (ranks.world_size or 1) > 1 and ranks.of_speaker(root) == 0
     return starting and driver and not own_device

@@ -7,7 +7,8 @@ from dataclasses import replace
 from vllm_watchdog.diagnosis.from_log.blame import DEVICE_KINDS, WAITING_KINDS, deciding_witness, victim
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.knowledge.names import Dumped, Group, LineRole, Note, hang_kind
+from vllm_watchdog.knowledge.frames import InTraceback
+from vllm_watchdog.knowledge.names import Group, LineRole, Note, hang_kind
 from vllm_watchdog.knowledge.signature_files import shipped_advice
 from vllm_watchdog.knowledge.xids import meaning_of
 from vllm_watchdog.logs.events import LogEvent, with_label
@@ -17,7 +18,7 @@ from vllm_watchdog.verdict import Confidence, Culprit, Evidence, Finding, Hint, 
 
 _EVIDENCE_LIMIT = 8
 _SUMMARY_QUOTE = 200
-_DUMPED: dict[str, str] = {Dumped.WORKER: "a worker", Dumped.ENGINE: "the engine", Dumped.FRONT_END: "the front end"}
+_DUMPED = {InTraceback.WORKER: "a worker", InTraceback.ENGINE: "the engine", InTraceback.FRONT_END: "the front end"}
 _PLACEHOLDER = re.compile(r"\{(\w{1,32})\}")
 _COMPILED_MODULE = re.compile(r"\b\w*_C\b")
 _NAME = re.compile(r"(?:from|import|load|named) '?(?:\w+\.)*(\w*[_\d]\w*)")
@@ -32,8 +33,8 @@ def root_cause(story: LogStory, *, complete: bool = False) -> Finding | None:
     kind, phase = root.kind, _phase(story)
     # A timeout says only that something was slow; during start-up, the step says what.
     only_a_timeout = kind is Kind.ENGINE_STALL or (kind is Kind.INIT_HANG and root.vague)
-    if only_a_timeout and phase is Phase.STARTUP and story.stage:
-        kind = hang_kind(story.stage)
+    if only_a_timeout and phase is Phase.STARTUP and story.step:
+        kind = hang_kind(story.step)
     if root.role is LineRole.CONSEQUENCE:
         confidence = Confidence.LIKELY if root.death else Confidence.POSSIBLE
     else:
@@ -74,7 +75,7 @@ def _with_a_frame(story: LogStory, root: LogEvent, culprit: Culprit | None) -> L
 def _phase(story: LogStory) -> Phase | None:
     if story.failed_while_ready:
         return Phase.SERVING
-    if story.stage:
+    if story.step:
         return Phase.STARTUP
     # An excerpt has no milestones, but its frames may tell.
     phases = [event.fields[Note.PHASE] for event in story.fatal if event.fields.get(Note.PHASE) in list(Phase)]
@@ -187,7 +188,7 @@ def _summary_of(root: LogEvent, culprit: Culprit | None) -> str:
     # The frames of a consequence, or of an error that was passed on, are only the messenger's.
     is_telling = root.frame and not root.relayed and not (is_unseen and root.kind is Kind.WORKER_DIED)
     where = f", in {_place(root)}" if is_telling else ""
-    who = who or _DUMPED.get(root.fields.get(Note.DUMP, ""), "")
+    who = who or next((words for whose, words in _DUMPED.items() if whose == root.fields.get(Note.DUMP)), "")
     lead = f"{who.capitalize()}: " if who else ""
     return f"{lead}{title}{where}.{' The cause is not in this log.' if is_unseen else ''}"
 

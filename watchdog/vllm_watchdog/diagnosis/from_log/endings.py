@@ -8,7 +8,7 @@ from dataclasses import replace
 from vllm_watchdog.diagnosis.from_log.cause import dated, hints_in, root_cause, worst_xid
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Stage, hang_kind, words_for
+from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Step, hang_kind, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.times import as_stamp, elapsed, in_year_nearest
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
@@ -18,7 +18,7 @@ _STANDSTILL_SECONDS = 60
 _WAITS_FOR_LIKELY = 3
 _LINES_OF_A_PROGRAM = 8  # fewer may be a library's warning
 # A healthy start can be silent for this many seconds; longer while it loads or compiles.
-_LONG_SILENCE = {Stage.ARGUMENTS: 120, Stage.RENDEZVOUS: 120}
+_LONG_SILENCE = {Step.ARGUMENTS: 120, Step.RENDEZVOUS: 120}
 _LONG_SILENCE_LATER = 300
 _LOOPBACK = re.compile(r"localhost|::1$|(?:::ffff:)?127\.")
 _CANNOT_CONNECT = re.compile(r"Connect|MaxRetry|URLError")
@@ -42,12 +42,12 @@ def has_failed(story: LogStory) -> bool:
 
 
 def is_starting(story: LogStory) -> bool:
-    return story.stage is not None and not story.ready
+    return story.step is not None and not story.ready
 
 
 def is_a_loaded_follower(story: LogStory) -> bool:
     """Whether the log is of a headless node that has its weights. The head may print every further milestone."""
-    loaded = story.stage in (Stage.COMPILE, Stage.WARMUP, Stage.SERVE)
+    loaded = story.step in (Step.COMPILE, Step.WARMUP, Step.SERVE)
     waits = any(warning.signature != SignatureId.BROADCAST_WAIT for warning in story.warnings)
     return story.rank_map.headless and not story.engine_seen and loaded and not waits
 
@@ -153,8 +153,8 @@ def _enough_alone(warning: LogEvent, story: LogStory) -> bool:
 
 def _lone_clue(story: LogStory) -> Finding | None:
     """In an excerpt, or at the end of a start that got no further, an error that nothing outlived is the fault."""
-    clues = [clue for clue in story.clues if clue.signature or story.stage or Note.FOREIGN not in clue.fields]
-    if story.ready or story.stop_requested or story.stage is Stage.SERVE or not clues:
+    clues = [clue for clue in story.clues if clue.signature or story.step or Note.FOREIGN not in clue.fields]
+    if story.ready or story.stop_requested or story.step is Step.SERVE or not clues:
         return None
     clue = worst_xid(min(clues, key=lambda event: (not event.signature, event.vague)), clues)
     if story.warnings and not clue.signature:
@@ -164,17 +164,17 @@ def _lone_clue(story: LogStory) -> Finding | None:
 
 
 def _unfinished_start(story: LogStory) -> Finding | None:
-    if story.ready or story.stage is None or story.last_milestone is None:
+    if story.ready or story.step is None or story.last_milestone is None:
         return None
     warnings = _waits(story)
     # A script or a headless node prints nothing more, and a program that embeds vLLM may silence it.
-    if not warnings and (story.stage is Stage.SERVE or another_program_went_on(story)):
+    if not warnings and (story.step is Step.SERVE or another_program_went_on(story)):
         return None
-    if (ending := _how_it_ended(story, story.stage)) is None:
+    if (ending := _how_it_ended(story, story.step)) is None:
         return None
     # A library can build its kernels at any step.
     builds = any(Group.LOCK in warning.fields and warning.kind is Kind.COMPILE_HANG for warning in warnings)
-    kind = Kind.COMPILE_HANG if builds else hang_kind(story.stage)
+    kind = Kind.COMPILE_HANG if builds else hang_kind(story.step)
     waits = sum(warning.count for warning in warnings)
     advising = next((warning for warning in warnings if warning.kind is kind and warning.advice), None)
     since = "" if story.advanced_at is None else f", at {as_stamp(story.advanced_at)}"
@@ -182,29 +182,29 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         kind=kind,
         phase=Phase.STARTUP,
         confidence=Confidence.LIKELY if waits >= _WAITS_FOR_LIKELY else Confidence.POSSIBLE,
-        summary=f"vLLM got no further than {words_for(story.stage)}{since}. {ending}",
+        summary=f"vLLM got no further than {words_for(story.step)}{since}. {ending}",
         evidence=(story.last_milestone, *_quoted(filter(None, (*warnings, story.interrupted)))),
         hints=hints_in(story, advising) if advising else (),
-        cause=story.stage,
+        cause=story.step,
     )
 
 
 def another_program_went_on(story: LogStory) -> bool:
     """Whether a program that shares the log got further. One that cannot reach the server only waits for it."""
-    is_only_imported = story.stage is Stage.ARGUMENTS and not story.server_seen
+    is_only_imported = story.step is Step.ARGUMENTS and not story.server_seen
     if is_only_imported and story.lines_after >= _LINES_OF_A_PROGRAM and not story.interrupted:
         return True
     error = story.other_programs_error
     return error is not None and not _CANNOT_CONNECT.search(error.fields[Note.OTHER_PROGRAM])
 
 
-def _how_it_ended(story: LogStory, stage: Stage) -> str | None:
+def _how_it_ended(story: LogStory, step: Step) -> str | None:
     """A sentence on how a start's log ends. None for one that was stopped with no sign of a hang."""
     if not (stop := story.interrupted):
         return "A log that was cut here would look the same."
     silence = silence_before_the_stop(story)
     least = _silence_until(story, story.time) if silence is None else silence
-    if least is not None and least >= _LONG_SILENCE.get(stage, _LONG_SILENCE_LATER):
+    if least is not None and least >= _LONG_SILENCE.get(step, _LONG_SILENCE_LATER):
         how_long = f"{'at least ' * (silence is None)}{_in_words(least)}"
         return f"It was stopped from outside after {how_long} without progress."
     if silence is None and (Note.HELD_UP in stop.fields or any(not warning.vague for warning in _waits(story))):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap, learn_numbering, learn_ranks
-from vllm_watchdog.knowledge.names import OPENING_LINES, Group, LineRole, Marker, Note, SignatureId, Stage, furthest
+from vllm_watchdog.knowledge.names import OPENING_LINES, Group, LineRole, Marker, Note, SignatureId, Step, furthest
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.server_facts import remember
 from vllm_watchdog.logs.times import elapsed
@@ -34,7 +34,7 @@ class LogStory:
     recognised: bool = False  # there is a trace of vLLM or its libraries
     sources: frozenset[str] = frozenset()  # the files that have had more than opening lines and facts
     milestones: int = 0
-    stage: Stage | None = None
+    step: Step | None = None  # of start-up
     last_milestone: Evidence | None = None
     advanced_at: float | None = None  # the time of that milestone
     ready: bool = False
@@ -76,7 +76,7 @@ def opens_a_new_life(story: LogStory, event: LogEvent) -> bool:
     """
     if event.signature not in OPENING_LINES or not (story.fatal or story.ready or story.stop_requested):
         return False
-    return event.source in story.sources or story.stop_requested or not story.stage
+    return event.source in story.sources or story.stop_requested or not story.step
 
 
 def absorb(story: LogStory, events: Iterable[LogEvent]) -> LogStory:
@@ -222,7 +222,7 @@ def _milestone(story: LogStory, event: LogEvent) -> LogStory:
     story = replace(
         story,
         milestones=story.milestones + 1,
-        stage=furthest(story.stage, event.stage),
+        step=furthest(story.step, event.stage),
         last_milestone=event.evidence(),
         advanced_at=_time_of(event),
         other_programs_error=None,
@@ -245,7 +245,7 @@ def _ready(story: LogStory, event: LogEvent) -> LogStory:
     if story.ready:
         return story
     story = forget_failures(_milestone(story, event))
-    return replace(story, ready=True, stage=Stage.SERVE, stop_requested=False)
+    return replace(story, ready=True, step=Step.SERVE, stop_requested=False)
 
 
 def _activity(story: LogStory, event: LogEvent) -> LogStory:
@@ -263,7 +263,7 @@ def _activity(story: LogStory, event: LogEvent) -> LogStory:
         # A streaming answer begins even in a hang, but with statistics off nothing else shows a recovery.
         return replace(story, warnings=(), clues=())
     # A sidecar or a proxy can answer while the engine is still starting.
-    return replace(story, ready=True) if story.stage in (None, Stage.SERVE) and not story.ready else story
+    return replace(story, ready=True) if story.step in (None, Step.SERVE) and not story.ready else story
 
 
 def _stats(story: LogStory, event: LogEvent) -> LogStory:
@@ -293,7 +293,7 @@ def _stop(story: LogStory, event: LogEvent) -> LogStory:
     if event.title == "KeyboardInterrupt" and all(Note.CUT in one.fields for one in story.fatal):
         story = replace(story, fatal=())
     # A shell says the same of any job, which only a start's silence ties to vLLM.
-    if story.fatal or (Group.ENDED in event.fields and (story.ready or story.stage is None)):
+    if story.fatal or (Group.ENDED in event.fields and (story.ready or story.step is None)):
         return story
     first = story.interrupted or event
     if Note.HELD_UP in event.fields and Note.HELD_UP not in first.fields:

@@ -7,7 +7,7 @@ from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.from_log import endings
 from vllm_watchdog.diagnosis.from_log.cause import root_cause
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, opens_a_new_life
-from vllm_watchdog.knowledge.names import Group, Note, Stage, words_for
+from vllm_watchdog.knowledge.names import Group, Note, Step, words_for
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.requests import dumped_in
 from vllm_watchdog.verdict import HANG_KINDS, Finding, Hint, Incident, InFlight, Kind, ProcessVerdict, State, Verdict
@@ -77,10 +77,10 @@ def _judge(story: LogStory) -> Verdict:
 
 
 def _without_fault(story: LogStory) -> tuple[State, str]:
-    if story.stop_requested and story.stage and endings.is_starting(story):
+    if story.stop_requested and story.step and endings.is_starting(story):
         is_timed = endings.silence_before_the_stop(story) is not None
         doubt = "" if is_timed else " The log does not show how long it had been at that step."
-        return State.STOPPED, f"No fault: vLLM was asked to stop while {words_for(story.stage)}.{doubt}"
+        return State.STOPPED, f"No fault: vLLM was asked to stop while {words_for(story.step)}.{doubt}"
     if story.stop_requested:
         return State.STOPPED, "No fault: vLLM was asked to stop."
     if story.asleep:
@@ -96,8 +96,8 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
         return State.IDLE, "No fault on this headless node. A hang would show only in the head node's log: pass it too."
     if story.ready and story.request_failed:
         return State.IDLE, "No fault in the engine: the log shows only the errors of single requests."
-    if story.ready or story.stage is Stage.SERVE:
+    if story.ready or story.step is Step.SERVE:
         return State.IDLE, "No fault: vLLM started, and the log shows no work left undone."
-    if story.stage and endings.another_program_went_on(story):
+    if story.step and endings.another_program_went_on(story):
         return State.SUSPECT, "vLLM's own lines end during its start, but a program that shares the log got further."
     return State.UNKNOWN, "The log shows neither a fault nor a running server. Pass more of it, from its start."

@@ -10,8 +10,8 @@ from vllm_watchdog.diagnosis.rules.proofs import PROOFS
 from vllm_watchdog.diagnosis.state import Announced, Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 from vllm_watchdog.diagnosis.tracking.failures import reported_failure
+from vllm_watchdog.diagnosis.tracking.holdups import held_up
 from vllm_watchdog.diagnosis.tracking.views import local_views, peer_reports
-from vllm_watchdog.diagnosis.tracking.waits import held_up
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import Kind, Phase, State, Verdict
 

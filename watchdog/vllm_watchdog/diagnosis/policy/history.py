@@ -6,7 +6,7 @@ from vllm_collectors.intervals import FIRST_LOOK, LOOP_LAG
 from vllm_watchdog.diagnosis.rules.proofs import how_it_ended
 from vllm_watchdog.diagnosis.state import FoldState
 from vllm_watchdog.diagnosis.tracking.exits import CLEAN
-from vllm_watchdog.diagnosis.tracking.in_flight import in_flight
+from vllm_watchdog.diagnosis.tracking.traffic import in_flight
 from vllm_watchdog.diagnosis.tracking.views import name, view
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.plumbing.wording import capitalised

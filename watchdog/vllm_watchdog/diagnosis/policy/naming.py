@@ -9,8 +9,8 @@ from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.rules.order import rule_of
 from vllm_watchdog.diagnosis.state import Case, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
+from vllm_watchdog.diagnosis.tracking.holdups import held_up
 from vllm_watchdog.diagnosis.tracking.views import all_views, name, view_of_culprit
-from vllm_watchdog.diagnosis.tracking.waits import held_up
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Confidence
 

@@ -4,7 +4,7 @@ from vllm_collectors import intervals
 from vllm_collectors.observations import Role, Route
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.diagnosis.stack_reading import Task
-from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.state import FoldState, TrackedProcess
 from vllm_watchdog.diagnosis.tracking.allowances import shortest_allowance
 from vllm_watchdog.diagnosis.tracking.exits import is_going_down
 from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled
@@ -73,19 +73,14 @@ def worth_sampling(state: FoldState) -> list[TrackedProcess]:
 
 def _due(state: FoldState, *, is_alarmed: bool, quiet_start: bool) -> list[TrackedProcess]:
     """Whose stack to read now: seldom anyone's while all is well, and everyone's on suspicion."""
-    candidates = worth_sampling(state)
-    everyone = _interval(state, len(candidates), is_alarmed=is_alarmed, quiet_start=quiet_start)
-    return [each for each in candidates if state.now - each.asked_at >= min(everyone, _own_interval(each, state))]
-
-
-def _interval(state: FoldState, processes: int, *, is_alarmed: bool, quiet_start: bool) -> float:
+    candidates, everyone = worth_sampling(state), ROUTINE_SECONDS
     wished = min(SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
-    affordable = max(wished, processes * _SECONDS_PER_PROCESS)
+    affordable = max(wished, len(candidates) * _SECONDS_PER_PROCESS)
     if is_alarmed:
-        return affordable if _is_alarm_young(state) else max(affordable, intervals.STACK_INTERVAL)
-    if quiet_start:
-        return max(affordable, min(QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
-    return ROUTINE_SECONDS
+        everyone = affordable if _is_alarm_young(state) else max(affordable, intervals.STACK_INTERVAL)
+    elif quiet_start:
+        everyone = max(affordable, min(QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
+    return [each for each in candidates if state.now - each.asked_at >= min(everyone, _own_interval(each, state))]
 
 
 def _is_alarm_young(state: FoldState) -> bool:
@@ -137,7 +132,7 @@ def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
         return state.table_at - progress.moved_at < intervals.ONE_TABLE
     # An engine whose output thread writes is not held up there, whether or not anything is delivered.
     seen_at_work = max(progress.pending_seen_at, progress.delivered_at)
-    return progress.sent_at == state.table_at and state.now - seen_at_work < _BEFORE_IT_IS_STALE
+    return state.sends(progress) and state.now - seen_at_work < _BEFORE_IT_IS_STALE
 
 
 def _may_hold_requests(front_end: TrackedProcess, state: FoldState) -> bool:
@@ -169,9 +164,8 @@ def _table_interval(state: FoldState, judged: State, *, is_urgent: bool) -> floa
     has_time = not state.limits.learns_pace and state.limits.stall_after >= 5 * intervals.CALM_TABLE_INTERVAL
     is_settled = state.now - max(state.life_seen_at, state.startup.ready_at) >= intervals.FIRST_LOOK
     # One that has just written, and is not known to have work, may have begun a step that never ends.
-    is_steady = all(
-        _sends(each, state) if each.pending_since else each.wrote_at < state.table_at for each in state.engines.values()
-    )
+    engines = state.engines.values()
+    is_steady = all(state.sends(each) if each.pending_since else each.wrote_at < state.table_at for each in engines)
     needs_a_look = is_urgent or any(each.tables_without_its_loop for each in state.living(Role.API))
     is_calm = has_time and is_settled and is_steady and not needs_a_look and _is_healthy(state, judged)
     return intervals.CALM_TABLE_INTERVAL if is_calm else intervals.TABLE_INTERVAL
@@ -189,18 +183,14 @@ def _probe_interval(state: FoldState, judged: State, *, is_urgent: bool) -> floa
     are_metrics_behind = not state.is_at_rest and any(each.is_ahead_of_its_metrics for each in engines)
     if judged is not State.SERVING and not are_metrics_behind and _has_nothing_run_since_the_probe(state):
         return intervals.IDLE_PROBE_INTERVAL
-    at_work = [each for each in engines if each.pending_since or _sends(each, state)]
-    is_flowing = all(_sends(each, state) and each.delivered_at >= each.metrics_at > 0 for each in at_work)
+    at_work = [each for each in engines if each.pending_since or state.sends(each)]
+    is_flowing = all(state.sends(each) and each.delivered_at >= each.metrics_at > 0 for each in at_work)
     return intervals.FLOWING_PROBE_INTERVAL if at_work and is_flowing else intervals.PROBE_INTERVAL
 
 
 def _is_healthy(state: FoldState, judged: State) -> bool:
     has_doubts = state.holdups or state.exits() or state.stop_at or any(each.is_loop_away for each in state.living())
     return judged in (State.IDLE, State.SLEEPING, State.SERVING) and not has_doubts
-
-
-def _sends(engine: EngineProgress, state: FoldState) -> bool:
-    return engine.sent_at == state.table_at
 
 
 def _has_nothing_run_since_the_probe(state: FoldState) -> bool:

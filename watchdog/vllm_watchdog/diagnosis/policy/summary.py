@@ -11,10 +11,10 @@ from vllm_watchdog.diagnosis.rules.path_stall import sentence_for
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState
 from vllm_watchdog.diagnosis.tracking.exits import ended_cleanly, is_going_down, is_settling
+from vllm_watchdog.diagnosis.tracking.holdups import allowance_in_force, held_up, undelivered_since
 from vllm_watchdog.diagnosis.tracking.peers import does_group_deliver, is_group_untroubled, peer_gaps
 from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
 from vllm_watchdog.diagnosis.tracking.views import all_views, unreachable_views, view
-from vllm_watchdog.diagnosis.tracking.waits import allowance_in_force, held_up, undelivered_since
 from vllm_watchdog.plumbing.frozen import replace
 from vllm_watchdog.verdict import HANG_KINDS, Activity, Gap, Incident, Kind, ProcessVerdict, State, Verdict
 
@@ -99,7 +99,7 @@ def _without_incident(state: FoldState) -> tuple[State, str]:
             doubt = "The server's size is unknown, so it may be waiting for another node."
             return State.UNKNOWN, f"Start-up has stopped advancing. {doubt}"
         return State.STARTING, "vLLM is starting, and may be waiting for another node."
-    return State.STARTING, f"vLLM is starting: {state.story.stage}." if state.story.stage else "vLLM is starting."
+    return State.STARTING, f"vLLM is starting: {state.story.step}." if state.story.step else "vLLM is starting."
 
 
 def _ended(state: FoldState) -> tuple[State, str] | None:
@@ -107,15 +107,12 @@ def _ended(state: FoldState) -> tuple[State, str] | None:
         return None
     if is_settling(state) and state.stop_at is None:
         return State.SUSPECT, "A process has exited. Finding out why."
-    if state.stop_at is None and _answers_after_its_exits(state):
+    still_answers = state.frontend.closed_since is None and state.frontend.answered_at > state.exits()[-1][1].at
+    if still_answers and state.stop_at is None:
         return State.SUSPECT, "A process has exited, and the server still answers. Watching whether it carries on."
     if ended_cleanly(state):
         return State.STOPPED, "vLLM was shut down."
     return State.UNKNOWN, "vLLM has ended, and neither an exit status nor a log shows why."
-
-
-def _answers_after_its_exits(state: FoldState) -> bool:
-    return state.frontend.closed_since is None and state.frontend.answered_at > state.exits()[-1][1].at
 
 
 def _showing_holdups(views: Sequence[ProcessView], state: FoldState) -> list[ProcessView]:
@@ -221,14 +218,9 @@ def _fruitless_for(state: FoldState) -> float:
 
 def _delivers(engine: EngineProgress, state: FoldState) -> bool:
     """Whether its output has just got out. The canary's does not count, or an idle server would seem to serve."""
-    still_sends = engine.sent_at == state.table_at
-    is_recent = state.now - engine.delivered_at <= (
-        2 * intervals.FLOWING_PROBE_INTERVAL if still_sends else intervals.TABLE_LASTS
-    )
-    is_the_canary = (
-        engine.delivered_after < state.canary.answered_at + intervals.TABLE_INTERVAL and engine.pending_since is None
-    )
-    return is_recent and not is_the_canary
+    lasts = 2 * intervals.FLOWING_PROBE_INTERVAL if state.sends(engine) else intervals.TABLE_LASTS
+    is_the_canary = engine.delivered_after < state.canary.answered_at + intervals.TABLE_INTERVAL
+    return state.now - engine.delivered_at <= lasts and not (is_the_canary and engine.pending_since is None)
 
 
 def _steps_for_nobody(engine: EngineProgress, state: FoldState) -> bool:

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-from vllm_watchdog.diagnosis.rules.engine_stall import EngineStall
+from vllm_watchdog.diagnosis.rules.hangs import EngineStall, StartupHang
 from vllm_watchdog.diagnosis.rules.path_stall import FrontendStall, PathStall
-from vllm_watchdog.diagnosis.rules.peer_failure import PeerFailure
-from vllm_watchdog.diagnosis.rules.proofs import PROOFS, DeadEngine
+from vllm_watchdog.diagnosis.rules.proofs import PROOFS, DeadEngine, PeerFailure
 from vllm_watchdog.diagnosis.rules.rule import Rule, first_to_fire
-from vllm_watchdog.diagnosis.rules.startup_hang import StartupHang
 from vllm_watchdog.diagnosis.state import Case, FoldState
 
 RULES: tuple[Rule, ...] = (

@@ -54,6 +54,7 @@ class PathStall(Rule):
 
     name = "path_stall"
     finds_hangs = True
+    is_always_stuck = True
 
     def find(self, state: FoldState) -> Case | None:
         return _overdue(state, self.name)
@@ -71,14 +72,12 @@ class PathStall(Rule):
         delivered = (each.delivered_at for key, each in state.engines.items() if engine in (None, key))
         return is_heard or state.is_at_rest or max((state.canary.answered_at, *delivered)) > since
 
-    def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
-        return True
-
 
 class DeadThread(Rule):
     """An engine goes on without its input or output thread. It needs no timeout, since vLLM never starts another."""
 
     name = "dead_thread"
+    is_always_stuck = True
 
     def find(self, state: FoldState) -> Case | None:
         holdup = next((each for each in state.holdups if _is_proven(each, state)), None)
@@ -95,9 +94,6 @@ class DeadThread(Rule):
     def is_over(self, case: Case, state: FoldState) -> bool:
         culprit = case.finding.culprit
         return not any(each.ended_thread for each in state.living() if culprit is None or culprit.pid == each.pid)
-
-    def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
-        return True
 
 
 def _is_proven(holdup: Holdup, state: FoldState) -> bool:

@@ -18,6 +18,8 @@ class Rule(ABC):
     judges_exits: ClassVar[bool] = False
     # What it finds can be a mere result of an earlier fault, such as a debugger on a hung server, so a name stays.
     yields_to_a_name: ClassVar[bool] = False
+    # What it finds is enough to act on, with no engine's wait to confirm it.
+    is_always_stuck: ClassVar[bool] = False
 
     @abstractmethod
     def find(self, state: FoldState) -> Case | None: ...
@@ -28,7 +30,8 @@ class Rule(ABC):
 
     def shows_stuck(self, case: Case, state: FoldState, seconds: float) -> bool:
         """Whether the server is stuck enough to act on. A report of a failure alone never is."""
-        return any(state.held_for(wait) >= min(wait.allowance, seconds) for wait in state.waits.values())
+        waits = state.waits.values()
+        return self.is_always_stuck or any(state.held_for(wait) >= min(wait.allowance, seconds) for wait in waits)
 
 
 def last_seen_faulty(state: FoldState) -> float:

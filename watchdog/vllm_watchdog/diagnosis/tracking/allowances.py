@@ -26,7 +26,7 @@ _STEPS = (Sign.STEP, Sign.STANDSTILL, Sign.COMPUTING, Sign.UNSEEN)  # the rest i
 
 
 def _allowance(stage: PathStage | None, sign: Sign, pace: Pace, limits: Limits) -> float:
-    """The table, by stage and by what the evidence shows. An unproven holdup is only ever a doubt."""
+    """Looks an allowance up, by stage and by what the evidence shows. An unproven holdup is only ever a doubt."""
     stall, slow, step = limits.stall_after, limits.slow, _step_allowance(pace, limits)
     table: dict[PathStage | None, dict[Sign, float]] = {
         PathStage.FRONT_END: {Sign.BLOCKED: stall, Sign.SILENT: stall},

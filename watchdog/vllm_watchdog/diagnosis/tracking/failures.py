@@ -9,8 +9,8 @@ from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, forget_fail
 from vllm_watchdog.diagnosis.inputs import Observations
 from vllm_watchdog.diagnosis.reasons import with_blame, with_blame_of
 from vllm_watchdog.diagnosis.state import EngineProgress, FoldState, TrackedProcess
+from vllm_watchdog.diagnosis.tracking.holdups import has_recovered
 from vllm_watchdog.diagnosis.tracking.views import culprit_of, view
-from vllm_watchdog.diagnosis.tracking.waits import has_recovered
 from vllm_watchdog.knowledge.xids import XidMeaning, meaning_of
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.plumbing.frozen import replace

@@ -94,7 +94,7 @@ def _was_for_a_request(unhandled: UnhandledOutput, state: FoldState) -> bool:
 
 def _sends_on_in_vain(engine: EngineProgress, metrics: EngineMetrics, state: FoldState) -> bool:
     """Whether what it sends must be tokens, and not the statistics of waiting requests or of a cache that it holds."""
-    if engine.sent_at != state.table_at:
+    if not state.sends(engine):
         return False
     if metrics.running:
         return _requests_ended(engine.unhandled, state) >= _CLIENTS_GIVING_UP

@@ -53,7 +53,7 @@ def judge_readiness(state: FoldState) -> FoldState:
 
 def start_over(state: FoldState) -> FoldState:
     """Returns to start-up, for a program that builds another engine."""
-    story = replace(state.story, stop_requested=False, ready=False, stage=None)
+    story = replace(state.story, stop_requested=False, ready=False, step=None)
     return replace(state, startup=Startup(advanced_at=state.now), story=story, stop_at=None, is_stop_announced=False)
 
 
@@ -69,7 +69,7 @@ def _shows_start_up(state: FoldState) -> bool:
     # A closed port proves it only if the port is known, and a script need not have one.
     has_known_port = state.launch.serves_http and state.launch.port is not None
     is_port_closed = has_known_port and state.frontend.closed_since is not None
-    return state.story.stage is not None or is_in_start_up_code or is_port_closed
+    return state.story.step is not None or is_in_start_up_code or is_port_closed
 
 
 def growth(was: Process, now: Process, beyond: int = 0) -> int:

@@ -1,4 +1,7 @@
-"""What the dumps show of the server: its sizes, and each process's role, rank and view."""
+"""The verdict on pasted py-spy dumps, alone or beside a log, by the same witnesses as the live watchdog's.
+
+A dump shows one moment, so a hang in it is only ever possible.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,18 +12,45 @@ from vllm_collectors.observations import Frame, Role, Stack
 from vllm_collectors.ranks import Claim, Position, Scope, by_start_order, resolve
 from vllm_collectors.topology import ENGINE_AXES, Axis, Source, Topology, indexes_in
 from vllm_collectors.vllm.title_parts import claims_in, engine_number_in, role_in
+from vllm_watchdog.diagnosis.blame.scene import Scene, scene_among
+from vllm_watchdog.diagnosis.blame.witnesses import find_blame
 from vllm_watchdog.diagnosis.from_log.ranks import RankMap
+from vllm_watchdog.diagnosis.from_log.verdict import LoggedLives, as_incident, judge_lives
 from vllm_watchdog.diagnosis.inputs import ProcessView
-from vllm_watchdog.diagnosis.stack_reading import StackReading, read_stack
+from vllm_watchdog.diagnosis.policy.summary import process_verdicts
+from vllm_watchdog.diagnosis.rules.hangs import kind_of_startup_hang
+from vllm_watchdog.diagnosis.stack_reading import StackReading, Task, read_stack
 from vllm_watchdog.diagnosis.tracking.views import view_of_samples
 from vllm_watchdog.dumps.samples import DumpedProcess
+from vllm_watchdog.verdict import HANG_KINDS, Activity, Confidence, Finding, Gap, Hint, Kind, Phase, State, Verdict
+
+_PY_SPY_ERROR = "Error: "
+_ONE_MOMENT = "A dump shows one moment, and a healthy step can look the same."
+_TAKE_MORE = "Dump every process again a few seconds later, and pass all the dumps: a hang looks the same each time."
+_NO_WORK = (
+    "The dumps show no work under way. They cannot show a request that waits in a queue or for a remote KV cache, "
+    "or a process that was not dumped."
+)
+_NO_ENGINE = "The dumps hold no engine or worker of vLLM. Dump those too: py-spy dump --subprocesses --pid SERVER_PID"
+_NO_SIZES = Gap(
+    "dumps", "They do not say how many ranks there are. Add the server's log, or a text dump of `vllm serve` itself."
+)
+_TWO_SERVERS = Gap("dumps", "Several processes have the same rank. Pass the dumps of one life of one server.")
 
 _ONE_PROCESS_EXECUTOR = "uniproc_executor.py"
 _LOOP_WITHOUT_PEERS = "EngineCoreProc.run_busy_loop"  # that of engines in lockstep is DPEngineCoreProc's
 
 
+@dataclass(frozen=True, slots=True)
+class DumpVerdict:
+    verdict: Verdict
+    stacks: tuple[tuple[str | None, Stack], ...]  # the last of each process, with its host in the verdict
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class IdentifiedProcess:
+class _Member:
+    """A dumped process, with what its stacks show."""
+
     process: DumpedProcess
     label: str | None  # its file, where the pid alone is ambiguous; shown as its node, which a dump does not name
     stack: Stack  # the last, with pid 0 if the dump gives none
@@ -45,7 +75,81 @@ class IdentifiedProcess:
         return any(reading.is_v0_worker for reading in self.readings)
 
 
-def identify(processes: Sequence[DumpedProcess]) -> list[IdentifiedProcess]:
+def judge_dumps(processes: Sequence[DumpedProcess], lives: LoggedLives) -> DumpVerdict:
+    members, rank_map = _identify(processes), lives.last.rank_map
+    if any(rank_map.of_pid(each.pid) is not None for each in processes):  # then an earlier life's fault is history
+        lives = replace(lives, earlier=None)
+    logged = judge_lives(_without_py_spy_errors(lives))
+    topology = _topology_of(members, rank_map.topology)
+    placed = [_view_of(each, members, topology, rank_map) for each in members]
+    views = _without_shared_ranks(placed)
+    expected_ranks = topology.ranks if views == placed else None
+
+    incident, gaps = logged.incident, () if views == placed else (_TWO_SERVERS,)
+    has_root_cause = incident is not None and (incident.kind not in HANG_KINDS or incident.culprit is not None)
+    if not has_root_cause and (phase := _phase_of_work(members, logged)):
+        incident = as_incident(_hang(scene_among(views, topology, expected_ranks), views, phase, incident), "dump")
+        state, summary = State.STALLED, incident.summary
+        gaps = gaps or ((_NO_SIZES,) if expected_ranks is None else ())
+    elif incident:
+        state, summary = logged.state, logged.summary
+    else:
+        state, summary = _without_work(members, logged)
+
+    pids, ranks = {view.pid for view in views}, {view.rank for view in views}
+    only_logged = (each for each in logged.processes if each.pid not in pids and each.rank not in ranks)
+    shown = (*process_verdicts(views, incident), *only_logged)
+    verdict = Verdict(state=state, summary=summary, processes=shown, incident=incident, gaps=gaps, topology=topology)
+    return DumpVerdict(verdict, tuple((each.label, each.stack) for each in members))
+
+
+def _without_py_spy_errors(lives: LoggedLives) -> LoggedLives:
+    """Drops what a failed attempt at a dump printed, which reads like an exception of the server's."""
+    clues = tuple(clue for clue in lives.last.clues if clue.signature or not clue.text.startswith(_PY_SPY_ERROR))
+    return replace(lives, last=replace(lives.last, clues=clues))
+
+
+def _engines_and_ranks(members: Sequence[_Member]) -> list[_Member]:
+    return [each for each in members if each.role in (Role.ENGINE, Role.WORKER)]
+
+
+def _phase_of_work(members: Sequence[_Member], logged: Verdict) -> Phase | None:
+    """Whether the work that is under way is a start-up's or a step's. None if there is none."""
+    core = _engines_and_ranks(members)
+    if not core:  # a front end does part of the start-up before there is an engine
+        is_starting = any(each.runs_vllm and each.reading.task is Task.START for each in members)
+        return Phase.STARTUP if is_starting else None
+    busy = [each for each in core if each.reading.activity not in (Activity.IDLE, Activity.UNKNOWN)]
+    if not busy:
+        return None
+    # A worker runs the steps of start-up in its usual loop, so its engine or its log knows better.
+    tasks = {each.reading.task for each in busy if each.role is Role.ENGINE}
+    if not tasks and logged.incident and logged.incident.phase is Phase.STARTUP:
+        return Phase.STARTUP
+    return Phase.STARTUP if Task.START in (tasks or {each.reading.task for each in busy}) else Phase.SERVING
+
+
+def _hang(scene: Scene, views: Sequence[ProcessView], phase: Phase, logged_stall: Finding | None) -> Finding:
+    kind = kind_of_startup_hang(views, None) if phase is Phase.STARTUP else Kind.ENGINE_STALL
+    summary = "Start-up is under way." if phase is Phase.STARTUP else "A step is under way."
+    hang = find_blame(Finding(kind=kind, phase=phase, confidence=Confidence.POSSIBLE, summary=summary), scene, None)
+    return replace(
+        hang,
+        rule="stack_dump",
+        confidence=Confidence.POSSIBLE,
+        summary=f"{hang.summary} {'The log, too, shows that progress stopped.' if logged_stall else _ONE_MOMENT}",
+        culprit=hang.culprit and replace(hang.culprit, pid=hang.culprit.pid or None),
+        evidence=(*hang.evidence, *(logged_stall.evidence if logged_stall else ())),
+        hints=(Hint(_TAKE_MORE),),
+    )
+
+
+def _without_work(members: Sequence[_Member], logged: Verdict) -> tuple[State, str]:
+    state, summary = (State.IDLE, _NO_WORK) if _engines_and_ranks(members) else (State.UNKNOWN, _NO_ENGINE)
+    return (state, summary) if logged.state is State.UNKNOWN else (logged.state, f"{logged.summary} {summary}")
+
+
+def _identify(processes: Sequence[DumpedProcess]) -> list[_Member]:
     members = [_identified(process, label) for process, label in zip(processes, _labels(processes), strict=True)]
     workers = [each for each in members if each.role is Role.WORKER]
     # A server's engines share one executor, so what one of them shows holds for all. In V0 the engine is rank 0.
@@ -63,26 +167,18 @@ def _labels(processes: Sequence[DumpedProcess]) -> list[str | None]:
     ]
 
 
-def _identified(process: DumpedProcess, label: str | None) -> IdentifiedProcess:
+def _identified(process: DumpedProcess, label: str | None) -> _Member:
     stacks = [Stack(at=0.0, pid=process.pid or 0, threads=threads) for threads in process.samples]
     readings = tuple(map(read_stack, stacks))
     runs_model = any(reading.runs_model for reading in readings)
     by_stack = next((reading.role for reading in reversed(readings) if reading.role), None)
     by_elimination = Role.WORKER if runs_model else Role.API if process.serves_http else Role.OTHER
     role = role_in(process.title) or by_stack or by_elimination
-    return IdentifiedProcess(
-        process=process,
-        label=label,
-        stack=stacks[-1],
-        readings=readings,
-        role=role,
-        runs_model=role is Role.WORKER or (role is Role.ENGINE and runs_model),
-    )
+    is_rank = role is Role.WORKER or (role is Role.ENGINE and runs_model)
+    return _Member(process=process, label=label, stack=stacks[-1], readings=readings, role=role, runs_model=is_rank)
 
 
-def view_of(
-    member: IdentifiedProcess, members: Sequence[IdentifiedProcess], topology: Topology, logged: RankMap
-) -> ProcessView:
+def _view_of(member: _Member, members: Sequence[_Member], topology: Topology, logged: RankMap) -> ProcessView:
     rank, engine = _position(member, members, topology, logged)
     return replace(
         view_of_samples(member.stack.pid, member.readings, member.reading),
@@ -97,15 +193,13 @@ def view_of(
     )
 
 
-def without_shared_ranks(views: Sequence[ProcessView]) -> list[ProcessView]:
+def _without_shared_ranks(views: Sequence[ProcessView]) -> list[ProcessView]:
     """Takes a rank from two processes that share it: they belong to two servers, or to two lives of one."""
     uses = Counter(view.rank for view in views)
     return [view if uses[view.rank] == 1 else replace(view, rank=None) for view in views]
 
 
-def _position(
-    member: IdentifiedProcess, members: Sequence[IdentifiedProcess], topology: Topology, logged: RankMap
-) -> Position:
+def _position(member: _Member, members: Sequence[_Member], topology: Topology, logged: RankMap) -> Position:
     if member.role not in (Role.ENGINE, Role.WORKER):
         return Position()
     process, workers = member.process, [each for each in members if each.role is Role.WORKER]
@@ -126,7 +220,7 @@ def _position(
     return resolve([*claims, *in_log], topology, may_lack_engines=not has_one_engine)
 
 
-def topology_of(members: Sequence[IdentifiedProcess], logged: Topology) -> Topology:
+def _topology_of(members: Sequence[_Member], logged: Topology) -> Topology:
     """The server's sizes. A paste often holds only some ranks, so counting them proves nothing."""
     topology = Topology()
     for stated in (*(stated for each in members for stated in each.process.stated), logged):
@@ -137,7 +231,7 @@ def topology_of(members: Sequence[IdentifiedProcess], logged: Topology) -> Topol
     return Topology({axis: size for axis, size in topology.sizes.items() if axis not in doubted})
 
 
-def _doubted(topology: Topology, members: Sequence[IdentifiedProcess]) -> set[Axis]:
+def _doubted(topology: Topology, members: Sequence[_Member]) -> set[Axis]:
     """Sizes that the processes contradict, as when the command line was shortened for a report."""
     titles = [each.process.title for each in members]
     shown = [pair for title in titles for pair in indexes_in(title).items()]
@@ -154,7 +248,7 @@ def _doubted(topology: Topology, members: Sequence[IdentifiedProcess]) -> set[Ax
     return doubted | ({Axis.NODES} if any(map(is_ray_worker, titles)) else set())
 
 
-def _undivided(members: Sequence[IdentifiedProcess]) -> set[Axis]:
+def _undivided(members: Sequence[_Member]) -> set[Axis]:
     """The axes whose size is proven to be 1."""
     engines = [each for each in members if each.role is Role.ENGINE]
     workers = [each for each in members if each.role is Role.WORKER]
@@ -166,14 +260,14 @@ def _undivided(members: Sequence[IdentifiedProcess]) -> set[Axis]:
     return axes | {Axis.DATA} if len(engines) == 1 and _is_only_engine(engines[0]) else axes
 
 
-def _is_its_own_executor(engine: IdentifiedProcess) -> bool:
-    """Under torchrun each rank uses the same executor's file, but within the script and not in an engine's process."""
+def _is_its_own_executor(engine: _Member) -> bool:
+    """Whether it runs its only rank. Under torchrun each rank uses that executor too, but within the script."""
     frames = engine.frames
     is_own_process = bool(engine.process.title) or any(frame.name.endswith("run_engine_core") for frame in frames)
     return is_own_process and any(frame.file.endswith(_ONE_PROCESS_EXECUTOR) for frame in frames)
 
 
-def _is_only_engine(engine: IdentifiedProcess) -> bool:
+def _is_only_engine(engine: _Member) -> bool:
     if engine.process.title:
         return engine_number_in(engine.process.title) is None
     return any(frame.name == _LOOP_WITHOUT_PEERS for frame in engine.frames)

@@ -1,26 +1,34 @@
-"""A stall while serving: work pending and nothing advancing."""
+"""The rules for engines and ranks that stop advancing, while they serve or start. The witnesses say who is at fault."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_collectors.intervals import STACK_LASTS
-from vllm_collectors.observations import Role
+from vllm_collectors.observations import Blocker, Role
 from vllm_watchdog.diagnosis.blame.scene import scene_of
 from vllm_watchdog.diagnosis.blame.witnesses import find_blame
+from vllm_watchdog.diagnosis.inputs import ProcessView
 from vllm_watchdog.diagnosis.reasons import with_blame
 from vllm_watchdog.diagnosis.rules.path_stall import gauges
 from vllm_watchdog.diagnosis.rules.rule import Rule, last_seen_faulty
 from vllm_watchdog.diagnosis.stack_reading import describe
 from vllm_watchdog.diagnosis.state import AROUND_A_FAULT, Case, FoldState, Holdup, Sign
 from vllm_watchdog.diagnosis.tracking.failures import explained_by_earlier_lines, xids_since
-from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, view_of_culprit, views_of_engines
-from vllm_watchdog.diagnosis.tracking.waits import advancing_despite, has_recovered, held_up
+from vllm_watchdog.diagnosis.tracking.holdups import advancing_despite, has_recovered, held_up
+from vllm_watchdog.diagnosis.tracking.startup import advanced_at, waits_for_another_node
+from vllm_watchdog.diagnosis.tracking.views import all_views, peer_reports, subject, view_of_culprit, views_of_engines
+from vllm_watchdog.knowledge.names import Step, hang_kind
 from vllm_watchdog.verdict import Activity, Confidence, Culprit, Evidence, Finding, Kind, PathStage, Phase
 
 _UNDELIVERED = "undelivered"
 _KINDS = {Sign.COMPILING: Kind.COMPILE_HANG, Sign.REMOTE_CACHE: Kind.KV_TRANSFER_STALL}
 
+_DOING = {Kind.WEIGHT_LOAD_HANG: "Loading the weights", Kind.COMPILE_HANG: "Compiling", Kind.INIT_HANG: "Start-up"}
+
 
 class EngineStall(Rule):
+    """While serving, an engine has work and does not advance."""
+
     name = "engine_stall"
     finds_hangs = True
 
@@ -34,7 +42,7 @@ class EngineStall(Rule):
         advancing = advancing_despite(wait, state)
         together = overdue.keys() | (held_up(state) - advancing)
         keys = tuple(key for key in pending if key in together)
-        finding = _undelivered(state, keys, wait) if wait.is_turning else _stuck(state, keys, advancing, wait)
+        finding = _undelivered(state, keys, wait) if wait.is_turning else _stuck_step(state, keys, advancing, wait)
         xids = xids_since(state, wait.since - AROUND_A_FAULT)
         finding = replace(finding, evidence=(*finding.evidence, *xids, *gauges(state, keys, wait)))
         finding = explained_by_earlier_lines(finding, state)
@@ -59,7 +67,7 @@ def _is_hidden(key: int, wait: Holdup, state: FoldState) -> bool:
     return False
 
 
-def _stuck(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: Holdup) -> Finding:
+def _stuck_step(state: FoldState, keys: tuple[int, ...], advancing: set[int], wait: Holdup) -> Finding:
     seconds = state.lasted(wait.since)
     is_one_of_several = len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1
     subject = f"Engine {keys[0]}" if is_one_of_several else "The engine"
@@ -128,3 +136,72 @@ def _undelivered(state: FoldState, keys: tuple[int, ...], wait: Holdup) -> Findi
     if len(keys) == 1 and keys[0] >= 0 and len(state.engines) > 1:
         return with_blame(finding, Culprit(engine=keys[0]), "metrics", "It is the only engine that delivers nothing.")
     return with_blame(finding, None, "metrics", "The engine's loop turns, so no process is stuck.")
+
+
+class StartupHang(Rule):
+    """A start-up has stopped getting anywhere."""
+
+    name = "startup_hang"
+    finds_hangs = True
+    is_always_stuck = True
+
+    def find(self, state: FoldState) -> Case | None:
+        is_starting = state.startup.was_seen and not state.startup.is_ready
+        is_in_sight = not state.is_table_overdue and bool(state.living())
+        if not (is_starting and is_in_sight):
+            return None
+        since = advanced_at(state)
+        if state.clock.since(since) < state.limits.startup_stall_after or waits_for_another_node(state):
+            return None
+        finding = _stuck_start(state, state.lasted(since))
+        return Case(finding=explained_by_earlier_lines(finding, state), rule=self.name, began_at=since)
+
+    def is_over(self, case: Case, state: FoldState) -> bool:
+        return state.startup.is_ready or advanced_at(state) > last_seen_faulty(state)
+
+
+def _stuck_start(state: FoldState, seconds: float) -> Finding:
+    views = all_views(state)
+    kind = kind_of_startup_hang(views, state.story.step)
+    silence = f"Nothing has advanced for {seconds:.0f} s."
+    finding = Finding(kind=kind, phase=Phase.STARTUP, confidence=Confidence.POSSIBLE, summary=silence)
+    finding = find_blame(finding, scene_of(state, views, state.topology.ranks), seconds)
+    blockers = _blockers(state, views, finding.culprit.pid if finding.culprit else None)
+    # One stalled read can hold up everything else on its mount, so the first of each sort is told.
+    told = dict.fromkeys(next(each for each, its in blockers if its == how) for _, how in blockers)
+    stuck = " ".join((f"{_DOING[kind]} is stuck.", *(f"{each.text}." for each in told)))
+    milestones = [state.story.last_milestone] if state.story.last_milestone else []
+    frames = [Evidence("stack", f"{subject(view)} is in {describe(view.frame)}") for view in views if view.frame]
+    evidence = (*(each for each, _ in blockers[:4]), *(finding.evidence or frames[:2]), *milestones)
+    return replace(finding, summary=f"{stuck} {finding.summary}", evidence=evidence)
+
+
+def kind_of_startup_hang(views: Sequence[ProcessView], step: Step | None) -> Kind:
+    activities = {view.activity for view in views}
+    if Activity.COMPILING in activities:
+        return Kind.COMPILE_HANG
+    if any(view.in_weight_load for view in views):
+        return Kind.WEIGHT_LOAD_HANG
+    has_stacks = activities != {Activity.UNKNOWN}
+    return Kind.INIT_HANG if has_stacks else hang_kind(step)
+
+
+def _blockers(state: FoldState, views: Sequence[ProcessView], culprit: int | None) -> list[tuple[Evidence, str]]:
+    """The files and locks that hold start-up up, the culprit's first, each with how it blocks."""
+    activity = {view.pid: view.activity for view in views}
+
+    def is_relevant(blocker: Blocker) -> bool:
+        doing = activity.get(blocker.pid, Activity.UNKNOWN)
+        if blocker.how == "locked":
+            return doing is Activity.WAITING_FOR_LOCK
+        return blocker.how == "opening" or doing in (Activity.LOADING, Activity.UNKNOWN)
+
+    relevant = list(filter(is_relevant, state.blockers))
+    relevant.sort(key=lambda each: (each.pid != culprit, each.how == "reading"))
+    return list(dict.fromkeys((Evidence("file", _in_words(each), file=each.path), each.how) for each in relevant))
+
+
+def _in_words(blocker: Blocker) -> str:
+    if blocker.how == "locked":
+        return f"Process {blocker.holder} holds the lock {blocker.path}"
+    return f"The file {blocker.path} {'does not open' if blocker.how == 'opening' else 'is open for reading'}"

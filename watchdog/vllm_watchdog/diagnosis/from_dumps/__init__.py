@@ -1,1 +1,0 @@
-"""The verdict on pasted py-spy dumps, by the same blame as the live watchdog's."""
