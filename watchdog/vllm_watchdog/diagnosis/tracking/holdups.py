@@ -96,9 +96,9 @@ def _wait(state: FoldState, key: int, engine: EngineProgress) -> Holdup:
 
 def _sign_of_step(state: FoldState, key: int, process: TrackedProcess | None) -> Sign:
     views = views_of_engines(state, [key])
-    if any(view.activity is Activity.COMPILING for view in views):
+    if any(each.activity is Activity.COMPILING for each in views):
         return Sign.COMPILING
-    if any(view.is_device_computing for view in views):
+    if any(each.is_device_computing for each in views):
         return Sign.COMPUTING
     counts_steps = process is not None and process.signals_steps and process.process.main_writes is not None
     if not (counts_steps or _has_metrics(state, state.engines[key])):
@@ -130,14 +130,14 @@ def _does_nothing_compute(state: FoldState, own: list[ProcessView]) -> bool:
     if state.topology.ranks is None or ranks_in_sight(state) < state.topology.ranks:
         return False
     advancing = _advanced_since(state.now - _STILL_ADVANCES_SECONDS, state)
-    others = (view for view in all_views(state) if view.engine not in advancing)
-    return all(view.is_at_a_standstill for view in (*own, *others) if view.role in (Role.ENGINE, Role.WORKER))
+    others = (view for each in all_views(state) if each.engine not in advancing)
+    return all(each.is_at_a_standstill for each in (*own, *others) if each.role in (Role.ENGINE, Role.WORKER))
 
 
 def _compiled_at(state: FoldState) -> float:
     """When a compile last advanced, on this node or a peer."""
     reports = dated_peer_reports(state)
-    peers = (at - each.quiet_for for each, at in reports for view in each.views if view.activity is Activity.COMPILING)
+    peers = (at - peer.quiet_for for peer, at in reports for each in peer.views if each.activity is Activity.COMPILING)
     return max([state.startup.compiled_at, *peers])
 
 
