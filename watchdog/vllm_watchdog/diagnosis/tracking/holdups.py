@@ -130,7 +130,7 @@ def _does_nothing_compute(state: FoldState, own: list[ProcessView]) -> bool:
     if state.topology.ranks is None or ranks_in_sight(state) < state.topology.ranks:
         return False
     advancing = _advanced_since(state.now - _STILL_ADVANCES_SECONDS, state)
-    others = (view for each in all_views(state) if each.engine not in advancing)
+    others = (each for each in all_views(state) if each.engine not in advancing)
     return all(each.is_at_a_standstill for each in (*own, *others) if each.role in (Role.ENGINE, Role.WORKER))
 
 
