@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.logs import savings
 from tests.logs.reading import EXPECTED, lines_of, record
 from tests.privacy.secrets import BLOCKS, KEY, NAMES, SPELLINGS, UNNAMED
-from vllm_watchdog.evidence.log_tail import LogTail
+from vllm_watchdog.evidence.pending_capture import LogTail
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 from vllm_watchdog.privacy.secret_names import allowed_variables, may_name_a_secret
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.logs import savings
 from tests.logs.reading import events_of, lines_of, record, worker_raises
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.evidence.log_tail import LogTail
+from vllm_watchdog.evidence.pending_capture import LogTail
 from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.privacy.redaction import Redactor, secrets_in
 

@@ -8,8 +8,7 @@ from urllib.parse import quote
 
 from vllm_collectors.system.http import ConnectError, Connection, HttpError
 from vllm_collectors.system.network import host_and_port, reachable
-from vllm_watchdog.config.settings import Settings, split_address
-from vllm_watchdog.config.tokens import bearer_header
+from vllm_watchdog.config.settings import Settings, bearer_header, split_address
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.plumbing.codec import from_json
 from vllm_watchdog.privacy.plain_text import strip_escapes

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
 from vllm_collectors.system import procfs
-from vllm_watchdog.config.settings import SECRET_SETTINGS, NodeSettings, Settings
-from vllm_watchdog.config.tokens import read_token
+from vllm_watchdog.config.settings import SECRET_SETTINGS, NodeSettings, Settings, read_token
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.http import port
 from vllm_watchdog.logs.catalogue import load_catalogue

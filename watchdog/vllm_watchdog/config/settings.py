@@ -1,5 +1,6 @@
 """The options of `watch`, `run` and `node`. Each is also a variable, VLLM_WATCHDOG_<NAME>."""
 
+import codecs
 import json
 import os
 import re
@@ -252,3 +253,19 @@ def reason_of(error: ValidationError) -> str:
     first = error.errors()[0]
     reason = _PLAINER_REASONS.get(first["type"]) or first["msg"].removeprefix("Value error, ")
     return reason[0].lower() + reason[1:]
+
+
+def read_token(path: Path) -> str:
+    """Reads --token-file. That is done at each use, so that a rotated Secret takes effect."""
+    try:
+        with path.open("rb") as file:
+            token = file.read(4096).removeprefix(codecs.BOM_UTF8).strip()
+    except OSError as error:
+        raise WatchdogError(f"The token file {path} cannot be read: {error.strerror}. Check --token-file.") from None
+    if not re.fullmatch(rb"[!-~]+", token):
+        raise WatchdogError(f"The token file {path} must hold one word of ASCII. Try `openssl rand -hex 24 >{path}`.")
+    return token.decode()
+
+
+def bearer_header(path: Path | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {read_token(path)}"} if path else {}

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
 
-from vllm_watchdog.config.tokens import read_token
+from vllm_watchdog.config.settings import read_token
 from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.http.answers import REFRESH_HEADER
 from vllm_watchdog.live.watcher import Watcher

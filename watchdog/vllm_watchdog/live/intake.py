@@ -26,7 +26,7 @@ from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system.environment import Environment
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_watchdog.diagnosis.inputs import Observations
-from vllm_watchdog.evidence.log_tail import LogTail
+from vllm_watchdog.evidence.pending_capture import LogTail
 from vllm_watchdog.live.log_intake import LogIntake
 from vllm_watchdog.live.peer_intake import PeerIntake
 from vllm_watchdog.live.setups import Setups

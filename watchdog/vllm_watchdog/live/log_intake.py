@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_collectors.observations import LogChunk
-from vllm_watchdog.evidence.log_tail import LogTail
-from vllm_watchdog.evidence.pending_capture import LogEnds
+from vllm_watchdog.evidence.pending_capture import LogEnds, LogTail
 from vllm_watchdog.knowledge.names import ROUTINE_ROLES
 from vllm_watchdog.logs.catalogue import Catalogue
 from vllm_watchdog.logs.events import LogEvent

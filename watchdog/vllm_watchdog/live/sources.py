@@ -35,8 +35,7 @@ from vllm_collectors.runner import Collector, Health, Runner
 from vllm_collectors.stacks.pyspy import PySpy
 from vllm_collectors.stacks.sampler import StackCollector
 from vllm_collectors.system.environment import EnvironmentCollector
-from vllm_watchdog.config.settings import NodeSettings, Settings, split_address
-from vllm_watchdog.config.tokens import bearer_header
+from vllm_watchdog.config.settings import NodeSettings, Settings, bearer_header, split_address
 from vllm_watchdog.diagnosis.inputs import Wanted
 from vllm_watchdog.live.shared import SharedSources
 from vllm_watchdog.live.target import PodAccess, Target
