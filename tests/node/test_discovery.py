@@ -28,8 +28,10 @@ def table_reader(tmp_path, monkeypatch):
     def own_pids():
         return [child.pid for child in psutil.Process().children(recursive=True)]
 
-    def make(pid=None):
-        agents.append(agent := OneServerAgent(Settings(pid=pid, state_dir=tmp_path / "state"), io.StringIO()))
+    def make(pid=None, **options):
+        agents.append(
+            agent := OneServerAgent(Settings(pid=pid, **options, state_dir=tmp_path / "state"), io.StringIO())
+        )
         collector = ProcessCollector(lambda: (agent.servers or [agent.shown])[-1].target.choose(), lambda _: None)
 
         def table():
@@ -64,9 +66,11 @@ def test_with_two_servers_it_names_both_and_chooses_neither(tmp_path, cleanup, t
     assert (found.life, found.candidates) == (None, tuple(sorted(server.pid for server in servers)))
 
 
-@pytest.mark.parametrize("is_given_the_pid", [True, False])
-def test_a_neighbour_is_never_taken_for_the_restarted_server(tmp_path, cleanup, table_reader, server, is_given_the_pid):
-    table = table_reader(server.pid if is_given_the_pid else None)
+@pytest.mark.parametrize("way", ["--pid", "--pod", "found"])
+def test_a_neighbour_is_never_taken_for_the_restarted_server(tmp_path, cleanup, table_reader, server, way):
+    table = table_reader(
+        **{"--pid": {"pid": server.pid}, "--pod": {"pod": "chat", "service_account_dir": tmp_path}, "found": {}}[way]
+    )
     life = table().life
     cleanup(StandIn(tmp_path / "neighbour"))
     table()
@@ -106,6 +110,17 @@ def test_a_wrappers_pid_leads_to_the_server_below_it(tmp_path, cleanup, table_re
     wrapper = cleanup(Program(["sh", "-c", f"{command}; true"], tmp_path / "log"))
     wrapper.printed("listening")
     assert table_reader(wrapper.pid)().life.pid == wrapper.descendants()[0].pid
+
+
+def test_a_second_server_below_a_wrapper_does_not_displace_the_first(tmp_path, cleanup, table_reader):
+    first, second = (shlex.join(map(str, stand_in_command(tmp_path / name))) for name in "ab")
+    script = f"{first} & until [ -e {tmp_path}/go ]; do sleep 0.1; done; {second}; true"
+    wrapper = cleanup(Program(["sh", "-c", script], tmp_path / "log"))
+    wrapper.printed("listening")
+    life = (table := table_reader(wrapper.pid))().life
+    (tmp_path / "go").touch()
+    wrapper.printed("(?s)listening.*listening")
+    assert [table().life for _ in range(8)] == [life] * 8
 
 
 def test_any_pid_is_trusted_and_no_port_of_another_process_is_probed(tmp_path, cleanup, table_reader, server):

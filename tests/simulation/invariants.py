@@ -119,6 +119,8 @@ class Judge(logging.Handler):
             self._fail("an incident's opening is told first", f"{fault.life.server}: {list(map(str, events))}")
         for at, message in (each for each in told if each[1].change.event == "resolved"):
             change, successors = message.change, _successors(fault)
+            if change.incident.ending == "gone" and _was_back_in_time(watchdog, fault, change.incident.resolved_at):
+                self._fail("a server that is back is not gone", f"{fault.life.server}: {message.text}")
             if not (fault.ended_at or fault.died_at) or at < (fault.ended_at or fault.died_at):
                 self._fail("no incident ends before its fault", f"{fault.life.server}: {message.text}")
             elif not (fault.ended_at or successors) and change.state in (*_HEALTHY, "starting"):
@@ -189,6 +191,14 @@ def _fault_behind(watchdog, life, incident):
 
 def _successors(fault):
     return [each for each in HOST.lives if each.server == fault.life.server and each.born_at > fault.life.born_at]
+
+
+def _was_back_in_time(watchdog, fault, given_up_at):
+    """Whether its server had been running again for a while, with no other server in between on its port."""
+    port, born_at = fault.life.server.port, fault.life.born_at
+    after = next((each for each in HOST.lives if each.server.port == port and each.born_at > born_at), None)
+    is_back = after and after.server == fault.life.server and (after.ended_at or given_up_at) >= given_up_at
+    return is_back and _watched(watchdog, after.born_at, given_up_at) > _TO_MEET
 
 
 def _may_forget(watchdog, fault, *outages):

@@ -15,6 +15,9 @@ KNOWN = {
     "another job takes the port at once": _story("node", (6, "replace", (8000, "berry", 1000, 0.1))),
     "another user takes the port": _story("node", _CRASH, (6, "start", (8000, "apple", 1001))),
     "a stranger starts after a crash": _story("watch", _CRASH, (6, "start", _NEIGHBOUR)),
+    "it returns beside a stranger": _story(
+        "watch", _CRASH, (6, "start", _NEIGHBOUR), (12, "start", (8000, "apple", 1000))
+    ),
     "a crash outlasts the agent": _story("node", _CRASH, (6, "restart_watchdog", ("kill", 1))),
     "the disk is full": _story("node", (0, "outage", ("disk", 45)), _CRASH, (6, "start", (8000, "berry", 1000))),
     "the watchdog is starved": _story("watch", _HANG, (0, "starve", (4, 5, 8))),

@@ -78,8 +78,7 @@ class Stage:
             look()
 
     def start(self, port, model, user):
-        is_crowded = self.story.mode == "watch" and not all(each.is_over for each in HOST.lives)
-        if HOST.on_port(port) or is_crowded:
+        if HOST.on_port(port):
             return
         life = HOST.start(Server(port, model, user), self.folder)
         followers = [each for each in self.watchdogs if each.life and each.life.server.port == port]

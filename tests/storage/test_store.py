@@ -19,6 +19,7 @@ from vllm_watchdog.verdict import Circumstances
 
 DEAD = Life(2**30, 1)
 A, B = Server("host_8000", "1000", digest("a")), Server("host_8000", "1000", digest("b"))
+SCRIPT = Server("host_8000", "1000", command=digest("serve.sh"))
 
 
 def leave(folder, server, number, size=100, role="node", writer=0):
@@ -39,7 +40,9 @@ def come_and_go(store, server):
     store.close(server)
 
 
-@pytest.mark.parametrize("other", [B, replace(A, user="1001"), replace(A, name="8001")], ids=["model", "user", "port"])
+@pytest.mark.parametrize(
+    "other", [B, replace(A, user="1001"), replace(A, name="8001"), SCRIPT], ids=["model", "user", "port", "script"]
+)
 def test_servers_that_share_a_folder_have_only_their_own_incidents(tmp_path, other):
     leave(tmp_path, A, 1)
     leave(tmp_path, other, 2)
@@ -69,7 +72,8 @@ def test_a_record_that_names_no_server_is_of_any_with_its_model(tmp_path):
     for each in (replace(record(1), incident=of_a), record(2)):
         StateFolder(tmp_path).save(each, b"bundle")
     store = Store(tmp_path, Writer("run"))
-    assert [listed(store, each) for each in (A, B, Server("pod_main"))] == [["i2", "i1"], ["i2"], ["i2", "i1"]]
+    assert [listed(store, each) for each in (A, B)] == [["i2", "i1"], ["i2"]]
+    assert [listed(store, each) for each in (SCRIPT, Server("pod_main"))] == [["i2", "i1"]] * 2
 
 
 def test_a_released_nodes_folder_keeps_its_ids_and_incidents(tmp_path):
@@ -88,6 +92,16 @@ def test_a_name_passes_to_the_next_server_and_the_last_ones_links_still_work(tmp
     wait_for((tmp_path / "servers/host_8000/server.json").exists, "its claim")
     for store in (first, Store(tmp_path, Writer("node"), 1 << 20)):
         assert (store.id_of(B), store.id_of(A)[:10], store.server_with("i1")) == ("host_8000", "host_8000.", A)
+
+
+def test_what_earlier_commands_left_is_bounded_though_no_server_ever_leaves(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "MAX_DEPARTED", 2)
+    monkeypatch.setattr(store_module, "_RETRY_SECONDS", 0.05)
+    for number in range(1, 6):
+        leave(tmp_path, replace(SCRIPT, command=str(number)), number)
+    (store := Store(tmp_path, Writer("run"))).open(replace(SCRIPT, command="1"))
+    wait_for(lambda: len(store.departed) == 2, "the tidying")
+    assert [each.incident.id for each in StateFolder(tmp_path).load()] == ["i5", "i4", "i1"]
 
 
 def test_a_neighbours_incident_is_not_found_by_its_id(tmp_path):

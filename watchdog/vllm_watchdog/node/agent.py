@@ -50,6 +50,10 @@ class Watched:
         return self.target.found.life if self.target.found else None
 
     @property
+    def is_running(self) -> bool:
+        return self.life is not None and self.gone_at is None and is_alive(self.life)
+
+    @property
     def outcome(self) -> Outcome:
         return self.watcher.loop.snapshot.outcome
 

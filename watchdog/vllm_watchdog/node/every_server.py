@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import socket
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TextIO
@@ -18,7 +17,6 @@ from vllm_collectors.observations import Problem
 from vllm_collectors.processes.census import FoundServer
 from vllm_collectors.processes.servers import is_alive
 from vllm_collectors.runner import ON_REQUEST
-from vllm_collectors.text import valid_text
 from vllm_watchdog.config.settings import NodeSettings, split_address
 from vllm_watchdog.live.shared import SharedSources
 from vllm_watchdog.live.sources import Sources
@@ -27,6 +25,7 @@ from vllm_watchdog.live.watcher import Watcher
 from vllm_watchdog.node import agent
 from vllm_watchdog.node.admission import Admission, admission_of
 from vllm_watchdog.node.agent import Agent, Watched
+from vllm_watchdog.node.identity import host_name
 from vllm_watchdog.storage.state_folder import Writer
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.verdict import Gap, ServerSummary, State
@@ -45,10 +44,12 @@ class NodeAgent(Agent):
 
     def __init__(self, settings: NodeSettings, incident_lines: TextIO, number: int = 0) -> None:
         self.settings, node = settings, settings.kubernetes_node
-        self.host = settings.node_name or node or valid_text(socket.gethostname())
+        self.host = host_name(settings)
         self._pods = NodePods(self._api(namespace=""), node, settings.selector) if node else None
         shared = SharedSources(None, *filter(None, [self._pods]))
-        super().__init__(settings, shared, Store(settings.state_dir, Writer("node", number), settings.keep_mib << 20))
+        super().__init__(
+            settings, shared, Store(settings.state_dir, Writer(f"node {self.host}", number), settings.keep_mib << 20)
+        )
         self._incident_lines = incident_lines
         self._is_full = False
         self._said: set[str] = set()

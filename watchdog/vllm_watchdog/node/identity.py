@@ -1,22 +1,30 @@
 """What makes a server the same server across its restarts, and what it is called."""
 
 import re
+import socket
 from collections.abc import Sequence
 from os.path import basename
 
 from vllm_collectors.kubernetes.pods import Pod
 from vllm_collectors.launchers.ray import serve_deployment
 from vllm_collectors.processes.census import FoundServer
+from vllm_collectors.text import valid_text
 from vllm_collectors.vllm.arguments import ServerArguments, is_python
+from vllm_watchdog.config.settings import NodeSettings, Settings
 from vllm_watchdog.storage.state_folder import Server, digest
 
 _MAX_LENGTH = 200
 
 
+def host_name(settings: Settings) -> str:
+    node = settings.kubernetes_node if isinstance(settings, NodeSettings) else None
+    return settings.node_name or node or valid_text(socket.gethostname())
+
+
 def server_of(argv: Sequence[str], user: int | None, place: str = "") -> Server:
     """Outside a pod, a server is its user, its model and its port. Where no model shows, its command stands for it."""
     model = ServerArguments(argv).model
-    return Server(_name(place, argv), str(user), digest(model) if model else digest(*argv))
+    return Server(_name(place, argv), str(user), digest(model) if model else "", "" if model else digest(*argv))
 
 
 def server_on_node(found: FoundServer, pod: Pod | None, container: str | None) -> Server:

@@ -17,7 +17,7 @@ from vllm_watchdog.live.watcher import Watcher
 from vllm_watchdog.node import agent
 from vllm_watchdog.node.admission import Admission
 from vllm_watchdog.node.agent import Agent, Watched, unlisted
-from vllm_watchdog.node.identity import server_of
+from vllm_watchdog.node.identity import host_name, server_of
 from vllm_watchdog.storage.state_folder import Server, Writer
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.verdict import State
@@ -27,6 +27,8 @@ _LAST_LINES_SECONDS = 1.0
 
 
 class OneServerAgent(Agent):
+    _shown: Watched
+
     def __init__(
         self,
         settings: Settings,
@@ -36,7 +38,7 @@ class OneServerAgent(Agent):
         output_pipe: int | None = None,
     ) -> None:
         """Under `run`, the server is the `command` that the supervisor has started, and no other is ever watched."""
-        role = "run" if command else f"watch {settings.listen}"
+        role = f"{'run' if command else 'watch'} {host_name(settings)} {settings.listen}"
         super().__init__(settings, SharedSources(settings.pid), Store(settings.state_dir, Writer(role, number)))
         self._incident_lines, self._output_pipe, self._is_run = incident_lines, output_pipe, bool(command)
         of_command = server_of(command, os.getuid()) if command else None
@@ -44,8 +46,6 @@ class OneServerAgent(Agent):
         self._there_first: set[Life] = set()  # they ran before the watched one was chosen
         self._beside: set[Life] = set()  # they have run while it did
         self._choices: list[FoundServer] = []
-
-    _shown: Watched
 
     @property
     def shown(self) -> Watched:
@@ -91,58 +91,65 @@ class OneServerAgent(Agent):
         fixed, scope = self._fixed, self.shared.census.scope if self._is_run else None
         ours = (each for each in self.store.departed if self.store.is_ours(each))
         last = next((each for each in ours if fixed is None or fixed.owns(each.server)), None)
-        failed = last.latest.life if last and last.latest.incident.resolved_at is None else None
+        failed = last.latest.life if fixed and last and last.latest.incident.resolved_at is None else None
         # A command may have ended already, and its end still needs a life to belong to.
         life = scope if scope and not (failed and failed.pid == scope.pid) else failed
         self._watch(Admission(fixed or (last.server if last else Server()), self.settings), unlisted(life))
 
     def _chosen(self, newcomers: list[FoundServer]) -> Iterable[FoundServer]:
         lives, scope = {each.life for each in newcomers}, self.shared.census.scope
-        is_running = any(each.life and not each.gone_at and is_alive(each.life) for each in self.servers[-1:])
-        self._beside = lives if is_running else self._beside
-        if self._is_run or (scope and is_alive(scope)):
-            choices = [each for each in newcomers if each.is_in_scope]
+        is_scoped = self._is_run or bool(scope and is_alive(scope))
+        fresh = [
+            each for each in newcomers if each.life not in self._there_first and (each.is_in_scope or not is_scoped)
+        ]
+        if any(each.is_running for each in self.servers):
+            awaited = [each.server for each in self.servers if not (each.is_running or each.target.is_given_up)]
+            self._beside, self._choices = lives, [each for each in fresh if _identity(each) in awaited]
         else:
-            choices = [] if is_running else self._successors(newcomers)
-        self._choices = choices
-        if len(choices) != 1:
+            self._choices = self._successors(fresh, may_be_any=is_scoped or not self.settings.pid)
+        if len(self._choices) != 1:
             return []
-        self._there_first = self._beside = lives - {choices[0].life}
-        return choices
+        self._there_first = self._beside = lives - {self._choices[0].life}
+        return self._choices
 
-    def _successors(self, newcomers: list[FoundServer]) -> list[FoundServer]:
+    def _successors(self, fresh: list[FoundServer], *, may_be_any: bool) -> list[FoundServer]:
         """Those that may follow a server that has ended: never one that ran beside it, unless to take over its port."""
-        known, commands = [each.server for each in self.servers], [each.target.choose().argv for each in self.servers]
-        fresh = []
-        for found in (each for each in newcomers if each.life not in self._there_first):
-            server = self._server_of(found)
-            may_want_its_port = self._fixed or server.name.isdigit() or found.choice.argv in commands
-            if found.life not in self._beside or may_want_its_port:
-                fresh.append((found, server))
-        same = [found for found, server in fresh if server in known]
-        on_its_port = [found for found, server in fresh if any(server.name == each.name for each in known)]
-        later = [found for found, _ in fresh if found.life not in self._beside and not self.settings.pid]
-        return same or on_its_port or later
-
-    def _server_of(self, found: FoundServer) -> Server:
-        return self._fixed or server_of(found.choice.argv, found.user)
+        ended = [each.target.found for each in self.servers if each.target.found]
+        known, commands = (
+            [*(each.server for each in self.servers), *map(_identity, ended)],
+            [each.choice.argv for each in ended],
+        )
+        later = [each for each in fresh if each.life not in self._beside]
+        heirs = [
+            each for each in fresh if each in later or _identity(each).name.isdigit() or each.choice.argv in commands
+        ]
+        same = [each for each in heirs if _identity(each) in known]
+        on_its_port = [each for each in heirs if any(_identity(each).name == server.name for server in known)]
+        return same or on_its_port or (later if may_be_any else [])
 
     def _admission(self, found: FoundServer) -> Admission:
-        return Admission(self._server_of(found), self.settings)
+        return Admission(self._fixed or _identity(found), self.settings)
 
     def _takes_the_place_of(self, server: Server, earlier: Watched) -> bool:
         """A crashed server is still awaited beside another, unless they would share a port, a source or a file."""
         settings = self.settings
         would_share = bool(settings.pid or settings.url or settings.log or settings.peer or settings.ready_file)
-        return would_share or not earlier.watcher.archive.open_record or super()._takes_the_place_of(server, earlier)
+        is_awaited = earlier.watcher.archive.open_record and not (would_share or server.name == earlier.server.name)
+        return not (is_awaited or earlier.is_running)
 
     def _patience(self, watched: Watched) -> float:
-        return math.inf if watched is self.servers[-1] else agent.MAY_RETURN_SECONDS
+        """The only server is never given up, unless it died under an earlier watchdog."""
+        is_the_only_one = self.servers == (watched,) and (self._fixed or watched.outcome.processes or not watched.life)
+        return math.inf if is_the_only_one else agent.MAY_RETURN_SECONDS
 
     def _take_over_open_incidents(self) -> None:
-        if self._fixed is None:
+        if not (self._fixed or self.settings.url):  # these say which server is meant
             super()._take_over_open_incidents()
 
     def _watcher(self, admission: Admission, target: Target) -> Watcher:
         sources = Sources(self.settings, self.shared, target, self._output_pipe)
         return Watcher(self.settings, sources, self.store.open(admission.server), self._incident_lines)
+
+
+def _identity(found: FoundServer) -> Server:
+    return server_of(found.choice.argv, found.user)

@@ -34,19 +34,22 @@ class Server:
     name: str = ""  # its port or its program and, on a node, where it runs
     user: str = ""
     model: str = ""  # a digest, since the name may be private
+    command: str = ""  # a digest, where the command line shows no model
     labels: dict[str, str] = field(default_factory=dict, compare=False)  # of its pod
 
     def owns(self, other: "Server") -> bool:
         """Whether what was stored for the other is this one's: nothing that is known of that sets them apart."""
-        is_same_model = other.model in ("", self.model) or not self.model
-        return other.name in ("", self.name) and other.user in ("", self.user) and is_same_model
+        # 0.1.0 knew no user, and may have learned from the log a model that the command line does not show.
+        is_same_model = other.model in ("", self.model) or not (self.model or other.user)
+        is_same_command = other.command in ("", self.command)
+        return other.name in ("", self.name) and other.user in ("", self.user) and is_same_model and is_same_command
 
 
 @dataclass(frozen=True, slots=True)
 class Writer:
     """The watchdog that wrote a record."""
 
-    role: str = ""  # its successors have the same
+    role: str = ""  # its command, host and address, which its successors have too
     number: int = 0  # see supervisor/presence.py
 
 

@@ -61,10 +61,13 @@ class Store:
 
     def open(self, server: Server) -> Archive:
         """For a server that is watched from now on."""
-        archive = self.archive_of(server)
+        # The disk is read only for a server with a past, so a dead mount keeps no other from being watched.
+        has_a_past = server in self._unsaved or any(map(server.owns, self.with_evidence()))
+        archive = self.archive_of(server) if has_a_past else self._archive(server, [])
         with self._lock:
             self._watched = {**self._watched, server: archive}
             self.departed = tuple(each for each in self.departed if not server.owns(each.server))
+        self._needs_tidying = True
         return archive
 
     def close(self, server: Server) -> None:
@@ -78,8 +81,10 @@ class Store:
     def archive_of(self, server: Server) -> Archive:
         if known := self._watched.get(server) or self._unsaved.get(server):
             return known
-        own = [each for each in self._load(server.name) if server.owns(each.server)]
-        return Archive(StateFolder(self.folder_of(server.name)), own, server, self._writer)
+        return self._archive(server, [each for each in self._load(server.name) if server.owns(each.server)])
+
+    def _archive(self, server: Server, records: list[Record]) -> Archive:
+        return Archive(StateFolder(self.folder_of(server.name)), records, server, self._writer)
 
     def with_evidence(self) -> list[Server]:
         """The servers that have incidents, whether they are watched, departed or in between."""
@@ -99,7 +104,7 @@ class Store:
 
     def is_ours(self, departed: Departed) -> bool:
         """Whether it was last watched by this watchdog or a forerunner, and not by another with the same folder."""
-        return self._is_node or departed.latest.writer.role in ("", self._writer.role)
+        return departed.latest.writer.role in ("", self._writer.role)
 
     def holder(self, name: str) -> Claim | None:
         return self._claims.get(name)
@@ -113,7 +118,7 @@ class Store:
     def id_of(self, server: Server) -> str:
         """Its name or, once another server has that, its name and a suffix."""
         is_holder = self._holder_if_same(server) is not None or server.name not in self._claims
-        return server.name if is_holder else f"{server.name}.{digest(server.user, server.model)[:8]}"
+        return server.name if is_holder else f"{server.name}.{digest(server.user, server.model, server.command)[:8]}"
 
     def _holder_if_same(self, server: Server) -> Server | None:
         holder = (claim.server or Server(server.name)) if (claim := self._claims.get(server.name)) else None
@@ -163,16 +168,20 @@ class Store:
     def _prune(self) -> None:
         """Keeps the evidence of departed servers within its bounds. The newest always stays."""
         total, kept = 0, list[Departed]()
-        with self._lock:
-            self._unsaved = {server: archive for server, archive in self._unsaved.items() if archive.has_unsaved}
+        saved = {archive for archive in self._unsaved.values() if not archive.has_unsaved}
         for each in self._find_departed():
             folder = StateFolder(self.folder_of(each.server.name))
             total += folder.size(each.incident_ids)
-            if kept and (len(kept) >= MAX_DEPARTED or total > self._max_bytes):
+            is_alive_again = (
+                (claim := self._claims.get(each.server.name)) and claim.server == each.server and is_alive(claim.life)
+            )
+            if kept and (len(kept) >= MAX_DEPARTED or total > self._max_bytes) and not is_alive_again:
                 folder.remove(each.incident_ids)
             else:
                 kept.append(each)
-        self.departed = tuple(kept)
+        with self._lock:
+            self.departed = tuple(each for each in kept if not any(own.owns(each.server) for own in self._watched))
+            self._unsaved = {server: archive for server, archive in self._unsaved.items() if archive not in saved}
 
     def _remove_empty_folders(self) -> None:
         claims = self._claims
