@@ -23,5 +23,8 @@ KNOWN = {
     "the watchdog is starved": _story("watch", _HANG, (0, "starve", (4, 5, 8))),
     "processes cannot be listed": _story("watch", (12, "outage", ("listing", 45)), _HANG),
     "the hang passes to another rank": _story("watch", _HANG, (20, "pass_the_hang_on", (8000, 3))),
+    "it is one of several after a restart": _story(
+        "watch", _HANG, (20, "start", _NEIGHBOUR), (3, "restart_watchdog", ("kill", 1))
+    ),
     "a hang outlasts the watchdog": _story("watch", _HANG, (30, "restart_watchdog", ("stop", 1))),
 }

@@ -76,7 +76,7 @@ class Watcher:
     def _take_over(self) -> Inherited | None:
         """The incident that an earlier watchdog left open, unless it is of a twin that still runs."""
         record, found = self.archive.open_record, self.sources.target.found
-        if record is None or (record.life and record.life != (found and found.life) and is_alive(record.life)):
+        if record is None or (found and record.life and record.life != found.life and is_alive(record.life)):
             return None
         self.archive.keep(record)  # so that it is marked as this watchdog's
         return Inherited(record.life, record.incident, record.state)
