@@ -7,7 +7,8 @@ import time
 
 from tests.support.waiting import wait_for
 
-LIMITS = {"is stuck": 25, "is stopped": 5, "raises": 5, "is killed": 4}  # in seconds
+# A busy server that logs an error has 2.5 s to show that it carries on, after the log and the next table are read.
+LIMITS = {"is stuck": 25, "is stopped": 5, "raises": 6, "is killed": 4}  # in seconds
 _SETTLE_SECONDS = 15  # by then the watchdog looks as seldom as it ever does, so a fault is at its slowest to show
 
 

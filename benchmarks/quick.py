@@ -6,10 +6,13 @@ import os
 import platform
 import re
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+
+import httpx
 
 from benchmarks import cost, log_speed, naming, node
 from benchmarks.figures import Figures
@@ -18,6 +21,8 @@ from tests.real.vllm import Vllm, switched_on
 from tests.support.programs import StandIn, Watchdog
 
 PARTS = ("sidecar", "node", "logs")
+# As in a pod, the sidecar sees no process of the host's. The shell stays, to reap orphans.
+_ALONE = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", '"$@"; exit', "sh")
 
 
 class StandInAsVllm(StandIn):
@@ -34,8 +39,9 @@ class StandInAsVllm(StandIn):
         done = threading.Event()
 
         def keep_asking():
-            while not done.wait(0.5) and self.process.poll() is None:
-                self.generate(10)
+            while not done.wait(0.5):
+                with contextlib.suppress(httpx.TransportError):  # a fault may end it
+                    self.generate(10)
 
         threading.Thread(target=keep_asking, daemon=True).start()
         try:
@@ -82,6 +88,9 @@ def main():
     parser.add_argument("--stand-in", action="store_true", help="in place of real vLLM, to try the benchmark itself")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="of each cost; less can leave py-spy out")
     options = parser.parse_args()
+    if not os.environ.get("IS_ALONE"):
+        again = [*_ALONE, sys.executable, "-m", "benchmarks.quick", *sys.argv[1:]]
+        os.execvpe(again[0], again, {**os.environ, "IS_ALONE": "1"})
     parts, figures, began = options.only or PARTS, Figures(), time.monotonic()
     print(where())
     if "sidecar" in parts:
