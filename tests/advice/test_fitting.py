@@ -179,6 +179,6 @@ def test_a_peers_finding_carries_its_hints_and_a_stored_incident_keeps_its_advic
     hints = (Hint("Reseat the cable.", followed_by=0, is_verbatim=True),)
     sent = Finding(kind=Kind.DEVICE_ERROR, phase=None, confidence=Confidence.LIKELY, summary="", hints=hints)
     assert from_json(Finding, to_json(sent)) == sent
-    stored = to_json(Setup().situated(incident(summary="", hints=hints), frozenset()))
+    stored = to_json(Setup().added_to(incident(summary="", hints=hints), frozenset()))
     assert b"hints" not in stored
-    assert Setup().situated(from_json(Incident, stored), frozenset()).advice == ("Reseat the cable.",)
+    assert Setup().added_to(from_json(Incident, stored), frozenset()).advice == ("Reseat the cable.",)

@@ -100,7 +100,7 @@ def hang(ranks=2, stuck=1, frames_of=None):
         processes.append(ProcessVerdict(**shared, frame=describe(reading.frame)))
     fault = incident(summary="", rule="engine_stall")
     fault = find_blame(fault, Scene(ranks=tuple(views[2:]), engines=(views[1],), expected_ranks=ranks), 21)
-    fault = replace(fault, advice=Setup().situated(fault, frozenset({Trait.LIVE, Trait.STACKS})).advice)
+    fault = replace(fault, advice=Setup().added_to(fault, frozenset({Trait.LIVE, Trait.STACKS})).advice)
     hosts = dict.fromkeys(each.host for each in stacks)
     return Capture(
         at=NOW,

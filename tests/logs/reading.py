@@ -67,7 +67,7 @@ def judge_log(events):
 
 def verdict_of(log):
     verdict = judge_log(events_of(log))
-    return replace(verdict, incident=verdict.incident and Setup().situated(verdict.incident, frozenset()))
+    return replace(verdict, incident=verdict.incident and Setup().added_to(verdict.incident, frozenset()))
 
 
 def answer(log):

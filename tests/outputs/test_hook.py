@@ -14,7 +14,7 @@ from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.evidence.pending_capture import LogEnds, PendingCapture
 from vllm_watchdog.outputs.hook import IncidentHook
 from vllm_watchdog.outputs.saver import Saver
-from vllm_watchdog.storage.state_folder import Record, Server, Writer
+from vllm_watchdog.storage.state_folder import Author, Record, Server
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.verdict import Confidence, Culprit, Happening, Incident, Kind, Occurrence, State, Verdict
 
@@ -25,7 +25,7 @@ INCIDENT = Incident(
 
 def run(command, folder, *changes, seconds=60):
     """Each change is an event and an incident."""
-    archive = Store(folder, Writer("watch")).open(Server())
+    archive = Store(folder, Author("watch")).open(Server())
     saver = Saver(archive, lambda: PendingCapture(hang(), LogEnds(), LogEnds()))
     hook = IncidentHook(command, seconds, archive, saver.has_saves_to_come)
     for event, incident in changes:
@@ -95,7 +95,7 @@ def test_sigterm_waits_for_the_command_and_prints_the_open_incidents_report(tmp_
 
 @pytest.mark.parametrize("ending", ["the last save", "its end", "the watchdog's exit"])
 def test_it_gets_the_final_bundle_once_with_what_came_late(tmp_path, ending):
-    archive, capture = Store(tmp_path, Writer("watch")).open(Server()), hang()
+    archive, capture = Store(tmp_path, Author("watch")).open(Server()), hang()
     saver = Saver(archive, lambda: PendingCapture(capture, LogEnds(), LogEnds()), prints_report=False)
     count = 'tar -xzOf "$0" capture.json | grep -c "the traceback"'
     command = f"""sh -c 'echo $VLLM_WATCHDOG_INCIDENT_EVENT $({count}) >>"$0.said"'"""
@@ -129,7 +129,7 @@ def test_after_a_restart_of_the_watchdog_an_exit_gives_a_new_bundle_and_the_firs
     run("true", tmp_path, (Event.OPENED, INCIDENT))
     bundle, first = tmp_path / "incidents/one.tar.gz", tmp_path / "incidents/one.first.tar.gz"
     saved = bundle.read_bytes()
-    archive = Store(tmp_path, Writer("watch")).open(Server())
+    archive = Store(tmp_path, Author("watch")).open(Server())
     later = PendingCapture(replace(hang(), attachments={"late.txt": "the traceback"}), LogEnds(), LogEnds())
     for history in ((), (Happening(5, Occurrence.EXITED, "Killed."),)):
         assert (bundle.read_bytes(), first.exists()) == (saved, False)

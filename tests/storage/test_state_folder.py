@@ -10,7 +10,7 @@ from vllm_watchdog.plumbing.codec import to_json
 from vllm_watchdog.storage import state_folder as store_module
 from vllm_watchdog.storage.archive import Archive
 from vllm_watchdog.storage.saved_bundle import read_capture
-from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, Server, StateFolder, Writer
+from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Author, Record, Server, StateFolder
 from vllm_watchdog.verdict import Confidence, Incident, Kind, State
 
 
@@ -73,7 +73,7 @@ def test_a_lost_bundle_does_not_count_as_saved_and_is_saved_again(tmp_path, lose
     store = StateFolder(tmp_path)
     store.save(record(1), b"bundle")
     lose(store.bundle_path("i1"))
-    archive = Archive(store, store.load(), Server(), Writer())
+    archive = Archive(store, store.load(), Server(), Author())
     assert not archive.is_saved("i1")
     archive.keep(record(1), PendingCapture(hang(), LogEnds(), LogEnds()))
     archive.flush(60)

@@ -12,7 +12,7 @@ from tests.storage.test_state_folder import record
 from tests.support.waiting import wait_for
 from vllm_collectors.observations import Life
 from vllm_watchdog.storage import store as store_module
-from vllm_watchdog.storage.state_folder import Server, StateFolder, Writer, digest
+from vllm_watchdog.storage.state_folder import Author, Server, StateFolder, digest
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.supervisor import presence
 from vllm_watchdog.verdict import Circumstances
@@ -22,8 +22,8 @@ A, B = Server("host_8000", "1000", digest("a")), Server("host_8000", "1000", dig
 SCRIPT = Server("host_8000", "1000", command=digest("serve.sh"))
 
 
-def leave(folder, server, number, size=100, role="node", writer=0):
-    StateFolder(folder).save(replace(record(number), server=server, writer=Writer(role, writer)), bytes(size))
+def leave(folder, server, number, size=100, role="node", author=0):
+    StateFolder(folder).save(replace(record(number), server=server, author=Author(role, author)), bytes(size))
 
 
 def listed(store, server):
@@ -46,13 +46,13 @@ def come_and_go(store, server):
 def test_servers_that_share_a_folder_have_only_their_own_incidents(tmp_path, other):
     leave(tmp_path, A, 1)
     leave(tmp_path, other, 2)
-    store = Store(tmp_path, Writer("run"))
+    store = Store(tmp_path, Author("run"))
     assert (listed(store, A), listed(store, other)) == (["i1"], ["i2"])
 
 
 def test_the_incidents_of_a_watchdog_that_still_runs_are_left_alone(tmp_path):
     def run_until_told(told):
-        archive = Store(tmp_path, Writer("run", presence.announce(tmp_path))).open(A)
+        archive = Store(tmp_path, Author("run", presence.announce(tmp_path))).open(A)
         archive.keep(record(1))
         told.wait(60)
 
@@ -60,7 +60,7 @@ def test_the_incidents_of_a_watchdog_that_still_runs_are_left_alone(tmp_path):
     other = context.Process(target=run_until_told, args=(told := context.Event(),))
     other.start()
     wait_for(StateFolder(tmp_path).load, "its record")
-    store = Store(tmp_path, Writer("run"))
+    store = Store(tmp_path, Author("run"))
     assert (listed(store, A), store.departed) == ([], ())
     told.set()
     other.join(30)
@@ -71,7 +71,7 @@ def test_a_record_that_names_no_server_is_of_any_with_its_model(tmp_path):
     of_a = replace(record(1).incident, circumstances=Circumstances(model="a"))
     for each in (replace(record(1), incident=of_a), record(2)):
         StateFolder(tmp_path).save(each, b"bundle")
-    store = Store(tmp_path, Writer("run"))
+    store = Store(tmp_path, Author("run"))
     assert [listed(store, each) for each in (A, B)] == [["i2", "i1"], ["i2"]]
     assert [listed(store, each) for each in (SCRIPT, Server("pod_main"))] == [["i2", "i1"]] * 2
 
@@ -79,18 +79,18 @@ def test_a_record_that_names_no_server_is_of_any_with_its_model(tmp_path):
 def test_a_released_nodes_folder_keeps_its_ids_and_incidents(tmp_path):
     released = next((Path(__file__).parents[1] / "releases/format-2").glob("*/servers")).parent
     shutil.copytree(released, tmp_path, dirs_exist_ok=True)
-    store = Store(tmp_path, Writer("node"), 1 << 30)
+    store = Store(tmp_path, Author("node"), 1 << 30)
     found = {(store.id_of(each.server), one) for each in store.departed for one in listed(store, each.server)}
     assert found == {(path.parents[1].name, path.stem) for path in released.glob("servers/*/incidents/*.json")} != set()
 
 
 def test_a_name_passes_to_the_next_server_and_the_last_ones_links_still_work(tmp_path):
     leave(tmp_path / "servers/host_8000", A, 1)
-    first = Store(tmp_path, Writer("node"), 1 << 20)
+    first = Store(tmp_path, Author("node"), 1 << 20)
     assert departed(first) == ["host_8000"]
     come_and_go(first, B)
     wait_for((tmp_path / "servers/host_8000/server.json").exists, "its claim")
-    for store in (first, Store(tmp_path, Writer("node"), 1 << 20)):
+    for store in (first, Store(tmp_path, Author("node"), 1 << 20)):
         assert (store.id_of(B), store.id_of(A)[:10], store.server_with("i1")) == ("host_8000", "host_8000.", A)
 
 
@@ -99,14 +99,14 @@ def test_what_earlier_commands_left_is_bounded_though_no_server_ever_leaves(tmp_
     monkeypatch.setattr(store_module, "_RETRY_SECONDS", 0.05)
     for number in range(1, 6):
         leave(tmp_path, replace(SCRIPT, command=str(number)), number)
-    (store := Store(tmp_path, Writer("run"))).open(replace(SCRIPT, command="1"))
+    (store := Store(tmp_path, Author("run"))).open(replace(SCRIPT, command="1"))
     wait_for(lambda: len(store.departed) == 2, "the tidying")
     assert [each.incident.id for each in StateFolder(tmp_path).load()] == ["i5", "i4", "i1"]
 
 
 def test_a_neighbours_incident_is_not_found_by_its_id(tmp_path):
     leave(tmp_path, A, 1, role="watch :1")
-    assert [Store(tmp_path, Writer(role)).server_with("i1") for role in ("watch :1", "watch :2")] == [A, None]
+    assert [Store(tmp_path, Author(role)).server_with("i1") for role in ("watch :1", "watch :2")] == [A, None]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_the_oldest_of_the_departed_go_first_and_nothing_else_is_touched(tmp_pat
     for at, name in enumerate(("present", "oldest", "older", "newest"), 1):
         leave(tmp_path / "servers" / name, Server(name), at)
     (tmp_path / "servers/not-ours").mkdir()
-    store = Store(tmp_path, Writer("node"), room)
+    store = Store(tmp_path, Author("node"), room)
     store.open(Server("present"))
     for name in ("oldest", "older", "uneventful"):
         come_and_go(store, Server(name))

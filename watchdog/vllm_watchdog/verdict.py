@@ -170,7 +170,7 @@ class Finding:
     advice: tuple[str, ...] = ()  # rules leave it empty: knowledge/advice.py chooses it, once the setup is known
     # Tells faults of one kind apart and is equal across restarts: a signature's id or a frame, never a pid or a time.
     cause: str = ""
-    # These three are empty in what the first release wrote.
+    # These three are empty in format 1.
     rule: str = ""  # the one that fired
     culprit_reason: str = ""  # why a name was given or withheld
     witnesses: tuple[Testimony, ...] = ()

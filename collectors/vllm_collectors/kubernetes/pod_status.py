@@ -5,7 +5,7 @@ from datetime import datetime
 
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_watch import OnePod, PodWatch
-from vllm_collectors.kubernetes.pods import Ending, Pod, PodPlace
+from vllm_collectors.kubernetes.pods import ContainerExit, Pod, PodPlace
 from vllm_collectors.observations import Exit, OomKill, Problem, StopNotice
 from vllm_collectors.system import clock
 from vllm_collectors.system.containers import container_of
@@ -26,7 +26,7 @@ class PodStatusCollector:
         self._lifetimes = lifetimes
         self._pod: Pod | None = None
         self._is_proven = container is not None
-        self._reported: Ending | None = None
+        self._reported: ContainerExit | None = None
         self._place: PodPlace | None = None
         self.container = container or _USUAL_NAME
 
@@ -66,7 +66,7 @@ class PodStatusCollector:
             self._reported = container.ending
             yield from self._ending(container.ending)
 
-    def _ending(self, ended: Ending) -> Iterator[Exit | OomKill]:
+    def _ending(self, ended: ContainerExit) -> Iterator[Exit | OomKill]:
         life = self._lifetimes.ended_at(datetime.fromisoformat(ended.finished_at).timestamp())
         if life is None:
             return

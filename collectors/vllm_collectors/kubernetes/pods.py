@@ -11,7 +11,7 @@ _SIDECAR = "vllm-watchdog"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Ending:
+class ContainerExit:
     finished_at: str
     exit_code: int
     reason: str | None
@@ -22,7 +22,7 @@ class PodContainer:
     name: str
     id: str | None = None
     restarts: int = 0
-    ending: Ending | None = None  # its latest
+    ending: ContainerExit | None = None  # its latest
     image: str | None = None
 
 
@@ -101,7 +101,7 @@ def _container(spec: Any, status: Any) -> PodContainer:
         image=spec.get("image"),
         id=status.get("containerID", "").rpartition("/")[2] or None,
         restarts=status.get("restartCount", 0),
-        ending=Ending(finished_at=ended["finishedAt"], exit_code=ended["exitCode"], reason=ended.get("reason"))
+        ending=ContainerExit(finished_at=ended["finishedAt"], exit_code=ended["exitCode"], reason=ended.get("reason"))
         if ended.get("finishedAt")
         else None,
     )

@@ -85,19 +85,19 @@ def diagnose_files(paths: Sequence[Path], signatures: Sequence[Path], redact: Se
         verdict, stacks = judged.verdict, judged.stacks
     else:
         verdict, stacks = judge_lives(lives), ()
-    verdict = with_lines_of_files(_situated(verdict, lives, has_stacks=bool(stacks)), moved)
+    verdict = with_lines_of_files(_with_setup(verdict, lives, has_stacks=bool(stacks)), moved)
     problems = {"signatures": catalogue.problem, "redact": redactor.problem}
     gaps += [Gap(source, problem) for source, problem in problems.items() if problem]
     return replace(verdict, gaps=(*verdict.gaps, *store.gaps, *gaps)), stacks
 
 
-def _situated(verdict: Verdict, lives: LoggedLives, *, has_stacks: bool) -> Verdict:
+def _with_setup(verdict: Verdict, lives: LoggedLives, *, has_stacks: bool) -> Verdict:
     incident = verdict.incident
     # Dumps are of the last life, whatever failed before it.
     story = lives.last if has_stacks and (incident is None or incident.id.startswith("dump-")) else lives.reported
     setup = Setup(logged=story.facts, topology=verdict.topology or story.rank_map.topology)
     traits = {Trait.STACKS: has_stacks, Trait.LOG_FROM_START: story.milestones > 1}
-    incident = incident and setup.situated(incident, frozenset(trait for trait, is_so in traits.items() if is_so))
+    incident = incident and setup.added_to(incident, frozenset(trait for trait, is_so in traits.items() if is_so))
     return replace(
         verdict, incident=incident, circumstances=incident.circumstances if incident else setup.circumstances()
     )

@@ -65,7 +65,7 @@ class Setup:
             speculative_decoding=logged.get(Fact.SPECULATION) or self._asked_speculation(),
         )
 
-    def situated(self, incident: Incident, traits: frozenset[Trait]) -> Incident:
+    def added_to(self, incident: Incident, traits: frozenset[Trait]) -> Incident:
         """Adds the circumstances, and advice unless it has some. `traits` are those of how the server was seen."""
         known, hinted = self.circumstances(), _platform_in_evidence(incident.evidence)
         if hinted == "rocm" and known.platform == "cuda" and not self._proven_platform(known.versions):

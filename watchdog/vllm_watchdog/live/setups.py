@@ -80,17 +80,17 @@ class Setups:
             traits |= {trait for trait, is_so in ((Trait.STACKS, has_stacks), (Trait.NO_LOG, lacks_log)) if is_so}
             self._of_incident[incident.id] = known.setup, traits
             _keep_the_latest(self._of_incident)
-            incident = self._situated(incident)
+            incident = self._with_setup(incident)
             verdict = replace(verdict, incident=incident, circumstances=incident.circumstances)
-        changes = tuple(replace(change, incident=self._situated(change.incident)) for change in outcome.changes)
+        changes = tuple(replace(change, incident=self._with_setup(change.incident)) for change in outcome.changes)
         return replace(outcome, verdict=verdict, changes=changes)
 
-    def _situated(self, incident: Incident) -> Incident:
+    def _with_setup(self, incident: Incident) -> Incident:
         """Leaves alone one that was never open here: the previous watchdog gave it its circumstances."""
         if incident.id not in self._of_incident:
             return incident
         setup, traits = self._of_incident[incident.id]
-        return setup.situated(incident, traits)
+        return setup.added_to(incident, traits)
 
 
 def _place(pod: PodPlace | None, host: str) -> Circumstances:

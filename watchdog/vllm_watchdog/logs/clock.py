@@ -16,7 +16,7 @@ class LineTime(NamedTuple):
     is_stamped: bool
 
 
-class Clock:
+class LogClock:
     """Tells the time of the line being read.
 
     A container runtime's stamps can be in another zone than the program's. So once the program has printed a stamp,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from vllm_watchdog.knowledge.names import FAILURE_ROLES, Group, LineRole, Marker, Note
 from vllm_watchdog.logs.catalogue import Catalogue, Match
 from vllm_watchdog.logs.client_text import ClientText, LastWords
-from vllm_watchdog.logs.clock import Clock, LineTime
+from vllm_watchdog.logs.clock import LineTime, LogClock
 from vllm_watchdog.logs.crash_dumps import BANNER, CrashDump
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.exceptions import VllmProcesses, read_traceback
@@ -57,7 +57,7 @@ class Interpreter:
         self._queue: deque[LogEvent | _Pending] = deque()
         self._previous: Line | None = None
         self._latest: tuple[str, Traceback, _Pending] | None = None  # what took the last line, and its prefix
-        self._clock = Clock()
+        self._clock = LogClock()
         self._vllm_processes = VllmProcesses()
         self._last_words = LastWords()
         self._recognised = False

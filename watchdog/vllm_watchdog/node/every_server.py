@@ -26,7 +26,7 @@ from vllm_watchdog.node import agent
 from vllm_watchdog.node.admission import Admission, admission_of
 from vllm_watchdog.node.agent import Agent, Watched
 from vllm_watchdog.node.identity import host_name
-from vllm_watchdog.storage.state_folder import Writer
+from vllm_watchdog.storage.state_folder import Author
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.verdict import Gap, ServerSummary, State
 
@@ -48,7 +48,7 @@ class NodeAgent(Agent):
         self._pods = NodePods(self._api(namespace=""), node, settings.selector) if node else None
         shared = SharedSources(None, *filter(None, [self._pods]))
         super().__init__(
-            settings, shared, Store(settings.state_dir, Writer(f"node {self.host}", number), settings.keep_mib << 20)
+            settings, shared, Store(settings.state_dir, Author(f"node {self.host}", number), settings.keep_mib << 20)
         )
         self._incident_lines = incident_lines
         self._is_full = False

@@ -18,7 +18,7 @@ from vllm_watchdog.node import agent
 from vllm_watchdog.node.admission import Admission
 from vllm_watchdog.node.agent import Agent, Watched, unlisted
 from vllm_watchdog.node.identity import host_name, server_of
-from vllm_watchdog.storage.state_folder import Server, Writer
+from vllm_watchdog.storage.state_folder import Author, Server
 from vllm_watchdog.storage.store import Store
 from vllm_watchdog.verdict import State
 
@@ -39,7 +39,7 @@ class OneServerAgent(Agent):
     ) -> None:
         """Under `run`, the server is the `command` that the supervisor has started, and no other is ever watched."""
         role = f"{'run' if command else 'watch'} {host_name(settings)} {settings.listen}"
-        super().__init__(settings, SharedSources(settings.pid), Store(settings.state_dir, Writer(role, number)))
+        super().__init__(settings, SharedSources(settings.pid), Store(settings.state_dir, Author(role, number)))
         self._incident_lines, self._output_pipe, self._is_run = incident_lines, output_pipe, bool(command)
         of_command = server_of(command, os.getuid()) if command else None
         self._fixed = Server(f"{settings.pod}_{settings.container or ''}") if settings.pod else of_command

@@ -56,7 +56,7 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class PaceFigures:
     start: float
     end: float
     share: float | None  # of the fastest pace shown; None where the counters could not be read
@@ -71,7 +71,7 @@ def spans(capture: Capture) -> list[Span]:
     return [Span(moment, max(moment.at, since), end) for moment, end in pairs if end >= since]
 
 
-def paces(capture: Capture) -> list[Pace]:
+def paces(capture: Capture) -> list[PaceFigures]:
     """The token rate between probes, up to the time of the capture, so that an old rate cannot pass for the present."""
     ticks = capture.recording.ticks if capture.recording else ()
     probes = (probe for tick in ticks for probe in tick.seen.probes)
@@ -85,7 +85,7 @@ def paces(capture: Capture) -> list[Pace]:
     if not known:
         return []
     fastest = max(known) or 1.0
-    return [Pace(start, end, None if rate is None else rate / fastest) for start, end, rate in rates]
+    return [PaceFigures(start, end, None if rate is None else rate / fastest) for start, end, rate in rates]
 
 
 def _rate(before: float | None, after: float | None, seconds: float) -> float | None:

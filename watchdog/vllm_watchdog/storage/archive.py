@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_watchdog.evidence.pending_capture import PendingCapture
 from vllm_watchdog.plumbing.outbox import Outbox
 from vllm_watchdog.storage.bundle import build_bundle
-from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Record, Server, StateFolder, Writer
+from vllm_watchdog.storage.state_folder import MAX_INCIDENTS, Author, Record, Server, StateFolder
 from vllm_watchdog.verdict import Incident, Kind, Occurrence
 
 _MAX_CAPTURES = 3  # that wait in memory
@@ -17,8 +17,8 @@ _MAX_LISTED = 10 * MAX_INCIDENTS  # reached only while the disk refuses them, si
 
 
 class Archive:
-    def __init__(self, folder: StateFolder, saved: Iterable[Record], server: Server, writer: Writer) -> None:
-        self.folder, self._server, self._writer = folder, server, writer
+    def __init__(self, folder: StateFolder, saved: Iterable[Record], server: Server, author: Author) -> None:
+        self.folder, self._server, self._author = folder, server, author
         self.records = tuple(saved)  # newest first; listed even if the disk refuses them
         self.opened: Counter[Kind] = Counter()
         self.problem: str | None = None
@@ -36,7 +36,7 @@ class Archive:
         return next((each for each in self.records if each.incident.resolved_at is None), None)
 
     def keep(self, record: Record, pending: PendingCapture | None = None) -> None:
-        identity, record = record.incident.id, replace(record, server=self._server, writer=self._writer)
+        identity, record = record.incident.id, replace(record, server=self._server, author=self._author)
         with self._lock:
             others = [each for each in self.records if each.incident.id != identity]
             if len(others) == len(self.records):

@@ -46,7 +46,7 @@ class Server:
 
 
 @dataclass(frozen=True, slots=True)
-class Writer:
+class Author:
     """The watchdog that wrote a record."""
 
     role: str = ""  # its command, host and address, which its successors have too
@@ -59,7 +59,7 @@ class Record:
     state: State  # the last one while it was open
     life: Life | None = None
     server: Server = field(default_factory=Server)
-    writer: Writer = field(default_factory=Writer)
+    author: Author = field(default_factory=Author)
     format_version: int = 1
 
     def opened_at(self) -> float:
@@ -169,7 +169,7 @@ def _read_record(path: Path) -> Record:
     checked_times(record.incident)
     # 0.1.0 did not say whose a record was, and only its model tells.
     model = record.incident.circumstances.model if record.incident.circumstances else None
-    return replace(record, server=Server(model=digest(model))) if model and not record.writer.role else record
+    return replace(record, server=Server(model=digest(model))) if model and not record.author.role else record
 
 
 def _least_needed(newest_first: list[Record]) -> Record:

@@ -13,17 +13,17 @@ from vllm_watchdog.plumbing.background import repeat
 from vllm_watchdog.plumbing.codec import from_json, to_json
 from vllm_watchdog.plumbing.whole_files import write_whole
 from vllm_watchdog.storage.archive import Archive
-from vllm_watchdog.storage.state_folder import MAX_BYTES, Record, Server, StateFolder, Writer, digest
+from vllm_watchdog.storage.state_folder import MAX_BYTES, Author, Record, Server, StateFolder, digest
 from vllm_watchdog.supervisor import presence
 
 MAX_DEPARTED = 200
 _MAX_UNSAVED = 32  # servers that have gone, whose evidence waits in memory for room on the disk
 _RETRY_SECONDS = 10.0
-_CLAIM = "server.json"
+_HOLDER_FILE = "server.json"
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class Holder:
     """Who last had a name on a node, so that servers keep their ids when the agent restarts."""
 
     life: Life
@@ -41,13 +41,13 @@ class Departed:
 
 
 class Store:
-    def __init__(self, state_dir: Path, writer: Writer, node_bytes: int | None = None) -> None:
+    def __init__(self, state_dir: Path, author: Author, node_bytes: int | None = None) -> None:
         """With `node_bytes`, each name has a folder of its own."""
         self._state_dir = state_dir
         self._is_node, self._max_bytes = node_bytes is not None, node_bytes or MAX_BYTES
-        self._writer = writer
+        self._author = author
         self._claims = dict(self._read_claims())
-        self._unwritten: dict[str, Claim] = {}
+        self._unwritten: dict[str, Holder] = {}
         self._lock = threading.Lock()
         # These are replaced, never changed, so any thread can read them.
         self._watched: dict[Server, Archive] = {}
@@ -84,7 +84,7 @@ class Store:
         return self._archive(server, [each for each in self._load(server.name) if server.owns(each.server)])
 
     def _archive(self, server: Server, records: list[Record]) -> Archive:
-        return Archive(StateFolder(self.folder_of(server.name)), records, server, self._writer)
+        return Archive(StateFolder(self.folder_of(server.name)), records, server, self._author)
 
     def with_evidence(self) -> list[Server]:
         """The servers that have incidents, whether they are watched, departed or in between."""
@@ -104,14 +104,14 @@ class Store:
 
     def is_ours(self, departed: Departed) -> bool:
         """Whether it was last watched by this watchdog or a forerunner, and not by another with the same folder."""
-        return departed.latest.writer.role in ("", self._writer.role)
+        return departed.latest.author.role in ("", self._author.role)
 
-    def holder(self, name: str) -> Claim | None:
+    def holder(self, name: str) -> Holder | None:
         return self._claims.get(name)
 
     def claim(self, server: Server, life: Life) -> None:
         with self._lock:
-            self._claims = {**self._claims, server.name: Claim(life, server)}
+            self._claims = {**self._claims, server.name: Holder(life, server)}
             self._unwritten[server.name] = self._claims[server.name]
         self._wake.set()
 
@@ -127,16 +127,16 @@ class Store:
     def _names(self) -> list[str]:
         return [path.name for path in self._state_dir.glob("servers/*/")] if self._is_node else [""]
 
-    def _read_claims(self) -> Iterator[tuple[str, Claim]]:
+    def _read_claims(self) -> Iterator[tuple[str, Holder]]:
         for name in self._names() if self._is_node else ():
             with contextlib.suppress(OSError, ValueError):
-                yield name, from_json(Claim, (self.folder_of(name) / _CLAIM).read_bytes())
+                yield name, from_json(Holder, (self.folder_of(name) / _HOLDER_FILE).read_bytes())
 
     def _load(self, name: str) -> Iterator[Record]:
         """The records in that name's folder, but for those of another watchdog that still runs."""
         for record in StateFolder(self.folder_of(name)).load():
-            number = record.writer.number
-            if number == self._writer.number or not presence.is_running(str(self._state_dir), number):
+            number = record.author.number
+            if number == self._author.number or not presence.is_running(str(self._state_dir), number):
                 yield replace(record, server=replace(record.server, name=name)) if self._is_node else record
 
     def _find_departed(self) -> tuple[Departed, ...]:
@@ -158,7 +158,7 @@ class Store:
             with contextlib.suppress(OSError):  # the server's archive reports a folder that cannot be written
                 self.folder_of(name).parent.mkdir(mode=0o700, exist_ok=True)
                 self.folder_of(name).mkdir(mode=0o700, exist_ok=True)
-                write_whole(self.folder_of(name) / _CLAIM, to_json(claim))
+                write_whole(self.folder_of(name) / _HOLDER_FILE, to_json(claim))
                 with self._lock:
                     self._unwritten = {each: left for each, left in self._unwritten.items() if left is not claim}
         if is_due:
