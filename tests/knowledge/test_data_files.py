@@ -8,7 +8,7 @@ from vllm_watchdog.errors import WatchdogError
 from vllm_watchdog.knowledge.advice import Advice, runbook_text
 from vllm_watchdog.knowledge.data_files import FOLDER, load, load_table
 from vllm_watchdog.knowledge.frames import Folded, FramePatterns, InStack, InTraceback
-from vllm_watchdog.knowledge.names import Group, Note, SignatureId, Step, hang_kind, words_for
+from vllm_watchdog.knowledge.names import DOING, Group, Note, SignatureId, Step, hang_kind
 from vllm_watchdog.knowledge.signature_files import check_names, load_signatures
 from vllm_watchdog.knowledge.xids import XidTable
 from vllm_watchdog.verdict import Kind
@@ -83,7 +83,7 @@ def test_each_stage_has_its_kind_of_hang():
         "warmup": "compile_hang",
         "serve": "init_hang",
     }
-    assert len({words_for(step) for step in Step}) == len(Step)
+    assert len({DOING[step] for step in Step}) == len(Step)
 
 
 def test_a_later_releases_kind_is_tolerated():

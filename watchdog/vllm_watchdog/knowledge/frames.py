@@ -135,21 +135,8 @@ class Folded(StrEnum):
     RUNNER = "runner"
 
 
-@cache
-def stack_frames() -> FramePatterns[InStack]:
-    return FramePatterns(FOLDER / "stack_frames.toml", InStack)
-
-
-@cache
-def traceback_frames() -> FramePatterns[InTraceback]:
-    return FramePatterns(FOLDER / "traceback_frames.toml", InTraceback)
-
-
-@cache
-def host_frames() -> FramePatterns[OnHost]:
-    return FramePatterns(FOLDER / "host_frames.toml", OnHost)
-
-
-@cache
-def folded_frames() -> FramePatterns[Folded]:
-    return FramePatterns(FOLDER / "folded_frames.toml", Folded)
+# Each file is read at its first use.
+stack_frames = cache(lambda: FramePatterns(FOLDER / "stack_frames.toml", InStack))
+traceback_frames = cache(lambda: FramePatterns(FOLDER / "traceback_frames.toml", InTraceback))
+host_frames = cache(lambda: FramePatterns(FOLDER / "host_frames.toml", OnHost))
+folded_frames = cache(lambda: FramePatterns(FOLDER / "folded_frames.toml", Folded))

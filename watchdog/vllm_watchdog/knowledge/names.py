@@ -35,7 +35,8 @@ class Step(StrEnum):
     SERVE = "serve"
 
 
-_WORDS = {
+# What vLLM is doing, as in "it got no further than loading weights".
+DOING = {
     Step.ARGUMENTS: "reading its configuration",
     Step.RENDEZVOUS: "connecting its ranks",
     Step.WEIGHTS: "loading weights",
@@ -48,11 +49,6 @@ _HANGS: dict[Step | None, Kind] = {
     Step.COMPILE: Kind.COMPILE_HANG,
     Step.WARMUP: Kind.COMPILE_HANG,
 }
-
-
-def words_for(step: Step) -> str:
-    """What vLLM is doing, as in "it got no further than loading weights"."""
-    return _WORDS[step]
 
 
 def hang_kind(step: Step | None) -> Kind:

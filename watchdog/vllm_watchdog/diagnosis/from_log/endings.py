@@ -8,7 +8,7 @@ from dataclasses import replace
 from vllm_watchdog.diagnosis.from_log.cause import dated, hints_in, root_cause, worst_xid
 from vllm_watchdog.diagnosis.from_log.story import LogStory
 from vllm_watchdog.diagnosis.reasons import with_blame
-from vllm_watchdog.knowledge.names import Group, LineRole, Note, SignatureId, Step, hang_kind, words_for
+from vllm_watchdog.knowledge.names import DOING, Group, LineRole, Note, SignatureId, Step, hang_kind
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.times import as_stamp, elapsed, in_year_nearest
 from vllm_watchdog.verdict import Confidence, Evidence, Finding, Kind, Phase
@@ -182,7 +182,7 @@ def _unfinished_start(story: LogStory) -> Finding | None:
         kind=kind,
         phase=Phase.STARTUP,
         confidence=Confidence.LIKELY if waits >= _WAITS_FOR_LIKELY else Confidence.POSSIBLE,
-        summary=f"vLLM got no further than {words_for(story.step)}{since}. {ending}",
+        summary=f"vLLM got no further than {DOING[story.step]}{since}. {ending}",
         evidence=(story.last_milestone, *_quoted(filter(None, (*warnings, story.interrupted)))),
         hints=hints_in(story, advising) if advising else (),
         cause=story.step,

@@ -7,7 +7,7 @@ from vllm_collectors.observations import Role
 from vllm_watchdog.diagnosis.from_log import endings
 from vllm_watchdog.diagnosis.from_log.cause import root_cause
 from vllm_watchdog.diagnosis.from_log.story import LogStory, absorb, opens_a_new_life
-from vllm_watchdog.knowledge.names import Group, Note, Step, words_for
+from vllm_watchdog.knowledge.names import DOING, Group, Note, Step
 from vllm_watchdog.logs.events import LogEvent
 from vllm_watchdog.logs.requests import dumped_in
 from vllm_watchdog.verdict import HANG_KINDS, Finding, Hint, Incident, InFlight, Kind, ProcessVerdict, State, Verdict
@@ -80,7 +80,7 @@ def _without_fault(story: LogStory) -> tuple[State, str]:
     if story.stop_requested and story.step and endings.is_starting(story):
         is_timed = endings.silence_before_the_stop(story) is not None
         doubt = "" if is_timed else " The log does not show how long it had been at that step."
-        return State.STOPPED, f"No fault: vLLM was asked to stop while {words_for(story.step)}.{doubt}"
+        return State.STOPPED, f"No fault: vLLM was asked to stop while {DOING[story.step]}.{doubt}"
     if story.stop_requested:
         return State.STOPPED, "No fault: vLLM was asked to stop."
     if story.asleep:
