@@ -11,7 +11,7 @@ from vllm_collectors.processes.index import Entry, ProcessIndex
 from vllm_collectors.processes.servers import Choice, find_servers, followed, is_alive, is_watchdog
 from vllm_collectors.system import procfs
 from vllm_collectors.system.containers import Container, container_of
-from vllm_collectors.vllm.arguments import is_server
+from vllm_collectors.vllm.arguments import is_python, is_server
 from vllm_collectors.vllm.titles import titled_role
 
 _TURN_EVERY = 7  # scans. It shares no factor with the index's number of turns, so every process gets one.
@@ -67,9 +67,16 @@ class CensusCollector:
         scope = [self.scope.pid] if self.scope and self._is_scope_standing_in else []
         index.refresh([*watched, *self._young, *scope], in_turns=self._scans % _TURN_EVERY == 1)
         if index.changes != self._counted_at or is_recount:
-            self._counted_at, self._young = index.changes, index.young()
-            self.latest = self._count()
+            self._counted_at, self.latest = index.changes, self._count()
+            self._young = list(self._likely_to_change())
         yield self.latest
+
+    def _likely_to_change(self) -> Iterator[int]:
+        """The young processes to read at every scan. Only Python takes vLLM's titles, so others soon wait their turn."""
+        own = {entry.pid for server in self.latest.values() for entry in server.choice.tree}
+        for entry in (self._index.entries[pid] for pid in self._index.young()):
+            if entry.pid in own or is_python(entry.argv) or self._scans - entry.first_scan < _RECOUNT_EVERY:
+                yield entry.pid
 
     def _count(self) -> Census:
         index, places, in_scope = self._index, self._by_place(), self._in_scope()

@@ -36,8 +36,7 @@ def step(state: FoldState, seen: Observations, now: float) -> tuple[FoldState, O
     before = state
     state = _absorb(state, seen)
     # Each pass needs the one before it: ranks need sizes, and progress is kept for each engine and its ranks.
-    state = shape.merge_topology(state)
-    state = shape.assign_ranks(state)
+    state = shape.work_out(state)
     state = startup.judge_readiness(state)
     state = progress.judge_pending(state)
     # Progress forgives a failure, and only an engine that left without one is forgotten.

@@ -331,6 +331,7 @@ class FoldState(AcrossLives):
     is_first_life: bool = True
     launch: Launch = field(default_factory=Launch)
     topology: Topology = field(default_factory=Topology)
+    settled_shape: tuple[object, ...] = ()  # what that and the ranks were last worked out from, with no change
     departed_engines: frozenset[int] = frozenset()
     table_at: float = 0.0
     members: dict[int, TrackedProcess] = field(default_factory=dict)

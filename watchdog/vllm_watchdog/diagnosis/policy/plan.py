@@ -73,14 +73,15 @@ def worth_sampling(state: FoldState) -> list[TrackedProcess]:
 
 def _due(state: FoldState, *, is_alarmed: bool, quiet_start: bool) -> list[TrackedProcess]:
     """Whose stack to read now: seldom anyone's while all is well, and everyone's on suspicion."""
-    candidates, everyone = worth_sampling(state), ROUTINE_SECONDS
-    wished = min(SUSPECT_SECONDS, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
+    candidates, everyone, allowance = worth_sampling(state), ROUTINE_SECONDS, shortest_allowance(state)
+    wished = min(SUSPECT_SECONDS, allowance / _SAMPLES_ON_SUSPICION)
     affordable = max(wished, len(candidates) * _SECONDS_PER_PROCESS)
     if is_alarmed:
         everyone = affordable if _is_alarm_young(state) else max(affordable, intervals.STACK_INTERVAL)
     elif quiet_start:
         everyone = max(affordable, min(QUIET_ENGINE_SECONDS, state.limits.startup_stall_after / _SAMPLES_ON_SUSPICION))
-    return [each for each in candidates if state.now - each.asked_at >= min(everyone, _own_interval(each, state))]
+    own = ((each, _own_interval(each, state, allowance)) for each in candidates)
+    return [each for each, interval in own if state.now - each.asked_at >= min(everyone, interval)]
 
 
 def _is_alarm_young(state: FoldState) -> bool:
@@ -89,15 +90,15 @@ def _is_alarm_young(state: FoldState) -> bool:
     return state.suspect_since is None or state.now - state.suspect_since < _SUSPICION_IS_OLD_AFTER
 
 
-def _own_interval(member: TrackedProcess, state: FoldState) -> float:
-    quiet = min(QUIET_ENGINE_SECONDS, shortest_allowance(state) / _SAMPLES_OF_A_QUIET_ENGINE)
+def _own_interval(member: TrackedProcess, state: FoldState, allowance: float) -> float:
+    quiet = min(QUIET_ENGINE_SECONDS, allowance / _SAMPLES_OF_A_QUIET_ENGINE)
     if (lost := member.ended_thread) and member.asked_at < lost.ran_at:
         return 0.0
     held = (each.member.pid for each in state.holdups if each.member and (each.thread or each.lacks_its_thread))
     if member.pid in held:
         return quiet / 2 if state.now - member.met_at < intervals.FIRST_LOOK else quiet
     if member.role is Role.ENGINE:
-        if _needs_no_look(member, state):
+        if _needs_no_look(member, state, allowance):
             return ROUTINE_SECONDS
         # A stall counts from the sample that shows its step to have begun.
         is_thought_idle = member.engine_key not in state.waits and member.still_since is not None
@@ -117,10 +118,10 @@ def _is_vouched_for(rank: TrackedProcess, state: FoldState) -> bool:
     return does_group_deliver(state) or (is_group_untroubled(state) and rank.readings[-1].task is Task.IDLE)
 
 
-def _needs_no_look(engine: TrackedProcess, state: FoldState) -> bool:
+def _needs_no_look(engine: TrackedProcess, state: FoldState, allowance: float) -> bool:
     """Whether a sample of the engine can be saved: it is known to be where it was, or its output flows."""
     read_at = engine.readings[-1].at if engine.readings else 0.0
-    fresh_for = min(intervals.ONE_TABLE, shortest_allowance(state) / _SAMPLES_ON_SUSPICION)
+    fresh_for = min(intervals.ONE_TABLE, allowance / _SAMPLES_ON_SUSPICION)
     if state.table_at - read_at < fresh_for and (engine.still_since or 0) <= read_at:
         return True
     progress = state.engines.get(engine.engine_key)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from operator import attrgetter
 
 from vllm_collectors.launchers.ray import is_ray_worker
 from vllm_collectors.observations import Role
@@ -18,10 +19,32 @@ from vllm_watchdog.verdict import Activity, State
 # A peer's titles show only its own part of the server.
 _STATED = (Source.COMMAND_LINE, Source.CONFIG_FILE, Source.LOG)
 _ENDED = (State.ABSENT, State.STOPPED, State.CRASHED)
+_IDENTITY = attrgetter(
+    *(f"process.{name}" for name in ("pid", "start_ticks", "parent", "title", "role", "rank", "engine")),
+    *("role", "rank", "engine", "own_engine_pid", "runs_model", "must_run_model"),
+)
 
 
-def merge_topology(state: FoldState) -> FoldState:
-    """Works out the topology anew at each step, so that a size shrinks when its source does."""
+def work_out(state: FoldState) -> FoldState:
+    """Brings sizes and ranks up to date. It is a quarter of a step, so it waits for a change once they have settled."""
+    basis = _basis(state)
+    if basis == state.settled_shape and not (state.peers or state.last_answers or state.departed_engines):
+        return state
+    state = _assign_ranks(_merge_topology(state))
+    return replace(state, settled_shape=basis if basis == _basis(state) else ())
+
+
+def _basis(state: FoldState) -> tuple[object, ...]:
+    """All that sizes and ranks are worked out from on one node, and all that is worked out."""
+    members = [
+        (_IDENTITY(each), each.exit is None, [(reading.activity, reading.is_v0_worker) for reading in each.readings])
+        for each in state.members.values()
+    ]
+    return state.launch, state.topology, state.story.rank_map, state.backlog.rank_map, state.startup.is_ready, members
+
+
+def _merge_topology(state: FoldState) -> FoldState:
+    """Works out the topology anew, so that a size shrinks when its source does."""
     topology = state.launch.topology().with_sizes(_stated(state.story.rank_map.topology), Source.LOG)
     departed = set(state.departed_engines)
     for report in (answer.report for answer in state.last_answers.values() if answer.report):
@@ -63,7 +86,7 @@ def _with_titles(topology: Topology, state: FoldState) -> Topology:
     return topology.with_titles(engines, titles)
 
 
-def assign_ranks(state: FoldState) -> FoldState:
+def _assign_ranks(state: FoldState) -> FoldState:
     """Gives each engine and worker its rank, from all that the collector, the log and the stacks say of it."""
     topology, members = state.topology, dict(state.members)
     workers = [member for member in members.values() if member.role is Role.WORKER]

@@ -44,7 +44,7 @@ def view(member: TrackedProcess, state: FoldState) -> ProcessView:
         device=_latest_device(member, state.now),
         is_device_busy=_is_device_busy(member, state.now),
         is_device_computing=_is_device_computing(member, state.now),
-        is_at_a_standstill=_is_at_a_standstill(member, state),
+        is_at_a_standstill=bool(fresh) and _is_at_a_standstill(member, state),
     )
 
 
