@@ -72,7 +72,7 @@ class CensusCollector:
         yield self.latest
 
     def _likely_to_change(self) -> Iterator[int]:
-        """The young processes to read at every scan. Only Python takes vLLM's titles, so others soon wait their turn."""
+        """The young processes to read at every scan. Only Python takes titles, so others soon wait their turn."""
         own = {entry.pid for server in self.latest.values() for entry in server.choice.tree}
         for entry in (self._index.entries[pid] for pid in self._index.young()):
             if entry.pid in own or is_python(entry.argv) or self._scans - entry.first_scan < _RECOUNT_EVERY:
