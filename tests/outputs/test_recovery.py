@@ -98,20 +98,20 @@ def test_a_hang_while_starting_is_restarted_only_if_asked():
 def test_the_ready_file_exists_only_while_a_current_verdict_says_stuck(tmp_path):
     path, world = tmp_path / "stuck", hung(25)
     ready_file = ReadyFile(path)
-    ready_file.update(world.outcome, world.now)
+    ready_file.consider(world.outcome, world.now)
     until, kind = path.read_text().split()
     assert int(until) <= time.time() + VALID_SECONDS
     assert kind == "engine_stall"
-    ready_file.update(world.outcome, world.now + 5)
+    ready_file.consider(world.outcome, world.now + 5)
     assert not path.exists()
-    ready_file.update(world.outcome, world.now)
-    ready_file.update(world.decode().run(5).outcome, world.now)
+    ready_file.consider(world.outcome, world.now)
+    ready_file.consider(world.decode().run(5).outcome, world.now)
     assert not path.exists()
 
 
 def test_a_ready_file_that_cannot_be_written_is_reported(tmp_path):
     ready_file, world = ReadyFile(tmp_path / "missing/stuck"), hung(25)
-    ready_file.update(world.outcome, world.now)
+    ready_file.consider(world.outcome, world.now)
     assert "--ready-file" in ready_file.problem
 
 

@@ -25,7 +25,7 @@ from vllm_collectors.observations import (
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.system.environment import Environment
 from vllm_collectors.vllm.arguments import ServerArguments
-from vllm_watchdog.diagnosis.inputs import Observations
+from vllm_watchdog.diagnosis.inputs import Observations, PeerAnswer
 from vllm_watchdog.evidence.pending_capture import LogTail
 from vllm_watchdog.live.log_intake import LogIntake
 from vllm_watchdog.live.peer_intake import PeerIntake
@@ -36,6 +36,11 @@ from vllm_watchdog.privacy.secret_names import allowed_variables
 from vllm_watchdog.verdict import Gap
 
 _FIELDS = {
+    ProcessTable: "tables",
+    Stack: "stacks",
+    Blocker: "blockers",
+    DeviceReadings: "devices",
+    PeerAnswer: "peers",
     Exit: "exits",
     Probe: "probes",
     Canary: "canaries",
@@ -74,28 +79,42 @@ class Intake:
         self._requests: list[PeerRequest] = []
 
     def add(self, item: object, life: Life | None) -> None:
-        """`life` is the one that the diagnosis is following."""
+        """Redacts one item and files it. `life` is the one that the diagnosis is following."""
+        line = self.redactor.line
         match item:
             case LogChunk():
                 self.logs.feed(item, is_backlog=item.is_backlog or item.life not in (None, life))
+            case OomKill() | Xid() | DeviceReadings() if item.life != life:
+                pass
             case OomKill() | Xid():
-                if item.life == life:
-                    self._note(_FIELDS[type(item)], replace(item, text=self.redactor.line(item.text)))
-            case DeviceReadings():
-                if item.life == life:
-                    self._note("devices", item)
+                self._note(replace(item, text=line(item.text)))
+            case Exit() | Probe() | Canary() | StopNotice() | FlightRecord() | DeviceReadings():
+                self._note(item)
+            case Blocker():
+                self._note(replace(item, path=line(item.path)))
+            case Stack():
+                self._note(self._redacted_stack(item) if self._has_own_patterns else item)
+            case ProcessTable():
+                model = item.launch.model and line(item.launch.model)
+                table = item if model == item.launch.model else replace(item, launch=replace(item.launch, model=model))
+                self._note(table)
+                self.setups.note_table(table)
+            case PodPlace():
+                named = replace(item, namespace=line(item.namespace), workload=line(item.workload))
+                image, node = item.image and line(item.image), item.node and line(item.node)
+                self.setups.note_pod(replace(named, image=image, node=node))
             case PeerPage():
-                self._note("peers", self.peers.read(item))
+                self._note(self.peers.read(item))
             case PeerRequest():
                 self._requests.append(item)
             case Invocation() | Environment() | Attachment():
                 self._keep(item)
             case _:
-                self._observe(item)
+                raise TypeError(f"The intake has no case for {type(item).__name__}")
 
     @property
     def has_news(self) -> bool:
-        """Anything but what a healthy server gives all the time."""
+        """Whether anything has come but what a healthy server gives all the time."""
         is_routine = self._seen.keys() <= {"probes", "devices"} and not self.logs.has_news
         return not is_routine or any(each.wants_samples for each in self._requests)
 
@@ -118,33 +137,6 @@ class Intake:
         problems = {"redact": self.redactor.problem, "signatures": self._catalogue.problem}
         return tuple(Gap(source, problem) for source, problem in problems.items() if problem)
 
-    def _observe(self, item: object) -> None:
-        line = self.redactor.line
-        match item:
-            case ProcessTable():
-                model = item.launch.model and line(item.launch.model)
-                table = item if model == item.launch.model else replace(item, launch=replace(item.launch, model=model))
-                self._note("tables", table)
-                self.setups.note_table(table)
-            case PodPlace():
-                self.setups.note_pod(
-                    replace(
-                        item,
-                        namespace=line(item.namespace),
-                        workload=line(item.workload),
-                        image=item.image and line(item.image),
-                        node=item.node and line(item.node),
-                    )
-                )
-            case Stack():
-                self._note("stacks", self._redacted_stack(item) if self._has_own_patterns else item)
-            case Blocker():
-                self._note("blockers", replace(item, path=line(item.path)))
-            case Exit() | Probe() | Canary() | StopNotice() | FlightRecord():
-                self._note(_FIELDS[type(item)], item)
-            case _:
-                raise TypeError(f"The intake has no case for {type(item).__name__}")
-
     def _keep(self, item: Invocation | Environment | Attachment) -> None:
         if isinstance(item, Invocation):
             self.redactor.add_secrets(secrets_in((*item.argv, *item.config_arguments), item.environ))
@@ -164,7 +156,7 @@ class Intake:
             self.attachments[item.name] = tail.text()
 
     def _redacted_stack(self, stack: Stack) -> Stack:
-        """Frames hold code's names only, but a site's own pattern may be meant for those."""
+        """Redacts the frames. They hold code's names only, but a site's own pattern may be meant for those."""
         line = self.redactor.line
         threads = (
             replace(
@@ -175,6 +167,6 @@ class Intake:
         )
         return replace(stack, threads=tuple(threads))
 
-    def _note(self, field: str, item: object) -> None:
+    def _note(self, item: object) -> None:
         if item is not None:
-            self._seen[field].append(item)
+            self._seen[_FIELDS[type(item)]].append(item)

@@ -59,12 +59,12 @@ class LogIntake:
 
     @property
     def has_news(self) -> bool:
-        """More than requests and statistics, or a traceback that only a few more steps will end."""
+        """Whether there is more than requests and statistics, or a traceback that only a few more steps will end."""
         is_eventful = any(event.role not in ROUTINE_ROLES for event in self._events[False])
         return is_eventful or any(each.busy_ticks and each.reader.mid_record for each in self._sources.values())
 
     def take_events(self) -> tuple[tuple[LogEvent, ...], tuple[LogEvent, ...]]:
-        """The live ones, then the backlog's."""
+        """Hands over the events since the last call: the live ones, then the backlog's."""
         for source in self._sources.values():
             source.busy_ticks += bool(source.busy_ticks)
             if source.busy_ticks > 2:  # an access log never goes quiet, and a finished traceback must not wait for it

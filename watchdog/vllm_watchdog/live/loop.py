@@ -89,7 +89,7 @@ class Loop:
         self._requests: list[_Request] = []
         self._bell = Bell()
         self._is_urgent, self._is_hurried = True, False
-        sources.on_each_table(self._bell.ring)
+        sources.processes.on_listed = self._bell.ring
         self._output_failures = FailureLog("An output")
         self._announced: queue.SimpleQueue[Change] = queue.SimpleQueue()
         self._at_incident: tuple[str, tuple[HostStack, ...], LogEnds] | None = None
@@ -101,29 +101,29 @@ class Loop:
         return self.snapshot.outcome.at or self._started_at
 
     def ask_for_capture(self, *, is_fresh: bool) -> "Future[PendingCapture]":
-        """From any thread. A fresh capture samples every process first."""
+        """Asks, from any thread, for all the evidence. A fresh capture samples every process first."""
         request = _Request(Future(), is_fresh)
         self._asked.put(request)
         self._bell.ring()
         return request.answer
 
     def note_peer_request(self, request: PeerRequest) -> None:
-        """From any thread. The peer asks again within seconds, so one that finds the inbox full can be dropped."""
+        """Queues it, from any thread. The peer asks again within seconds, so a full inbox can drop it."""
         with contextlib.suppress(queue.Full):
             self._sources.inbox.put_nowait(request)
 
     def announce(self, change: Change) -> None:
-        """From any thread: adds an output's own news to the stream of changes."""
+        """Adds an output's own news to the stream of changes, from any thread."""
         self._announced.put(change)
         self._bell.ring()
 
     def hurry(self) -> None:
-        """From any thread. From now on every tick is a step."""
+        """Makes every tick a step from now on. Any thread may call it."""
         self._is_hurried = True
         self._bell.ring()
 
     def pause(self) -> None:
-        """Until the next process table, or sooner if something arrives that should not wait for it."""
+        """Waits for the next process table, or for anything that should not wait for it."""
         is_calm = self._sources.is_calm and not (self._is_urgent or self._is_hurried)
         tick = CALM_POLL_INTERVAL if is_calm else POLL_INTERVAL
         for _ in range(round(CALM_TABLE_INTERVAL / tick) + 1):
@@ -176,7 +176,7 @@ class Loop:
         return self.snapshot
 
     def capture(self, *, is_fresh: bool = True) -> PendingCapture:
-        """On the loop's thread only."""
+        """Gathers all the evidence as it stands. Only the loop's thread may call it."""
         snapshot, intake = self._latest, self._intake
         _, stacks_then, logs_then = self._at_incident or ("", (), LogEnds())
         problems = {gap.source: gap.problem for gap in self._gaps}
@@ -198,7 +198,7 @@ class Loop:
         return PendingCapture(capture, intake.logs.ends() if is_fresh else self._logs_for_page(), logs_then)
 
     def _logs_for_page(self) -> LogEnds:
-        """Redacting a log is slow, so an open tab gets new logs as often as is cheap, or with a new line to quote."""
+        """The logs for an open tab. Redacting is slow, so they are renewed as is cheap, or for a new line to quote."""
         incident = self.snapshot.verdict.incident
         quoted = incident and (incident.id, [each.line for each in incident.evidence if each.source == "log"][:1])
         quoted_then, logs = self._page_logs
@@ -263,6 +263,6 @@ class Loop:
 
 
 def _port(seen: Observations, known: int | None) -> int | None:
-    """The one in its options, or else the one that answers, which under --url may be a proxy's."""
+    """The server's port: the one in its options, or else the one that answers, which under --url may be a proxy's."""
     stated = next((table.launch.port for table in seen.tables if table.launch.port), None)
     return stated or known or next((probe.port for probe in seen.probes if probe.port), None)

@@ -7,17 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from vllm_collectors import intervals
 from vllm_collectors.devices.core_dumps import CoreDumpCollector
 from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.kernel_log import KernelLogCollector
 from vllm_collectors.devices.nvml import NvmlCollector
-from vllm_collectors.intervals import (
-    CALM_POLL_INTERVAL,
-    CALM_TABLE_INTERVAL,
-    PEER_INTERVAL,
-    POLL_INTERVAL,
-    URGENT_INTERVAL,
-)
 from vllm_collectors.kubernetes.api import KubeApi
 from vllm_collectors.kubernetes.lifetimes import Lifetimes
 from vllm_collectors.kubernetes.pod_log import PodLogCollector
@@ -52,49 +46,32 @@ class Sources:
         self.log_inbox: queue.Queue[object] = queue.Queue(16)
         self.is_calm = self._is_one_of_many = isinstance(settings, NodeSettings)
         self._runners: dict[str, Runner] = {}
-        py_spy = PySpy()
-        exits = ExitCollector()
-        self._processes = ProcessCollector(target.choose, exits.watch, settings.node_name)
-        self._processes.on_change = self._wake_those_that_follow_processes
-        self._stacks = StackCollector(py_spy)
-        self._blockers = BlockerCollector()
-        self._probe = server.ProbeCollector(self.table, settings.url, timeout=settings.stall_seconds / 2)
-        for collector in (self._processes, exits, self._stacks, self._blockers, self._probe):
-            self.add(collector)
-        self._canary: canary.CanaryCollector | None = None
-        if settings.canary:
-            self._canary = canary.CanaryCollector(self.table, lambda: self._processes.invocation, settings.url)
-            self.add(self._canary)
-        self._nvml_link = shared.nvml
-        nvml = NvmlCollector(self.table, shared.nvml, partial(self.wake, NvmlCollector.name))
-        self.extras = ExtrasCollector(
-            self.table, lambda: self._processes.invocation, py_spy if settings.native else None
-        )
-        kernel_log = KernelLogCollector(
-            self.table, lambda: nvml.uses.values(), shared.kernel_log, partial(self.wake, KernelLogCollector.name)
-        )
-        for optional in (EnvironmentCollector(self.table), nvml, kernel_log, self.extras):
-            self.add(optional)
-        self._core_dumps: CoreDumpCollector | None = None
-        self._dumped: deque[str] = deque(maxlen=16)
-        if settings.cuda_core_dump:
-            self._core_dumps = CoreDumpCollector(self.table, lambda: self._processes.invocation)
-            self.add(self._core_dumps)
         self._followed_life: Life | None = None
         self._gathered: deque[tuple[str, bool]] = deque(maxlen=16)
-        self.pod = target.pod or _own_pod(settings)
-        self.pod_status = (
-            PodStatusCollector(self.pod.source, settings.container, Lifetimes(self.table)) if self.pod else None
+        self._dumped: deque[str] = deque(maxlen=16)
+        py_spy, exits = PySpy(), ExitCollector()
+        self.processes = ProcessCollector(target.choose, exits.watch, settings.node_name)
+        self.processes.on_change = self._wake_those_that_follow_processes
+        table, invocation = self.table, lambda: self.processes.invocation
+        self._stacks = StackCollector(py_spy)
+        self._blockers = BlockerCollector()
+        self._probe = server.ProbeCollector(table, settings.url, timeout=settings.stall_seconds / 2)
+        self._canary = canary.CanaryCollector(table, invocation, settings.url) if settings.canary else None
+        self.add(self.processes, exits, self._stacks, self._blockers, self._probe, self._canary)
+        self._nvml_link = shared.nvml
+        nvml = NvmlCollector(table, shared.nvml, partial(self.wake, NvmlCollector.name))
+        kernel_log = KernelLogCollector(
+            table, lambda: nvml.uses.values(), shared.kernel_log, partial(self.wake, KernelLogCollector.name)
         )
-        if self.pod_status:
-            self.add(self.pod_status)
+        self.extras = ExtrasCollector(table, invocation, py_spy if settings.native else None)
+        self._core_dumps = CoreDumpCollector(table, invocation) if settings.cuda_core_dump else None
+        self.pod = pod = target.pod or _own_pod(settings)
+        self.pod_status = PodStatusCollector(pod.source, settings.container, Lifetimes(table)) if pod else None
+        self.add(EnvironmentCollector(table), nvml, kernel_log, self.extras, self._core_dumps, self.pod_status)
         self._add_logs(settings, output_pipe)
-        self._peers = None
-        if target.group:
-            self.add(target.group)
-        if urls := target.group.urls if target.group else _named_peers(settings):
-            self._peers = peers.PeerCollector(urls, lambda: bearer_header(settings.token_file))
-            self.add(self._peers)
+        urls = target.group.urls if target.group else _named_peers(settings)
+        self._peers = peers.PeerCollector(urls, lambda: bearer_header(settings.token_file)) if urls else None
+        self.add(target.group, self._peers)
 
     def _add_logs(self, settings: Settings, output_pipe: int | None) -> None:
         has_other_log = output_pipe is not None or settings.pod is not None
@@ -114,20 +91,14 @@ class Sources:
             self.wake(collector.name)
 
     def table(self) -> ProcessTable:
-        return self._processes.latest
-
-    @property
-    def table_interval(self) -> float:
-        return self._processes.interval
+        return self.processes.latest
 
     def list_now(self) -> None:
-        self.wake(self._processes.name)
+        self.wake(self.processes.name)
 
-    def on_each_table(self, action: Callable[[], None]) -> None:
-        self._processes.on_listed = action
-
-    def add(self, collector: Collector, *, is_log: bool = False) -> None:
-        self._runners[collector.name] = Runner(collector, self.log_inbox if is_log else self.inbox)
+    def add(self, *collectors: Collector | None, is_log: bool = False) -> None:
+        for collector in filter(None, collectors):
+            self._runners[collector.name] = Runner(collector, self.log_inbox if is_log else self.inbox)
 
     def start(self) -> None:
         for runner in self._runners.values():
@@ -138,7 +109,7 @@ class Sources:
             runner.stop()
 
     def stop_reading(self) -> None:
-        """Leaves only the process table, which keeps the loop turning."""
+        """Stops every collector but the process table, which keeps the loop turning."""
         for runner in list(self._runners.values())[1:]:
             runner.stop()
 
@@ -156,7 +127,7 @@ class Sources:
         self.wake(self._stacks.name)
 
     def gather_extras(self, occasion: str, *, is_stall: bool) -> None:
-        """Once for each occasion, such as an incident, and again if it becomes a stall."""
+        """Asks for the extras: once for each occasion, such as an incident, and again if it becomes a stall."""
         if (occasion, True) in self._gathered or (occasion, is_stall) in self._gathered:
             return
         self._gathered.append((occasion, is_stall))
@@ -164,31 +135,32 @@ class Sources:
         self.wake(self.extras.name)
 
     def dump_cores(self, stall: str, spared: frozenset[int]) -> None:
-        """For a stall on the devices: once, and only with --cuda-core-dump."""
+        """Asks for core dumps of a stall on the devices: once, and only with --cuda-core-dump."""
         if self._core_dumps and stall not in self._dumped:
             self._core_dumps.ask(spared)
             self._dumped.append(stall)
             self.wake(self._core_dumps.name)
 
     def awaits_core_dumps(self, stall: str) -> bool:
-        """From any thread."""
+        """Whether this stall's core dumps are still to come. Any thread may ask."""
         return self._core_dumps is not None and (stall not in self._dumped or self._core_dumps.is_busy)
 
     def tell_peers(self, stall: str | None, *, is_on_devices: bool) -> None:
-        """Each gathers its own extras, once for each confirmed stall."""
+        """Names the confirmed stall to the peers, so that each gathers its own extras once."""
         if self._peers:
             self._peers.stall = stall
             self._peers.stall_on_devices = stall if is_on_devices else None
 
     def obey(self, wanted: Wanted, life: Life | None, *, is_capturing: bool) -> None:
         self._followed_life = life
-        self._processes.output_threads = wanted.output_threads
-        self._processes.path_threads = wanted.path_threads
+        self.processes.output_threads = wanted.output_threads
+        self.processes.path_threads = wanted.path_threads
         self._probe.counts_clients = wanted.client_count
-        self._runners[self._processes.name].set_interval(wanted.table_interval)
+        self._runners[self.processes.name].set_interval(wanted.table_interval)
         self._runners[self._probe.name].set_interval(wanted.probe_interval)
-        self.is_calm = self._is_one_of_many or wanted.table_interval >= CALM_TABLE_INTERVAL
-        self._runners[LogFileCollector.name].set_interval(CALM_POLL_INTERVAL if self.is_calm else POLL_INTERVAL)
+        self.is_calm = self._is_one_of_many or wanted.table_interval >= intervals.CALM_TABLE_INTERVAL
+        poll_interval = intervals.CALM_POLL_INTERVAL if self.is_calm else intervals.POLL_INTERVAL
+        self._runners[LogFileCollector.name].set_interval(poll_interval)
         if self._canary:
             self._canary.may_wait = wanted.canary_may_wait
             if wanted.canary:
@@ -207,7 +179,8 @@ class Sources:
             is_awaited = is_capturing and not wanted.peer_stacks
             self._peers.wants_samples = is_wanted
             self._peers.output_at = wanted.output_at
-            self._peers.interval = 0.5 if is_awaited else URGENT_INTERVAL if wanted.is_urgent else PEER_INTERVAL
+            usual = intervals.URGENT_INTERVAL if wanted.is_urgent else intervals.PEER_INTERVAL
+            self._peers.interval = 0.5 if is_awaited else usual
             if is_news:
                 self.wake(self._peers.name)
 

@@ -84,7 +84,7 @@ class OneServerAgent(Agent):
         if not (self.servers or self._retiring):
             self._await_a_server()
         self.shown.target.note_choices(self._choices)
-        self.shared.census_runner.set_interval(self.shown.watcher.sources.table_interval)
+        self.shared.census_runner.set_interval(self.shown.watcher.sources.processes.interval)
 
     def _await_a_server(self) -> None:
         """Watches no process: --url and --log need none, and the last server's incidents stay listed."""

@@ -29,8 +29,8 @@ class Announcer(Output):
 
     def publish(self, outcome: Outcome) -> None:
         for change in outcome.changes:
-            if fields := _as_json(change):
-                self._outbox.put(fields)
+            if change.event in _JSON_EVENTS:
+                self._outbox.put(_as_json(change))
             if sentence := _in_words(change):
                 self._outbox.put(sentence)
         verdict, before = outcome.verdict, self._state
@@ -56,9 +56,7 @@ class Announcer(Output):
         return True
 
 
-def _as_json(change: Change) -> dict[str, object] | None:
-    if change.event not in _JSON_EVENTS:
-        return None
+def _as_json(change: Change) -> dict[str, object]:
     return {"event": _JSON_EVENTS[change.event], "state": change.state.value, **json.loads(to_json(change.incident))}
 
 

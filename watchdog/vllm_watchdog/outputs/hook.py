@@ -41,7 +41,7 @@ class _Run(NamedTuple):
 
 
 class IncidentHook(Output):
-    """It runs when an incident opens or changes, and once more when the bundle has its late evidence."""
+    """Runs the command when an incident opens or changes, and once more when the bundle has its late evidence."""
 
     def __init__(
         self,
@@ -68,13 +68,14 @@ class IncidentHook(Output):
             elif change.is_new_finding or change.event is Event.SERVER_CHANGED:
                 self._unfinished = change.incident
             if change.is_new_finding:
-                self._ask(_Run(change.incident, change.event.value))
+                self._newest = _Run(change.incident, change.event.value)
+                self._outbox.put(self._newest)
         if not self._has_saves_to_come():
             self._ask_for_the_final_run()
 
     @property
     def has_shipped_its_findings(self) -> bool:
-        """A restart need not wait for a final run."""
+        """Whether the command has had every finding. A restart need not wait for a final run."""
         return all(run.occasion == _FINAL for run in self._outbox.waiting)
 
     def finish(self) -> None:
@@ -86,10 +87,6 @@ class IncidentHook(Output):
             self._outbox.put(_Run(self._unfinished, _FINAL))
         self._unfinished = None
 
-    def _ask(self, run: _Run) -> None:
-        self._newest = run
-        self._outbox.put(run)
-
     def _hand_over(self, run: _Run) -> bool:
         incident, newest = run.incident, self._newest
         self._archive.flush(_SAVE_SECONDS)
@@ -98,9 +95,8 @@ class IncidentHook(Output):
         has_newer = any(each is newest for each in self._outbox.waiting[1:])
         is_superseded = has_newer and newest is not None and newest.incident.id == incident.id
         bundle = self._archive.own_bundle(incident.id)
-        if run.occasion == _FINAL and self._archive.is_saved(
-            incident.id
-        ):  # the previous watcher may not have got to it
+        # The previous watcher may not have got to the final run.
+        if run.occasion == _FINAL and self._archive.is_saved(incident.id):
             bundle = self._archive.folder.bundle_path(incident.id)
         if bundle is None or is_superseded:
             return True

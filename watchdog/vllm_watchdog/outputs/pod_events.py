@@ -16,6 +16,7 @@ from vllm_watchdog.verdict import State
 _FINISH_SECONDS = 3.0
 _MAX_WAITING = 32
 _MAX_MESSAGE = 1000
+_RECOVERY_REASONS = {Event.RESTARTED: "VllmRestarting", Event.NOT_RESTARTED: "VllmNotRestarted"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class _PodEvent:
 
 class PodEvents(Output):
     name = "pod_events"
+    problem: str | None = None
 
     def __init__(
         self, api: KubeApi, container: Callable[[], str], uid: Callable[[], str | None], server: str | None = None
@@ -38,27 +40,22 @@ class PodEvents(Output):
         self._container = container
         self._uid = uid
         self._outbox = Outbox("events", self._post, limit=_MAX_WAITING)
-        self._problem: str | None = None
 
     def publish(self, outcome: Outcome) -> None:
         for event in filter(None, (_event_for(change, self._routes) for change in outcome.changes)):
             self._outbox.put(event)
 
-    @property
-    def problem(self) -> str | None:
-        return self._problem
-
     def finish(self) -> None:
-        self._outbox.wait(_FINISH_SECONDS, unless=lambda: self._problem)
+        self._outbox.wait(_FINISH_SECONDS, unless=lambda: self.problem)
 
     def _post(self, event: _PodEvent) -> bool:
         try:
             self._api.create("events", self._body(event))
         except KubeError as error:
             if error.status != HTTPStatus.CONFLICT:
-                self._problem = f"{error} Until then, incidents are missing from `kubectl describe pod`."
+                self.problem = f"{error} Until then, incidents are missing from `kubectl describe pod`."
                 return error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
-        self._problem = None
+        self.problem = None
         return True
 
     def _body(self, event: _PodEvent) -> dict[str, object]:
@@ -86,12 +83,9 @@ def _event_for(change: Change, routes: str) -> _PodEvent | None:
         return _event(f"{incident.id} {incident.kind} {incident.culprit}", "Warning", reason, message)
     if change.event is Event.RESOLVED:
         return _event(incident.id, "Normal", "VllmIncidentOver", f"Incident {incident.id} is over: {incident.ending}.")
-    reason_of_recovery = {Event.RESTARTED: "VllmRestarting", Event.NOT_RESTARTED: "VllmNotRestarted"}.get(change.event)
-    return (
-        _event(f"{incident.id} {change.text}", "Warning", reason_of_recovery, change.text)
-        if reason_of_recovery
-        else None
-    )
+    if change.event in _RECOVERY_REASONS:
+        return _event(f"{incident.id} {change.text}", "Warning", _RECOVERY_REASONS[change.event], change.text)
+    return None
 
 
 def _event(news: str, event_type: str, reason: str, message: str) -> _PodEvent:

@@ -10,24 +10,23 @@ from collections.abc import Callable, Iterable
 
 from vllm_collectors.launchers.ray import RAYLET
 from vllm_collectors.observations import Life
-from vllm_collectors.system import clock, pidfd, procfs
+from vllm_collectors.system import pidfd, procfs
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.outcome import Change, Event, Outcome
 from vllm_watchdog.errors import WatchdogError
-from vllm_watchdog.outputs.output import Output
-from vllm_watchdog.plumbing.background import repeat
+from vllm_watchdog.outputs.output import STALE_SECONDS, TimedOutput
 from vllm_watchdog.plumbing.whole_files import write_whole
 
 GRACE_SECONDS = 10.0
 RESULTS = ("restarted", "dry_run", "held", "capped", "failed")
 _HOUR = 3600.0
-_STALE_SECONDS = 3.0
 
 
-class Recovery(Output):
+class Recovery(TimedOutput):
     def __init__(
         self, settings: Settings, evidence_is_safe: Callable[[str], bool], announce: Callable[[Change], None]
     ) -> None:
+        super().__init__("recovery", 0.5)
         self._announce = announce
         self._settings = settings
         self._evidence_is_safe = evidence_is_safe
@@ -38,15 +37,6 @@ class Recovery(Output):
         self._kill_at = 0.0
         self.ended: Life | None = None
         self.results: Counter[str] = Counter()
-        self._latest: Outcome | None = None
-        repeat("recovery", self._consider_now, 0.5)
-
-    def publish(self, outcome: Outcome) -> None:
-        self._latest = outcome
-
-    def _consider_now(self) -> None:
-        if self._latest:
-            self.consider(self._latest, clock.now())
 
     def consider(self, judged: Outcome, now: float) -> None:
         if self._doomed:
@@ -54,7 +44,7 @@ class Recovery(Output):
         settings, incident = self._settings, judged.verdict.incident
         if incident is None or not judged.is_restart_due or judged.life == self.ended:
             return
-        if now - judged.at > _STALE_SECONDS or not self._evidence_is_safe(incident.id):
+        if now - judged.at > STALE_SECONDS or not self._evidence_is_safe(incident.id):
             return
         if hold := self._hold():
             self._say(judged, "held", f"Not restarting: {hold}")
@@ -132,7 +122,7 @@ def _targets(judged: Outcome) -> set[Life]:
 
 
 def _signal(lives: Iterable[Life], number: int) -> None:
-    """The pidfd is taken before the start time is checked, so a reused pid can never be hit."""
+    """Signals those that still run. The pidfd is taken before the start time is checked, so no reused pid is hit."""
     for life in lives:
         try:
             descriptor = pidfd.open_process(life.pid)

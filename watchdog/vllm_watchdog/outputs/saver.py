@@ -45,7 +45,7 @@ class Saver(Output):
         return self._archive.problem
 
     def finish(self) -> None:
-        """An open incident's evidence must outlive this process."""
+        """Saves and prints an open incident, whose evidence must outlive this process."""
         archive = self._archive
         if self._record:
             identity, pending = self._record.incident.id, self._capture()

@@ -8,7 +8,7 @@ from vllm_collectors.retries import FailureLog
 
 
 def repeat(name: str, method: Callable[[], None], interval: float) -> threading.Event:
-    """It lasts as long as the method's object. Setting the returned event runs the next round at once."""
+    """Calls `method` at intervals, for as long as its object lasts. Setting the returned event calls it at once."""
     wake = threading.Event()
     reference = WeakMethod(method, lambda _: wake.set())
 

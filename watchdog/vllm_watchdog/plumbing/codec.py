@@ -19,7 +19,7 @@ def to_json(value: object, *, indent: int | None = None) -> bytes:
 
 
 def from_json(shape: type[T], data: bytes | str) -> T:
-    """Raises ValueError on bad data. Unknown fields are ignored and missing ones take their defaults."""
+    """Reads a `shape`, or raises ValueError. Unknown fields are ignored and missing ones take their defaults."""
     key: type = shape
     value: T = _adapter(key).validate_json(data)
     return value

@@ -29,7 +29,7 @@ class Outbox(Generic[T]):
         self._wake = repeat(name, self._deliver_all, retry_seconds)
 
     def put(self, item: T) -> bool:
-        """False when the queue is full, and an item was dropped: this one, or else the oldest that is not under way."""
+        """Queues an item. False if a full queue dropped one: this one, or else the oldest that is not under way."""
         with self._changed:
             has_room = len(self._items) < self._limit
             if not has_room and self._keeps_the_newest:
@@ -41,17 +41,13 @@ class Outbox(Generic[T]):
 
     @property
     def waiting(self) -> tuple[T, ...]:
+        """The items, each of which counts until its delivery has ended."""
         with self._changed:
             return tuple(self._items)
 
-    @property
-    def is_empty(self) -> bool:
-        """An item counts until its delivery has ended."""
-        return not self._items
-
     def wait(self, seconds: float, *, unless: Callable[[], object] = lambda: False) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.is_empty or unless(), seconds)
+            self._changed.wait_for(lambda: not self._items or unless(), seconds)
 
     def _deliver_all(self) -> None:
         is_done = True

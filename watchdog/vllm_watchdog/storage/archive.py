@@ -63,7 +63,7 @@ class Archive:
 
     @property
     def has_unsaved(self) -> bool:
-        return not self._outbox.is_empty
+        return bool(self._outbox.waiting)
 
     def own_bundle(self, incident_id: str) -> Path | None:
         """The path of a bundle that this watchdog saved, and not the one before it."""

@@ -38,7 +38,7 @@ def carry_out(order: dict[str, str]) -> Status:
 
 
 def _for_incident(url: str, options: dict[str, Any], key: str) -> str:
-    """With `action=map`, a message of success closes the page. What the URL itself says stands."""
+    """Adds the incident's key, and `action=map` so that a success closes the page. What the URL says stands."""
     wanted = {name: key for name in _KEY_NAMES if name in options}
     if "map" in options.get("action", {}).get("values", ()):
         wanted["action"] = "map"

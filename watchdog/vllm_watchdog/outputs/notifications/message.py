@@ -25,7 +25,7 @@ class Message:
 
     @property
     def key(self) -> str:
-        """Equal for all messages of one incident, also from a new container."""
+        """What joins the messages of one incident. It is equal for all of them, also from a new container."""
         incident = self.change.incident
         return hashlib.sha256(f"{self.server} {incident.id} {incident.opened_at}".encode()).hexdigest()[:32]
 
@@ -60,7 +60,7 @@ class Message:
 
 
 class NotDeliveredError(Exception):
-    """Its text gives the cause and the fix, and never the URL."""
+    """A message did not arrive. The text gives the cause and the fix, and never the URL."""
 
     def __init__(self, text: str, *, is_final: bool = False) -> None:
         super().__init__(text)

@@ -45,7 +45,7 @@ class Notifier(Output):
 
     @property
     def has_unsent(self) -> bool:
-        return any(not each.outbox.is_empty for each in self._receivers)
+        return any(each.outbox.waiting for each in self._receivers)
 
     def finish(self) -> None:
         until = time.monotonic() + _FINISH_SECONDS

@@ -30,7 +30,7 @@ def post(url: str, message: Message) -> None:
 
 
 async def _post(url: str, body: dict[str, object]) -> int:
-    """Asynchronous, because httpx's own timeouts are for each read, and an answer can trickle."""
+    """Posts and returns the status. It is asynchronous: httpx times only each read, and an answer can trickle."""
     import httpx
 
     address = httpx.URL(url)
