@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from vllm_collectors.observations import Absence, Cause, Problem
 from vllm_collectors.retries import FailureLog
@@ -25,11 +25,6 @@ class Collector(Protocol):
     deadline: float  # a call that yields nothing for longer is overdue
 
     def collect(self) -> Iterable[object]: ...
-
-
-@runtime_checkable
-class HoldsDescriptors(Protocol):
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,8 +103,8 @@ class Runner:
             self._health = self._call()
             while not (self._stopping or self._is_asked_for) and (left := self._time_left(began)) > 0:
                 self._bell.wait(left)
-        if isinstance(self.collector, HoldsDescriptors):
-            self.collector.close()
+        if close := getattr(self.collector, "close", None):  # only one that holds descriptors has it
+            close()
 
     def _time_left(self, began: float) -> float:
         return next_call_at(began, self.collector.interval, self._beat) - time.monotonic()
@@ -136,8 +131,6 @@ class Runner:
 
     def _deliver(self, item: object) -> None:
         while not self._stopping:
-            try:
-                return self._outbox.put(item, timeout=1)
-            except queue.Full:
-                continue
-        return None
+            with contextlib.suppress(queue.Full):
+                self._outbox.put(item, timeout=1)
+                return

@@ -8,13 +8,12 @@ import psutil
 import pytest
 
 from tests.support.waiting import need_program, wait_for
-from vllm_collectors.devices import flight_dump, nvml_link
+from vllm_collectors.devices import flight_dump
 from vllm_collectors.devices.extras import ExtrasCollector
 from vllm_collectors.devices.flight_recorder import flight_records
-from vllm_collectors.devices.gpu import Gpu, Use
+from vllm_collectors.devices.gpu_owners import Gpu, Use
 from vllm_collectors.devices.kernel_log import KernelLogCollector, KernelMessages
-from vllm_collectors.devices.nvml import NvmlCollector
-from vllm_collectors.devices.nvml_link import NvmlLink
+from vllm_collectors.devices.nvml import NvmlCollector, NvmlLink
 from vllm_collectors.observations import (
     Absence,
     Attachment,
@@ -62,7 +61,7 @@ def kernel_log(path, *uses):
 
 @pytest.fixture
 def nvml_of(monkeypatch):
-    monkeypatch.setattr(nvml_link, "_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("vllm_collectors.devices.nvml._WAIT_SECONDS", 0.2)
     link = NvmlLink()
     yield lambda table: WithReader(link, NvmlCollector(table, link, list))
     link.close()

@@ -1,8 +1,6 @@
 import pytest
 
-from vllm_collectors.devices.footprints import Footprint
-from vllm_collectors.devices.gpu import Gpu
-from vllm_collectors.devices.gpu_owners import GpuOwners
+from vllm_collectors.devices.gpu_owners import Footprint, Gpu, GpuOwners
 from vllm_collectors.observations import Process, ProcessTable, Role, Runtime
 from vllm_collectors.system import procfs
 

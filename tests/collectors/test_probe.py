@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.ports import HEAD, endless, garbage, self_signed, serving, silence, trickle
 from tests.support.waiting import free_port
 from vllm_collectors.observations import EngineMetrics, Life, Process, ProcessTable, Role, Route
-from vllm_collectors.probes.endpoint import Endpoint, count_connections, find_endpoint
+from vllm_collectors.probes.endpoint import Endpoint, count_connections, find_endpoints
 from vllm_collectors.probes.server import ProbeCollector
 from vllm_collectors.system import network
 from vllm_collectors.vllm.arguments import ServerArguments
@@ -149,7 +149,7 @@ def test_a_unix_socket_is_found_through_the_servers_root_and_read(tmp_path, serv
     launch = ServerArguments(["vllm", "serve", "--uds", path]).launch()
     with serving(metrics, path):
         table = ProcessTable(at=0, life=Life(server.pid, 0), launch=launch, processes=(Process(pid=server.pid),))
-        assert find_endpoint(table) == Endpoint("http://localhost", f"/proc/{server.pid}/root{path}")
+        assert find_endpoints(table) == [Endpoint("http://localhost", f"/proc/{server.pid}/root{path}")]
         assert len(probe(f"unix:{path}")[0].engines) == 2
 
 

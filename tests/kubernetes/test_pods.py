@@ -7,7 +7,7 @@ from tests.kubernetes.manifests import CONTAINER_ID, UID, manifest, pod
 from vllm_collectors.kubernetes.api import KubeError
 from vllm_collectors.kubernetes.group_peers import GroupPeers
 from vllm_collectors.launchers.leader_worker_set import group_selector
-from vllm_collectors.logs.container_logs import kubelets_log
+from vllm_collectors.logs.files import kubelets_log
 from vllm_collectors.system.containers import Container, container_in
 
 LWS = "leaderworkerset.sigs.k8s.io/"

@@ -12,7 +12,7 @@ import pytest
 from tests.support.programs import Program, StandIn, stand_in_command
 from tests.support.waiting import free_port, wait_for
 from vllm_collectors.observations import Life, ProcessTable
-from vllm_collectors.probes.endpoint import find_endpoint
+from vllm_collectors.probes.endpoint import find_endpoints
 from vllm_collectors.processes import index as index_module
 from vllm_collectors.processes.exits import ExitCollector
 from vllm_collectors.processes.index import ProcessIndex
@@ -56,7 +56,7 @@ def test_it_waits_for_a_server_finds_its_port_and_follows_its_restart(tmp_path, 
             found = table()
             assert found.life.pid == server.pid
             assert [each.role for each in found.processes] == ["api", "engine", "worker", "worker"]
-            assert find_endpoint(found).url == server.url
+            assert find_endpoints(found)[0].url == server.url
         wait_for(lambda: not table().processes, "the processes to go")
 
 
@@ -127,7 +127,7 @@ def test_any_pid_is_trusted_and_no_port_of_another_process_is_probed(tmp_path, c
     port = server.url.rpartition(":")[2]
     sleeper = cleanup(Program(["sh", "-c", "sleep 100; true", "--port", port], tmp_path / "log"))
     found = table_reader(sleeper.pid)()
-    assert (found.life.pid, found.launch.port, find_endpoint(found)) == (sleeper.pid, int(port), None)
+    assert (found.life.pid, found.launch.port, find_endpoints(found)) == (sleeper.pid, int(port), [])
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV])

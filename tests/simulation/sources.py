@@ -19,7 +19,7 @@ import vllm_watchdog
 from tests.simulation.scheduler import SCHEDULER, STAND_INS, Event
 from tests.simulation.servers import BOOTED_AT, HOST
 from vllm_collectors.devices.kernel_log import KernelMessages
-from vllm_collectors.devices.nvml_link import NvmlLink
+from vllm_collectors.devices.nvml import NvmlLink
 from vllm_collectors.logs import files, pipe
 from vllm_collectors.observations import Answer, EngineMetrics, Exit, LogChunk, Probe, Stack
 from vllm_collectors.probes.server import ProbeCollector

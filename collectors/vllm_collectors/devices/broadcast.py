@@ -30,7 +30,7 @@ class Broadcast(Generic[T]):
         self._lock = threading.Lock()
 
     def subscribe(self, wake: Callable[[], None]) -> Subscription[T]:
-        """It lasts for as long as it is kept. `wake` is called on the reader's thread, and must not wait."""
+        """Adds a subscription, which lasts while it is kept. `wake` runs on the reader's thread, and must not wait."""
         subscription = Subscription[T](wake)
         with self._lock:
             self._subscriptions.add(subscription)

@@ -1,13 +1,23 @@
 """Asks the CUDA driver in each rank for a core dump, which names the kernel that is stuck."""
 
+import glob
+import os
+import re
+import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from vllm_collectors.devices.core_dump_setup import CoreDumpSetup
-from vllm_collectors.devices.pipes import PipeError, poke
-from vllm_collectors.observations import Absence, Attachment, Life, Problem, ProcessTable, Runtime
+from vllm_collectors.devices.pipes import PipeError, is_pipe, poke
+from vllm_collectors.observations import Absence, Attachment, Life, Problem, Process, ProcessTable, Runtime
 from vllm_collectors.processes.table import Invocation
+from vllm_collectors.system import procfs
+from vllm_collectors.system.server_files import ServerFiles
 
+_TRIGGER = "CUDA_ENABLE_USER_TRIGGERED_COREDUMP"
+_FLAGS = "CUDA_COREDUMP_GENERATION_FLAGS"
+_DEFAULT_PIPES = ("corepipe.cuda.%h.%p", "corepipe_%h_%p")  # as documented, and as some drivers name it
+_DEFAULT_FILE = "core_%t_%h_%p.nvcudmp"
+_MAX_MATCHES = 256
 PATIENCE_SECONDS = 60.0
 _SETTLED_AFTER = 3.0
 _HOW_TO_READ = """
@@ -17,6 +27,67 @@ To read the stuck kernel's name, with or without a GPU:
 
     cuda-gdb -batch -ex 'target cudacore FILE' -ex 'info cuda kernels'
 """
+
+
+class CoreDumpSetup:
+    """How one rank was set up for dumps: whether it may be asked, where its pipe is and where a dump goes."""
+
+    def __init__(self, rank: Process, inherited: Mapping[str, str]) -> None:
+        self.rank = rank
+        # Taking a title wipes a process's own variables. They were then those of the server.
+        own = procfs.environ(rank.pid)
+        self._environ = own if _TRIGGER in own else inherited
+        self._file = self._environ.get("CUDA_COREDUMP_FILE") or _DEFAULT_FILE
+        self._files = ServerFiles(rank.life)
+
+    def refusal(self) -> str | None:
+        """Why it must not be asked, and what to do."""
+        flags = [flag.strip() for flag in self._environ.get(_FLAGS, "").split(",")]
+        if self._environ.get(_TRIGGER) != "1":
+            return f"vLLM is not known to have {_TRIGGER}=1. Start it with that, and with skip_abort in {_FLAGS}."
+        if "skip_abort" not in flags:
+            return f"a dump would end the rank. Start vLLM with skip_abort in {_FLAGS}."
+        if "CUDA_MPS_PIPE_DIRECTORY" in self._environ:
+            return "under MPS a dump makes every other client fail. Run without MPS, or without --cuda-core-dump."
+        return None
+
+    def pipe(self) -> str | None:
+        chosen = self._environ.get("CUDA_COREDUMP_PIPE")
+        paths = [path for template in ([chosen] if chosen else _DEFAULT_PIPES) for path in self._matches(template)]
+        # An earlier server with the same pid may have left one with an earlier time in its name.
+        return max(filter(is_pipe, paths), default=None)
+
+    def destination(self) -> str:
+        """Where a dump goes, as the rank sees it. TIME stands for the moment of the dump, in Unix seconds."""
+        if self._file.startswith("|"):
+            return "the command in CUDA_COREDUMP_FILE"
+        name = self._filled(self._file).replace("%t", "TIME")
+        return os.path.join(procfs.link(self.rank.pid, "cwd") or "", name)
+
+    def written_since(self, since: float) -> tuple[tuple[str, int], ...]:
+        """Each dump, with its size."""
+        paths = (path for path in self._matches(self._file) if self._files.is_newer(path, since))
+        try:
+            return tuple((path, os.lstat(path).st_size) for path in paths)
+        except OSError:
+            return ()
+
+    def _filled(self, template: str) -> str:
+        values = {"%p": str(self.rank.own_pid or self.rank.pid), "%h": self._host_name()}
+        return re.sub("%[ph]", lambda found: values[found[0]], template)
+
+    def _matches(self, template: str) -> list[str]:
+        pattern = glob.escape(self._files.path(self._filled(template))).replace("%t", "[0-9]*")
+        return sorted(glob.glob(pattern))[-_MAX_MATCHES:]
+
+    def _host_name(self) -> str:
+        """The rank's host name. Never a wildcard, which in a shared folder could match another pod's pipe."""
+        if procfs.link(self.rank.pid, "ns/uts") == procfs.link(os.getpid(), "ns/uts"):
+            return socket.gethostname()
+        path = self._files.path("/etc/hostname")
+        return self._environ.get("HOSTNAME") or (
+            self._files.tail(path).strip() if self._files.is_newer(path, 0) else ""
+        )
 
 
 class CoreDumpCollector:
@@ -30,7 +101,6 @@ class CoreDumpCollector:
         self._asked: tuple[Life | None, float] | None = None
         self._served: tuple[Life | None, float] | None = None
         self._spared: frozenset[int] = frozenset()
-        self._ranks: list[Life] = []
         self._setups: list[CoreDumpSetup] = []
         self._failure: Problem | None = None
 
@@ -63,11 +133,11 @@ class CoreDumpCollector:
 
     def _follow(self, table: ProcessTable) -> None:
         ranks, invocation = [each for each in table.model_runners() if each.runtime is Runtime.CUDA], self._invocation()
-        if invocation and invocation.life == table.life and [rank.life for rank in ranks] != self._ranks:
-            self._setups = [CoreDumpSetup(rank, invocation.environ) for rank in ranks]
-            self._ranks, self._failure = [rank.life for rank in ranks], None
+        has_changed = [rank.life for rank in ranks] != [setup.rank.life for setup in self._setups]
+        if invocation and invocation.life == table.life and has_changed:
+            self._setups, self._failure = [CoreDumpSetup(rank, invocation.environ) for rank in ranks], None
         elif not ranks:
-            self._setups, self._ranks = [], []
+            self._setups = []
 
     def _dump(self) -> Iterator[Attachment]:
         since, lines, dumping = time.time() - 1, [], {}

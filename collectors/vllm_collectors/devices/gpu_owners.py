@@ -1,16 +1,107 @@
 """Works out which GPU each rank runs on, so that neither a neighbour's fault nor a peer's is counted as its own."""
 
+import os
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-from vllm_collectors.devices.footprints import Footprint, read_footprint
-from vllm_collectors.devices.gpu import Gpu, Use
-from vllm_collectors.observations import ProcessTable, Runtime
+from vllm_collectors.observations import DeviceReading, ProcessTable, Runtime
+from vllm_collectors.processes.runtimes import read_maps, runtime_in
 from vllm_collectors.system import procfs
 
+_MAPPED_NODE = re.compile(rb" /dev/nvidia(\d+)\n")
+_OPEN_NODE = re.compile(r"/dev/nvidia(\d+)")
 _BARE_CONTEXT_BYTES = 2 << 30  # a context that holds no model takes less
 _CLEAR_LEAD = 2
 _FOOTPRINT_SECONDS = 60.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Gpu:
+    """A GPU as NVML describes it."""
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    bus: str | None = None
+    minor: int | None = None  # the N of /dev/nvidiaN
+    is_partitioned: bool = False  # by MIG
+    utilisation: int | None = None
+    memory_traffic: int | None = None
+    milliwatts: int | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    ecc_errors: int | None = None
+    contexts: Mapping[int, int | None] | None = None  # the bytes that each process holds on it, by NVML's pid
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """A server's use of one GPU."""
+
+    gpu: Gpu
+    pid: int | None  # the only rank on it, where that is certain
+    is_shared: bool  # with another program
+    ranks: tuple[int, ...] = ()  # the pids of all that are on it, where that is certain
+
+    def readings(self, latest: Gpu) -> list[DeviceReading]:
+        """A reading for each rank on the GPU."""
+        return [
+            DeviceReading(
+                index=latest.index,
+                uuid=latest.uuid,
+                pid=pid,
+                is_shared=self.is_shared or len(self.ranks) > 1,
+                utilisation=None if latest.is_partitioned else latest.utilisation,
+                memory_traffic=None if latest.is_partitioned else latest.memory_traffic,
+                power_watts=None if latest.milliwatts is None else latest.milliwatts / 1000,
+            )
+            for pid in self.ranks or (None,)
+        ]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Footprint:
+    """What /proc shows of a process's hold on GPUs. Unlike NVML's pids, it means the same in every container."""
+
+    may_have_driver: bool = False
+    opened: frozenset[int] = frozenset()  # minor numbers: CUDA and NVML open every GPU that they can see
+    mapped: frozenset[int] = frozenset()  # these take a context
+    visible: tuple[str, ...] = ()  # CUDA_VISIBLE_DEVICES
+
+    def holds(self, gpu: Gpu) -> bool:
+        return gpu.minor in self.opened | self.mapped
+
+    def may_use(self, gpu: Gpu) -> bool:
+        can_tell = bool(self.opened | self.mapped) and gpu.minor is not None  # WSL has no such files
+        return self.may_have_driver and (self.holds(gpu) or not can_tell)
+
+    def candidates(self, gpus: Sequence[Gpu]) -> set[int]:
+        """The indexes of the GPUs that it may compute on. Empty unless NVML shows all of them."""
+        minors = self.mapped or self.opened
+        held = [gpu for gpu in gpus if gpu.minor in minors]
+        # A number there counts in the server's container and in CUDA's order, which need not be NVML's here.
+        if self.visible and all(name.startswith("GPU-") for name in self.visible):
+            named = [gpu for gpu in (held if minors else gpus) if (gpu.uuid or "").startswith(self.visible)]
+            if len(named) == len(self.visible):
+                return {gpu.index for gpu in named}
+        return {gpu.index for gpu in held} if len(held) == len(minors) else set()
+
+
+def read_footprint(pid: int) -> Footprint:
+    nodes = (_OPEN_NODE.fullmatch(path) for path in procfs.open_files(pid).values())
+    opened = frozenset(int(node[1]) for node in nodes if node)
+    maps = None if procfs.has_thread_in_disk_sleep(pid) else read_maps(pid)
+    if maps is None:
+        return Footprint(may_have_driver=os.path.exists(f"/proc/{pid}"), opened=opened)
+    visible = procfs.environ(pid).get("CUDA_VISIBLE_DEVICES", "")
+    return Footprint(
+        may_have_driver=runtime_in(maps) is Runtime.CUDA,
+        opened=opened,
+        mapped=frozenset(int(minor) for minor in _MAPPED_NODE.findall(maps)),
+        visible=tuple(name.strip() for name in visible.split(",") if name.strip()),
+    )
 
 
 class GpuOwners:

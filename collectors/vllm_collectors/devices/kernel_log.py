@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from vllm_collectors.devices.broadcast import Broadcast
-from vllm_collectors.devices.gpu import Use
+from vllm_collectors.devices.gpu_owners import Use
 from vllm_collectors.observations import Absence, Life, OomKill, ProcessTable, Role, Xid
 from vllm_collectors.runner import ON_REQUEST
 from vllm_collectors.system import procfs

@@ -1,14 +1,20 @@
 """Readings and Xids of the NVIDIA GPUs that the server uses."""
 
+import contextlib
+import json
 import logging
+import os
+import selectors
+import subprocess
+import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
-from vllm_collectors.devices.gpu import Gpu, Use
-from vllm_collectors.devices.gpu_owners import GpuOwners
-from vllm_collectors.devices.nvml_link import NvmlLink
+from vllm_collectors.devices.broadcast import Broadcast
+from vllm_collectors.devices.gpu_owners import Gpu, GpuOwners, Use
 from vllm_collectors.intervals import URGENT_INTERVAL
 from vllm_collectors.observations import (
     Absence,
@@ -23,6 +29,9 @@ from vllm_collectors.observations import (
 )
 from vllm_collectors.system import clock, procfs
 
+_RETRY_SECONDS = 600.0
+_WAIT_SECONDS = 5.0
+_ASK_EVERY = 0.9  # a little under a second, so that a caller that comes twice a second gets one each second
 log = logging.getLogger(__name__)
 
 SILENT_SECONDS = 30.0
@@ -40,6 +49,68 @@ _NOT_LISTED = (
 )
 
 
+class NvmlLink:
+    """Runs the one child process that calls NVML, and hands its messages to every server."""
+
+    name = "nvml"
+    deadline = 15.0
+
+    def __init__(self) -> None:
+        self.interval = 0.0
+        self.messages = Broadcast[dict[str, Any]]()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self._partial = b""
+        self._ask_at = 0.0
+        self.heard_at = 0.0
+
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
+    def collect(self) -> Iterator[Absence]:
+        # A child that hangs is never replaced: its successors would pile up behind the same lock.
+        pipe = (self._child or self._start()).stdout
+        if pipe is None or not _is_readable(pipe, _WAIT_SECONDS):
+            return
+        data, self.heard_at = pipe.read(1 << 16), time.monotonic()
+        *lines, self._partial = (self._partial[-(1 << 20) :] + data).split(b"\n")
+        if not data:
+            self.close()
+            pipe.close()
+            yield Absence(text="NVML shows no GPU here.")
+        self.messages.send(*(json.loads(line) for line in lines if line.startswith(b"{")))  # it prints warnings too
+
+    def ask_for_report(self) -> None:
+        """Asks for readings now, from any thread. It never waits: a child that has hung lets the pipe fill."""
+        with self._lock, contextlib.suppress(BlockingIOError, BrokenPipeError):
+            if self._child and self._child.stdin and time.monotonic() >= self._ask_at:
+                self._ask_at = time.monotonic() + _ASK_EVERY
+                os.write(self._child.stdin.fileno(), b"\n")
+
+    def close(self) -> None:
+        with self._lock:
+            child, self._child, self.interval = self._child, None, _RETRY_SECONDS
+        if child and child.stdin:
+            child.kill()
+            child.stdin.close()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        argv, pipe = [sys.executable, "-P", "-m", "vllm_collectors.devices.nvml_child"], subprocess.PIPE
+        child = subprocess.Popen(argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        assert child.stdin is not None
+        os.set_blocking(child.stdin.fileno(), False)
+        self._child, self._partial, self.heard_at = child, b"", time.monotonic()
+        self.interval = 0.0
+        return child
+
+
+def _is_readable(pipe: IO[bytes], seconds: float) -> bool:
+    with selectors.PollSelector() as selector:  # select() takes no descriptor above 1023
+        selector.register(pipe, selectors.EVENT_READ)
+        return bool(selector.select(seconds))
+
+
 class NvmlCollector:
     name = "nvml"
     deadline = 15.0
@@ -53,8 +124,7 @@ class NvmlCollector:
         link.ask_for_report()
         self._life: Life | None = None
         self._owners = GpuOwners()
-        self._has_report = False
-        self._mapped_for: list[Life] = []
+        self._mapped_for: list[Life] | None = None  # the ranks at the latest report
         self._unclaimed: deque[dict[str, Any]] = deque(maxlen=64)
         self._said: set[Runtime] = set()
 
@@ -86,7 +156,7 @@ class NvmlCollector:
     ) -> Iterator[Xid | DeviceReadings | Attachment]:
         at, gpus = clock.now(), [Gpu(**{**device, "contexts": dict(device["contexts"])}) for device in devices]
         self._owners.update(gpus, table)
-        self._has_report, self._mapped_for = True, [rank.life for rank in table.model_runners()]
+        self._mapped_for = [rank.life for rank in table.model_runners()]
         yield Attachment(name="nvml.txt", text="".join(self._line(gpu) for gpu in gpus))
         readings = tuple(each for gpu in gpus if gpu.index in self.uses for each in self.uses[gpu.index].readings(gpu))
         if table.life and readings:
@@ -112,7 +182,7 @@ class NvmlCollector:
     def _awaits_mapping(self, ranks: Sequence[Process]) -> bool:
         """Whether a new rank's GPU is unknown. If a fault ends it first, NVML no longer says where it ran."""
         placed = {use.pid for use in self.uses.values()}
-        is_news = self._has_report and self._mapped_for != [rank.life for rank in ranks]
+        is_news = self._mapped_for not in (None, [rank.life for rank in ranks])
         return is_news or any(
             rank.runtime is Runtime.CUDA and rank.pid not in placed and _is_young(rank) for rank in ranks
         )
@@ -125,7 +195,7 @@ class NvmlCollector:
             return Problem(text=_NO_NVML)
         if self.uses:
             return None
-        is_mapped = self._has_report and self._mapped_for == [rank.life for rank in ranks]
+        is_mapped = self._mapped_for == [rank.life for rank in ranks]
         if on_cuda and is_mapped and not any(map(_is_young, on_cuda)):
             return Problem(text=_NOT_LISTED)
         for runtime in {rank.runtime for rank in ranks if rank.runtime} - {Runtime.CPU, Runtime.CUDA}:

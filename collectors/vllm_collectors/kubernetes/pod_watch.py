@@ -79,11 +79,11 @@ class NodePods:
         self.on_change: Callable[[Pod], None] = lambda _: None
 
     def find(self, node_uid: str) -> Pod | None:
-        """From any thread."""
+        """The pod with that uid. Any thread may ask."""
         return self._pods.get(node_uid, (0.0, None))[1]
 
     def with_container(self, container_id: str) -> Pod | None:
-        """From any thread."""
+        """The pod that has that container. Any thread may ask."""
         return next((pod for _, pod in list(self._pods.values()) if pod.container_with(container_id)), None)
 
     def collect(self) -> Iterator[Problem]:

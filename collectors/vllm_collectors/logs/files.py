@@ -5,9 +5,11 @@ import os
 import stat
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from vllm_collectors.intervals import CALM_POLL_INTERVAL, POLL_INTERVAL
+from vllm_collectors.kubernetes.pods import Pod, PodContainer
 from vllm_collectors.launchers.ray import WORKER_LOG
 from vllm_collectors.logs.follower import LogFollower
 from vllm_collectors.observations import LogChunk, Problem, Process, ProcessTable, Role
@@ -18,6 +20,7 @@ _SEARCH_INTERVAL = 1.0
 _CALM_SEARCH_INTERVAL = 3.0  # once a log is found: a search costs more than a read
 # A writer keeps using a renamed file until it is told to reopen.
 _KEEP_ROTATED_SECONDS = 60.0
+_DOCKERS = "/var/lib/docker/containers/{id}/{id}-json.log"
 
 _FileId = tuple[int, int]
 
@@ -78,8 +81,7 @@ class LogFileCollector:
                 if not is_rotated_away or isinstance(error, PermissionError):
                     yield Problem(text=f"{follower.source} cannot be read: {error.strerror}. Check its mode and mount.")
             if now - self._needed_at[identity] > _KEEP_ROTATED_SECONDS and self._searched_at == now:
-                self._followers.pop(identity).close()
-                del self._needed_at[identity]
+                self._drop(identity)
         if self._problem:
             yield Problem(text=self._problem)
 
@@ -108,14 +110,14 @@ class LogFileCollector:
         for path, source in self._outputs(processes):
             if source not in shared:
                 self._follow(path, source, now, has_backlog=True, quietly=True)
-        self._drop(shared)
+        for identity in [identity for identity, each in self._followers.items() if each.source in shared]:
+            self._drop(identity)
         if self._is_needed and processes and not self._followers and self._problem is None:
             self._problem = self._why_no_log(own, is_shared=bool(shared))
 
-    def _drop(self, sources: Collection[str]) -> None:
-        for identity in [identity for identity, each in self._followers.items() if each.source in sources]:
-            self._followers.pop(identity).close()
-            del self._needed_at[identity]
+    def _drop(self, identity: _FileId) -> None:
+        self._followers.pop(identity).close()
+        del self._needed_at[identity]
 
     def _why_no_log(self, own: ContainerLog | None, *, is_shared: bool) -> str:
         loss = "so causes that only the log names are missed"
@@ -166,3 +168,14 @@ def output_files(pid: int) -> Iterator[tuple[str, str]]:
 
 def _is_ray_log(pid: int) -> bool:
     return WORKER_LOG in (procfs.link(pid, "fd/1") or "")
+
+
+def kubelets_log(folder: Path, pod: Pod, container: PodContainer) -> ContainerLog:
+    path = folder / f"{pod.namespace}_{pod.name}_{pod.node_uid}" / container.name / f"{container.restarts}.log"
+    return ContainerLog(str(path), f"container {container.name}")
+
+
+def dockers_log(container_id: str) -> ContainerLog | None:
+    """Docker's file of the container's output. Only its default logging driver keeps one."""
+    path = _DOCKERS.format(id=container_id)
+    return ContainerLog(path, f"container {container_id[:12]}") if os.path.exists(path) else None

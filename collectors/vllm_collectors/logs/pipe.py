@@ -24,7 +24,9 @@ class LogPipeCollector:
 
     def collect(self) -> Iterator[LogChunk]:
         timeout = 5.0 if self._is_quiet else _QUIET_SECONDS
-        if not select.select([self._descriptor], [], [], timeout)[0] or not (data := self._read()):
+        is_readable = select.select([self._descriptor], [], [], timeout)[0]
+        # The whole pipe at once, so that a gap's marker is never split.
+        if not is_readable or not (data := os.read(self._descriptor, 1 << 20)):
             if not self._is_quiet:
                 self._is_quiet = True
                 yield LogChunk(source=SOURCE, data=b"")
@@ -35,7 +37,3 @@ class LogPipeCollector:
             yield LogChunk(source=SOURCE, data=head)
         for skipped, line, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
             yield LogChunk(source=SOURCE, data=text, restart_at_line=int(line), skipped_bytes=int(skipped))
-
-    def _read(self) -> bytes:
-        # The whole pipe at once, so that a gap's marker is never split.
-        return os.read(self._descriptor, 1 << 20)

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from vllm_collectors.observations import Canary, CanaryResult, Life, Problem, ProcessTable
-from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoint, is_held_by_the_server
+from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoints, is_held_by_the_server
 from vllm_collectors.processes.table import Invocation
 from vllm_collectors.runner import ON_REQUEST
 from vllm_collectors.system import clock
@@ -93,7 +93,7 @@ class CanaryCollector:
     def _target(self, table: ProcessTable) -> tuple[Endpoint, str | None]:
         """Where to send it, and with which key. The server's own goes only to a port that the server holds."""
         own_key, started = os.environ.get(KEY_VARIABLE), self._invocation()
-        endpoint = find_endpoint(table)
+        endpoint = next(iter(find_endpoints(table)), None)
         if endpoint and started and is_held_by_the_server(table, endpoint) and not (endpoint.is_guess and self._given):
             return endpoint, started.arguments().api_key(started.environ) or own_key
         if self._given is None:

@@ -28,10 +28,6 @@ def endpoint_from_url(url: str) -> Endpoint:
     return Endpoint(url.rstrip("/").removesuffix("/metrics").removesuffix("/v1"))
 
 
-def find_endpoint(table: ProcessTable) -> Endpoint | None:
-    return next(iter(find_endpoints(table)), None)
-
-
 def find_endpoints(table: ProcessTable) -> list[Endpoint]:
     """Where the server answers: one place or, if each engine has a front end with its own port, all or none."""
     launch = table.launch
@@ -69,10 +65,6 @@ def find_endpoints(table: ProcessTable) -> list[Endpoint]:
 def is_listening(table: ProcessTable) -> bool:
     """Whether the port on its command line is open in the server's own network namespace. This needs no rights."""
     return table.life is not None and _stated_port(table.launch) in network.open_ports(table.life.pid)
-
-
-def is_out_of_reach(table: ProcessTable) -> bool:
-    return table.life is not None and not network.is_in_ours(table.life.pid) and is_listening(table)
 
 
 def is_held_by_the_server(table: ProcessTable, endpoint: Endpoint) -> bool:

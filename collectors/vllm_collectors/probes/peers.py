@@ -1,5 +1,6 @@
 """Fetches the other nodes' observations, all at once and under a deadline."""
 
+import contextlib
 import ipaddress
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,7 +52,7 @@ class PeerCollector:
         calls = {self._pool.submit(self._fetch, connection, headers): url for url, connection in due.items()}
         self._in_flight.update({url: call for call, url in calls.items()})
         failures = dict.fromkeys(urls, f"no answer in {SECONDS:g} s")
-        try:
+        with contextlib.suppress(TimeoutError):
             for call in as_completed(calls, SECONDS):
                 answer = call.result()
                 if isinstance(answer, bytes):
@@ -59,8 +60,6 @@ class PeerCollector:
                     yield PeerPage(at=clock.now(), peer=calls[call], body=answer)
                 else:
                     failures[calls[call]] = answer
-        except TimeoutError:
-            pass
         yield from (PeerPage(at=clock.now(), peer=url, body=None) for url in failures)
         if failures:
             url, reason = next(iter(failures.items()))

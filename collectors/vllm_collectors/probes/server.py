@@ -9,15 +9,8 @@ from urllib.parse import urlsplit
 
 from vllm_collectors.intervals import PROBE_INTERVAL
 from vllm_collectors.observations import Absence, Answer, Life, Probe, Problem, ProcessTable, Route
-from vllm_collectors.probes.endpoint import (
-    Endpoint,
-    count_connections,
-    endpoint_from_url,
-    find_endpoints,
-    is_listening,
-    is_out_of_reach,
-)
-from vllm_collectors.system import clock
+from vllm_collectors.probes.endpoint import Endpoint, count_connections, endpoint_from_url, find_endpoints, is_listening
+from vllm_collectors.system import clock, network
 from vllm_collectors.system.http import ConnectError, Connection, HttpError, SilenceError
 from vllm_collectors.vllm.metrics import parse_metrics, parse_requests
 
@@ -126,7 +119,7 @@ class ProbeCollector:
 def _why_unreached(table: ProcessTable) -> Problem | Absence:
     if table.launch.serves_grpc:
         return Absence(text=f"vLLM's gRPC server has no metrics, so {_BY_COUNTERS}.")
-    if is_out_of_reach(table):
+    if table.life and not network.is_in_ours(table.life.pid) and is_listening(table):
         return Problem(
             text=f"vLLM's port cannot be reached from outside its network namespace, so {_BY_COUNTERS}. "
             "Have vLLM listen on 0.0.0.0, and admit the watchdog in any NetworkPolicy."

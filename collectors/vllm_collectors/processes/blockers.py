@@ -1,7 +1,7 @@
 """The files and locks that a stuck start-up may be waiting for. It never touches the files: they may hang."""
 
 import re
-import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -20,17 +20,13 @@ class BlockerCollector:
     deadline = 15.0
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._pids: tuple[int, ...] = ()
-        self._model: str | None = None
+        self._asked: deque[tuple[tuple[int, ...], str | None]] = deque(maxlen=1)  # only the latest request counts
 
     def ask(self, pids: Iterable[int], model: str | None) -> None:
-        with self._lock:
-            self._pids, self._model = tuple(pids), model
+        self._asked.append((tuple(pids), model))
 
     def collect(self) -> Iterator[Blocker | Absence]:
-        with self._lock:
-            pids, self._pids, model = self._pids, (), self._model
+        pids, model = self._asked.pop() if self._asked else ((), None)
         if not pids:
             yield Absence(text="Open files and locks are looked at only when start-up seems stuck.")
         locks = _held_locks(model) if pids and model else {}

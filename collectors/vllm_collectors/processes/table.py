@@ -17,7 +17,7 @@ from vllm_collectors.system.server_files import ServerFiles
 from vllm_collectors.text import valid_text
 from vllm_collectors.vllm.arguments import ServerArguments
 from vllm_collectors.vllm.config_file import read_config
-from vllm_collectors.vllm.titles import Placement, place, titled_role
+from vllm_collectors.vllm.titles import place, titled_role
 
 MAX_PROCESSES = 1024
 _EPOLL = (b"ep_poll", b"do_epoll_wait")
@@ -48,7 +48,7 @@ class ProcessCollector:
         self._on_new_process = on_new_process
         self._host = host or valid_text(socket.gethostname())
         self._tree: tuple[Entry, ...] = ()
-        self._placements: dict[int, Placement] = {}
+        self._placements: dict[int, Process] = {}  # each one's role and rank, without measurements
         self._own_pids: dict[Life, int] = {}
         self._runtimes = Runtimes()
         self.invocation: Invocation | None = None
@@ -104,7 +104,7 @@ class ProcessCollector:
         self._on_new_process(life)
         return procfs.own_pid(life.pid)
 
-    def _measure(self, entry: Entry, placement: Placement) -> Process | None:
+    def _measure(self, entry: Entry, placement: Process) -> Process | None:
         pid = entry.pid
         stat = procfs.stat(pid)
         if stat is None or stat.is_dead or stat.start_ticks != entry.start_ticks:
@@ -116,19 +116,13 @@ class ProcessCollector:
         is_in_epoll = is_front_end and procfs.read(pid, "wchan") in _EPOLL
         # A loop that is away may be blocked, or only busy, and then it writes.
         counts_main = may_be_engine or (is_front_end and not is_in_epoll)
-        main_io = (procfs.io_counters(pid, pid) if io and counts_main else None) or {}
-        return Process(
-            pid=pid,
+        main_io = procfs.io_counters(pid, pid) if io and counts_main else {}
+        output_io = procfs.io_counters(pid, self.output_threads[pid]) if pid in self.output_threads else {}
+        return replace(
+            placement,
             parent=stat.parent,
             start_ticks=stat.start_ticks,
             own_pid=self._own_pids[entry.life],
-            title=placement.title,
-            role=placement.role,
-            rank=placement.rank,
-            engine=placement.engine,
-            may_be_vllm=placement.may_be_vllm,
-            is_compiler=placement.is_compiler,
-            is_native=placement.is_native,
             state=stat.state,
             cpu_seconds=stat.cpu_seconds,
             rss=stat.rss,
@@ -141,7 +135,7 @@ class ProcessCollector:
             main_writes=main_io.get("syscw"),
             main_bytes_written=main_io.get("wchar"),
             main_reads=main_io.get("syscr"),
-            output_writes=_writes(pid, self.output_threads[pid]) if pid in self.output_threads else None,
+            output_writes=output_io.get("syscw"),
         )
 
 
@@ -154,11 +148,6 @@ def _configured_by(tree: Sequence[Entry]) -> float:
     """When its first engine or worker began. Its own start may be that of a shell which went on to write the file."""
     ages = (procfs.seconds_since(entry.start_ticks) for entry in tree if titled_role(entry))
     return time.time() - max(ages, default=0.0) + 1.0  # file systems round their times
-
-
-def _writes(pid: int, tid: int) -> int | None:
-    io = procfs.io_counters(pid, tid)
-    return io["syscw"] if io else None
 
 
 def _runtimes(pid: int, tids: Sequence[int]) -> tuple[tuple[int, int], ...]:

@@ -38,8 +38,8 @@ def find_py_spy() -> str | None:
 
 
 class PySpy:
-    def __init__(self, program: str | None = None) -> None:
-        self._program = program or find_py_spy()
+    def __init__(self) -> None:
+        self._program = find_py_spy()
         self._commands = Commands()
 
     def dump(self, pid: int) -> Stack | None:

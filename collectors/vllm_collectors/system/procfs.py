@@ -108,11 +108,9 @@ def is_alive(pid: int, start_ticks: int) -> bool:
     return found is not None and found.start_ticks == start_ticks and not found.is_dead
 
 
-def io_counters(pid: int, tid: int | None = None) -> dict[str, int] | None:
-    data = read(pid, "io" if tid is None else f"task/{tid}/io")
-    if not data:
-        return None
-    words = data.decode().replace(":", "").split()
+def io_counters(pid: int, tid: int | None = None) -> dict[str, int]:
+    """A process's or a thread's counts of reads and writes. Empty without the right to trace."""
+    words = (read(pid, "io" if tid is None else f"task/{tid}/io") or b"").decode().replace(":", "").split()
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
 
 

@@ -12,7 +12,7 @@ _SECONDS = 2.0
 
 
 def read_config(files: ServerFiles, path: str, read_by: float) -> tuple[str, ...] | None:
-    """None if it cannot be read in time, or has changed since `read_by`, when the server had read it."""
+    """Its options. None if it cannot be read in time, or has changed since `read_by`, when the server had read it."""
     found: list[tuple[str, ...] | None] = []
     # A dead mount blocks for good, and must not take the process table along.
     reader = threading.Thread(target=lambda: found.append(_read(files, path, read_by)), name="config", daemon=True)
@@ -26,9 +26,7 @@ def _read(files: ServerFiles, path: str, read_by: float) -> tuple[str, ...] | No
 
     try:
         found = os.stat(path := files.path(path))
-        if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_BYTES:
-            return None
-        if found.st_mtime > read_by:
+        if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_BYTES or found.st_mtime > read_by:
             return None
         with open(path, "rb") as file:
             settings = yaml.safe_load(file)

@@ -8,18 +8,18 @@ from collections import Counter, defaultdict
 from vllm_collectors.observations import EngineMetrics, Route
 
 MAX_ENGINES = 1024
-# request_success_total is left out: a client that gives up during a hang can move it.
+# Each series' field. request_success_total is left out: a client that gives up during a hang can move it.
 _FIELDS = {
     b"generation_tokens_total": "tokens",
     b"prompt_tokens_total": "tokens",
     b"iteration_tokens_total_count": "tokens",
     b"kv_cache_usage_perc": "cache_usage",
     b"gpu_cache_usage_perc": "cache_usage",
-    b"prefix_cache_queries_total": "lookups",
+    b"prefix_cache_queries_total": "cache_lookups",
     b"num_requests_running": "running",
     b"num_requests_waiting_by_reason": "deferred",
     b"num_requests_waiting": "waiting",
-    b"num_requests_kv_fetch_by_stage": "remote",
+    b"num_requests_kv_fetch_by_stage": "waiting_for_remote_cache",
     b"engine_sleep_state": "asleep",
 }
 # A full parse of the 50 kB page would cost more than everything else that the watchdog does.
@@ -52,17 +52,7 @@ def parse_metrics(page: bytes) -> tuple[EngineMetrics, ...]:
         if math.isfinite(value) and is_wanted and len(engines) < MAX_ENGINES:
             engines[int(label[1]) if label else 0][_FIELDS[name]] += value
     return tuple(
-        EngineMetrics(
-            engine=engine,
-            tokens=values["tokens"],
-            cache_usage=values["cache_usage"],
-            cache_lookups=values["lookups"],
-            running=values["running"],
-            waiting=values["waiting"],
-            waiting_for_remote_cache=values["remote"],
-            deferred=values["deferred"],
-            asleep=values["asleep"] > 0,
-        )
+        EngineMetrics(engine=engine, asleep=values.pop("asleep", 0) > 0, **values)
         for engine, values in sorted(engines.items())
         if "tokens" in values  # demand without a measure of progress would read as a stall
     )

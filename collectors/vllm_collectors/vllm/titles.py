@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from os.path import basename
 
 from vllm_collectors.launchers.ray import TITLE_PREFIX, is_ray_engine
-from vllm_collectors.observations import Launch, Role
+from vllm_collectors.observations import Launch, Process, Role
 from vllm_collectors.processes.index import Entry
 from vllm_collectors.ranks import Claim, Scope, resolve
 from vllm_collectors.topology import Axis, Source, indexes_in
@@ -20,22 +19,11 @@ RUST_FRONT_END = "vllm-rs"
 _HELPERS = ("resource_tracker", "compile_worker", "vllm.model_executor.models.registry")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Placement:
-    title: str
-    role: Role = Role.OTHER
-    rank: int | None = None
-    engine: int | None = None
-    may_be_vllm: bool = False
-    is_compiler: bool = False
-    is_native: bool = False
-
-
 def titled_role(entry: Entry) -> Role | None:
     return Role.API if _is_rust_front_end(entry) else role_in(entry.title)
 
 
-def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
+def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Process]:
     """Gives each process of a tree, which lists parents first, its role, and its rank if the titles prove it."""
     titled = {entry.pid: titled_role(entry) for entry in tree}
     # A fork keeps its parent's title until it takes one of its own.
@@ -47,7 +35,7 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
     engines = {entry.pid: _engine_number(entry, workers) for entry in tree if roles[entry.pid] is Role.ENGINE}
     numbers = (number for number in engines.values() if number is not None)
     topology = launch.topology().with_titles(numbers, ((worker.parent, worker.title) for worker in workers))
-    placed: dict[int, Placement] = {}
+    placed: dict[int, Process] = {}
     for entry in tree:
         parent = placed.get(entry.parent)
         role = roles[entry.pid]
@@ -58,11 +46,11 @@ def place(tree: Sequence[Entry], launch: Launch) -> dict[int, Placement]:
             if topology.ranks_per_engine == 1 == sum(worker.parent == entry.parent for worker in workers):
                 claims.append(Claim(Scope.ENGINE, 0, Source.ASSUMED))
             rank, engine = resolve(claims, topology)
-            placed[entry.pid] = Placement(title=entry.title, role=role, rank=rank, engine=engine)
+            placed[entry.pid] = Process(pid=entry.pid, title=entry.title, role=role, rank=rank, engine=engine)
         elif role is not None:
             is_native = _is_rust_front_end(entry)
-            title = RUST_FRONT_END if is_native else entry.title
-            placed[entry.pid] = Placement(title=title, role=role, engine=engines.get(entry.pid), is_native=is_native)
+            title, engine = RUST_FRONT_END if is_native else entry.title, engines.get(entry.pid)
+            placed[entry.pid] = Process(pid=entry.pid, title=title, role=role, engine=engine, is_native=is_native)
         else:
             # A fork of the server keeps its command line, but is no second front end.
             is_launcher = (launch.serves_http or launch.serves_grpc) and parent is None and is_server(entry.argv)
@@ -81,11 +69,12 @@ def _engine_number(engine: Entry, workers: Sequence[Entry]) -> int | None:
     return next((indexes_in(each.title).get(Axis.DATA) for each in workers if each.parent == engine.pid), None)
 
 
-def _untitled(entry: Entry, parent: Placement | None, *, is_api: bool) -> Placement:
+def _untitled(entry: Entry, parent: Process | None, *, is_api: bool) -> Process:
     command = " ".join(entry.argv[:5])
     runs_python = is_python(entry.argv) or is_server(entry.argv) or entry.title.startswith(TITLE_PREFIX)
     is_below_worker = parent is not None and parent.role is Role.WORKER
-    return Placement(
+    return Process(
+        pid=entry.pid,
         title=basename(entry.title.split(" ")[0])[:40],
         role=Role.API if is_api else Role.OTHER,
         engine=parent.engine if parent else None,

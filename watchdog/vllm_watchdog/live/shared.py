@@ -4,7 +4,7 @@ import contextlib
 import queue
 
 from vllm_collectors.devices.kernel_log import KernelMessages
-from vllm_collectors.devices.nvml_link import NvmlLink
+from vllm_collectors.devices.nvml import NvmlLink
 from vllm_collectors.processes.census import CensusCollector
 from vllm_collectors.processes.index import ProcessIndex
 from vllm_collectors.runner import Collector, Health, Runner

@@ -11,8 +11,7 @@ from vllm_collectors.kubernetes.group_peers import GroupPeers
 from vllm_collectors.kubernetes.pod_watch import NodePods, OnePod
 from vllm_collectors.kubernetes.pods import Pod
 from vllm_collectors.launchers.leader_worker_set import group_selector
-from vllm_collectors.logs.container_logs import dockers_log, kubelets_log
-from vllm_collectors.logs.files import ContainerLog
+from vllm_collectors.logs.files import ContainerLog, dockers_log, kubelets_log
 from vllm_collectors.observations import Problem
 from vllm_collectors.processes.census import FoundServer
 from vllm_collectors.processes.servers import is_alive
