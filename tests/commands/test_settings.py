@@ -119,3 +119,9 @@ def test_the_limit_can_be_learned(monkeypatch, text):
     monkeypatch.setenv("VLLM_WATCHDOG_STALL_AFTER", text)
     settings = load_settings({})
     assert (settings.stall_after, settings.stall_seconds) == ("auto", 20)
+
+
+@pytest.mark.parametrize("arguments", [("--token-file", "--listen", "127.0.0.1:0"), ("--stall-after",), ("--pid",)])
+def test_an_option_without_its_value_is_refused(arguments):
+    done = cli("watch", "--pid", 2**30, *arguments)
+    assert (done.returncode, "There is no process" in done.stderr) == (2, False)

@@ -52,7 +52,7 @@ def _with_settings(
             field = shape.model_fields[name]
             click.option(
                 f"--{name.replace('_', '-')}",
-                is_flag=field.annotation is bool,
+                is_flag=field.annotation is bool or None,  # False would make the value optional
                 multiple=get_origin(field.annotation) is tuple,
                 metavar=field.title,
                 help=field.description,
