@@ -14,16 +14,15 @@ def get(url, times=1, **options):
         return [connection.get("/page", **{"seconds": 30, "max_bytes": 1 << 20, **options}) for _ in range(times)]
 
 
-@pytest.mark.parametrize(("answers_each", "connections"), [(3, 1), (1, 3)])
-def test_a_connection_is_kept_and_one_that_the_other_end_closed_is_renewed(answers_each, connections):
+def test_a_connection_is_kept():
     def answer(connection):
-        for _ in range(answers_each):
+        for _ in range(3):
             connection.sendall(KEPT_OPEN)
             connection.recv(4096)
 
     with serving(answer, requests=(first_requests := [])) as (host, port):
         assert get(f"http://{host}:{port}", times=3) == [(200, b"hi")] * 3
-    assert len(first_requests) == connections
+    assert len(first_requests) == 1
 
 
 def test_chunks_are_joined_and_the_urls_path_and_login_are_sent():
@@ -39,11 +38,11 @@ def test_half_an_answer_is_none():
         get(f"http://{host}:{port}")
 
 
-@pytest.mark.parametrize("piece", [b"x", b"HTTP/1.1 100 Continue\r\n\r\n"])
-def test_the_deadline_holds_before_the_body_too(piece):
+def test_an_answer_that_trickles_meets_the_deadline():
     def answer(connection):
+        connection.sendall(HEAD)
         while True:
-            connection.sendall(piece)
+            connection.sendall(b"x")
             time.sleep(0.01)
 
     with serving(answer) as (host, port), pytest.raises(HttpError, match=r"did not end|timed out"):

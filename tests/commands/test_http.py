@@ -2,8 +2,6 @@
 
 import asyncio
 import io
-import subprocess
-import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -137,8 +135,3 @@ def test_a_node_with_no_server_says_what_it_is_waiting_for(options, limits, word
     with serving(lambda connection: connection.sendall(HEAD + body)) as (host, port):
         show_status(Settings(listen=f"{host}:{port}"), None, as_json=False, anonymize=False)
     assert words in capsys.readouterr().out
-
-
-def test_a_watcher_starts_without_the_libraries_that_would_take_it_over_its_memory_limit():
-    code = "import sys, vllm_watchdog.commands.watcher_main; print({'httpx', 'rich'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=90).stdout == "set()\n"

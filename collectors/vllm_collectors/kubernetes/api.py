@@ -1,4 +1,4 @@
-"""The few calls that the watchdog makes to the Kubernetes API. They need no httpx, which would take 8 MiB."""
+"""The few calls that the watchdog makes to the Kubernetes API."""
 
 import contextlib
 import json
@@ -9,12 +9,13 @@ import ssl
 import threading
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
-from http.client import HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlencode
+
+import httpx
 
 from vllm_collectors.retries import BackOff
+from vllm_collectors.system.network import host_and_port
 
 _SECONDS = 5.0
 _MAX_RETRY_AFTER = 300
@@ -79,44 +80,36 @@ class KubeApi:
         """Streams an answer. `right` words the permission for an error, and `silence` is the read timeout."""
         with self._call("GET", path, right, query, silence) as response:
             yield b""  # connected
-            while piece := response.read1(1 << 16):
-                yield piece
+            yield from response.iter_bytes()
 
     @contextlib.contextmanager
     def _call(
         self, method: str, path: str, right: str, query: Mapping[str, str], silence: float, body: object = None
-    ) -> Iterator[HTTPResponse]:
+    ) -> Iterator[httpx.Response]:
         if not self._host:
             raise KubeError("KUBERNETES_SERVICE_HOST is not set. Outside a pod, leave out --pod.")
         scope = f"namespaces/{namespace}/" if (namespace := self.namespace()) else ""
-        headers = {"Authorization": f"Bearer {self._credential('token')}", "User-Agent": "vllm-watchdog"}
-        headers |= {} if body is None else {"Content-Type": "application/json"}
+        url = f"https://{host_and_port(self._host, self._port)}/api/v1/{scope}{path}"
+        headers = {"Authorization": f"Bearer {self._credential('token')}", "Accept-Encoding": "identity"}
+        timeout = httpx.Timeout(_SECONDS, read=silence)
         try:
             trust = ssl.create_default_context(cadata=self._credential("ca.crt"))
-        except ssl.SSLError:
-            raise self._distrust() from None
-        try:
-            connection = HTTPSConnection(self._host, int(self._port), timeout=_SECONDS, context=trust)
-            with contextlib.closing(connection):
-                target = f"/api/v1/{scope}{path}{'?' if query else ''}{urlencode(query)}"
-                connection.request(method, target, None if body is None else json.dumps(body).encode(), headers)
-                connection.sock.settimeout(silence)
-                with connection.getresponse() as response:
-                    if (status := response.status) >= HTTPStatus.MULTIPLE_CHOICES:
-                        wait = response.headers.get("retry-after", "")
-                        seconds = min(int(wait[:9]), _MAX_RETRY_AFTER) if wait.isdecimal() else 0
-                        problem = _explain_status(status, right, is_own_pod=self._namespace is None)
-                        raise KubeError(problem, status, seconds)
-                    yield response
-        except ssl.SSLCertVerificationError:
-            raise self._distrust() from None
-        except (OSError, HTTPException, ValueError) as error:
-            cause = type(error).__name__
-            raise KubeError(f"The Kubernetes API cannot be reached ({cause}). Check the pod's egress rules.") from None
+            with httpx.stream(
+                method, url, params=query, json=body, headers=headers, timeout=timeout, verify=trust, trust_env=False
+            ) as response:
+                if not response.is_success:
+                    status, wait = response.status_code, response.headers.get("retry-after", "")
+                    seconds = min(int(wait[:9]), _MAX_RETRY_AFTER) if wait.isdecimal() else 0
+                    raise KubeError(_explain_status(status, right, is_own_pod=self._namespace is None), status, seconds)
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL, ssl.SSLError, ValueError) as error:
+            raise KubeError(self._explain_no_answer(error)) from None
 
-    def _distrust(self) -> KubeError:
-        file = self._credentials / "ca.crt"
-        return KubeError(f"{file} does not vouch for the Kubernetes API. Mount the cluster's kube-root-ca.crt there.")
+    def _explain_no_answer(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+            authority = self._credentials / "ca.crt"
+            return f"{authority} does not vouch for the Kubernetes API. Mount the cluster's kube-root-ca.crt there."
+        return f"The Kubernetes API cannot be reached ({type(error).__name__}). Check the pod's egress rules."
 
     def _credential(self, name: str) -> str:
         try:

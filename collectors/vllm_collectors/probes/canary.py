@@ -6,7 +6,9 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import httpx
 
 from vllm_collectors.observations import Canary, CanaryResult, Life, Problem, ProcessTable
 from vllm_collectors.probes.endpoint import Endpoint, endpoint_from_url, find_endpoints, is_held_by_the_server
@@ -14,9 +16,6 @@ from vllm_collectors.processes.table import Invocation
 from vllm_collectors.runner import ON_REQUEST
 from vllm_collectors.system import clock
 from vllm_collectors.vllm.arguments import KEY_VARIABLE
-
-if TYPE_CHECKING:
-    import httpx  # it takes 8 MiB, so only a watchdog that sends a canary loads it
 
 # Greedy sampling, since any other can start a compile. Text, so that the tokenizer is tried too.
 _ONE_TOKEN = {"max_tokens": 1, "temperature": 0}
@@ -75,8 +74,6 @@ class CanaryCollector:
             yield self._problem
 
     def _try(self, table: ProcessTable) -> CanaryResult:
-        import httpx
-
         try:
             result = asyncio.run(self._send_until_withdrawn(*self._target(table)))
         except _RefusedError as error:
@@ -101,8 +98,6 @@ class CanaryCollector:
         return self._given, own_key
 
     async def _send_until_withdrawn(self, endpoint: Endpoint, key: str | None) -> CanaryResult:
-        import httpx
-
         # A server's certificate rarely names the loopback address.
         transport = httpx.AsyncHTTPTransport(uds=endpoint.unix_socket, verify=False)
         headers = {"Accept-Encoding": "identity", "User-Agent": "vllm-watchdog-canary"}
@@ -118,7 +113,7 @@ class CanaryCollector:
                 return await sending
         return CanaryResult.WAITING if self.may_wait else CanaryResult.WITHDRAWN
 
-    async def _send(self, client: "httpx.AsyncClient") -> CanaryResult:
+    async def _send(self, client: httpx.AsyncClient) -> CanaryResult:
         if self._wakes != self._wakes_checked and await self._is_half_awake(client):
             return CanaryResult.WITHDRAWN
         for path, body in [self._accepted] if self._accepted else await _candidates(client):
@@ -130,7 +125,7 @@ class CanaryCollector:
                 raise _refusal(path, status)
         raise _RefusedError("this model takes no small completion or pooling request. Run without --canary")
 
-    async def _is_half_awake(self, client: "httpx.AsyncClient") -> bool:
+    async def _is_half_awake(self, client: httpx.AsyncClient) -> bool:
         """Asks the engine whether a wake-up left the cache asleep, since a request can then crash it."""
         # A call that hangs is not made again: vLLM keeps its task, whatever becomes of the connection.
         checked, self._wakes_checked = self._wakes_checked, self._wakes
@@ -140,7 +135,7 @@ class CanaryCollector:
         return b"true" in page
 
 
-async def _candidates(client: "httpx.AsyncClient") -> list[tuple[str, dict[str, Any]]]:
+async def _candidates(client: httpx.AsyncClient) -> list[tuple[str, dict[str, Any]]]:
     status, page = await _exchange(client, "/v1/models")
     if status != HTTPStatus.OK:
         raise _refusal("/v1/models", status)
@@ -151,7 +146,7 @@ async def _candidates(client: "httpx.AsyncClient") -> list[tuple[str, dict[str, 
     return [(path, {"model": model, **body}) for path, body in _REQUESTS]
 
 
-async def _exchange(client: "httpx.AsyncClient", path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
+async def _exchange(client: httpx.AsyncClient, path: str, body: dict[str, Any] | None = None) -> tuple[int, bytes]:
     page = b""
     async with client.stream("POST" if body else "GET", path, json=body) as response:
         async for chunk in response.aiter_raw():

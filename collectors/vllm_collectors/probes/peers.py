@@ -48,7 +48,8 @@ class PeerCollector:
         for url in self._connections.keys() - urls - self._in_flight.keys():
             self._connections.pop(url).close()
         headers = self._headers()
-        due = {url: self._connections.setdefault(url, Connection(url)) for url in urls if url not in self._in_flight}
+        self._connections |= {url: Connection(url) for url in urls if url not in self._connections}
+        due = {url: self._connections[url] for url in urls if url not in self._in_flight}
         calls = {self._pool.submit(self._fetch, connection, headers): url for url, connection in due.items()}
         self._in_flight.update({url: call for call, url in calls.items()})
         failures = dict.fromkeys(urls, f"no answer in {SECONDS:g} s")

@@ -59,6 +59,7 @@ def serve_in_background(app: FastAPI, listener: socket.socket, address: str) -> 
     config = uvicorn.Config(
         app,
         http=_BoundedConnection,
+        loop="asyncio",
         ws="none",
         lifespan="off",
         proxy_headers=False,
@@ -70,18 +71,9 @@ def serve_in_background(app: FastAPI, listener: socket.socket, address: str) -> 
 
     def serve() -> None:
         _keep_trying(listener, address)
-        asyncio.run(_serve(config, listener))
+        uvicorn.Server(config).run([listener])
 
     threading.Thread(target=serve, name="http", daemon=True).start()
-
-
-async def _serve(config: uvicorn.Config, listener: socket.socket) -> None:
-    """Starts uvicorn without its main loop, which wakes ten times a second only to renew a Date header."""
-    config.load()
-    server = uvicorn.Server(config)
-    server.lifespan = config.lifespan_class(config)
-    await server.startup([listener])
-    await asyncio.Event().wait()
 
 
 def _keep_trying(listener: socket.socket, address: str) -> None:

@@ -6,6 +6,8 @@ import json
 import ssl
 from http import HTTPStatus
 
+import httpx
+
 from vllm_watchdog.outputs.notifications.message import Message, NotDeliveredError
 from vllm_watchdog.plumbing.codec import to_json
 
@@ -15,8 +17,6 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def post(url: str, message: Message) -> None:
-    import httpx  # it takes 8 MiB, so only a watchdog that has something to send loads it
-
     try:
         status = asyncio.run(_post(url, _body(message)))
     except (TimeoutError, httpx.TimeoutException):
@@ -31,8 +31,6 @@ def post(url: str, message: Message) -> None:
 
 async def _post(url: str, body: dict[str, object]) -> int:
     """Posts and returns the status. It is asynchronous: httpx times only each read, and an answer can trickle."""
-    import httpx
-
     address = httpx.URL(url)
     trusted = ssl.create_default_context() if address.scheme == "https" else False
     async with (
