@@ -40,6 +40,11 @@ def test_a_name_tells_servers_apart_and_holds_no_argument(command, name):
     assert admitted(command=command, runs_in=None).server.name == name
 
 
+def test_a_replica_of_ray_serve_is_one_server_whatever_task_its_title_names():
+    titles = (f"ray::ServeReplica:llm:Chat{task}" for task in ("", ".handle_request", ".check_health"))
+    assert len({admitted(command=title, runs_in=None).server for title in titles}) == 1
+
+
 def test_names_in_containers_say_where_and_stay_valid_and_distinct_when_long():
     assert admitted(pod()).server.name == "team_chat-0_main_8000"
     assert admitted(runs_in=Container(CONTAINER_ID)).server.name == "container-abababababab_8000"

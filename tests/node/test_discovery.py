@@ -39,6 +39,7 @@ def table_reader(tmp_path, monkeypatch):
             agent.turn(clock.now())
             return next(item for item in list(collector.collect()) if isinstance(item, ProcessTable))
 
+        table.agent = agent
         return table
 
     agents = []
@@ -121,6 +122,16 @@ def test_a_second_server_below_a_wrapper_does_not_displace_the_first(tmp_path, c
     (tmp_path / "go").touch()
     wrapper.printed("(?s)listening.*listening")
     assert [table().life for _ in range(8)] == [life] * 8
+
+
+def test_a_process_that_takes_a_new_title_stays_the_same_server(tmp_path, cleanup, table_reader):
+    script = f"until [ -e {tmp_path}/go ]; do sleep 0.1; done; exec -a ray::Actor.generate sleep 100"
+    table = table_reader(cleanup(Program(["bash", "-c", script], tmp_path / "log")).pid)
+    table()
+    [watched] = table.agent.servers
+    (tmp_path / "go").touch()
+    wait_for(lambda: table() and table.agent.shown.target.found.choice.argv[0] == "ray::Actor.generate", "its title")
+    assert table.agent.servers == (watched,)
 
 
 def test_any_pid_is_trusted_and_no_port_of_another_process_is_probed(tmp_path, cleanup, table_reader, server):

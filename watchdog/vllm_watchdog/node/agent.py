@@ -3,13 +3,14 @@
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_collectors.observations import Life
 from vllm_collectors.processes.census import FoundServer
 from vllm_collectors.processes.servers import Choice, is_alive
 from vllm_collectors.retries import FailureLog
 from vllm_collectors.system import clock
+from vllm_collectors.vllm.arguments import is_server
 from vllm_collectors.vllm.titles import titled_role
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.outcome import Outcome
@@ -144,13 +145,20 @@ class Agent(ABC):
         elif found:
             has_changed = self._has_changed(watched, found) and found.is_running
             target.found, watched.gone_at = found, None
-            if has_changed and not ((now_is := self._admission(found)) and now_is.is_like(watched.admission)):
+            if has_changed and not self._is_still_admitted(watched, found):
                 self._retire(watched)
         elif watched.gone_at is None and self._only_stood_in(watched):
             self._retire(watched)
         else:
             watched.gone_at = watched.gone_at or now
             target.is_given_up = now - watched.gone_at >= self._patience(watched)
+
+    def _is_still_admitted(self, watched: Watched, found: FoundServer) -> bool:
+        """A new title, such as a Ray actor takes for each task, makes no other server. Only vLLM's own command does."""
+        admission = self._admission(found)
+        if admission and not is_server(found.choice.argv):
+            admission = replace(admission, server=watched.server)
+        return admission is not None and admission.is_like(watched.admission)
 
     def _only_stood_in(self, watched: Watched) -> bool:
         """It has left the census though its ranks live: they belong to a server that has shown up since."""

@@ -24,7 +24,8 @@ def host_name(settings: Settings) -> str:
 def server_of(argv: Sequence[str], user: int | None, place: str = "") -> Server:
     """Outside a pod, a server is its user, its model and its port. Where no model shows, its command stands for it."""
     model = ServerArguments(argv).model
-    return Server(_name(place, argv), str(user), digest(model) if model else "", "" if model else digest(*argv))
+    command = [deployment] if (deployment := argv and serve_deployment(argv[0])) else argv  # a title names each task
+    return Server(_name(place, argv), str(user), digest(model) if model else "", "" if model else digest(*command))
 
 
 def server_on_node(found: FoundServer, pod: Pod | None, container: str | None) -> Server:
