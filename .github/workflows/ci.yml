@@ -19,5 +19,5 @@ jobs:
         with:
           python-version: "3.11"
       # As root, because some tests drop rights or make namespaces.
-      - name: make lint, make test and make test-vllm-short
+      - name: Lint, the simulation, the tests and a short tier on real vLLM
         run: sudo --preserve-env env "PATH=$PATH" .ci/run
