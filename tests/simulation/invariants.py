@@ -108,7 +108,12 @@ class Judge(logging.Handler):
         # Between two looks a server can come out of one fault and go into the next.
         earlier = (each for each in fault.life.faults if each.ended_at and each.ended_at <= fault.began_at)
         is_run_on = any(_watched(watchdog, each.ended_at, fault.began_at) < _TO_DOUBT for each in earlier)
-        if is_due and not ids and not is_run_on:
+        # A restarted `watch` follows one of the servers that run, and `run` may end before the disk takes its record.
+        is_restarted = any(start > seen_at for start, _ in watchdog.runs)
+        has_rival = any(each is not fault.life and not each.is_over for each in HOST.lives)
+        is_passed_over = self._stage.story.mode == "watch" and is_restarted and has_rival
+        is_unrecorded = watchdog.mode == "run" and fault.died_at and _may_forget(watchdog, fault, "disk")
+        if is_due and not (ids or is_run_on or is_passed_over or is_unrecorded):
             self._fail("each fault opens an incident", f"{fault.life.server}, from {_time(fault.began_at)}")
         if len(ids) > 1 and not _may_forget(watchdog, fault, "disk"):
             self._fail("one fault is one incident", f"{fault.life.server} has {ids}")

@@ -76,8 +76,8 @@ class Watchdog:
         ]
 
     def _main(self):
-        lines, own, number = io.StringIO(), self._program, len(_PROGRAMS)
-        _PROGRAMS.append(own)
+        lines, number = io.StringIO(), len(_PROGRAMS)
+        _PROGRAMS.append(self._program)
         if self.mode == "node":
             running = NodeAgent(self._settings, lines, number)
         elif self.mode == "watch":
@@ -86,8 +86,9 @@ class Watchdog:
             running = OneServerAgent(
                 self._settings, lines, number, self.life.api.argv, os.open(self.life.log, os.O_RDONLY)
             )
-            self.life.api.on_exit.append(lambda _: SCHEDULER.spawn(lambda: self._tell_of_the_exit(running), own))
         running.start()
+        if self.mode == "run":
+            SCHEDULER.spawn(lambda: self._tell_of_the_exit(running))
         self._watchers = lambda: [each.watcher for each in running.servers]
         SCHEDULER.spawn(lambda: running.run_until(self._is_done.is_set))
         self._is_done.wait()
@@ -95,5 +96,9 @@ class Watchdog:
         self.kill()
 
     def _tell_of_the_exit(self, running):
+        has_exited = Event()
+        self.life.api.on_exit.append(lambda _: has_exited.set())
+        if self.life.api.status is None:
+            has_exited.wait()
         running.tell(Exit(at=SCHEDULER.now, pid=self.life.api.pid, status=self.life.api.status))
         self.stop()

@@ -28,9 +28,10 @@ def reviewed(case: Case, state: FoldState, *, does_a_rule_fire: bool) -> Case:
     if case.suspect is None:
         return case
     is_ending = is_going_down(state) or state.stop_at is not None or state.failed_at is not None
-    is_held_up = not is_ending and (does_a_rule_fire or held_up(state))
-    if not (is_held_up and (rule_of(case).is_over(case, state) or _has_left(case.suspect, case, state))):
-        return replace(case, cleared_since=None)
+    is_held_up = not is_ending and bool(does_a_rule_fire or held_up(state))
+    has_left = is_held_up and (rule_of(case).is_over(case, state) or _has_left(case.suspect, case, state))
+    if not has_left:  # too few samples, as on a starved node, undo nothing
+        return case if has_left is None else replace(case, cleared_since=None)
     since = case.cleared_since or state.now
     if state.clock.age(since) < _CLEARED_FOR:
         return replace(case, cleared_since=since)
@@ -47,10 +48,11 @@ def reviewed(case: Case, state: FoldState, *, does_a_rule_fire: bool) -> Case:
     return replace(case, finding=finding, suspect=None, cleared_since=None)
 
 
-def _has_left(then: ProcessView, case: Case, state: FoldState) -> bool:
+def _has_left(then: ProcessView, case: Case, state: FoldState) -> bool | None:
+    """Whether it is seen elsewhere. None while its samples are too few, or disagree."""
     now = view_of_culprit(all_views(state), case.finding.culprit)
     if now is None or not now.is_steady:
-        return False
+        return None
     has_fed_its_device = now.is_device_busy and then.is_device_busy is False
     has_left_its_host_work = then.host_work and not now.host_work and now.frame != then.frame
     return bool(now.activity is not then.activity or has_fed_its_device or has_left_its_host_work)
