@@ -4,7 +4,7 @@ import pytest
 
 from tests.diagnosis.stacks import IN_ALL_REDUCE, IN_FORWARD, ON_DEVICE, RENDEZVOUS
 from tests.diagnosis.world import ENGINE, FIRST_WORKER, World, starting, stuck, two_nodes
-from vllm_collectors.observations import FlightRecord
+from vllm_collectors.observations import FlightRecord, Role
 from vllm_collectors.vllm.arguments import ServerArguments
 
 UNREAD_CONFIG = ServerArguments(["vllm", "serve", "m", "--port", "8000", "--config", "c.yaml"]).launch()
@@ -109,3 +109,11 @@ def test_watching_begun_late_reads_torchs_number_by_the_titles(title, named):
     world.run(2).log("[rank1]: RuntimeError: CUDA error: an illegal memory access was encountered\n")
     culprit = world.run(10).incident.culprit
     assert (culprit and culprit.rank) == named
+
+
+def test_an_engine_that_is_met_before_it_takes_its_title_is_not_counted_twice():
+    world = World(1, 2)
+    titled = world.engine(1).process
+    world.change(titled.pid, role=Role.OTHER, engine=None, may_be_vllm=True)
+    world.run(8).change(titled.pid, role=Role.ENGINE, engine=1, may_be_vllm=False)
+    assert world.run(60).verdict.state == "idle"

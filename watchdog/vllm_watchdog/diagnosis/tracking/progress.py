@@ -72,9 +72,11 @@ def compare_loop_parts(state: FoldState, pid: int) -> FoldState:
 
 def judge_pending(state: FoldState) -> FoldState:
     processes = {member.engine_key: member for member in state.living(Role.ENGINE)}
+    # An engine that a stack showed before its title did went by its pid, and would stay behind as a second one.
+    outgrown = {-member.pid for key, member in processes.items() if key >= 0}
     engines = {
         key: _judged(state.engines.get(key, EngineProgress()), processes.get(key), state)
-        for key in sorted({*state.engines, *processes})
+        for key in sorted({*state.engines, *processes} - outgrown)
     }
     return replace(state, engines=engines)
 
