@@ -27,5 +27,6 @@ KNOWN = {
         "watch", _HANG, (20, "start", _NEIGHBOUR), (3, "restart_watchdog", ("kill", 1))
     ),
     "it passes while starved": _story("watch", _HANG, (51, "pass_the_hang_on", (8000, 3)), (0, "starve", (4, 10, 6))),
+    "its first look is frozen": _story("watch", _HANG, (30, "restart_watchdog", ("kill", 1)), (2.5, "freeze", (5,))),
     "a hang outlasts the watchdog": _story("watch", _HANG, (30, "restart_watchdog", ("stop", 1))),
 }

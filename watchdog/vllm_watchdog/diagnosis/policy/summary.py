@@ -180,7 +180,7 @@ def _state_of_workers(state: FoldState) -> State | None:
 
 def _doubt(state: FoldState) -> str | None:
     """Why the server is suspect, if it is. Only one that was seen healthy gets a few seconds for its first output."""
-    is_first_look = state.now - state.life_seen_at < intervals.FIRST_LOOK and not state.delivered_at
+    is_first_look = state.clock.age(state.life_seen_at) < intervals.FIRST_LOOK and not state.delivered_at
     patience = intervals.TABLE_INTERVAL if is_first_look else state.limits.suspect_after
     holdup = next((each for each in state.holdups if state.clock.since(each.since) >= patience), None)
     if holdup and holdup.stage:
