@@ -34,7 +34,7 @@ class Clock:
         return self._watched(start, end)
 
     def age(self, seen_at: float) -> float:
-        """How long the watchdog has looked without seeing it again."""
+        """How long the watchdog has looked without seeing it again. Unlike `since`, a replay adds nothing to it."""
         return self._watched(seen_at, self.now)
 
     def _watched(self, start: float, end: float) -> float:

@@ -195,8 +195,10 @@ class Agent(ABC):
         """A server that died under an earlier watchdog stays listed, so that its incident is seen to its end."""
         for departed in filter(self.store.is_ours, self.store.departed):
             incident, life = departed.latest.incident, departed.latest.life
+            if incident.resolved_at is not None:
+                continue
             is_watched = any(each.server.owns(departed.server) for each in (*self.servers, *self._retiring))
-            if incident.resolved_at is None and not is_watched and not (life and is_alive(life)):
+            if not is_watched and not (life and is_alive(life)):
                 last_news = max((departed.latest.opened_at(), *(each.at for each in incident.history)))
                 self._watch(Admission(departed.server, self.settings), unlisted(life), last_news)
                 dead, *others = self.servers
