@@ -36,7 +36,7 @@ class Lifetimes:
             if not self._spans or self._spans[-1].life != table.life:
                 began = clock.now() - procfs.seconds_since(table.life.start_ticks)
                 self._spans = [*self._spans[-_KEPT:], _Span(table.life, began, table.at)]
-            is_alive = procfs.is_alive(table.life.pid, table.life.start_ticks)
+            is_alive = procfs.is_alive(table.life)
             self._spans[-1].seen_at = max(self._spans[-1].seen_at, clock.now() if is_alive else table.at)
 
     def latest(self) -> Life | None:
@@ -51,7 +51,7 @@ class Lifetimes:
         """The life that ended with its container. One that ended long before it tells nothing of its exit code."""
         at = _steady(whole_second)
         for span in reversed(self._spans):
-            if span.began <= at + 1 and not procfs.is_alive(span.life.pid, span.life.start_ticks):
+            if span.began <= at + 1 and not procfs.is_alive(span.life):
                 return span.life if abs(at - span.seen_at) <= 2 * UNSEEN_SECONDS else None
         return None
 

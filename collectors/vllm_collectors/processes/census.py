@@ -8,9 +8,10 @@ from vllm_collectors.intervals import TABLE_INTERVAL
 from vllm_collectors.logs.files import output_files
 from vllm_collectors.observations import Life
 from vllm_collectors.processes.index import Entry, ProcessIndex
-from vllm_collectors.processes.servers import Choice, find_servers, followed, is_alive, is_watchdog
+from vllm_collectors.processes.servers import Choice, find_servers, followed, is_watchdog
 from vllm_collectors.system import procfs
 from vllm_collectors.system.containers import Container, container_of
+from vllm_collectors.system.procfs import is_alive
 from vllm_collectors.vllm.arguments import is_python, is_server
 from vllm_collectors.vllm.titles import titled_role
 

@@ -52,10 +52,6 @@ def followed(index: ProcessIndex, life: Life | None, known: Choice, neighbours: 
     return Choice(life, root.argv if root else known.argv, _tree(index, roots))
 
 
-def is_alive(life: Life) -> bool:
-    return procfs.is_alive(life.pid, life.start_ticks)
-
-
 def is_watchdog(entry: Entry) -> bool:
     return "vllm_watchdog.supervisor" in entry.argv[:4]
 

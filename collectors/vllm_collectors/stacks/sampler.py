@@ -36,7 +36,7 @@ class StackCollector:
     def collect(self) -> Iterator[Stack | Problem]:
         with self._lock:
             asked, self._asked = self._asked, {}
-        living = [life.pid for life in asked if procfs.is_alive(life.pid, life.start_ticks)]
+        living = [life.pid for life in asked if procfs.is_alive(life)]
         problem = None
         for dump in as_completed([self._pool.submit(self._sample, pid) for pid in living]):
             try:

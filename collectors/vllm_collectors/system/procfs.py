@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from vllm_collectors.observations import Life
+
 _PF_EXITING = 0x4
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _IDS = re.compile(rb"\nNSpid:((?:\t\d+)+)")  # from this namespace to the process's own
@@ -103,9 +105,9 @@ def user(pid: int) -> int | None:
         return None
 
 
-def is_alive(pid: int, start_ticks: int) -> bool:
-    found = stat(pid)
-    return found is not None and found.start_ticks == start_ticks and not found.is_dead
+def is_alive(life: Life) -> bool:
+    found = stat(life.pid)
+    return found is not None and found.start_ticks == life.start_ticks and not found.is_dead
 
 
 def io_counters(pid: int, tid: int | None = None) -> dict[str, int]:

@@ -18,7 +18,7 @@ class ServerFiles:
 
     def path(self, seen_by_server: str) -> str:
         base = f"/proc/{self._life.pid}/{'root' if os.path.isabs(seen_by_server) else 'cwd'}"
-        is_reachable = procfs.is_alive(self._life.pid, self._life.start_ticks) and os.path.isdir(base)
+        is_reachable = procfs.is_alive(self._life) and os.path.isdir(base)
         return f"{base}/{seen_by_server.lstrip('/')}" if is_reachable else seen_by_server
 
     def is_newer(self, path: str, since: float) -> bool:

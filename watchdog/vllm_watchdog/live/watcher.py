@@ -4,9 +4,9 @@ import threading
 from functools import partial
 from typing import TextIO
 
-from vllm_collectors.processes.servers import is_alive
 from vllm_collectors.retries import FailureLog
 from vllm_collectors.system import clock
+from vllm_collectors.system.procfs import is_alive
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.diagnosis.inputs import Inherited
 from vllm_watchdog.live.loop import Loop, Snapshot

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from vllm_collectors.observations import Life
 from vllm_collectors.processes.census import FoundServer
-from vllm_collectors.processes.servers import Choice, is_alive
+from vllm_collectors.processes.servers import Choice
 from vllm_collectors.retries import FailureLog
 from vllm_collectors.system import clock
+from vllm_collectors.system.procfs import is_alive
 from vllm_collectors.vllm.arguments import is_server
 from vllm_collectors.vllm.titles import titled_role
 from vllm_watchdog.config.settings import Settings

@@ -14,8 +14,8 @@ from vllm_collectors.launchers.leader_worker_set import group_selector
 from vllm_collectors.logs.files import ContainerLog, dockers_log, kubelets_log
 from vllm_collectors.observations import Problem
 from vllm_collectors.processes.census import FoundServer
-from vllm_collectors.processes.servers import is_alive
 from vllm_collectors.runner import ON_REQUEST
+from vllm_collectors.system.procfs import is_alive
 from vllm_watchdog.config.settings import NodeSettings, split_address
 from vllm_watchdog.live.shared import SharedSources
 from vllm_watchdog.live.sources import Sources

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from vllm_collectors.observations import Exit, Life, StopNotice
 from vllm_collectors.processes.census import FoundServer
-from vllm_collectors.processes.servers import is_alive
+from vllm_collectors.system.procfs import is_alive
 from vllm_watchdog.config.settings import Settings
 from vllm_watchdog.live.shared import SharedSources
 from vllm_watchdog.live.sources import Sources

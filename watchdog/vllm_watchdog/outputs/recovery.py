@@ -131,7 +131,7 @@ def _signal(lives: Iterable[Life], number: int) -> None:
         except OSError:
             descriptor = None  # no pidfds here: the check below leaves only a moment's race
         try:
-            if procfs.is_alive(life.pid, life.start_ticks):
+            if procfs.is_alive(life):
                 if descriptor is None:
                     os.kill(life.pid, number)
                 else:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_collectors.observations import Life
-from vllm_collectors.processes.servers import is_alive
+from vllm_collectors.system.procfs import is_alive
 from vllm_watchdog.plumbing.background import repeat
 from vllm_watchdog.plumbing.codec import from_json, to_json
 from vllm_watchdog.plumbing.whole_files import write_whole
